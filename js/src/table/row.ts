@@ -1,0 +1,136 @@
+import { element, setAttribute, setText } from "../dom";
+import { formatNumber } from "../format";
+import { type Column, type Data, errorSize } from "./data";
+import type { Line } from "./order";
+import type { TableState } from "./state";
+
+const DTYPE_BUTTONS = { qint4: "4", qint8: "8", qint16: "16", fp16: "f16", fp32: "f32" };
+
+/** What every row needs to know in order to draw itself. */
+export interface RowContext {
+  state: TableState;
+  longestBar: number;
+  editable: boolean;
+  /** The dtype last clicked on each line, until the kernel has answered. */
+  pending: ReadonlyMap<string, { dtype: string }>;
+}
+
+type Cell = (line: Line, context: RowContext) => void;
+
+/** One line's DOM. It is built once and updated in place, so a click never lands on a node that is gone. */
+export class RowView {
+  readonly node = element("div", "qw-row", { role: "row" });
+  private readonly cells: Cell[];
+
+  constructor(columns: Column[]) {
+    this.cells = columns.map((column) => {
+      const kind = column.kind ?? "number";
+      const node = element("div", `qw-cell qw-cell-${kind}`, { role: "gridcell", "data-key": column.key });
+      this.node.append(node);
+      return { name: nameCell, text: textCell, number: numberCell, dtype: dtypeCell }[kind](node, column);
+    });
+  }
+
+  update(line: Line, place: number, context: RowContext): void {
+    const { node } = this;
+    const { state } = context;
+    const [op, stub] = state.data.keys[line.rows[0]!]!;
+    const isRow = line.module === undefined;
+    setAttribute(node, "data-op", isRow ? op : null);
+    setAttribute(node, "data-stub", isRow ? stub : null);
+    setAttribute(node, "data-module", line.module ?? null);
+    setAttribute(node, "aria-expanded", isRow ? null : String(state.isOpen(line.module!)));
+    setAttribute(node, "aria-selected", String(state.isSelected(line)));
+    setAttribute(node, "aria-rowindex", String(place + 2));
+    node.style.setProperty("--qw-place", String(place));
+    for (const cell of this.cells) cell(line, context);
+  }
+}
+
+/** The text that all the rows share, if they do. */
+function sharedText(data: Data, key: string, rows: number[]): string {
+  const first = data.text(key, rows[0]!);
+  return rows.every((row) => data.text(key, row) === first) ? first : "";
+}
+
+function nameCell(node: HTMLElement, column: Column): Cell {
+  const name = element("bdi");
+  const count = element("span", "qw-count");
+  node.append(element("span", "qw-name", {}, name), count);
+  return (line, { state }) => {
+    const isRow = line.module === undefined;
+    const text = isRow ? state.data.text(column.key, line.rows[0]!) : line.module || "(top level)";
+    setText(name, text);
+    setText(count, isRow ? "" : String(line.rows.length));
+    setAttribute(node, "title", text);
+  };
+}
+
+function textCell(node: HTMLElement, column: Column): Cell {
+  return (line, { state }) => {
+    const text = sharedText(state.data, column.key, line.rows);
+    setText(node, text);
+    setAttribute(node, "title", text);
+  };
+}
+
+/** A module's heading shows its worst row's error. */
+function worstRow(data: Data, { key, bar }: Column, line: Line): number | undefined {
+  if (line.module === undefined) return line.rows[0];
+  if (!bar) return undefined;
+  const size = (row: number) => errorSize(data.value(key, row), bar);
+  return line.rows.reduce((worst, row) =>
+    size(row) > size(worst) || Number.isNaN(size(worst)) ? row : worst,
+  );
+}
+
+function numberCell(node: HTMLElement, column: Column): Cell {
+  const text = element("span", "qw-value");
+  const bar = element("span", `qw-bar qw-tone-${column.tone ?? "error"}`);
+  node.append(text);
+  if (column.bar) node.append(element("span", "qw-track", {}, bar));
+  return (line, { state: { data }, longestBar }) => {
+    const row = worstRow(data, column, line);
+    const value = row === undefined ? NaN : data.value(column.key, row);
+    const state = row === undefined || Number.isNaN(value) ? null : data.state(column.key, row);
+    setText(text, (state === "estimate" ? "≈" : "") + formatNumber(value, column.format));
+    setAttribute(node, "data-state", state);
+    setAttribute(
+      node,
+      "title",
+      state && `${value} (${state === "stale" ? "from before the last edit" : state})`,
+    );
+    if (!column.bar) return;
+    const size = errorSize(value, column.bar);
+    node.classList.toggle("qw-no-error", size === 0);
+    bar.style.width = `${size > 0 ? 100 * Math.min(1, size / longestBar) : 0}%`;
+  };
+}
+
+function dtypeCell(node: HTMLElement, column: Column): Cell {
+  const buttons = Object.entries(DTYPE_BUTTONS).map(([dtype, label]) =>
+    element(
+      "button",
+      "",
+      { type: "button", tabindex: "-1", "data-dtype": dtype, "aria-label": dtype, title: dtype },
+      label,
+    ),
+  );
+  const other = element("span", "qw-other-dtype");
+  node.append(element("span", "qw-dtypes", { role: "group", "aria-label": "dtype" }, ...buttons), other);
+  return (line, { state, editable, pending }) => {
+    const dtype = sharedText(state.data, column.key, line.rows);
+    // The 8 button stands for the backend's 8-bit grid, signed or not.
+    const pressed = dtype === "quint8" ? "qint8" : dtype;
+    for (const button of buttons) {
+      setAttribute(button, "aria-pressed", String(button.dataset["dtype"] === pressed));
+      button.disabled = !editable;
+      button.classList.toggle("qw-pending", button.dataset["dtype"] === pending.get(line.id)?.dtype);
+    }
+    setText(other, pressed in DTYPE_BUTTONS ? "" : dtype);
+    node.classList.toggle(
+      "qw-edited",
+      line.rows.some((row) => state.data.value("edited", row) === 1),
+    );
+  };
+}

@@ -1,0 +1,2 @@
+/* Built from js/src by `npm run build`. Do not edit. */
+function i(n,t="",e={},...s){let r=document.createElement(n);t&&(r.className=t);for(let[o,a]of Object.entries(e))r.setAttribute(o,a);return r.append(...s),r}var u=()=>{let n=0;return{render({model:t,el:e}){e.append(i("style","",{},`.${t.get("snapshot_class")} { display: none; }`));let s=new ResizeObserver(()=>e.closest(".qw-dashboard")?.setAttribute("data-lm-suppress-shortcuts","true"));return s.observe(e),t.send({views:++n}),()=>{s.disconnect(),t.send({views:--n})}}}};export{u as default};
