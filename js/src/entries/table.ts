@@ -14,11 +14,12 @@ interface State {
   texts: DataView;
   numbers: Record<string, { values: DataView; states: DataView }>;
   selected: RowKey[];
-  /** The ticket of the last flip that the kernel has dealt with. */
+  /** The ticket of the last flip or selection that the kernel has dealt with. */
   settled: number;
 }
 
 const SCROLL_REST_MS = 150;
+let ticket = 0;
 
 function decodeNumbers(columns: State["numbers"]): Record<string, Numbers> {
   return Object.fromEntries(
@@ -30,19 +31,19 @@ function decodeNumbers(columns: State["numbers"]): Record<string, Numbers> {
 }
 
 function render({ model, el }: View<State>) {
-  let ticket = 0;
+  let lastSelect = 0;
+  const ask = (message: object) => {
+    ticket = Math.max(ticket, model.get("settled")) + 1;
+    model.send({ ...message, ticket });
+    return ticket;
+  };
   let onScreen = "";
   let scrollTimer: ReturnType<typeof setTimeout> | undefined;
   const table = new Table(model.get("label"), {
     select(rows) {
-      model.set("selected", rows);
-      model.save_changes();
+      lastSelect = ask({ event: "select", rows });
     },
-    flip(rows, dtype) {
-      ticket = Math.max(ticket, model.get("settled")) + 1;
-      model.send({ event: "flip", rows, dtype, ticket });
-      return ticket;
-    },
+    flip: (rows, dtype) => ask({ event: "flip", rows, dtype }),
     scroll(rows) {
       if (JSON.stringify(rows) === onScreen) return;
       onScreen = JSON.stringify(rows);
@@ -73,8 +74,11 @@ function render({ model, el }: View<State>) {
     }),
     // A change of ranking or metric brings its own order, even under the pointer.
     watch(model, ["sort"], () => queueMicrotask(() => table.setSort(model.get("sort")))),
-    watch(model, ["selected"], () => table.setSelected(model.get("selected"))),
-    watch(model, ["settled"], () => table.settle(model.get("settled"))),
+    watch(model, ["selected", "settled"], () => {
+      // The answer to an earlier key press must not pull the selection back.
+      if (model.get("settled") >= lastSelect) table.setSelected(model.get("selected"));
+      table.settle(model.get("settled"));
+    }),
   ];
   return () => {
     clearTimeout(scrollTimer);

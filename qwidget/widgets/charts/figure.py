@@ -1,0 +1,78 @@
+"""What the charts share: colours, the frame, and the one place where values are made safe to draw."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import bqplot
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+# The colours are set in js/src/styles/theme.css, where they follow the notebook's theme.
+CLIP, ROUND, ERROR = "var(--qw-clip)", "var(--qw-round)", "var(--qw-error)"
+ACCENT, FAINT, TEXT = "var(--qw-accent-text)", "var(--qw-faint)", "var(--qw-muted)"
+
+
+def drawable(values: ArrayLike) -> NDArray[np.float64]:
+    """float64 with each infinity moved to the nearest finite value: one infinity blanks a bqplot chart.
+
+    NaN stays. It is a gap in a line, but must be left out of a scatter, where it draws a phantom point.
+    """
+    values = np.asarray(values, np.float64)
+    finite = values[np.isfinite(values)]
+    return values.clip(finite.min(), finite.max()) if finite.size else np.full_like(values, np.nan)
+
+
+def fit(scale: bqplot.LinearScale, *series: ArrayLike, margin: float = 0.06) -> None:
+    """Make the scale hold the values, with some width even if they are all equal or missing."""
+    values = np.concatenate([np.ravel(one) for one in series]).astype(np.float64)
+    values = values[np.isfinite(values)]
+    low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 1.0)
+    room = margin * (high - low) if high > low else 0.01 * abs(high) or 1.0
+    assign(scale, min=low - room, max=high + room)
+
+
+def assign(widget: Any, **traits: object) -> None:
+    """Set the traits that differ, in one message. bqplot resends and redraws an array that is merely equal."""
+    with widget.hold_sync():
+        for name, value in traits.items():
+            old = getattr(widget, name)
+            if not (isinstance(value, np.ndarray) and _same(old, value)):
+                setattr(widget, name, value)
+
+
+def _same(old: object, new: np.ndarray) -> bool:
+    return isinstance(old, np.ndarray) and np.array_equal(
+        old, new, equal_nan=new.dtype.kind == old.dtype.kind == "f"
+    )
+
+
+def shortened(name: str, length: int) -> str:
+    """The end of a name, which is the part that tells it from its neighbours."""
+    return name if len(name) <= length else "…" + name[1 - length :]
+
+
+def linear_scales() -> dict[str, bqplot.LinearScale]:
+    return {axis: bqplot.LinearScale(min=0, max=1, allow_padding=False) for axis in "xy"}
+
+
+def figure(
+    marks: Sequence[bqplot.Mark], axes: Sequence[bqplot.Axis], *, left: int, right: int = 12, bottom: int = 22
+) -> bqplot.Figure:
+    return bqplot.Figure(
+        marks=list(marks),
+        axes=list(axes),
+        fig_margin={"top": 6, "bottom": bottom, "left": left, "right": right},
+        padding_y=0,
+        display_toolbar=False,
+        _dom_classes=["qw-figure"],
+    )
+
+
+def label_round_values(axis: bqplot.Axis, most: int = 5) -> None:
+    """Put a few ticks at round numbers. bqplot's own are either ten, or evenly spaced and not round."""
+    low, high = axis.scale.min, axis.scale.max
+    least_step = (high - low) / most
+    power = 10 ** np.floor(np.log10(least_step))
+    step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least_step)
+    ticks = np.arange(np.ceil(low / step), np.floor(high / step) + 1) * step
+    assign(axis, tick_values=ticks, tick_format=".7~r" if 1e-5 <= step <= 1e4 else ".3~e")

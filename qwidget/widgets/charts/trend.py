@@ -1,0 +1,79 @@
+"""A number along the model, op by op. Lines, since thousands of marks are slow to draw."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import bqplot
+import numpy as np
+from bqplot.interacts import BrushIntervalSelector
+from numpy.typing import ArrayLike
+
+from qwidget.widgets.charts.figure import (
+    ACCENT,
+    ERROR,
+    FAINT,
+    assign,
+    drawable,
+    figure,
+    fit,
+    label_round_values,
+    linear_scales,
+    shortened,
+)
+
+MOST_DOTS = 60
+NAME_LENGTH = 16
+
+
+class TrendChart:
+    """A solid line and a dashed one to compare it with. Brushing selects the ops under the brush."""
+
+    def __init__(self, on_brush: Callable[[list[str]], None], ticks: int = 4) -> None:
+        self._on_brush, self._ticks = on_brush, ticks
+        self._ops: list[str] = []
+        self._brushed: set[str] = set()
+        self._scales = scales = linear_scales()
+        self._other = bqplot.Lines(scales=scales, colors=[FAINT], line_style="dashed", stroke_width=1.25)
+        self._line = bqplot.Lines(scales=scales, colors=[ERROR], stroke_width=1.75)
+        self._dots = bqplot.Scatter(scales=scales, colors=[ACCENT], default_size=36, apply_clip=False)
+        self._names = bqplot.Axis(scale=scales["x"], grid_lines="none")
+        self._values = bqplot.Axis(scale=scales["y"], side="left")
+        self.figure = figure([self._other, self._line, self._dots], [self._names, self._values], left=48)
+        self.figure.interaction = self._brush = BrushIntervalSelector(scale=scales["x"], color=ACCENT)
+        self._brush.observe(self._brush_moved, ["brushing", "selected"])
+
+    def show(
+        self,
+        ops: Sequence[str],
+        values: ArrayLike,
+        other: ArrayLike,
+        selected: Collection[str],
+        *,
+        stale: bool,
+    ) -> None:
+        """`other` is as long as `values`, and all NaN where there is nothing to compare with."""
+        chosen = np.array([op in selected for op in ops], bool)
+        if self._brushed and (list(ops) != self._ops or not self._brushed & set(selected)):
+            self._brushed = set()
+            self._brush.reset()
+        self._ops = list(ops)
+        places = np.arange(len(ops), dtype=np.float64)
+        line, compared = drawable([values, other])
+        dots = np.flatnonzero((chosen | (len(ops) == 1)) & ~np.isnan(line))[:MOST_DOTS]
+        fit(self._scales["x"], places, margin=0.01)
+        fit(self._scales["y"], line, compared)
+        assign(self._line, x=places, y=line, opacities=[0.35 if stale else 1.0])
+        assign(self._other, x=places, y=compared)
+        assign(self._dots, x=places[dots], y=line[dots])
+        # Names stand mid-way along equal stretches, where they cannot run off either end.
+        named = np.unique(((np.arange(self._ticks) + 0.5) * len(ops) / self._ticks).astype(int))[: len(ops)]
+        labels = {int(place): shortened(ops[place], NAME_LENGTH) for place in named}
+        assign(self._names, tick_values=named, tick_labels=labels, visible=bool(ops))
+        label_round_values(self._values)
+
+    def _brush_moved(self, _change: object) -> None:
+        ends = self._brush.selected
+        if self._brush.brushing or ends is None or len(ends) != 2:
+            return
+        ops = self._ops[max(0, int(np.ceil(min(ends)))) : max(0, int(max(ends)) + 1)]
+        self._brushed = set(ops)
+        self._on_brush(ops)

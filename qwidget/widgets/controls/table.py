@@ -1,0 +1,83 @@
+"""The sortable, virtualised table; `js/src/entries/table.ts` is its other half."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from enum import IntEnum
+from typing import Any
+
+import anywidget
+import numpy as np
+import traitlets
+from numpy.typing import ArrayLike
+
+from qwidget.widgets.controls import bundle
+
+RowKey = tuple[str, str]
+"""An op's name and its site's kind; the kind is empty in a row that stands for the whole op."""
+
+
+class State(IntEnum):
+    """What is known about a number. The codes are shared with `js/src/table/data.ts`."""
+
+    MEASURED = 0
+    ESTIMATE = 1
+    STALE = 2
+
+
+class Table(anywidget.AnyWidget):
+    """Columns are described by the dicts that `Column` in `js/src/table/data.ts` defines."""
+
+    _esm = bundle("table.js")
+
+    label = traitlets.Unicode().tag(sync=True)
+    empty_text = traitlets.Unicode().tag(sync=True)
+    editable = traitlets.Bool(False).tag(sync=True)
+    grouped = traitlets.Bool(False).tag(sync=True)
+    columns: traitlets.List[dict[str, Any]] = traitlets.List().tag(sync=True)
+    sort = traitlets.Dict(default_value=None, allow_none=True).tag(sync=True)
+    texts = traitlets.Bytes(b'{"keys": [], "texts": {}}').tag(sync=True)
+    numbers = traitlets.Dict().tag(sync=True)
+    selected: traitlets.List[RowKey] = traitlets.List().tag(sync=True)
+    settled = traitlets.Int(0).tag(sync=True)
+
+    def __init__(
+        self,
+        label: str,
+        on_select: Callable[[list[RowKey]], None],
+        on_flip: Callable[[list[RowKey], str], None] = lambda rows, dtype: None,
+        on_scroll: Callable[[list[RowKey]], None] = lambda rows: None,
+    ) -> None:
+        super().__init__(label=label)
+        self._on_select, self._on_flip, self._on_scroll = on_select, on_flip, on_scroll
+        self.on_msg(self._receive)
+
+    def show(
+        self,
+        keys: Sequence[RowKey],
+        texts: Mapping[str, Sequence[str]],
+        values: Mapping[str, ArrayLike],
+        states: Mapping[str, ArrayLike],
+    ) -> None:
+        """Replace the rows. Numbers travel as binary, which is small and keeps NaN and infinity."""
+        with self.hold_sync():
+            self.texts = json.dumps({"keys": keys, "texts": texts}, separators=(",", ":")).encode()
+            self.numbers = {
+                key: {
+                    "values": np.asarray(column, "<f8").tobytes(),
+                    "states": np.full(len(keys), states.get(key, State.MEASURED), np.uint8).tobytes(),
+                }
+                for key, column in values.items()
+            }
+
+    def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
+        rows = [(op, stub) for op, stub in message["rows"]]
+        if message["event"] == "scroll":
+            self._on_scroll(rows)
+            return
+        try:
+            if message["event"] == "select":
+                self._on_select(rows)
+            else:
+                self._on_flip(rows, message["dtype"])
+        finally:
+            self.settled = message["ticket"]
