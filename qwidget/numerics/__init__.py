@@ -1,0 +1,1 @@
+"""Number formats, fake quantization, statistics, observers and metrics."""
