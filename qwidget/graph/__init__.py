@@ -1,0 +1,1 @@
+"""Batches, capture of a model as a tape of calls, and replay."""

@@ -1,0 +1,214 @@
+"""Reading users' data once, and binding each batch to the model's parameters."""
+
+import inspect
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from qwidget.errors import QwidgetError
+from qwidget.graph.subject import Subject
+from qwidget.graph.trees import Hole, Path, map_leaves, put_together, take_apart
+
+_LABEL_KEYS = ("labels", "label")
+_Parameter = inspect.Parameter
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A private copy of one batch. `skeleton`, `args` and `kwargs` have holes for `tensors`."""
+
+    label: str
+    tensors: list[Tensor]
+    skeleton: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: dict[str, int]  # the tensors that the model receives, by name
+    size: int
+    binding: str
+    is_raw: bool = False  # it goes whole to the user's `forward`
+
+    def as_given(self) -> Any:
+        return put_together(self.skeleton, [tensor.clone() for tensor in self.tensors])
+
+    def describe(self) -> str:
+        shapes = (
+            f"{name}: {tuple(self.tensors[i].shape)} {self.tensors[i].dtype}"
+            for name, i in self.inputs.items()
+        )
+        return f"{self.label} ({', '.join(shapes) or 'no tensors'})"
+
+
+class BatchReader:
+    """The batches of `data`, read once. Afterwards `count` and `truncated` say how much was read."""
+
+    def __init__(self, subject: Subject, data: Any, name: str, max_batches: int | None) -> None:
+        if isinstance(data, str | bytes) or (
+            isinstance(data, Dataset) and not isinstance(data, IterableDataset)
+        ):
+            raise QwidgetError(
+                f"`{name}` is a {type(data).__name__}, not batches. "
+                "Pass a tensor, a list of batches or a DataLoader."
+            )
+        if isinstance(data, Tensor | np.ndarray | tuple | Mapping) or not isinstance(data, Iterable):
+            data = [] if data is None else [data]
+        self._subject, self._data, self.name = subject, data, name
+        self._limit = None if isinstance(data, list) else max_batches
+        self.count = 0
+        self.truncated = False
+
+    @property
+    def expected(self) -> int:
+        """About how many batches there will be, for a progress bar."""
+        return min(_length(self._data) or 32, self._limit or 1 << 30)
+
+    def __iter__(self) -> Iterator[Batch]:
+        data = self._data
+        for raw in itertools.islice(data, self._limit):
+            label = f"batch {self.count}" if self.name == "data" else f"{self.name} batch {self.count}"
+            batch = make_batch(self._subject, raw, label, from_loader=isinstance(data, DataLoader))
+            _refuse_nan(batch)
+            self.count += 1
+            yield batch
+        if not self.count:
+            raise QwidgetError(
+                f"`{self.name}` holds no batches. Pass at least one; a generator can only be read once."
+            )
+        self.truncated = self.count == self._limit and _length(data) != self.count
+
+
+def _length(data: Any) -> int | None:
+    try:
+        return len(data) if isinstance(data, Sized) else None
+    except TypeError:  # a loader over an iterable dataset
+        return None
+
+
+def make_batch(subject: Subject, raw: Any, label: str, *, from_loader: bool = False) -> Batch:
+    if subject.forward is None:
+        raw = map_leaves(raw, np.ndarray, lambda _, array: _from_numpy(array, subject.float_dtype))
+    else:  # the user's function expects arrays to stay arrays
+        raw = map_leaves(raw, np.ndarray, lambda _, array: array.copy())
+    skeleton, paths, tensors = take_apart(raw)
+    tensors = [tensor.detach().to(subject.device, copy=True) for tensor in tensors]
+    if subject.forward is not None:
+        inputs = dict(sorted((".".join(path) or "0", index) for index, path in enumerate(paths)))
+        size = _sample_count(tensors, inputs)
+        return Batch(label, tensors, skeleton, (skeleton,), {}, inputs, size, "forward(model, batch)", True)
+    args, kwargs, left_over = _bind(subject.signature, skeleton, from_loader)
+    return bound_batch(subject, label, tensors, skeleton, args, kwargs, left_over)
+
+
+def bound_batch(
+    subject: Subject,
+    label: str,
+    tensors: list[Tensor],
+    skeleton: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    left_over: Iterable[str] = (),
+) -> Batch:
+    """The batch for the call `model(*args, **kwargs)`."""
+    named = _name_arguments(subject.signature, args, kwargs)
+    inputs: dict[str, int] = {}
+
+    def note(path: Path, hole: Hole) -> Hole:
+        inputs[".".join(path)] = hole.index
+        return hole
+
+    map_leaves({name: _sorted_keys(value) for name, value in named.items()}, Hole, note)
+    binding = f"model({', '.join(named)})"
+    if left_over:
+        binding += f"; kept as labels: {', '.join(left_over)}"
+    return Batch(label, tensors, skeleton, args, kwargs, inputs, _sample_count(tensors, inputs), binding)
+
+
+def _sorted_keys(value: Any) -> Any:
+    return {key: value[key] for key in sorted(value, key=str)} if isinstance(value, Mapping) else value
+
+
+def _positional(signature: inspect.Signature) -> list[_Parameter]:
+    kinds = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
+    return [parameter for parameter in signature.parameters.values() if parameter.kind in kinds]
+
+
+def _variadic(signature: inspect.Signature, kind: Any) -> str | None:
+    return next((name for name, parameter in signature.parameters.items() if parameter.kind == kind), None)
+
+
+def _bind(
+    signature: inspect.Signature, batch: Any, from_loader: bool
+) -> tuple[tuple[Any, ...], dict[str, Any], list[str]]:
+    """Positional arguments, keyword arguments, and a word for each thing left over."""
+    positional = _positional(signature)
+    required = [parameter.name for parameter in positional if parameter.default is _Parameter.empty]
+    fields = getattr(batch, "_fields", None)
+    if fields and required and set(required) <= set(fields):
+        batch = batch._asdict()
+    if isinstance(batch, Mapping):
+        if len(required) == 1 and required[0] not in batch:
+            return (batch,), {}, []  # the model takes the mapping itself
+        takes_any = _variadic(signature, _Parameter.VAR_KEYWORD) is not None
+        kwargs = {
+            key: value
+            for key, value in batch.items()
+            if key in required or (key not in _LABEL_KEYS and (takes_any or key in signature.parameters))
+        }
+        return (), kwargs, [repr(key) for key in batch if key not in kwargs]
+    if not isinstance(batch, tuple | list) or isinstance(batch, torch.nn.utils.rnn.PackedSequence):
+        return (batch,), {}, []
+    # Loaders collate tuples into lists, so a list is taken for a loader's batch wherever it comes from.
+    collated = from_loader or isinstance(batch, list)
+    if len(batch) == 2 and isinstance(batch[0], Mapping) and len(required) != 2:  # (features, labels)
+        args, kwargs, left_over = _bind(signature, batch[0], from_loader)
+        if kwargs:
+            return args, kwargs, [*left_over, "item 1"]
+    if collated:
+        taken = max(len(required), 1)
+    else:
+        taken = len(batch) if _variadic(signature, _Parameter.VAR_POSITIONAL) else max(len(positional), 1)
+    return tuple(batch[:taken]), {}, [f"item {index}" for index in range(taken, len(batch))]
+
+
+def _name_arguments(
+    signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """Every argument by its parameter's name, in the signature's order."""
+    names = [parameter.name for parameter in _positional(signature)]
+    rest = _variadic(signature, _Parameter.VAR_POSITIONAL) or "args"
+    names += [f"{rest}.{index}" for index in range(len(args) - len(names))]
+    order = {name: index for index, name in enumerate(signature.parameters)}
+    keys = sorted(kwargs, key=lambda key: (order.get(key, len(order)), str(key)))
+    return dict(zip(names, args, strict=False)) | {str(key): kwargs[key] for key in keys}
+
+
+def _from_numpy(array: np.ndarray, float_dtype: torch.dtype) -> Any:
+    if array.dtype.kind not in "biufc":
+        return array
+    tensor = torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
+    return tensor.to(float_dtype) if tensor.is_floating_point() else tensor
+
+
+def _sample_count(tensors: list[Tensor], inputs: dict[str, int]) -> int:
+    return next((len(tensors[index]) for index in inputs.values() if tensors[index].dim()), 1)
+
+
+def sample_axis(shape: tuple[int, ...], samples: int) -> int | None:
+    """The axis that looks as if it runs over the samples of a batch: the first, or the second after time."""
+    if shape[:1] == (samples,):
+        return 0
+    return 1 if len(shape) > 2 and shape[0] != 1 and shape[1] == samples else None
+
+
+def _refuse_nan(batch: Batch) -> None:
+    for name, index in batch.inputs.items():
+        tensor = batch.tensors[index]
+        if tensor.is_floating_point() and tensor.isnan().any():
+            raise QwidgetError(
+                f"The input {name!r} of {batch.label} holds NaN. Clean that batch or leave it out."
+            )

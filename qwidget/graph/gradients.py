@@ -1,0 +1,92 @@
+"""Backward passes over a tape, node by node, so that many probes need the memory of few."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qwidget.graph import kinds
+from qwidget.graph.kinds import Kind
+from qwidget.graph.replay import Values, replay
+from qwidget.graph.tape import Call, Tape, map_arguments, tensors_in
+
+Gradients = dict[int, Tensor]
+"""The gradient of each probe that reaches a slot, by the probe's number."""
+
+
+class Backpropagation:
+    """A float replay that gives every node a small autograd graph of its own."""
+
+    def __init__(self, tape: Tape, inputs: Values) -> None:
+        self._tape = tape
+        self._graphs: dict[str, tuple[dict[int, Tensor], list[Tensor]]] = {}
+        self.values = replay(tape, inputs, self._record, keep=range(len(tape.values)))
+
+    def _record(self, call: Call, operands: list[Tensor]) -> Any:
+        tape = self._tape
+        slots = tape.nodes[tape.index[call.key]].inputs
+        leaves = {
+            position: operands[position].detach().requires_grad_()
+            for position, slot in enumerate(slots)
+            if slot in tape.activations and tape.is_float(slot)
+        }
+        with torch.enable_grad():
+            operands = [leaves.get(position, operand) for position, operand in enumerate(operands)]
+            if call.writes is not None:
+                operands[call.writes] = operands[call.writes].clone()
+            # An error passes through a detach like any other change.
+            result = operands[0] if call.op_type in kinds.DETACHES else call.run(operands)
+        self._graphs[call.key] = leaves, tensors_in(result)
+        return map_arguments(result, Tensor, Tensor.detach)
+
+    def backward(self, seeds: Mapping[int, Gradients]) -> Iterator[tuple[int, Gradients]]:
+        """Each slot with its finished gradients, from the last node to the first."""
+        pending = {slot: dict(gradients) for slot, gradients in seeds.items()}
+        for node in reversed(self._tape.nodes):
+            arrived = [pending.pop(slot, {}) for slot in node.outputs]
+            yield from zip(node.outputs, arrived, strict=True)
+            leaves, results = self._graphs.pop(node.call.key, ({}, []))
+            for probe in {probe for gradients in arrived for probe in gradients} if leaves else ():
+                pairs = [
+                    (r, g[probe])
+                    for r, g in zip(results, arrived, strict=True)
+                    if probe in g and r.requires_grad
+                ]
+                if not pairs:
+                    continue
+                outputs, cotangents = zip(*pairs, strict=True)
+                found = torch.autograd.grad(
+                    outputs, list(leaves.values()), cotangents, retain_graph=True, allow_unused=True
+                )
+                for position, gradient in zip(leaves, found, strict=True):
+                    if gradient is not None:
+                        sums = pending.setdefault(node.inputs[position], {})
+                        sums[probe] = sums[probe] + gradient if probe in sums else gradient
+
+
+def upstream(tape: Tape, slots: Iterable[int]) -> set[int]:
+    """`slots`, and all that they are computed from."""
+    found = set(slots)
+    for node in reversed(tape.nodes):
+        if node.kind is not Kind.FILL and not found.isdisjoint(node.outputs):
+            found.update(tape.data_inputs(node))
+    return found
+
+
+def unseen_by_gradients(tape: Tape, outputs: Iterable[int]) -> tuple[set[int], set[int]]:
+    """The slots whose effect on `outputs` gradients cannot tell, and those of which they tell only part.
+
+    The first lie before a step such as `round`; the second before a decision: a comparison, an index or a branch.
+    """
+    relevant = upstream(tape, outputs)
+    steps: list[int] = []
+    decisions: list[int] = []
+    for node in tape.nodes:
+        used = [slot for slot in node.outputs if slot in relevant]
+        floats = [slot for slot in tape.data_inputs(node) if tape.is_float(slot)]
+        if used and (node.call.op_type in kinds.STEPWISE or kinds.is_custom(node.call)):
+            steps += floats
+        elif node.kind is Kind.GUARD or (node.kind is not Kind.FILL and not all(map(tape.is_float, used))):
+            decisions += floats
+    return upstream(tape, steps), upstream(tape, decisions)

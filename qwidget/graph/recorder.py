@@ -1,0 +1,205 @@
+"""Writing the calls of one forward pass onto a tape."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from qwidget.graph import kinds
+from qwidget.graph.aliases import Bindings, Geometry, overwrite, storage_of, version_of
+from qwidget.graph.kinds import Kind
+from qwidget.graph.subject import Subject
+from qwidget.graph.tape import Call, Interceptor, Node, Scope, Tape, Value, map_arguments, tensors_in
+from qwidget.graph.trees import Hole
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def setitem(target: Tensor, index: Any, value: Any) -> Tensor:
+    """`target[index] = value`, returning the target like every other in-place op."""
+    target[index] = value
+    return target
+
+
+def input_key(name: str) -> str:
+    return f"input|{name}"
+
+
+class Recorder:
+    """Runs each call through the interceptor and appends it to `tape`."""
+
+    def __init__(self, subject: Subject, intercept: Interceptor) -> None:
+        self.tape = Tape()
+        self.scope = Scope()
+        self._subject, self._intercept = subject, intercept
+        self._bindings = Bindings()
+        self._calls: Counter[str] = Counter()
+        self._strangers: dict[int, weakref.ref[Tensor]] = {}
+        self._held: dict[int, Tensor] = {}  # tensors that outlive the pass, by storage
+        self._backups: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def frozen(self, tensor: Tensor) -> Tensor:
+        """The frozen copy of a tensor of the model; any other tensor as it is."""
+        held = self._subject.constants.get(id(tensor))
+        return tensor if held is None else held.frozen
+
+    def enter_input(self, name: str, tensor: Tensor) -> Tensor:
+        """The tensor that the model is to receive for this input. The model may change it."""
+        self.tape.inputs[name] = source = self._new_slot(tensor)
+        call = Call(input_key(name), "input", _unchanged, (Hole(0),), {})
+        result: Tensor = self._intercept(call, [tensor.clone()])
+        self._append(call, Kind.INPUT, (source,), [result], fresh=False)
+        return result
+
+    def record(
+        self, func: Callable[..., Any], op_type: str, writes: bool, place: str, args: Any, kwargs: Any
+    ) -> Any:
+        originals: list[Tensor] = []
+
+        def hole(value: Any) -> Any:
+            if isinstance(value, np.ndarray):
+                return value.copy()
+            originals.append(value)
+            return Hole(len(originals) - 1)
+
+        args, kwargs = _by_position(op_type, args, kwargs)
+        args, kwargs = map_arguments((args, kwargs), (Tensor, np.ndarray), hole)
+        op_type = kinds.refine_name(op_type, args, kwargs)
+        target = kwargs.get("out") or ((writes or kwargs.get("inplace")) and args and args[0])
+        written = target.index if isinstance(target, Hole) else None
+        call = Call(
+            self._key(op_type, place),
+            op_type,
+            setitem if op_type == "setitem" else func,
+            args,
+            kwargs,
+            written,
+        )
+        inputs = tuple(self.slot_of(tensor) for tensor in originals)
+        operands = [self.frozen(tensor) for tensor in originals]
+        if written is not None:
+            self.protect(operands[written])
+        versions = [version_of(tensor) for tensor in operands]
+        result = self._intercept(call, list(operands))
+        if written is not None and isinstance(result, Tensor):
+            if result is not operands[written]:
+                result = operands[written].copy_(result)
+            self._append(call, kinds.kind_of(call, len(operands)), inputs, [result], fresh=False)
+            self._bindings.note_write(result, self.tape.nodes[-1].outputs[0])
+            return result
+        if written is not None or any(
+            version_of(tensor) != version and storage_of(tensor) not in self._held
+            for tensor, version in zip(operands, versions, strict=True)
+        ):
+            self.give_up(f"{op_type} changes a tensor in place in a way that cannot be followed")
+        if results := tensors_in(result):
+            fresh = {storage_of(t) for t in results}.isdisjoint(storage_of(t) for t in operands)
+            self._append(call, kinds.kind_of(call, len(operands)), inputs, results, fresh=fresh)
+        elif operands and result is not None:
+            self._record_escape(call, inputs, operands, result)
+        return result
+
+    def record_unseen(self, name: str, operands: list[Tensor], result: Any) -> None:
+        """Note a step that ran outside Python, so that its operands count as read."""
+        self.give_up(f"{self._where} runs code that cannot be traced")
+        call = Call(self._key(name, "unseen"), name, _unchanged, (), {})
+        self._append(
+            call, Kind.OPAQUE, tuple(self.slot_of(tensor) for tensor in operands), tensors_in(result)
+        )
+
+    def _record_escape(
+        self, call: Call, inputs: tuple[int, ...], operands: list[Tensor], result: Any
+    ) -> None:
+        if call.op_type not in kinds.MEMORY_ESCAPES and isinstance(
+            result, bool | int | float | complex | str | list
+        ):
+            self._append(
+                call, Kind.GUARD, inputs, [], expected=list(result) if isinstance(result, list) else result
+            )
+        elif any(storage_of(tensor) not in self._held for tensor in operands):
+            self.give_up(f"{self._where} hands a tensor to other code with {call.op_type}()")
+            self._append(call, Kind.OPAQUE, inputs, [])
+
+    def slot_of(self, tensor: Tensor) -> int:
+        held = self._subject.constants.get(id(tensor))
+        tensor = self.frozen(tensor)
+        slot, unseen_writes = self._bindings.find(tensor)
+        if slot is None:
+            slot = self._new_slot(tensor)
+            self._held[storage_of(tensor)] = tensor
+            if held is None:
+                self._strangers[slot] = weakref.ref(tensor)
+            else:
+                self.tape.constants[slot] = held
+            self._bindings.bind(tensor, slot)
+        for write in unseen_writes:
+            geometry = Geometry.of(tensor)
+            if write.dtype != tensor.dtype:
+                self.give_up(f"{self._where} writes to a tensor through a view of another dtype")
+            if write.geometry == geometry:
+                slot = write.slot
+            else:
+                arguments = (Hole(0), Hole(1), write.geometry, geometry)
+                call = Call(self._key("overwrite", ""), "overwrite", overwrite, arguments, {})
+                self._append(call, Kind.ALIAS, (write.slot, slot), [tensor])
+                slot = self.tape.nodes[-1].outputs[0]
+            self._bindings.bind(tensor, slot)
+        return slot
+
+    def protect(self, tensor: Tensor) -> None:
+        """Before a write: if it reaches a tensor that outlives the pass, be ready to undo it."""
+        storage = storage_of(tensor)
+        if storage in self._held and storage not in self._backups:
+            self._backups[storage] = self._held[storage], self._held[storage].clone()
+
+    def undo_writes(self) -> None:
+        for storage, (tensor, backup) in self._backups.items():
+            if tensor.shape == backup.shape and storage_of(tensor) == storage:
+                tensor.detach().copy_(backup)
+            else:
+                tensor.data = backup
+
+    def settle_strangers(self) -> None:
+        """A tensor of unknown origin is a constant if it outlived the pass; otherwise unseen code made it."""
+        self._held.clear()
+        self._backups.clear()
+        for slot, reference in self._strangers.items():
+            if (tensor := reference()) is not None:
+                self.tape.constants[slot] = self._subject.freeze(tensor, "constant")
+            else:
+                self.give_up("the model uses a tensor made by code that cannot be traced")
+
+    def give_up(self, reason: str) -> None:
+        self.tape.obstacle = self.tape.obstacle or reason
+
+    @property
+    def _where(self) -> str:
+        return self.scope.path or "the model"
+
+    def _key(self, op_type: str, place: str) -> str:
+        key = f"{self.scope.path}|{self.scope.call}|{op_type}|{place}"
+        self._calls[key] += 1
+        return f"{key}|{self._calls[key]}"
+
+    def _new_slot(self, tensor: Tensor) -> int:
+        self.tape.values.append(Value(() if tensor.is_nested else tuple(tensor.shape), tensor.dtype))
+        return len(self.tape.values) - 1
+
+    def _append(
+        self, call: Call, kind: Kind, inputs: tuple[int, ...], results: list[Tensor], **details: Any
+    ) -> None:
+        outputs = tuple(self._new_slot(tensor) for tensor in results)
+        for tensor, slot in zip(results, outputs, strict=True):
+            self._bindings.bind(tensor, slot)
+        self.tape.nodes.append(Node(call, kind, self.scope, inputs, outputs, **details))
+
+
+def _by_position(op_type: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], Any]:
+    missing = kinds.LEADING_ARGUMENTS.get(op_type, ())[len(args) :]
+    rest = {name: value for name, value in kwargs.items() if name not in missing}
+    return (*args, *(kwargs.get(name) for name in missing)), rest

@@ -1,0 +1,223 @@
+"""The user's model: a frozen copy of its tensors, and a way to borrow it and hand it back unchanged."""
+
+import contextlib
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qwidget.errors import QwidgetError
+
+Forward = Callable[..., Any]
+
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_ABSENT = object()
+# One lock for all, since two analyses may share a model or a part of one.
+_BORROWING = threading.RLock()
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """A parameter, buffer or other tensor that the model holds, as it was when the analysis began."""
+
+    name: str
+    original: Tensor
+    frozen: Tensor
+    version: tuple[int, int]
+
+    @property
+    def is_parameter(self) -> bool:
+        return isinstance(self.original, nn.Parameter)
+
+
+class Subject:
+    """A model under analysis. Runs read the frozen tensors, so later training cannot mix into results."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        forward: Forward | None = None,
+        device: torch.device | str | None = None,
+        expand: tuple[str, ...] = (),
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise QwidgetError(f"The model must be a torch.nn.Module; got {type(model).__name__}.")
+        self.model, self.forward, self.expand = model, forward, expand
+        self.root = _unwrap(model)
+        self.modules = dict(_named_modules(model, "", set()))
+        _refuse_unusable(self.modules)
+        self.signature = _signature(self.root)
+        tensors = [*model.parameters(), *model.buffers()]
+        self.device = _usable_device(device or (tensors[0].device if tensors else "cpu"))
+        self.float_dtype = next(
+            (t.dtype for t in tensors if t.is_floating_point()), torch.get_default_dtype()
+        )
+        self.stand_ins: dict[nn.Module, Forward] = {}  # forward methods to run in place of a module's own
+        self.constants: dict[int, Constant] = {}
+        self._states = {module: _state(module) for module in self.modules}
+        for module, path in self.modules.items():
+            held = {**dict(module._parameters.items()), **dict(module._buffers.items()), **vars(module)}
+            for name, tensor in held.items():
+                if isinstance(tensor, Tensor):
+                    self.freeze(tensor, f"{path}.{name}".lstrip("."))
+
+    def freeze(self, tensor: Tensor, name: str) -> Constant:
+        if id(tensor) not in self.constants:
+            frozen = tensor.detach().to(self.device, copy=True)
+            self.constants[id(tensor)] = Constant(name, tensor, frozen, _fingerprint(tensor))
+        return self.constants[id(tensor)]
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether the model's tensors were visibly written since they were frozen."""
+        return any(_fingerprint(held.original) != held.version for held in list(self.constants.values()))
+
+    @contextlib.contextmanager
+    def borrowed(self, wrap: Callable[[nn.Module, Forward], Forward]) -> Iterator[None]:
+        """The model in eval mode and as it was at the start, with each forward method wrapped."""
+        with _BORROWING, _compilers_off():
+            before = {module: _state(module) for module in self.modules}
+            try:
+                for module, state in self._states.items():
+                    _restore(module, state)
+                    _set_training(module, False)
+                    forward = self.stand_ins.get(module, module.forward)
+                    vars(module)["forward"] = functools.update_wrapper(
+                        wrap(module, forward), forward, updated=()
+                    )
+                    vars(module)["_compiled_call_impl"] = None
+                for wrapper in self.model.modules():
+                    if wrapper not in self.modules:
+                        before[wrapper] = _state(wrapper)
+                        vars(wrapper)["forward"] = _unwrap(wrapper)
+                yield
+            finally:
+                try:
+                    _restore_all(before)
+                except BaseException:  # an interrupt must not leave the model half restored
+                    _restore_all(before)
+                    raise
+
+
+def _state(module: nn.Module) -> dict[str, Any]:
+    """What a borrower or a forward pass may change, and must not."""
+    attributes = vars(module)
+    state = {name: value for name, value in attributes.items() if value is None or isinstance(value, Tensor)}
+    state |= {name: attributes.get(name, _ABSENT) for name in ("forward", "_compiled_call_impl")}
+    state |= {name: dict(attributes[name]) for name in _REGISTRIES if isinstance(attributes.get(name), dict)}
+    return state | {"training": getattr(module, "training", False)}
+
+
+def _restore(module: nn.Module, state: dict[str, Any]) -> None:
+    attributes = vars(module)
+    for name in [
+        name for name, value in attributes.items() if isinstance(value, Tensor) and name not in state
+    ]:
+        del attributes[name]
+    for name, value in state.items():
+        if name == "training":
+            _set_training(module, value)
+        elif value is _ABSENT:
+            attributes.pop(name, None)
+        elif name in _REGISTRIES:
+            if [(k, id(v)) for k, v in attributes[name].items()] != [(k, id(v)) for k, v in value.items()]:
+                attributes[name].clear()
+                attributes[name].update(value)
+        elif value is not None or name == "_compiled_call_impl" or isinstance(attributes.get(name), Tensor):
+            attributes[name] = value
+
+
+def _restore_all(states: dict[nn.Module, dict[str, Any]]) -> None:
+    for module, state in states.items():
+        _restore(module, state)
+
+
+def _set_training(module: nn.Module, training: bool) -> None:
+    # Not `train()`, which a model may override to rewrite its weights.
+    if getattr(module, "training", training) != training:
+        module.training = training
+
+
+def _unwrap(module: nn.Module) -> nn.Module:
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrap(module.module)
+    compiled = module._modules.get("_orig_mod") if isinstance(module._modules, dict) else None
+    return module if compiled is None else _unwrap(compiled)
+
+
+def _named_modules(module: nn.Module, path: str, seen: set[nn.Module]) -> Iterator[tuple[nn.Module, str]]:
+    module = _unwrap(module)
+    if module not in seen:
+        seen.add(module)
+        yield module, path
+        for name, child in module.named_children():
+            yield from _named_modules(child, f"{path}.{name}".lstrip("."), seen)
+
+
+@contextlib.contextmanager
+def _compilers_off() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.jit.optimized_execution(False))
+        if "torch._dynamo" in sys.modules:  # importing it takes seconds, and without it nothing is compiled
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def _signature(model: nn.Module) -> inspect.Signature:
+    schema = getattr(model.forward, "schema", None)
+    if schema is None:
+        return inspect.signature(model.forward)
+    kind, required = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+    return inspect.Signature(
+        [
+            inspect.Parameter(argument.name, kind, default=None if argument.has_default_value() else required)
+            for argument in schema.arguments[1:]
+        ]
+    )
+
+
+def _fingerprint(tensor: Tensor) -> tuple[int, int]:
+    plain = tensor.layout == torch.strided and not tensor.is_inference()
+    return (tensor._version, tensor.data_ptr()) if plain else (0, 0)
+
+
+def _usable_device(device: torch.device | str) -> torch.device:
+    try:
+        return torch.zeros(1, device=device).device
+    except Exception as error:
+        raise QwidgetError(f"The device {device!r} cannot be used ({error}). Try device='cpu'.") from error
+
+
+def _refuse_unusable(modules: dict[nn.Module, str]) -> None:
+    for module, path in modules.items():
+        where = f"{path or 'the model'} ({type(module).__name__})"
+        tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        packages = type(module).__module__.split(".")
+        targets = (
+            [str(node.target) for node in module.graph.nodes]
+            if isinstance(module, torch.fx.GraphModule)
+            else []
+        )
+        if (
+            (
+                packages[0] == "torch"
+                and "quantized" in packages
+                and type(module).__name__ != "FloatFunctional"
+            )
+            or any(t.is_quantized or type(t).__module__.startswith("torchao") for t in tensors)
+            or any("quantize_per_" in target and "fake" not in target for target in targets)
+        ):
+            raise QwidgetError(
+                f"The model is already converted to integer kernels, at {where}. "
+                "Pass the float model, or the prepared model from before convert()."
+            )
+        if any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in tensors):
+            raise QwidgetError(
+                f"The weights of {where} have no values yet. Load them, or run a lazy model once, first."
+            )

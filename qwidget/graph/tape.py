@@ -1,0 +1,188 @@
+"""A recorded forward pass in functional form: every value has a slot, and no slot is written twice."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qwidget.graph import kinds
+from qwidget.graph.kinds import Kind, Shape
+from qwidget.graph.subject import Constant
+from qwidget.graph.trees import Hole
+
+
+def map_arguments(value: Any, leaf: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
+    """Like `trees.map_leaves`, but only for what torch functions take, and fast enough for every call."""
+    if isinstance(value, leaf):
+        return change(value)
+    container = type(value)
+    if container is tuple or container is list:
+        return container([map_arguments(item, leaf, change) for item in value])
+    if container is dict:
+        return {key: map_arguments(item, leaf, change) for key, item in value.items()}
+    if container is slice:
+        return slice(*map_arguments((value.start, value.stop, value.step), leaf, change))
+    if isinstance(value, tuple | list) and any(isinstance(item, leaf) for item in value):
+        items = [map_arguments(item, leaf, change) for item in value]
+        return value._make(items) if hasattr(value, "_make") else container(items)
+    return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    found: list[Tensor] = []
+    map_arguments(value, Tensor, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+    return found
+
+
+@dataclass(frozen=True)
+class Call:
+    """A torch call with holes for its tensor operands. `key` is the same in every run of the model."""
+
+    key: str
+    op_type: str
+    func: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    writes: int | None = None  # the operand that it changes in place
+
+    def run(self, operands: Sequence[Tensor]) -> Any:
+        args, kwargs = self.fill(operands)
+        return self.func(*args, **kwargs)
+
+    def fill(self, operands: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return map_arguments((self.args, self.kwargs), Hole, lambda hole: operands[hole.index])
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+
+Interceptor = Callable[[Call, list[Tensor]], Any]
+"""Runs a call on its operands, perhaps quantized. The same one serves replay and the real model."""
+
+
+class Scope(NamedTuple):
+    """One call of a module."""
+
+    path: str = ""
+    call: int = 0
+    classes: tuple[str, ...] = ()  # its class and the bases
+    is_leaf: bool = False
+
+
+class Tap(NamedTuple):
+    """One of the results, or one of the operands, of a call."""
+
+    key: str
+    position: int = 0
+    is_result: bool = True
+
+
+class Value(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Node:
+    call: Call
+    kind: Kind
+    scope: Scope
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    fresh: bool = True  # its results share no memory with its operands
+    expected: Any = None  # what a guard returned
+
+
+@dataclass
+class Tape:
+    nodes: list[Node] = field(default_factory=list)
+    values: list[Value] = field(default_factory=list)
+    constants: dict[int, Constant] = field(default_factory=dict)
+    inputs: dict[str, int] = field(default_factory=dict)  # the slots that a batch fills
+    input_names: dict[str, str] = field(
+        default_factory=dict
+    )  # under `forward`, the model's own names for them
+    outputs: dict[str, int] = field(default_factory=dict)
+    samples: int = 1
+    obstacle: str | None = None  # why it cannot be replayed
+
+    def same_as(self, other: "Tape") -> bool:
+        try:
+            return self == other
+        except (ValueError, RuntimeError):  # an array among the arguments
+            return False
+
+    def same_path(self, other: "Tape") -> bool:
+        """Whether the two make the same calls on the same values, whatever their sizes."""
+        return self.outputs == other.outputs and [(node.call.key, node.inputs) for node in self.nodes] == [
+            (node.call.key, node.inputs) for node in other.nodes
+        ]
+
+    @cached_property
+    def index(self) -> dict[str, int]:
+        """The position of each call, by key."""
+        return {node.call.key: position for position, node in enumerate(self.nodes)}
+
+    @cached_property
+    def producer(self) -> dict[int, int]:
+        return {slot: position for position, node in enumerate(self.nodes) for slot in node.outputs}
+
+    @cached_property
+    def readers(self) -> list[list[int]]:
+        """For each slot, the positions of the nodes that read it; a model output counts as read by -1."""
+        readers: list[list[int]] = [[] for _ in self.values]
+        for position, node in enumerate(self.nodes):
+            for slot in node.inputs:
+                readers[slot].append(position)
+        for slot in self.outputs.values():
+            readers[slot].append(-1)
+        return readers
+
+    @cached_property
+    def activations(self) -> frozenset[int]:
+        """The slots that are not merely computed from parameters and other constants."""
+        found = {
+            slot for slot in range(len(self.values)) if slot not in self.constants
+        } - self.producer.keys()
+        for node in self.nodes:
+            if node.kind is Kind.FILL:
+                continue
+            # A layer is an op even on a constant input, as a position embedding is.
+            is_layer = node.call.op_type in kinds.AFFINE | kinds.LOOKUPS
+            if is_layer or node.kind is Kind.OPAQUE or not found.isdisjoint(self.data_inputs(node)):
+                found.update(node.outputs)
+        return frozenset(found)
+
+    @cached_property
+    def parameters(self) -> dict[int, tuple[str, ...]]:
+        """For each slot that is a parameter or is computed from parameters alone, their names."""
+        found: dict[int, tuple[str, ...]] = {
+            slot: (held.name,) for slot, held in self.constants.items() if held.is_parameter
+        }
+        for node in self.nodes:
+            names = tuple(
+                dict.fromkeys(name for slot in self.data_inputs(node) for name in found.get(slot, ()))
+            )
+            if names and node.kind is not Kind.FILL:
+                found |= {slot: names for slot in node.outputs if slot not in self.activations}
+        return found
+
+    @staticmethod
+    def data_inputs(node: Node) -> tuple[int, ...]:
+        return node.inputs[:1] if node.call.op_type in kinds.BORROWS_METADATA else node.inputs
+
+    def is_float(self, slot: int) -> bool:
+        return self.values[slot].dtype.is_floating_point
+
+    def slot(self, tap: Tap) -> int | None:
+        """The slot that `tap` names, or None if this pass did not make the call."""
+        if tap.key not in self.index:
+            return None
+        node = self.nodes[self.index[tap.key]]
+        slots = node.outputs if tap.is_result else node.inputs
+        return slots[tap.position] if tap.position < len(slots) else None

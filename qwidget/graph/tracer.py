@@ -1,0 +1,202 @@
+"""Running the real model while every torch call goes through an interceptor and onto a tape."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch
+
+from qwidget.errors import QwidgetError
+from qwidget.graph import kinds
+from qwidget.graph.batches import Batch
+from qwidget.graph.decompositions import decompositions, scaled_dot_product_attention
+from qwidget.graph.recorder import Recorder
+from qwidget.graph.replay import run_plainly
+from qwidget.graph.subject import Forward, Subject
+from qwidget.graph.tape import Interceptor, Scope, Tape, map_arguments, tensors_in
+from qwidget.graph.trees import put_together, take_apart
+
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+
+class ModelFailed(QwidgetError):
+    """The model raised an error, which is this one's cause."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    tape: Tape
+    outputs: dict[str, Tensor]
+    skeleton: Any  # the model's return value, with holes for `outputs` in their order
+
+
+def trace(subject: Subject, batch: Batch, intercept: Interceptor = run_plainly) -> Trace:
+    """Run the model on `batch`. It gets copies, so it may change its inputs."""
+    recorder = Recorder(subject, intercept)
+    recorder.tape.samples = batch.size
+    tracer = _Tracer(subject, recorder)
+    tensors = [tensor.clone() for tensor in batch.tensors]
+    for name, index in batch.inputs.items():
+        tensors[index] = recorder.enter_input(name, batch.tensors[index])
+        tracer.input_names[id(tensors[index])] = name
+    args, kwargs = put_together((batch.args, batch.kwargs), tensors)
+    call = (
+        functools.partial(subject.forward, subject.model)
+        if subject.forward and batch.is_raw
+        else subject.root
+    )
+    try:
+        with subject.borrowed(tracer.scoped), tracer.active():
+            result = call(*args, **kwargs)
+        skeleton, paths, results = take_apart(result)
+        names = [".".join(path) or "0" for path in paths]
+        recorder.tape.outputs = {
+            name: recorder.slot_of(tensor) for name, tensor in zip(names, results, strict=True)
+        }
+        outputs = {
+            name: recorder.frozen(tensor).detach().clone()
+            for name, tensor in zip(names, results, strict=True)
+        }
+    except QwidgetError:
+        raise
+    except Exception as error:
+        where = f" in {tracer.failed_in}" if tracer.failed_in else ""
+        raise ModelFailed(
+            f"The model rejected {batch.describe()}{where}: {type(error).__name__}: {error}\n"
+            f"It was called as {batch.binding}. Mend the batch, or pass forward=lambda model, batch: ..."
+        ) from error
+    finally:
+        recorder.undo_writes()
+    del result, results
+    recorder.settle_strangers()
+    return Trace(recorder.tape, outputs, skeleton)
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, subject: Subject, recorder: Recorder) -> None:
+        super().__init__()
+        self.input_names: dict[int, str] = {}
+        self.failed_in = ""
+        self._subject, self._recorder = subject, recorder
+        self._watcher = _Watcher(recorder)
+        self._decompositions = decompositions(subject.expand)
+        self._module_calls: Counter[str] = Counter()
+        self._thread = threading.get_ident()
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        functions, dispatches = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+        try:
+            with self._watcher, self:
+                yield
+        finally:
+            # An interrupt between a push and its `with` block would leave a mode on for good.
+            while torch._C._len_torch_function_stack() > functions:
+                torch._C._pop_torch_function_stack()
+            while torch._C._len_torch_dispatch_stack() > dispatches:
+                torch._C._pop_torch_dispatch_stack(None)
+
+    def scoped(self, module: nn.Module, forward: Forward) -> Forward:
+        """`forward`, noting that the calls within it belong to `module`."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != self._thread:
+                return forward(*args, **kwargs)
+            path = self._subject.modules[module]
+            outer = self._recorder.scope
+            if module is self._subject.root:
+                self._name_inputs(args, kwargs)
+            if module not in self._subject.stand_ins:
+                self._recorder.scope = Scope(
+                    path, self._module_calls[path], _classes(type(module)), self._is_leaf(module)
+                )
+                self._module_calls[path] += 1
+            try:
+                return forward(*args, **kwargs)
+            except Exception:
+                self.failed_in = self.failed_in or path
+                raise
+            finally:
+                self._recorder.scope = outer
+
+        return run
+
+    def _is_leaf(self, module: nn.Module) -> bool:
+        children = (child for name, child in module._modules.items() if name != "parametrizations")
+        return all(child is None or child in self._subject.stand_ins for child in children)
+
+    def _name_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        with contextlib.suppress(TypeError):
+            for name, value in self._subject.signature.bind(*args, **kwargs).arguments.items():
+                if id(value) in self.input_names:
+                    self._recorder.tape.input_names.setdefault(self.input_names[id(value)], name)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        op_type, writes = _name_of(func)
+        kwargs = kwargs or {}
+        if op_type in self._decompositions and func is not scaled_dot_product_attention:
+            with self:
+                return self._decompositions[op_type](*args, **kwargs)
+        if op_type in kinds.METADATA and op_type not in ("repr", "format"):
+            if writes:  # such as requires_grad_, which must not reach the model's own tensors
+                return func(*args, **kwargs) if self._recorder.frozen(args[0]) is args[0] else args[0]
+            return func(*map_arguments(args, Tensor, self._recorder.frozen), **kwargs)
+        # With a dispatch mode on, torch picks other kernels, and so other bits.
+        with _python_dispatch._disable_current_modes():
+            if op_type in kinds.METADATA:
+                return func(*args, **kwargs)
+            result = self._recorder.record(func, op_type, writes, _place(), args, kwargs)
+        return None if op_type == "setitem" else result
+
+
+class _Watcher(_python_dispatch.TorchDispatchMode):
+    """Sees the kernels that run outside every traced call: TorchScript and C++ extensions."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # spares the import of torch._dynamo
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            operands = tensors_in((args, kwargs))
+            if func._schema.is_mutable and operands:
+                self._recorder.slot_of(operands[0])
+                self._recorder.protect(self._recorder.frozen(operands[0]))
+            args, kwargs = map_arguments((args, kwargs or {}), Tensor, self._recorder.frozen)
+            result = func(*args, **kwargs)
+            self._recorder.record_unseen(kinds.name_of(func)[0], operands, result)
+            return result
+
+
+@functools.lru_cache(maxsize=4096)
+def _name_of(func: Callable[..., Any]) -> tuple[str, bool]:
+    return kinds.name_of(func)
+
+
+def _classes(module_class: type) -> tuple[str, ...]:
+    return tuple(
+        f"{cls.__module__}.{cls.__name__}" for cls in module_class.__mro__ if cls not in nn.Module.__mro__
+    )
+
+
+def _place() -> str:
+    """The line of the model that made the call; it tells apart the ops of two branches."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_filename.startswith(_TORCH_FOLDER):
+        frame = frame.f_back
+    return f"{frame.f_code.co_name}:{(frame.f_lineno or 0) - frame.f_code.co_firstlineno}"

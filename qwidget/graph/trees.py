@@ -1,0 +1,81 @@
+"""Tensors inside nested containers and objects: find them, name them, and put others in their place."""
+
+import copy
+import dataclasses
+import types
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+Path = tuple[str, ...]
+
+_ATOMS = (str, bytes, int, float, type, type(None), types.ModuleType, types.FunctionType, nn.Module)
+
+
+@dataclasses.dataclass(frozen=True)
+class Hole:
+    """Stands for tensor number `index` in a structure whose tensors are kept apart from it."""
+
+    index: int
+
+
+def map_leaves(tree: Any, leaf: type | tuple[type, ...], change: Callable[[Path, Any], Any]) -> Any:
+    """A copy of `tree` with each `leaf` changed. Parts that hold no leaf are shared with the original."""
+    ancestors: set[int] = set()
+
+    def visit(node: Any, path: Path) -> Any:
+        if isinstance(node, leaf):
+            return change(path, node)
+        if isinstance(node, _ATOMS) or id(node) in ancestors:
+            return node
+        ancestors.add(id(node))
+        old = _children(node)
+        new = {key: visit(child, (*path, str(key))) for key, child in old.items()}
+        ancestors.remove(id(node))
+        return node if all(new[key] is old[key] for key in old) else _rebuild(node, new)
+
+    return visit(tree, ())
+
+
+def take_apart(tree: Any) -> tuple[Any, list[Path], list[Tensor]]:
+    """The structure with holes, and the path and the tensor for each hole."""
+    paths: list[Path] = []
+    tensors: list[Tensor] = []
+
+    def remove(path: Path, tensor: Tensor) -> Hole:
+        paths.append(path)
+        tensors.append(tensor)
+        return Hole(len(tensors) - 1)
+
+    return map_leaves(tree, Tensor, remove), paths, tensors
+
+
+def put_together(skeleton: Any, tensors: Sequence[Any] | Mapping[int, Any]) -> Any:
+    return map_leaves(skeleton, Hole, lambda _, hole: tensors[hole.index])
+
+
+def _children(node: Any) -> dict[Any, Any]:
+    if isinstance(node, Mapping):
+        return dict(node)
+    if isinstance(node, tuple | list):
+        fields = getattr(node, "_fields", None) or getattr(node, "__match_args__", ())
+        return dict(zip(fields, node, strict=True)) if len(fields) == len(node) else dict(enumerate(node))
+    if dataclasses.is_dataclass(node):
+        return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
+    return dict(getattr(node, "__dict__", {}))
+
+
+def _rebuild(node: Any, children: dict[Any, Any]) -> Any:
+    if isinstance(node, tuple):
+        # Not the class's own constructor, which may validate its arguments (PackedSequence does).
+        return node._make(children.values()) if hasattr(node, "_make") else type(node)(children.values())
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        return children
+    rebuilt = copy.copy(node)
+    for key, child in children.items():
+        if isinstance(node, MutableMapping | list):
+            rebuilt[key] = child
+        else:
+            object.__setattr__(rebuilt, key, child)
+    return rebuilt
