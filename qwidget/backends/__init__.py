@@ -1,0 +1,1 @@
+"""Backends as data, and where they put the quantizers of a graph."""

@@ -1,0 +1,151 @@
+"""The ops and sites of a model under a backend, as plain data that needs no model."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from qwidget.graph.kinds import Shape
+from qwidget.graph.tape import Tap
+from qwidget.numerics.dtypes import DType
+from qwidget.numerics.quantizer import Quantizer
+
+STUBS = ("output", "weight", "input")
+
+
+class SiteId(NamedTuple):
+    name: str
+    stub: str
+
+
+class Product(NamedTuple):
+    """Multiply-accumulates, and the sites whose grids the two factors lie on (None: float)."""
+
+    flops: int
+    left: SiteId | None
+    right: SiteId | None
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One torch call, or a fused group of them."""
+
+    name: str
+    op_type: str
+    keys: tuple[str, ...]  # of its calls on the tapes
+    fused: tuple[str, ...]  # the other members' names
+    fused_types: tuple[str, ...]
+    module: str
+    classes: tuple[str, ...]  # of the modules that its calls ran in, with their bases
+    result: Tap | None  # its first float result
+    shape: Shape
+    samples: int  # in the batch that `shape` and `flops` describe
+    moves: bool
+    sources: tuple[str, ...]  # the ops that feed it
+    grid: SiteId | None = None  # the site whose grid its result lies on
+    products: tuple[Product, ...] = ()
+
+    @property
+    def flops(self) -> int:
+        return sum(product.flops for product in self.products)
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One quantizer. It acts on `tap`, and starts at `dtype`."""
+
+    name: str
+    stub: str
+    op: Op
+    tap: Tap
+    shape: Shape
+    dtype: DType
+    symmetric: bool = True
+    per_channel: bool = False
+    axis: int | None = None  # a weight's output channels
+    min_scale: float = 0.0
+    observes: tuple[Tap, ...] = ()  # the activations that its range covers
+    preset: Quantizer | None = None  # a grid that calibration does not decide
+    tie: str | None = None  # equal for the sites of one weight
+    folds: str | None = None  # the key of the batch norm that is folded into this weight
+
+    @cached_property
+    def id(self) -> SiteId:
+        return SiteId(self.name, self.stub)
+
+    @property
+    def is_weight(self) -> bool:
+        return self.stub == "weight"
+
+    @property
+    def elements(self) -> float:
+        """Of a weight, or of an activation for one sample."""
+        return math.prod(self.shape) / (1 if self.is_weight else max(self.op.samples, 1))
+
+
+class Gap(NamedTuple):
+    """Something that stays float, or that cannot be seen into."""
+
+    op_name: str
+    op_type: str
+    reason: str
+
+
+class Output(NamedTuple):
+    name: str
+    op: str | None  # the op that makes it
+    is_float: bool
+    is_main: bool  # a cache is not what anyone means by the model's answer
+    is_logits: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    ops: tuple[Op, ...]
+    sites: tuple[Site, ...]  # in execution order
+    outputs: tuple[Output, ...]
+    gaps: tuple[Gap, ...] = ()
+
+    @cached_property
+    def by_id(self) -> dict[SiteId, Site]:
+        return {site.id: site for site in self.sites}
+
+    @cached_property
+    def op_named(self) -> dict[str, Op]:
+        """Ops by their own names and by those of their fused members."""
+        return {name: op for op in self.ops for name in (op.name, *op.fused)}
+
+    @cached_property
+    def sites_of(self) -> dict[Op, list[Site]]:
+        found: dict[Op, list[Site]] = {op: [] for op in self.ops}
+        for site in self.sites:
+            found[site.op].append(site)
+        return found
+
+    @cached_property
+    def readers(self) -> dict[str, list[str]]:
+        """The ops that read each op, by name."""
+        found: dict[str, list[str]] = {op.name: [] for op in self.ops}
+        for op in self.ops:
+            for source in op.sources:
+                found[source].append(op.name)
+        return found
+
+    @cached_property
+    def tied(self) -> dict[Site, list[Site]]:
+        """For each site, those that flip and are measured with it, itself included."""
+        groups: dict[object, list[Site]] = {}
+        for site in self.sites:
+            groups.setdefault(site.tie or site, []).append(site)
+        return {site: groups[site.tie or site] for site in self.sites}
+
+    @property
+    def float_outputs(self) -> list[str]:
+        return [output.name for output in self.outputs if output.is_float]
+
+    @property
+    def main_outputs(self) -> list[str]:
+        """The float outputs that views, advice and tuning look at unless told otherwise."""
+        return [
+            output.name for output in self.outputs if output.is_float and output.is_main
+        ] or self.float_outputs
