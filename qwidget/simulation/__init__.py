@@ -1,0 +1,1 @@
+"""Calibration, recipes, plans, and running a plan."""

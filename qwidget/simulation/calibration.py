@@ -1,0 +1,93 @@
+"""Statistics of every site, gathered once and independent of dtypes, so that no edit needs the data again."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from qwidget.backends.backend import Backend
+from qwidget.backends.layout import Layout, Site, SiteId
+from qwidget.errors import QwidgetError
+from qwidget.graph import kinds
+from qwidget.graph.kinds import Kind
+from qwidget.graph.subject import Subject
+from qwidget.graph.tape import Call, Tap, tensors_in
+from qwidget.numerics.statistics import Reading, Statistics
+from qwidget.simulation.weights import Weights
+
+_READINGS_PER_TRANSFER = 256
+
+
+class Collector:
+    """An interceptor that reads every tensor that may turn out to be a site once the tapes are known."""
+
+    def __init__(self, backend: Backend, subject: Subject) -> None:
+        self._weights = {id(held.frozen) for held in subject.constants.values() if held.is_parameter}
+        self._statistics: dict[Tap, Statistics] = {}
+        self._pending: list[tuple[Tap, Reading]] = []
+        self._placement = backend.placement if backend.activations else None
+        self._fusing = {family for chain in backend.fusions for family in chain[1:]}
+        self._channels_first = False
+
+    def __call__(self, call: Call, operands: list[Tensor]) -> Any:
+        if call.op_type in kinds.CHANNELS_FIRST | kinds.CHANNELS_LAST:
+            self._channels_first = call.op_type in kinds.CHANNELS_FIRST
+        kind = kinds.kind_of(call, len(operands))
+        if kind is Kind.INPUT:
+            self._channels_first = operands[0].dim() > 3
+        if self._placement == "inputs" and call.op_type in kinds.GEMMS:
+            for position in kinds.factors(call.op_type, len(operands)):
+                if id(operands[position]) not in self._weights:
+                    self._read(Tap(call.key, position, False), operands[position])
+        result = call.run(operands)
+        ends_fusion = any(kinds.in_family(call.op_type, family) for family in self._fusing)
+        if self._placement == "outputs" and (kind not in (Kind.MOVE, Kind.FILL) or ends_fusion):
+            for position, tensor in enumerate(tensors_in(result)):
+                self._read(Tap(call.key, position), tensor)
+        return result
+
+    def _read(self, tap: Tap, tensor: Tensor) -> None:
+        if tensor.is_floating_point() and not tensor.is_sparse and not tensor.is_nested:
+            axis = None if tensor.dim() < 2 else 1 if self._channels_first else -1
+            self._pending.append((tap, Reading(tensor, axis)))
+            if tensor.is_cpu or len(self._pending) >= _READINGS_PER_TRANSFER:
+                self._flush()
+
+    def _flush(self) -> None:
+        for tap, reading in self._pending:
+            self._statistics[tap] = self._statistics.get(tap, Statistics()).merge(reading.statistics())
+        self._pending.clear()
+
+    @property
+    def statistics(self) -> dict[Tap, Statistics]:
+        self._flush()
+        return self._statistics
+
+
+class Calibration:
+    """The statistics of each site. Those of weights are taken when they are first needed."""
+
+    def __init__(self, known: Mapping[SiteId, Statistics], weights: Weights | None) -> None:
+        self._known = dict(known)
+        self._weights = weights
+
+    @classmethod
+    def of(cls, layout: Layout, seen: Mapping[Tap, Statistics], weights: Weights) -> "Calibration":
+        known = {
+            site.id: functools.reduce(Statistics.merge, (seen[tap] for tap in site.observes))
+            for site in layout.sites
+            if site.observes
+        }
+        return cls(known, weights)
+
+    def statistics(self, site: Site, *, histogram: bool = False) -> Statistics:
+        found = self._known.get(site.id)
+        if self._weights and site.is_weight and (found is None or (histogram and not found.bins.size)):
+            reading = Reading(self._weights.tensor(site), site.axis, histogram=histogram)
+            found = self._known[site.id] = reading.statistics()
+        if found is None:
+            raise QwidgetError(
+                f"There are no statistics for the {site.stub} of {site.name}. Call analyze again."
+            )
+        return found

@@ -1,0 +1,94 @@
+"""The evaluation batches with the float model's answers: in memory up to a limit, on disk beyond it."""
+
+import dataclasses
+import shutil
+import tempfile
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qwidget.errors import QwidgetError
+from qwidget.graph.batches import Batch
+from qwidget.graph.environment import RandomState
+from qwidget.graph.tape import Tape
+from qwidget.graph.trees import put_together
+
+
+@dataclass(frozen=True)
+class Example:
+    batch: Batch
+    tape: Tape  # shared by the batches that take the same path
+    outputs: dict[str, Tensor]  # of the real float model
+    skeleton: Any
+    draws: RandomState | None = None  # where the generators stood, if the model is random
+
+    @property
+    def inputs(self) -> dict[int, Tensor]:
+        """The batch, by slot of the tape."""
+        return {slot: self.batch.tensors[self.batch.inputs[name]] for name, slot in self.tape.inputs.items()}
+
+    def structured(self, outputs: dict[str, Tensor]) -> Any:
+        """Copies of `outputs`, in the structure that the model returns."""
+        return put_together(self.skeleton, [outputs[name].clone() for name in self.outputs])
+
+
+class Examples:
+    def __init__(self, limit: int, device: torch.device) -> None:
+        self.size = 0
+        self._limit, self._device = limit, device
+        self._examples: list[Example] = []
+        self._spilled: set[int] = set()
+        self._folder: Path | None = None
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def __getitem__(self, index: int) -> Example:
+        example = self._examples[index]
+        if index not in self._spilled:
+            return example
+        try:
+            tensors, outputs = torch.load(self._path(index), map_location=self._device, weights_only=True)
+        except OSError as error:
+            raise QwidgetError(
+                f"A batch kept in {self._folder} is gone ({error}). Call analyze again."
+            ) from error
+        return dataclasses.replace(
+            example, batch=dataclasses.replace(example.batch, tensors=tensors), outputs=outputs
+        )
+
+    def tape(self, index: int) -> Tape:
+        return self._examples[index].tape
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of samples in each batch."""
+        return [example.batch.size for example in self._examples]
+
+    def append(self, example: Example) -> None:
+        size = sum(tensor.nbytes for tensor in (*example.batch.tensors, *example.outputs.values()))
+        if self.size + size <= self._limit:
+            self.size += size
+        else:
+            try:
+                torch.save((example.batch.tensors, example.outputs), self._path(len(self)))
+            except (OSError, RuntimeError) as error:
+                raise QwidgetError(
+                    f"The batches exceed memory_limit and could not be written to a temporary folder ({error}). "
+                    "Raise the limit, pass fewer batches, or point TMPDIR to a larger disk."
+                ) from error
+            self._spilled.add(len(self))
+            example = dataclasses.replace(
+                example, batch=dataclasses.replace(example.batch, tensors=[]), outputs={}
+            )
+        self._examples.append(example)
+
+    def _path(self, index: int) -> Path:
+        if self._folder is None:
+            self._folder = Path(tempfile.mkdtemp(prefix="qwidget-"))
+            weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        return self._folder / f"{index}.pt"

@@ -1,0 +1,94 @@
+"""The interceptor that applies a setting. Replay and the real model share it, so they cannot disagree."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qwidget.backends.layout import Site
+from qwidget.graph import kinds
+from qwidget.graph.tape import Call, map_arguments
+from qwidget.numerics.quantizer import Quantizer
+from qwidget.simulation.setting import Setting
+from qwidget.simulation.weights import Layer, Weights
+
+
+class Injector:
+    """With `passing`, quantized weights live only as long as the injector, and stay out of the cache."""
+
+    def __init__(self, weights: Weights, setting: Setting, *, passing: bool = False) -> None:
+        self.setting = setting
+        self.indices: Mapping[str, Tensor] = {}  # the float run's, for the calls that are to reuse them
+        self._weights = weights
+        self._own: dict[Site, Layer] | None = {} if passing else None
+        self._folded = {site.folds for site in setting.quantizers}
+        self._at: dict[str, list[tuple[Site, Quantizer]]] = {}
+        for site, quantizer in setting.quantizers.items():
+            self._at.setdefault(site.tap.key, []).append((site, quantizer))
+
+    def __call__(self, call: Call, operands: list[Tensor]) -> Any:
+        sites = self._at.get(call.key, ())
+        if call.key in self._folded:
+            result = operands[0]
+        elif call.key in self.indices:
+            result = _with_indices(call, operands, self.indices[call.key])
+        else:
+            result = self._run(call, operands, sites) if sites else call.run(operands)
+        on_results = {site.tap.position: quantizer for site, quantizer in sites if site.tap.is_result}
+        if not on_results:
+            return result
+        positions = iter(range(1 << 30))
+        return map_arguments(result, Tensor, lambda x: _quantize(on_results.get(next(positions)), x))
+
+    def layer(self, site: Site) -> Layer:
+        quantizer = self.setting.quantizers[site]
+        if self._own is None:
+            return self._weights.quantized(site, quantizer, keep=True)
+        if site not in self._own:
+            self._own[site] = self._weights.quantized(site, quantizer, keep=False)
+        return self._own[site]
+
+    def _run(self, call: Call, operands: list[Tensor], sites: Any) -> Any:
+        bias = None
+        for site, quantizer in sites:
+            if site.tap.is_result:
+                continue
+            if not site.is_weight:
+                operands[site.tap.position] = _quantize(quantizer, operands[site.tap.position])
+            elif looks_up_rows(call):
+                return _quantized_rows(call, operands, quantizer)
+            else:
+                operands[site.tap.position], bias = self.layer(site)
+        if bias is None:
+            return call.run(operands)
+        args, kwargs = call.fill(operands)
+        return call.func(*args[:2], bias, *args[3:], **kwargs)
+
+
+def looks_up_rows(call: Call) -> bool:
+    return call.func is F.embedding and call.argument(3, "max_norm") is None
+
+
+def _quantize(quantizer: Quantizer | None, x: Tensor) -> Tensor:
+    return quantizer(x) if quantizer is not None and x.is_floating_point() else x
+
+
+def _quantized_rows(call: Call, operands: list[Tensor], quantizer: Quantizer) -> Tensor:
+    """Quantizing the few rows that are looked up gives the same bits as quantizing the whole table."""
+    rows: Tensor = call.run(operands)
+    if quantizer.axis == 0:
+        quantizer = quantizer.channels(operands[0].reshape(-1).cpu().numpy())
+    return quantizer(rows.reshape(-1, rows.shape[-1])).view(rows.shape)
+
+
+def _with_indices(call: Call, operands: list[Tensor], indices: Tensor) -> Any:
+    result = call.run(operands)
+    if isinstance(result, Tensor):
+        return indices.clone() if result.shape == indices.shape else result
+    if result[1].shape != indices.shape:
+        return result
+    x, dim = operands[0], kinds.ordering_dim(call)
+    values = torch.gather(x, dim, indices if indices.dim() == x.dim() else indices.unsqueeze(dim))
+    return type(result)((values.view(indices.shape), indices.clone()))

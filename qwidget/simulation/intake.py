@@ -1,0 +1,136 @@
+"""The one pass over the data: trace each batch, calibrate, and set up the study."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from qwidget.backends.placement import place
+from qwidget.errors import QwidgetError, unknown
+from qwidget.graph.batches import Batch, BatchReader
+from qwidget.graph.environment import RandomState
+from qwidget.graph.graph import Graph
+from qwidget.graph.replay import run_plainly
+from qwidget.graph.subject import Subject
+from qwidget.graph.tape import Interceptor, Tape
+from qwidget.graph.tracer import trace
+from qwidget.jobs import Job, Progress
+from qwidget.numerics.observers import parse_observer
+from qwidget.simulation.cache import Cache
+from qwidget.simulation.calibration import Calibration, Collector
+from qwidget.simulation.examples import Example, Examples
+from qwidget.simulation.grids import Grids
+from qwidget.simulation.recipe import Recipe
+from qwidget.simulation.scoring import Judge, TaskMetric
+from qwidget.simulation.simulator import Simulator
+from qwidget.simulation.study import Description, Study
+
+RANDOM = "the model is random in eval mode; every run repeats the float run's draws"
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `analyze` that shape a study, checked."""
+
+    recipe: Recipe
+    memory_limit: int
+    max_batches: int | None = None
+    task_metric: TaskMetric | None = None
+    padding_mask: str | None = None
+
+
+def open_study(subject: Subject, data: Any, calibration: Any, options: Options) -> Job[Study]:
+    """Run this inside `measuring` and `drawing_from`: loaders draw random numbers between its steps."""
+    recipe = options.recipe
+    evaluation = BatchReader(subject, data, "data", options.max_batches)
+    separate = calibration is not None and calibration is not data
+    readers = [
+        evaluation,
+        *([BatchReader(subject, calibration, "calibration", options.max_batches)] * separate),
+    ]
+    collector = Collector(recipe.backend, subject)
+    examples = Examples(options.memory_limit // 2, subject.device)
+    tapes: list[Tape] = []
+    total = sum(reader.expected for reader in readers)
+    for reader in readers:
+        for batch in reader:
+            example = _run(
+                subject,
+                batch,
+                collector if reader is readers[-1] else run_plainly,
+                tapes,
+                reader is evaluation,
+            )
+            if reader is evaluation:
+                examples.append(example)
+            yield Progress(sum(reader.count for reader in readers), total)
+
+    graph = Graph(tapes)
+    layout = place(graph, recipe.backend, collector.statistics)
+    if not layout.float_outputs:
+        raise QwidgetError(
+            "The model returns no float tensor, so there is no error to measure. "
+            "Pass forward=lambda model, batch: ... to return the scores from before the argmax."
+        )
+    first = examples[0]
+    if options.padding_mask is not None and options.padding_mask not in first.batch.inputs:
+        raise unknown("input for padding_mask", options.padding_mask, first.batch.inputs)
+    simulator = Simulator(subject, graph, layout, examples, Cache(options.memory_limit - examples.size))
+    grids = Grids(
+        Calibration.of(layout, collector.statistics, simulator.weights), parse_observer(recipe.observer)
+    )
+    judge = Judge(layout, options.task_metric, options.padding_mask)
+    if options.task_metric is not None:
+        judge.task(first, first.outputs)  # a broken metric should fail here, not in the middle of a sweep
+    notes = (*_reading_notes(readers, recipe), *_padding_notes(examples, judge))
+    description = Description(
+        type(subject.root).__name__, len(examples), sum(examples.sizes), first.batch.binding, notes
+    )
+    return Study(layout, grids, judge, description, simulator)
+
+
+def _run(
+    subject: Subject, batch: Batch, intercept: Interceptor, tapes: list[Tape], replayed: bool
+) -> Example:
+    """Trace a batch, and add its tape to `tapes` unless one there serves as well."""
+    draws = RandomState(subject.device)
+    traced = trace(subject, batch, intercept)
+    tape = traced.tape
+    is_random = draws.was_drawn_from()
+    if is_random:
+        tape.obstacle = RANDOM
+    # A calibration tape is never replayed, so only a new path makes it worth keeping.
+    twin = next(
+        (known for known in tapes if (known.same_as(tape) if replayed else known.same_path(tape))), None
+    )
+    if twin is None:
+        tapes.append(tape)
+    return Example(batch, twin or tape, traced.outputs, traced.skeleton, draws if is_random else None)
+
+
+def _reading_notes(readers: list[BatchReader], recipe: Recipe) -> list[str]:
+    notes = [
+        f"Only the first {reader.count} batches of `{reader.name}` were read; max_batches sets how many."
+        for reader in readers
+        if reader.truncated
+    ]
+    if len(readers) == 1 and recipe.observer == "minmax" and recipe.backend.activations:
+        notes.append(
+            "The same data calibrates and evaluates, so min-max never clips. Pass calibration= to see clipping."
+        )
+    return notes
+
+
+def _padding_notes(examples: Examples, judge: Judge) -> list[str]:
+    if judge.padding_mask is not None:
+        return [f"Positions that `{judge.padding_mask}` marks as padding are left out of the output error."]
+    guess = Judge(judge.layout, padding_mask="attention_mask")
+    for index in range(len(examples)):
+        example = examples[index]
+        if guess.padding_mask not in example.batch.inputs:
+            break
+        for name in judge.layout.main_outputs:
+            real = guess.positions(example, example.outputs[name]) if name in example.outputs else None
+            if real is not None and not real.all():
+                return [
+                    f"Padded positions count in the error of {name}. padding_mask='attention_mask' leaves them out."
+                ]
+    return []

@@ -1,0 +1,103 @@
+"""The plan: a recipe resolved against a model. Every report reads one, and none changes it."""
+
+import dataclasses
+from collections.abc import Iterable
+from functools import cached_property
+
+from qwidget.backends.layout import Layout, Site
+from qwidget.errors import QwidgetError, unknown
+from qwidget.numerics.dtypes import DTYPES, DType
+from qwidget.numerics.quantizer import Part, Quantizer
+from qwidget.simulation.grids import Grids
+from qwidget.simulation.recipe import Edit, Recipe
+from qwidget.simulation.setting import Setting
+
+
+class Plan:
+    """Building one checks that the recipe fits the model."""
+
+    def __init__(self, layout: Layout, grids: Grids, recipe: Recipe) -> None:
+        self.layout, self.grids = layout, grids
+        self.edits: dict[Site, Edit] = {}
+        for edit in recipe.edits:
+            site = _site_of(layout, edit)
+            for twin in layout.tied[site]:
+                tidy = _tidy(twin, edit)
+                if self.edits.setdefault(twin, tidy) != tidy:
+                    raise QwidgetError(
+                        f"The recipe gives the tied weights of {site.name} and {twin.name} different edits."
+                    )
+        self.edits = {site: edit for site, edit in self.edits.items() if edit.changes}
+        self.recipe = dataclasses.replace(recipe, edits=tuple(self.edits.values()))
+        for site, edit in self.edits.items():
+            if edit.changes.keys() - {
+                "dtype"
+            }:  # an edit that gives no grid is refused now, not in a later report
+                self.quantizer(site, DTYPES["qint8"])
+
+    def dtype(self, site: Site) -> DType:
+        edit = self.edits.get(site)
+        return DTYPES[edit.dtype] if edit and edit.dtype else site.dtype
+
+    def quantizer(self, site: Site, dtype: DType | None = None, part: Part = "both") -> Quantizer | None:
+        """The site's quantizer, or the one it would have at `dtype`. None means float."""
+        return self.grids.quantizer(site, self.edits.get(site), dtype or self.dtype(site), part)
+
+    @cached_property
+    def setting(self) -> Setting:
+        """The whole quantized model."""
+        return Setting.of((site, self.quantizer(site)) for site in self.layout.sites)
+
+    def with_recipe(self, recipe: Recipe) -> "Plan":
+        return Plan(self.layout, self.grids, recipe)
+
+    def with_edits(self, edits: Iterable[Edit]) -> "Plan":
+        """This plan with the choices of `edits` laid over its own. It is the one path by which recipes change."""
+        merged = dict(self.edits)
+        for edit in edits:
+            changes = edit.changes
+            if changes.keys() & {"range", "scale", "observer"}:
+                changes = dict.fromkeys(("range", "scale", "scale_dtype", "observer")) | changes
+            for site in self.layout.tied[_site_of(self.layout, edit)]:
+                merged[site] = dataclasses.replace(merged.get(site) or Edit(*site.id), **changes)
+        return self.with_recipe(dataclasses.replace(self.recipe, edits=tuple(merged.values())))
+
+    @cached_property
+    def start(self) -> "Plan":
+        """The plan without edits."""
+        return self.with_recipe(dataclasses.replace(self.recipe, edits=()))
+
+
+def _site_of(layout: Layout, edit: Edit) -> Site:
+    site = layout.by_id.get(edit.site)
+    if site is None and edit.op in layout.op_named:  # the name of a fused member
+        site = layout.by_id.get(edit.site._replace(name=layout.op_named[edit.op].name))
+    cure = "Was the recipe made for another model?"
+    if site is None:
+        names = (each.name for each in layout.sites if each.stub == edit.stub)
+        raise QwidgetError(
+            f"The recipe edits a site that this model lacks. {unknown(f'{edit.stub} site', edit.op, names)} {cure}"
+        )
+    if edit.op_type not in (None, site.op.op_type):
+        raise QwidgetError(
+            f"The recipe edits {edit.op!r} as a {edit.op_type}, but here it is a {site.op.op_type}. {cure}"
+        )
+    return site
+
+
+def _tidy(site: Site, edit: Edit) -> Edit:
+    """The edit for this site, less what the backend would choose anyway, so that equal plans have equal recipes."""
+    default_granularity = site.per_channel and edit.range is None and edit.scale is None
+    if edit.scale is not None and edit.per_channel:
+        raise QwidgetError(
+            f"One scale cannot be per channel. Give the {site.stub} of {site.name} a range instead."
+        )
+    return dataclasses.replace(
+        edit,
+        op=site.name,
+        op_type=site.op.op_type,
+        dtype=None if edit.dtype == site.dtype.name else edit.dtype,
+        scale_dtype=None if edit.scale is None else edit.scale_dtype or edit.dtype or site.dtype.name,
+        per_channel=None if edit.per_channel == default_granularity else edit.per_channel,
+        symmetric=None if edit.symmetric == site.symmetric else edit.symmetric,
+    )

@@ -1,0 +1,149 @@
+"""A recipe as JSON, which people edit by hand, and as Python."""
+
+import dataclasses
+import json
+from typing import Any
+
+from qwidget.backends.backend import BACKENDS, Backend, differences
+from qwidget.errors import QwidgetError, unknown
+from qwidget.numerics.observers import Observer
+from qwidget.simulation.recipe import Edit, Recipe
+
+FORMAT = "qwidget-recipe"
+VERSION = 1
+
+_KEYS = ("format", "version", "backend", "observer", "expand", "edits")
+
+
+def _plain_changes(edit: Edit) -> dict[str, Any]:
+    return {
+        name: value.spec if isinstance(value, Observer) else value for name, value in edit.changes.items()
+    }
+
+
+def _is_built_in(backend: Backend) -> bool:
+    return BACKENDS.get(backend.name) == backend
+
+
+def write_json(recipe: Recipe) -> str:
+    backend = recipe.backend
+    head = {
+        "format": FORMAT,
+        "version": VERSION,
+        "backend": backend.name if _is_built_in(backend) else dataclasses.asdict(backend),
+        "observer": recipe.observer,
+        "expand": recipe.expand,
+    }
+    entries = [
+        {
+            "op": edit.op,
+            **({"op_type": edit.op_type} if edit.op_type else {}),
+            "stub": edit.stub,
+            **_plain_changes(edit),
+        }
+        for edit in recipe.edits
+    ]
+    edits = ",".join(f"\n    {json.dumps(entry, ensure_ascii=False)}" for entry in entries)
+    lines = [f'  "{key}": {json.dumps(value, ensure_ascii=False)},' for key, value in head.items()]
+    return "\n".join(["{", *lines, f'  "edits": [{edits}\n  ]' if edits else '  "edits": []', "}", ""])
+
+
+def read_json(text: str | bytes) -> Recipe:
+    document = _parse(text)
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise QwidgetError(f'This is not a qwidget recipe: it lacks "format": "{FORMAT}".')
+    version = document.get("version")
+    if isinstance(version, bool) or not isinstance(version, int) or version < 1:
+        raise QwidgetError(
+            f'The recipe\'s "version" must be a whole number, such as {VERSION}; got {version!r}.'
+        )
+    if version > VERSION:
+        raise QwidgetError(
+            f"The recipe has format version {version}, newer than the {VERSION} that this qwidget reads. Upgrade qwidget."
+        )
+    _check_keys(document, _KEYS, "recipe key")
+    backend = document.get("backend", "symmetric")
+    if isinstance(backend, dict):
+        _check_keys(backend, [field.name for field in dataclasses.fields(Backend)], "backend field")
+        backend = Backend(**backend)
+    entries, expand = document.get("edits", []), document.get("expand", [])
+    if not isinstance(entries, list) or not isinstance(expand, list | str):
+        raise QwidgetError('The recipe\'s "edits" and "expand" must be lists, in square brackets.')
+    edits: dict[object, tuple[int, Edit]] = {}
+    for number, entry in enumerate(entries, 1):
+        edit = _read_edit(number, entry)
+        if edit.site in edits:
+            raise QwidgetError(
+                f"Edits {edits[edit.site][0]} and {number} both set the {edit.stub} of {edit.op!r}. Merge them."
+            )
+        edits[edit.site] = number, edit
+    return Recipe(backend, document.get("observer", "minmax"), expand, (edit for _, edit in edits.values()))
+
+
+def _parse(text: str | bytes) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if key.strip().lower() in found:
+                where = f" in the edit of {found['op']!r}" if "op" in found else ""
+                raise QwidgetError(f"The key {key!r} stands twice{where}. Keep one.")
+            found[key.strip().lower()] = value
+        return found
+
+    try:
+        # From bytes, `json` works out UTF-8, -16 or -32 and drops a byte-order mark.
+        return json.loads(
+            text.removeprefix("\ufeff") if isinstance(text, str) else text, object_pairs_hook=unique
+        )
+    except json.JSONDecodeError as error:
+        line = error.doc.split("\n")[error.lineno - 1].strip()[:100]
+        raise QwidgetError(
+            f"The recipe is not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}): {line!r}. "
+            "Look for a missing or extra comma, or a file that was cut short."
+        ) from error
+    except (ValueError, TypeError, RecursionError) as error:
+        raise QwidgetError(f"The recipe is not readable JSON ({error}). Save it as UTF-8 text.") from error
+
+
+def _check_keys(entry: dict[str, Any], known: Any, kind: str) -> None:
+    for key in entry:
+        if key not in known:
+            raise unknown(kind, key, known)
+
+
+def _read_edit(number: int, entry: Any) -> Edit:
+    if not isinstance(entry, dict):
+        raise QwidgetError(
+            f'Edit {number} must look like {{"op": ..., "stub": ..., "dtype": ...}}; got {entry!r}.'
+        )
+    try:
+        _check_keys(entry, [field.name for field in dataclasses.fields(Edit)], "key")
+        for key in ("op", "stub"):
+            if key not in entry:
+                raise QwidgetError(f'It needs "{key}".')
+        return Edit(**entry)
+    except QwidgetError as error:
+        raise QwidgetError(f"Edit {number} ({entry.get('op', 'no op')!r}): {error}") from error
+
+
+def write_python(recipe: Recipe) -> str:
+    backend = recipe.backend
+    fields = ", ".join(f"{name}={value!r}" for name, value in differences(backend).items())
+    options = [f"backend={backend.name!r}" if _is_built_in(backend) else f"backend=qwidget.Backend({fields})"]
+    options.append(f"observer={recipe.observer!r}")
+    if recipe.expand:
+        options.append(f"expand={recipe.expand!r}")
+    lines = [f"# analysis = qwidget.analyze(model, data, {', '.join(options)})"]
+    for edit in recipe.edits:
+        changes = _plain_changes(edit)
+        dtype = changes.pop("dtype", None)
+        if scale_dtype := changes.pop("scale_dtype", None):  # a scale belongs to the dtype that it was set at
+            changes["dtype"] = scale_dtype
+        if changes:
+            arguments = ", ".join(f"{name}={value!r}" for name, value in changes.items())
+            lines.append(f"analysis.configure({edit.op!r}, stub={edit.stub!r}, {arguments})")
+        if scale_dtype and not dtype:
+            dtype = backend.weights if edit.stub == "weight" else backend.activations
+        if dtype and dtype != scale_dtype:
+            lines.append(f"analysis.set_dtype({edit.op!r}, {dtype!r}, stub={edit.stub!r})")
+    return "\n".join(lines) + "\n"

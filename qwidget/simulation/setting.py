@@ -1,0 +1,46 @@
+"""Which sites are quantized, and how, in one run."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from operator import xor
+
+from qwidget.backends.layout import Site
+from qwidget.numerics.quantizer import Quantizer
+
+FROZEN_INDICES = 1
+
+
+def token(site: Site, quantizer: Quantizer | None) -> int:
+    """This site's share of a setting's key. Shares combine by XOR, so one site is cheap to add or remove."""
+    if quantizer is None:
+        return 0
+    digest = hashlib.blake2b(f"{site.name} {site.stub}".encode() + quantizer.key, digest_size=16).digest()
+    return int.from_bytes(digest, "little")
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """Sites that are not among `quantizers` stay float."""
+
+    quantizers: Mapping[Site, Quantizer] = field(default_factory=dict)
+    freeze_indices: bool = False
+
+    @classmethod
+    def of(cls, pairs: Iterable[tuple[Site, Quantizer | None]], freeze_indices: bool = False) -> "Setting":
+        return cls({site: quantizer for site, quantizer in pairs if quantizer is not None}, freeze_indices)
+
+    @cached_property
+    def key(self) -> int:
+        """Equal for settings that compute the same, in any process. Results are cached under it."""
+        tokens = (token(site, quantizer) for site, quantizer in self.quantizers.items())
+        return reduce(xor, tokens, FROZEN_INDICES if self.freeze_indices else 0)
+
+    def differences(self, other: "Setting") -> list[Site]:
+        mine, theirs = self.quantizers, other.quantizers
+        changed = [site for site, grid in mine.items() if site not in theirs or theirs[site].key != grid.key]
+        return changed + [site for site in theirs if site not in mine]
+
+
+FLOAT = Setting()

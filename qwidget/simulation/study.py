@@ -1,0 +1,119 @@
+"""All that is known about one model and its data, whatever the recipe."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from qwidget.backends.layout import Layout
+from qwidget.errors import QwidgetError
+from qwidget.graph.tracer import ModelFailed
+from qwidget.jobs import Job, Progress
+from qwidget.numerics.metrics import Metric
+from qwidget.simulation.grids import Grids
+from qwidget.simulation.injector import Injector
+from qwidget.simulation.scoring import Judge, Score, Tally
+from qwidget.simulation.setting import Setting
+from qwidget.simulation.simulator import Simulator
+
+
+@dataclass(frozen=True)
+class Description:
+    """What the summary says of the model and the data."""
+
+    model: str
+    batches: int
+    samples: int
+    binding: str
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(eq=False)
+class Study:
+    """Results are cached by the content of what was run, so an edit invalidates nothing."""
+
+    layout: Layout
+    grids: Grids
+    judge: Judge
+    description: Description
+    live: Simulator | None  # None for an analysis that was opened without its model
+    scores: dict[int, Score] = field(default_factory=dict)  # by `Setting.key`
+    estimates: dict[int, Score] = field(default_factory=dict)  # likewise; NaN for outputs not estimated
+    doubtful: set[int] = field(default_factory=set)  # the keys of estimates that may be far off
+    reports: dict[Hashable, Any] = field(default_factory=dict)  # other small results
+    failures: dict[str, None] = field(default_factory=dict)  # errors of the quantized model
+
+    @property
+    def simulator(self) -> Simulator:
+        if self.live is None:
+            raise QwidgetError(
+                "This needs the model, and the analysis was opened without it. Use qwidget.load(path, model, data)."
+            )
+        return self.live
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """Why the real model runs in place of a replay, as far as is known by now."""
+        if self.live is None:
+            return []
+        obstacles = (self.live.examples.tape(index).obstacle for index in range(len(self.live.examples)))
+        return list(dict.fromkeys([*filter(None, obstacles), *self.live.fallbacks]))
+
+    def known(self, key: int, metrics: Sequence[Metric] = ()) -> Score | None:
+        score = self.scores.get(key)
+        return score if score is not None and score.has(metrics) else None
+
+    def measure(
+        self, setting: Setting, metrics: Sequence[Metric] = (), *, remember: str | None = None
+    ) -> Job[Score]:
+        """The error under any setting, over all batches. It starts from the nearest cached run."""
+        if score := self.known(setting.key, metrics):
+            return score
+        examples = self.simulator.examples
+        tally = self._tally(setting, metrics)
+        for index in range(len(examples)):
+            example = examples[index]
+            try:
+                outputs = self.simulator.outputs(index, example, setting, remember=remember)
+            except ModelFailed as error:
+                outputs = self._failed(error)
+            tally.add(example, outputs)
+            if index + 1 < len(examples):
+                yield Progress(index + 1, len(examples))
+        self.scores[setting.key] = score = tally.score()
+        yield Progress(1, 1)
+        return score
+
+    def measure_alone(self, settings: Sequence[Setting], metrics: Sequence[Metric] = ()) -> Job[None]:
+        """Fill `scores` for settings that all quantize the same site, or tied sites, and nothing else."""
+        missing = {setting.key: setting for setting in settings if not self.known(setting.key, metrics)}
+        for setting in [setting for setting in missing.values() if not setting.quantizers]:
+            yield from self.measure(missing.pop(setting.key), metrics)
+        if not missing:
+            return
+        simulator = self.simulator
+        injectors = [Injector(simulator.weights, setting, passing=True) for setting in missing.values()]
+        tallies = [self._tally(setting, metrics) for setting in missing.values()]
+        steps = len(simulator.examples) * len(tallies)
+        for index in range(len(simulator.examples)):
+            example = simulator.examples[index]
+            runs = simulator.outputs_alone(index, example, injectors)
+            for position, (key, tally) in enumerate(zip(missing, tallies, strict=True)):
+                try:
+                    outputs = next(runs)
+                except ModelFailed as error:
+                    outputs = self._failed(error)
+                    runs = simulator.outputs_alone(index, example, injectors[position + 1 :])
+                tally.add(example, outputs)
+                if index + 1 == len(simulator.examples):
+                    self.scores[key] = tally.score()
+                yield Progress(index * len(tallies) + position + 1, steps)
+
+    def _tally(self, setting: Setting, metrics: Sequence[Metric]) -> Tally:
+        """Measuring again for one more metric keeps the ones from before."""
+        earlier = self.scores.get(setting.key)
+        return Tally(self.judge, (*metrics, *(earlier.metrics if earlier else ())))
+
+    def _failed(self, error: ModelFailed) -> dict[str, Any]:
+        """Quantization can break a model outright. That cell has no number; the rest of the work goes on."""
+        self.failures[f"{type(error.__cause__).__name__}: {error.__cause__}"] = None
+        return {}
