@@ -1,0 +1,1 @@
+"""Tables and findings. Reports never print, touch a widget or change the model."""

@@ -1,0 +1,212 @@
+"""Accumulated error: each op's output in the quantized model against the float model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from qwidget.backends.layout import Op, Site
+from qwidget.errors import QwidgetError
+from qwidget.graph import kinds
+from qwidget.jobs import Job, Progress, part_of
+from qwidget.numerics import metrics
+from qwidget.numerics.metrics import Sums
+from qwidget.numerics.quantizer import Quantizer
+from qwidget.simulation.plan import Plan
+from qwidget.simulation.setting import FLOAT
+from qwidget.simulation.simulator import RECIPE_RUN
+from qwidget.simulation.study import Study
+
+_SHOWN = (metrics.L1, metrics.COSINE, metrics.ATOL, metrics.SQNR)
+COLUMNS = [
+    *("op_name", "mod_name", "base_op_type", "analy_op_type", "shape", "dtype", "qscale"),
+    *(metric.name for metric in _SHOWN),
+    "max_qscale_diff",
+    *(f"{model}_model_{what}" for what in ("min", "max", "mean") for model in ("base", "analy")),
+    *("same_in_qatbc_qdiff", "same_in_intbc_qdiff", "advice"),
+]
+# The dashboard also shows these. The last two split an op's error into what it is handed and what it adds.
+EXTRA_COLUMNS = ["op_type", "MSE", "NSR", "inherited_SQNR", "new_SQNR"]
+
+
+@dataclass
+class _Row:
+    """Per-batch sums, left on the device until the end."""
+
+    shape: tuple[int, ...] | None = None
+    total: list[Tensor] = field(default_factory=list)
+    inherited: list[Tensor] = field(default_factory=list)
+    new: list[Tensor] = field(default_factory=list)
+    base: list[Tensor] = field(default_factory=list)
+    analy: list[Tensor] = field(default_factory=list)
+
+
+def compare_per_layer(
+    study: Study, plan: Plan, batch: int | str | None = None, *, split: bool = False
+) -> Job[pd.DataFrame]:
+    """A row for every op that gives floats. `split` fills `inherited_SQNR` and `new_SQNR`, for one more pass."""
+    if isinstance(batch, str) and batch.lower() == "worst":
+        batch = yield from _worst_batch(study, plan)
+    indices = _batches(study.description.batches, batch)
+    chosen = None if batch is None else indices[0]
+    for is_split in (True, split):
+        if (table := study.reports.get(("compare", plan.setting.key, chosen, is_split))) is not None:
+            return table
+    rows = {op: _Row() for op in plan.layout.ops if op.result}
+    for done, index in enumerate(indices):
+        yield from part_of(_add_batch(study, plan, index, rows, split), done, len(indices))
+    records = [_record(plan, op, row) for op, row in rows.items() if row.total]
+    table = study.reports["compare", plan.setting.key, chosen, split] = pd.DataFrame(
+        records, columns=COLUMNS + EXTRA_COLUMNS
+    )
+    return table
+
+
+def _batches(count: int, batch: object) -> list[int]:
+    if batch is None:
+        return list(range(count))
+    if isinstance(batch, bool) or not isinstance(batch, int | np.integer) or not -count <= batch < count:
+        raise QwidgetError(
+            f"batch is a number from 0 to {count - 1}, 'worst', or None for all; got {batch!r}."
+        )
+    return [int(batch) % count]
+
+
+def _worst_batch(study: Study, plan: Plan) -> Job[int]:
+    """The batch with the largest L1 at a main output."""
+    simulator, errors = study.simulator, []
+    for index in range(len(simulator.examples)):
+        example = simulator.examples[index]
+        outputs = simulator.outputs(index, example, plan.setting, remember=RECIPE_RUN)
+        pairs = [
+            study.judge.pair(example, name, outputs)
+            for name in plan.layout.main_outputs
+            if name in example.outputs
+        ]
+        errors.append(
+            max(
+                (math.inf if pair is None else metrics.evaluate(metrics.L1, *pair) for pair in pairs),
+                default=0,
+            )
+        )
+        yield Progress(0, 1)
+    return int(np.argmax(errors))
+
+
+def _add_batch(study: Study, plan: Plan, index: int, rows: dict[Op, _Row], split: bool) -> Job[None]:
+    simulator = study.simulator
+    base = simulator.tensors(index, FLOAT)
+    yield Progress(1, 4)
+    quantized = simulator.tensors(index, plan.setting)
+    yield Progress(2, 4)
+    by_tap = {op.result: row for op, row in rows.items() if op.result in base}
+    for tap, row in by_tap.items():
+        x, y = base[tap], quantized.get(tap)  # type: ignore[index, arg-type]
+        row.shape = row.shape or tuple(x.shape)
+        row.base.append(_extent(x))
+        row.total.append(torch.tensor(metrics.INCOMPARABLE) if y is None else metrics.compare_on_device(x, y))
+        if y is not None:
+            row.analy.append(_extent(y))
+    yield Progress(3, 4)
+    for tap, handed in simulator.inherited(index, plan.setting) if split else ():
+        by_tap[tap].inherited.append(metrics.compare_on_device(base[tap], handed))
+        by_tap[tap].new.append(metrics.compare_on_device(handed, quantized[tap]))
+
+
+def _extent(x: Tensor) -> Tensor:
+    """The least, the greatest, the sum and the number of the finite values."""
+    if not x.numel():
+        return torch.tensor([math.inf, -math.inf, 0, 0], dtype=torch.float64)
+    total = x.sum(dtype=torch.float64)
+    if x.is_cpu and total.isfinite():
+        return torch.stack([x.min().double(), x.max().double(), total, total.new_full((), x.numel())])
+    finite = x.isfinite()
+    ends = torch.where(finite, x, math.inf).min(), torch.where(finite, x, -math.inf).max()
+    return torch.stack(
+        [each.double() for each in (*ends, torch.where(finite, x, 0).double().sum(), finite.sum())]
+    )
+
+
+def _pooled(parts: Sequence[Tensor]) -> Sums:
+    return metrics.pool([Sums(*part.tolist()) for part in parts]) if parts else metrics.INCOMPARABLE
+
+
+def _min_max_mean(parts: Sequence[Tensor]) -> tuple[float, float, float]:
+    table = np.array([part.tolist() for part in parts]).reshape(-1, 4)
+    if not table[:, 3].sum():
+        return math.nan, math.nan, math.nan
+    return table[:, 0].min(), table[:, 1].max(), table[:, 2].sum() / table[:, 3].sum()
+
+
+def _record(plan: Plan, op: Op, row: _Row) -> dict[str, Any]:
+    site = op.grid and plan.layout.by_id[op.grid]
+    grid = site and plan.quantizer(site)
+    scale = float(grid.scale.max()) if grid and grid.dtype.scaled else math.nan
+    sums = _pooled(row.total)
+    record = {
+        "op_name": op.name,
+        "op_type": op.op_type,
+        "mod_name": op.module,
+        "base_op_type": " > ".join((op.op_type, *op.fused_types)),
+        "analy_op_type": _quantized_type(plan, op),
+        "shape": row.shape,
+        "dtype": grid.dtype.name if grid else "fp32",
+        "qscale": scale,
+        **{metric.name: metric.of(sums) for metric in (*_SHOWN, metrics.MSE, metrics.NSR)},
+        "max_qscale_diff": sums.largest / scale,
+        "inherited_SQNR": metrics.SQNR.of(_pooled(row.inherited)),
+        "new_SQNR": metrics.SQNR.of(_pooled(row.new)),
+    }
+    for model, parts in (("base", row.base), ("analy", row.analy)):
+        record |= {
+            f"{model}_model_{what}": value
+            for what, value in zip(("min", "max", "mean"), _min_max_mean(parts), strict=True)
+        }
+    if site and grid and site.op is op:
+        low, high, _ = _min_max_mean(row.base)
+        record["advice"] = " ".join(_hints(plan, site, grid, low, high)) or None
+    return record
+
+
+def _quantized_type(plan: Plan, op: Op) -> str:
+    sites = [site for site in plan.layout.sites_of[op] if plan.quantizer(site)]
+    folded = any(site.folds for site in sites)
+    members = "+".join((op.op_type, *op.fused_types[folded:]))
+    return f"quantized {members}" if sites else members
+
+
+def _hints(plan: Plan, site: Site, grid: Quantizer, low: float, high: float) -> list[str]:
+    hints = []
+    step = float(grid.scale.max())
+    edit = plan.edits.get(site)
+    symmetric = site.symmetric if edit is None or edit.symmetric is None else edit.symmetric
+    if grid.dtype.scaled and (high > grid.high.max() + step or low < grid.low.min() - step):
+        if symmetric or not grid.dtype.is_integer:
+            scale = max(abs(low), abs(high)) / (grid.qmax - int(grid.zero_point.max()))
+        else:
+            scale = (max(high, 0) - min(low, 0)) / (grid.qmax - grid.qmin)
+        hints.append(
+            f"Clipping: the float output exceeds the range. Set the scale to {scale:.7g}, or calibrate on wider data."
+        )
+    if (
+        site.op.op_type == "input"
+        and symmetric
+        and grid.dtype.is_integer
+        and low < high
+        and (low >= 0 or high <= 0)
+    ):
+        hints.append("The input has one sign, so half of the symmetric grid is unused. Centre it on zero.")
+    named = plan.layout.op_named
+    is_output = any(
+        output.op and named[output.op].grid == site.id
+        for output in plan.layout.outputs
+        if output.is_float and output.is_main
+    )
+    if is_output and site.op.op_type in kinds.GEMMS and grid.dtype.bits <= 8:
+        hints.append(f"A model output comes from this {site.op.op_type}. Give it a high-precision output.")
+    return hints

@@ -1,0 +1,55 @@
+"""One site up close, from its calibration statistics. It runs nothing, so it is quick."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qwidget.backends.layout import Site
+from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.statistics import Statistics
+from qwidget.simulation.plan import Plan
+
+
+@dataclass(frozen=True)
+class SiteDetail:
+    statistics: Statistics
+    quantizer: Quantizer | None
+    sources: tuple[str, ...]  # the nearest ops with a site that feed it
+    readers: tuple[str, ...]  # and that read it
+
+    def histogram(
+        self, bins: int = 128, span: tuple[float, float] | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Evenly spaced edges, and the share of the calibration values in each bin."""
+        low, high = span or self.statistics.range
+        if low == high:
+            low, high = low - (abs(low) or 1) / 2, high + (abs(high) or 1) / 2
+        edges = np.linspace(low, high, bins + 1)
+        below = self.statistics.share_below(edges)
+        below[0] = self.statistics.share_below(np.nextafter(edges[:1], -np.inf))[0]
+        return edges, np.diff(below)
+
+    def shares(self, quantizer: Quantizer) -> tuple[float, float]:
+        """Estimates of the shares that a per-tensor grid would clip and round to zero; `local_error` counts them."""
+        low, high = quantizer.limits
+        half = float(quantizer.scale.max()) / 2 if quantizer.dtype.is_integer else 0.0
+        tiny = float(np.finfo(np.float32).tiny)
+        below = self.statistics.share_below(np.array([low.min(), -half, -tiny, tiny, half, high.max()]))
+        return float(below[0] + 1 - below[5]), float(
+            max(below[2] - below[1], 0) + max(below[4] - below[3], 0)
+        )
+
+
+def site_detail(plan: Plan, site: Site) -> SiteDetail:
+    layout = plan.layout
+    sources = {op.name: op.sources for op in layout.ops}
+
+    def nearest(links: dict[str, tuple[str, ...]] | dict[str, list[str]]) -> tuple[str, ...]:
+        queue = list(links[site.op.name])
+        for name in queue:
+            if not layout.sites_of[layout.op_named[name]]:
+                queue += [further for further in links[name] if further not in queue]
+        return tuple(name for name in queue if layout.sites_of[layout.op_named[name]])
+
+    statistics = plan.grids.calibration.statistics(site, histogram=True)
+    return SiteDetail(statistics, plan.quantizer(site), nearest(sources), nearest(layout.readers))

@@ -1,0 +1,101 @@
+"""The whole quantized model against float: overall, per sample, and how much of a change is chance."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qwidget.errors import QwidgetError
+from qwidget.graph.batches import sample_axis
+from qwidget.jobs import Job, Progress, part_of
+from qwidget.numerics import metrics
+from qwidget.numerics.metrics import Metric
+from qwidget.simulation.plan import Plan
+from qwidget.simulation.scoring import Score
+from qwidget.simulation.setting import FLOAT, Setting
+from qwidget.simulation.simulator import RECIPE_RUN
+from qwidget.simulation.study import Study
+
+_SHOWN = (metrics.L1, metrics.ATOL, metrics.MSE, metrics.COSINE, metrics.SQNR)
+_NUDGES = (-3e-3, -1e-3, 1e-3, 3e-3)
+
+
+def whole_model(study: Study, plan: Plan, wanted: Sequence[Metric] = ()) -> Job[Score]:
+    """The plan's score. Its run is cached, so that the next flip only replays what follows the flipped site."""
+    if study.judge.task_metric is not None:
+        wanted = (*wanted, metrics.TASK)
+        yield from study.measure(FLOAT, (metrics.TASK,))
+    return (yield from study.measure(plan.setting, wanted, remember=RECIPE_RUN))
+
+
+def error_table(study: Study, score: Score) -> pd.DataFrame:
+    outputs = study.layout.outputs
+
+    def column(metric: Metric, applies: Sequence[bool]) -> np.ndarray:
+        return np.where(applies, score.of(metric), math.nan)
+
+    columns = {metric.name: column(metric, [output.is_float for output in outputs]) for metric in _SHOWN}
+    for metric, applies in (
+        (metrics.TOP1, [output.is_logits for output in outputs]),
+        (metrics.MISMATCH, [not output.is_float for output in outputs]),
+    ):
+        if any(applies):
+            columns[metric.name] = column(metric, applies)
+    if score.has([metrics.TASK]) and (baseline := study.known(FLOAT.key, [metrics.TASK])):
+        columns["task_metric"], columns["task_metric_float"] = (
+            score.of(metrics.TASK),
+            baseline.of(metrics.TASK),
+        )
+    return pd.DataFrame(columns, index=pd.Index([output.name for output in outputs], name="output"))
+
+
+def noise(study: Study, plan: Plan, metric: Metric) -> Job[np.ndarray]:
+    """For each output, an estimate of the change in `metric` that chance alone can make.
+
+    Whole-model error is chaotic: any edit re-rolls the rounding of everything after it. This re-rolls it by
+    moving the activation scales by a few parts in a thousand, and returns two standard deviations of the
+    difference between two such runs.
+    """
+    values = [(yield from whole_model(study, plan, [metric])).of(metric)]
+    for done, nudge in enumerate(_NUDGES):
+        setting = Setting(
+            {
+                site: grid
+                if site.is_weight or not grid.dtype.scaled
+                else dataclasses.replace(grid, scale=np.asarray(grid.scale * np.float32(1 + nudge)))
+                for site, grid in plan.setting.quantizers.items()
+            }
+        )
+        values.append((yield from part_of(study.measure(setting, [metric]), done, len(_NUDGES))).of(metric))
+    with np.errstate(invalid="ignore"):
+        return np.nan_to_num(2 * math.sqrt(2) * np.std(values, axis=0, ddof=1))
+
+
+def sample_errors(study: Study, plan: Plan, metric: Metric, outputs: Sequence[str]) -> Job[pd.DataFrame]:
+    """A row per sample and output, worst first. An output that has no sample axis gets one row per batch."""
+    if metric == metrics.TASK:
+        raise QwidgetError("The task metric is known per batch, not per sample. Choose another, such as L1.")
+    simulator = study.simulator
+    rows: list[tuple[Any, ...]] = []
+    for index in range(len(simulator.examples)):
+        example = simulator.examples[index]
+        quantized = simulator.outputs(index, example, plan.setting, remember=RECIPE_RUN)
+        for name in (name for name in outputs if name in example.outputs):
+            x, y = example.outputs[name], quantized.get(name)
+            axis = sample_axis(x.shape, example.batch.size)
+            if y is None or y.shape != x.shape:
+                rows.append((index, None, name, math.nan))
+                continue
+            real = study.judge.positions(example, x)
+            for sample in [None] if axis is None else range(example.batch.size):
+                pair = [t if axis is None or sample is None else t.narrow(axis, sample, 1) for t in (x, y)]
+                if real is not None and sample is not None:
+                    pair = [t[real[sample : sample + 1]] for t in pair]
+                rows.append((index, sample, name, metrics.evaluate(metric, *pair)))
+        yield Progress(index + 1, len(simulator.examples))
+    table = pd.DataFrame(rows, columns=["batch", "sample", "output", metric.name])
+    order = np.argsort(-metric.badness(table[metric.name].to_numpy(float)), kind="stable")
+    return table.iloc[order].reset_index(drop=True)

@@ -1,0 +1,66 @@
+"""Local error: each site's tensor against its own quantized copy, on the float pass."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from qwidget.backends.layout import Site
+from qwidget.jobs import Job, Progress
+from qwidget.numerics import metrics
+from qwidget.numerics.metrics import Sums
+from qwidget.numerics.quantizer import Quantizer
+from qwidget.reports.sites import SITE_COLUMNS, identify
+from qwidget.simulation.plan import Plan
+from qwidget.simulation.setting import FLOAT, token
+from qwidget.simulation.study import Study
+
+_SHOWN = (metrics.L1, metrics.ATOL, metrics.MSE, metrics.COSINE, metrics.NSR, metrics.SQNR)
+LOCAL_COLUMNS = [*(metric.name for metric in _SHOWN), "clipped_share", "zeroed_share"]
+
+
+@dataclass
+class _Reading:
+    quantizer: Quantizer | None
+    parts: list[Tensor] = field(default_factory=list)
+
+    def add(self, x: Tensor) -> None:
+        y = x if self.quantizer is None else self.quantizer(x)
+        clipped = x.new_zeros(()) if self.quantizer is None else self.quantizer.clipped(x).sum()
+        counts = torch.stack([clipped.double(), ((y == 0) & (x != 0)).sum().double()])
+        self.parts.append(torch.cat([metrics.compare_on_device(x, y), counts]))
+
+    def values(self) -> list[float]:
+        if not self.parts:  # no evaluation batch reaches the site
+            return [math.nan] * len(LOCAL_COLUMNS)
+        table = torch.stack(self.parts).cpu().numpy()
+        sums = metrics.pool([Sums(*row) for row in table[:, :-2].tolist()])
+        return [
+            *(metric.of(sums) for metric in _SHOWN),
+            *(table[:, -2:].sum(0) / max(sums.elements, 1)).tolist(),
+        ]
+
+
+def local_error(study: Study, plan: Plan, sites: Sequence[Site]) -> Job[pd.DataFrame]:
+    keys = {site: ("local", *site.id, token(site, plan.quantizer(site))) for site in sites}
+    missing = {site: _Reading(plan.quantizer(site)) for site in sites if keys[site] not in study.reports}
+    weights = [site for site in missing if site.is_weight]
+    activations = [site for site in missing if not site.is_weight]
+    batches = len(study.simulator.examples) if activations else 0
+    for done, site in enumerate(weights):
+        missing[site].add(study.simulator.weights.tensor(site))
+        study.reports[keys[site]] = missing[site].values()
+        yield Progress((done + 1) / len(weights), batches + 1)
+    for index in range(batches):
+        tensors = study.simulator.tensors(index, FLOAT)
+        for site in activations:
+            if site.tap in tensors:
+                missing[site].add(tensors[site.tap])
+        del tensors
+        yield Progress(index + 2, batches + 1)
+    study.reports.update({keys[site]: missing[site].values() for site in activations})
+    rows = [[*identify(plan, site).values(), *study.reports[keys[site]]] for site in sites]
+    return pd.DataFrame(rows, columns=[*SITE_COLUMNS, *LOCAL_COLUMNS])

@@ -1,0 +1,76 @@
+"""The three ways to fill a sweep: measure all of it, estimate it, or estimate and measure what matters."""
+
+import numpy as np
+import pandas as pd
+
+from qwidget.backends.layout import Site
+from qwidget.errors import unknown
+from qwidget.jobs import Job, part_of
+from qwidget.numerics.metrics import ATOL, COSINE, L1, SQNR, Metric
+from qwidget.reports.sweep import Sweep
+from qwidget.reports.variants import WHOLE_MODEL
+
+METHODS = ("exact", "estimate", "auto")
+TOP = 10
+_MARGIN = 4.0  # in error energy: a site is measured if 6 dB more than its estimate would put it on top
+
+
+def fill(sweep: Sweep, method: str, *, whole_model_asked: bool) -> Job[pd.DataFrame]:
+    """Whole-model columns cannot be estimated. Only `exact` measures them all without being asked by name."""
+    if method not in METHODS:
+        raise unknown("method", method, METHODS)
+    if method == "exact":
+        yield from sweep.measure_all(sweep.sites, sweep.variants)
+        return sweep.table()
+    whole = [variant for variant in sweep.variants if variant in WHOLE_MODEL]
+    yield from part_of(sweep.estimate(skip_measured=method == "auto"), 0, 3)
+    blind = [
+        site for site in sweep.sites if not all(sweep.is_estimated(site, variant) for variant in sweep.alone)
+    ]
+    yield from part_of(sweep.measure_all(blind, sweep.alone), 1, 3, 0.5)
+    if whole_model_asked:
+        yield from part_of(sweep.measure_all(sweep.sites, whole), 1.5, 3, 0.5)
+    if method == "estimate":
+        return sweep.table(prefer_estimates=True, blank=() if whole_model_asked else whole)
+    yield from part_of(settle_top(sweep), 2, 3, 0.5)
+    yield from part_of(sweep.measure_all(top_sites(sweep), sweep.variants), 2.5, 3, 0.5)
+    return sweep.table()
+
+
+def settle_top(sweep: Sweep, count: int = TOP) -> Job[None]:
+    """Measure `current` until no estimate is near enough to enter the `count` worst, by any metric."""
+    yield from sweep.measure_all([site for site in sweep.sites if sweep.is_doubtful(site)], ["current"])
+    while contenders := _contenders(sweep, count):
+        yield from sweep.measure_all(contenders, ["current"])
+
+
+def top_sites(sweep: Sweep, count: int = TOP) -> list[Site]:
+    """The `count` worst sites of each output, in execution order."""
+    values, _ = sweep.cells("current")
+    badness = sweep.ranking.badness(values[:, sweep.metrics.index(sweep.ranking)])
+    return [sweep.sites[row] for row in np.unique(np.argsort(-badness, axis=0, kind="stable")[:count])]
+
+
+def _contenders(sweep: Sweep, count: int) -> list[Site]:
+    """The estimated rows that are on top now; once those are measured, the ones that are near it."""
+    values, estimated = sweep.cells("current")
+    if not estimated.any():
+        return []
+    energy = np.stack([_energy(metric, values[:, index]) for index, metric in enumerate(sweep.metrics)], 1)
+    bar = np.sort(energy, axis=0)[-min(count, len(energy))]
+    for margin in (1.0, _MARGIN):
+        rows = np.flatnonzero(estimated & (energy * margin >= bar).any(axis=(1, 2)))
+        if rows.size:
+            return [sweep.sites[row] for row in rows]
+    return []
+
+
+def _energy(metric: Metric, values: np.ndarray) -> np.ndarray:
+    """The metric on a scale that is proportional to squared error."""
+    if metric == SQNR:
+        values = 10 ** (-values / 10)
+    elif metric == COSINE:
+        values = 1 - values
+    elif metric in (L1, ATOL):
+        values = values**2
+    return np.where(np.isnan(values), np.inf, values)

@@ -1,0 +1,106 @@
+"""The analysis in a few lines of text, from what is known already."""
+
+import math
+from collections import Counter
+
+from qwidget.numerics.observers import parse_observer
+from qwidget.reports.error import error_table
+from qwidget.reports.sites import coverage
+from qwidget.reports.sweep import Sweep
+from qwidget.simulation.plan import Plan
+from qwidget.simulation.study import Study
+
+_TOP_ROWS = 5
+_OUTPUTS_SHOWN = 6
+_GAPS_NAMED = 3
+
+
+def summary(study: Study, plan: Plan) -> str:
+    description, recipe = study.description, plan.recipe
+    dtypes = ", ".join(
+        f"{count} {name}" for name, count in Counter(plan.dtype(s).name for s in plan.layout.sites).items()
+    )
+    lines = [
+        f"{description.model}: {recipe.backend.name} backend, {parse_observer(recipe.observer)} observer, "
+        f"{_count(len(plan.layout.sites), 'site')}{f' ({dtypes})' if dtypes else ''}, {_count(len(recipe.edits), 'edit')}",
+        f"{_count(description.batches, 'batch', 'batches')}, {_count(description.samples, 'sample')}, "
+        f"called as {description.binding}",
+        *_error_lines(study, plan),
+        *_worst_site_lines(study, plan),
+    ]
+    if found := notes(study):
+        lines += ["", *(f"Note: {note}" for note in found)]
+    return "\n".join(lines)
+
+
+def notes(study: Study) -> list[str]:
+    """What a reader must know to trust the numbers."""
+    found = list(study.description.notes)
+    if gaps := study.layout.gaps:
+        names = ", ".join(gap.op_name for gap in gaps[:_GAPS_NAMED]) + ", ..." * (len(gaps) > _GAPS_NAMED)
+        found.append(f"Not analysed, or in float: {_count(len(gaps), 'op')} ({names}). See coverage().")
+    found += [f"Fallback: {gap.reason}." for gap in coverage(study)[len(gaps) :]]
+    found += [
+        f"Quantized, the model fails ({failure}); those cells are empty." for failure in list(study.failures)
+    ]
+    if study.live is not None and study.live.subject.has_changed:
+        found.append(
+            "The model's weights have changed since analyze(). Every number describes them as they were."
+        )
+    return found
+
+
+def _error_lines(study: Study, plan: Plan) -> list[str]:
+    score = study.known(plan.setting.key)
+    if score is None:
+        return []
+    table = error_table(study, score)
+    shown = [output.name for output in plan.layout.outputs if output.is_main][:_OUTPUTS_SHOWN] or table.index[
+        :1
+    ]
+    lines = ["", "Quantized against float:"]
+    for name, row in table.loc[shown].iterrows():
+        parts = [f"SQNR {row.SQNR:.1f} dB", f"L1 {row.L1:.3g}", f"COSINE {row.COSINE:.5f}"]
+        if not math.isnan(row.get("mismatch", math.nan)):
+            parts = [f"mismatch {row.mismatch:.1%}"]
+        if not math.isnan(row.get("top1_agreement", math.nan)):
+            parts.append(f"top-1 agreement {row.top1_agreement:.0%}")
+        lines.append(f"  output {name}: {', '.join(parts)}")
+    if len(table) > len(shown):
+        lines.append(f"  and {_count(len(table) - len(shown), 'more output')}; see error()")
+    if "task_metric" in table:
+        lines.append(
+            f"  task metric: {table.task_metric.iloc[0]:.4g} (float: {table.task_metric_float.iloc[0]:.4g})"
+        )
+    return lines
+
+
+def _worst_site_lines(study: Study, plan: Plan) -> list[str]:
+    if len(study.scores) + len(study.estimates) <= 2:  # no sweep has begun
+        return []
+    outputs = plan.layout.main_outputs[:2]
+    table = Sweep(study, plan, outputs=outputs, variants=["clip", "round"], metrics="SQNR").table()
+    lines = []
+    for output in outputs:
+        known = table[(table.output == output) & table.current_SQNR.notna()]
+        if known.empty:
+            continue
+        partial = f" ({len(known)} of {len(plan.layout.sites)} swept)" * (len(known) < len(plan.layout.sites))
+        lines += ["", f"Worst sites for output {output}, each quantized alone{partial}:"]
+        top = known.head(_TOP_ROWS)
+        width = top.op_name.str.len().max()
+        for row in top.itertuples():
+            cause = (
+                "clipping"
+                if row.clip_SQNR < row.round_SQNR
+                else "rounding"
+                if row.clip_SQNR >= row.round_SQNR
+                else ""
+            )
+            words = f"{row.op_name:<{width}}  {row.fake_stub_type:<6}  {row.dtype:<6}  {row.current_SQNR:5.1f} dB  {cause}"
+            lines.append(f"  {words}{'' if row.exact else ' (estimate)'}".rstrip())
+    return lines
+
+
+def _count(number: int, singular: str, plural: str | None = None) -> str:
+    return f"{number} {singular if number == 1 else plural or singular + 's'}"

@@ -1,0 +1,99 @@
+"""The columns of the sweep: which setting each variant of a site stands for."""
+
+import itertools
+from functools import cached_property
+from operator import xor
+
+from qwidget.backends.layout import Site
+from qwidget.errors import QwidgetError, unknown
+from qwidget.numerics.dtypes import DTYPES, QINT8, parse_dtype
+from qwidget.numerics.quantizer import Quantizer
+from qwidget.simulation.plan import Plan
+from qwidget.simulation.setting import FROZEN_INDICES, Setting, token
+
+WHOLE_MODEL = ("cumulative", "tuned_cumulative", "restored")
+DEFAULT_VARIANTS = (
+    "current",
+    "clip",
+    "round",
+    "qint8",
+    "qint16",
+    "qint8-qint16",
+    "fp16",
+    "cumulative",
+    "tuned_cumulative",
+)
+_NAMED = ("current", "clip", "round", *WHOLE_MODEL)
+
+
+def parse_variant(spec: object) -> str:
+    """The variant's name in tables. `a-b` is the difference of two others."""
+    names = []
+    for part in str(spec).split("-", 1):
+        try:
+            names.append(part.strip().lower() if part.strip().lower() in _NAMED else parse_dtype(part).name)
+        except QwidgetError:
+            raise unknown("variant", spec, (*_NAMED, *DTYPES, "qint8-qint16")) from None
+    return "-".join(names)
+
+
+class Variants:
+    def __init__(self, plan: Plan, freeze_indices: bool = False) -> None:
+        self._plan, self._frozen = plan, freeze_indices
+        self._keys: dict[tuple[Site, str], int] = {}
+
+    def setting(self, site: Site, variant: str) -> Setting:
+        layout = self._plan.layout
+        if variant not in WHOLE_MODEL:
+            return Setting.of(
+                ((twin, self._quantizer(twin, variant)) for twin in layout.tied[site]), self._frozen
+            )
+        whole = (self._plan.start if variant == "cumulative" else self._plan).setting.quantizers
+        if variant == "restored":
+            return Setting(
+                {each: grid for each, grid in whole.items() if each not in layout.tied[site]}, self._frozen
+            )
+        last = self._positions[site]
+        return Setting(
+            {each: grid for each, grid in whole.items() if self._joins_at[each] <= last}, self._frozen
+        )
+
+    def key(self, site: Site, variant: str) -> int:
+        """`setting(site, variant).key`, without building a setting of the whole model for each site."""
+        if (site, variant) not in self._keys:
+            flag = FROZEN_INDICES if self._frozen else 0
+            if variant == "restored":
+                self._keys[site, variant] = self._plan.setting.key ^ self.key(site, "current")
+            elif variant in WHOLE_MODEL:
+                plan = self._plan.start if variant == "cumulative" else self._plan
+                sites = plan.layout.sites
+                shares = [0] * len(sites)
+                for each, grid in plan.setting.quantizers.items():
+                    shares[self._joins_at[each]] ^= token(each, grid)
+                running = itertools.accumulate(shares, xor)
+                self._keys.update(
+                    {(each, variant): key ^ flag for each, key in zip(sites, running, strict=True)}
+                )
+            else:
+                self._keys[site, variant] = self.setting(site, variant).key
+        return self._keys[site, variant]
+
+    def _quantizer(self, site: Site, variant: str) -> Quantizer | None:
+        if variant == "current":
+            return self._plan.quantizer(site)
+        if variant == "clip" or variant == "round":
+            return self._plan.quantizer(site, part=variant)  # type: ignore[arg-type]
+        dtype = DTYPES[variant]
+        if dtype == QINT8:  # the backend's 8-bit grid, signed or not
+            candidates = (self._plan.dtype(site), site.dtype, QINT8)
+            dtype = next(each for each in candidates if each.is_integer and each.bits == 8)
+        return self._plan.quantizer(site, dtype)
+
+    @cached_property
+    def _positions(self) -> dict[Site, int]:
+        return {site: position for position, site in enumerate(self._plan.layout.sites)}
+
+    @cached_property
+    def _joins_at(self) -> dict[Site, int]:
+        """A tied weight is quantized everywhere from its first use on."""
+        return {site: self._positions[twins[0]] for site, twins in self._plan.layout.tied.items()}

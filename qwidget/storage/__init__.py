@@ -1,0 +1,1 @@
+"""Files: saved analyses, HTML reports and ONNX models."""
