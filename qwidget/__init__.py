@@ -1,0 +1,28 @@
+"""Find the op to blame when a PyTorch model loses accuracy at int8.
+
+>>> analysis = qwidget.analyze(model, batches)
+>>> analysis  # in a notebook: the dashboard
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from qwidget.analysis import Analysis
+from qwidget.backends.backend import Backend
+from qwidget.demos.planted import demo
+from qwidget.entry import analyze
+from qwidget.errors import QwidgetError
+from qwidget.simulation.recipe import Recipe
+
+if TYPE_CHECKING:
+    from qwidget.widgets.dashboard import Dashboard
+
+__all__ = ["Analysis", "Backend", "Dashboard", "QwidgetError", "Recipe", "analyze", "demo"]
+
+
+def __getattr__(name: str) -> Any:
+    """The widget libraries load only when a dashboard is wanted."""
+    if name == "Dashboard":
+        from qwidget.widgets.dashboard import Dashboard
+
+        return Dashboard
+    raise AttributeError(f"module 'qwidget' has no attribute {name!r}")

@@ -1,0 +1,265 @@
+"""The public face of an analysis. It holds the recipe's history and delegates everything else."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+from torch import nn
+
+from qwidget.errors import QwidgetError
+from qwidget.jobs import finish
+from qwidget.numerics.metrics import parse_metric
+from qwidget.numerics.observers import ObserverSpec
+from qwidget.reports import compare, error, local, methods, sites, summary
+from qwidget.reports.sweep import Sweep
+from qwidget.simulation.history import History
+from qwidget.simulation.plan import Plan
+from qwidget.simulation.quantized_model import QuantizedModel
+from qwidget.simulation.recipe import Recipe, describe_edits
+from qwidget.simulation.selection import make_edits, select_ops, select_outputs, select_sites
+from qwidget.simulation.study import Study
+
+if TYPE_CHECKING:
+    from qwidget.widgets.dashboard import Dashboard
+
+Names = str | Iterable[str] | None
+Types = str | type | Iterable[str | type] | None
+
+
+class Analysis:
+    """A calibrated model, its data and its recipe. Get one from `analyze`, `demo` or `load`.
+
+    Results are computed when asked for, and cached. The filters `prefixes`, `types` and `output_names` each take
+    one value or several. In a notebook, displaying an analysis shows its dashboard.
+
+    >>> analysis = qwidget.analyze(model, batches)
+    >>> analysis.sensitivity().head()
+    """
+
+    def __init__(self, study: Study, history: History) -> None:
+        self._study, self._history = study, history
+
+    @property
+    def _plan(self) -> Plan:
+        return self._history.plan
+
+    def sites(self) -> pd.DataFrame:
+        """A row per quantizer, in execution order, with its dtype, scale and zero point.
+
+        >>> analysis.sites().query("fake_stub_type == 'weight'")
+        """
+        return sites.sites_table(self._plan)
+
+    def error(self) -> pd.DataFrame:
+        """The whole quantized model against float, a row per output.
+
+        >>> analysis.error().loc["logits", "SQNR"]
+        """
+        return error.error_table(self._study, finish(error.whole_model(self._study, self._plan), "Error"))
+
+    def cost(self) -> pd.Series:
+        """`weight_bytes`, `bops` (multiply-accumulates x the bits of both operands) and `bits` (over all sites).
+
+        >>> analysis.cost()["weight_bytes"]
+        """
+        return pd.Series(sites.cost(self._plan), name="cost")
+
+    def compare_per_layer(
+        self,
+        prefixes: Names = None,
+        types: Types = None,
+        *,
+        batch: int | str | None = None,
+        deployed: bool = False,
+    ) -> pd.DataFrame:
+        """Accumulated error: each op's output in the quantized model against float, in execution order.
+
+        `batch` picks one batch by number, or the `"worst"`. `deployed=True` also runs each op in ONNX Runtime.
+
+        >>> analysis.compare_per_layer(prefixes="layer1.", batch="worst")
+        """
+        plan = self._plan
+        names = [op.name for op in select_ops(plan.layout, prefixes, types)]
+        table = finish(compare.compare_per_layer(self._study, plan, batch), "Per layer")
+        return table.loc[table.op_name.isin(names), compare.COLUMNS].reset_index(drop=True)
+
+    def sensitivity(
+        self,
+        prefixes: Names = None,
+        types: Types = None,
+        output_names: Names = None,
+        *,
+        variants: Any = None,
+        metrics: Any = None,
+        reduce: str = "pooled",
+        method: str = "exact",
+        freeze_indices: bool = False,
+    ) -> pd.DataFrame:
+        """The error at each output when one site alone is quantized, worst first.
+
+        Args:
+            variants: Any of `clip`, `round`, a dtype, a difference like `qint8-qint16`, `cumulative`,
+                `tuned_cumulative` and `restored`. `current` is always there.
+            metrics: Names such as `"SQNR"`, or functions of the float and the quantized tensor.
+            reduce: `"pooled"` takes all batches as one tensor; `"mean"` and `"worst"` are over batches.
+            method: `"exact"` measures every cell, `"estimate"` works them out from gradients, and `"auto"`
+                estimates and then measures the ten worst sites. The column `exact` tells which rows are measured.
+            freeze_indices: Reuse the float run's indices in topk, sort and argmax.
+
+        >>> analysis.sensitivity(types="conv2d", variants=["clip", "round"], method="auto")
+        """
+        plan = self._plan
+        sweep = Sweep(
+            self._study,
+            plan,
+            select_sites(plan.layout, prefixes, types),
+            select_outputs(plan.layout, output_names, plan.layout.float_outputs),
+            variants=variants,
+            metrics=metrics,
+            reduce=reduce,
+            freeze_indices=freeze_indices,
+        )
+        return finish(methods.fill(sweep, method, whole_model_asked=variants is not None), "Sensitivity")
+
+    def local_error(self, prefixes: Names = None, types: Types = None) -> pd.DataFrame:
+        """Each site's tensor against its own quantized copy, with the shares clipped and rounded to zero.
+
+        >>> analysis.local_error().nlargest(5, "zeroed_share")
+        """
+        plan = self._plan
+        return finish(
+            local.local_error(self._study, plan, select_sites(plan.layout, prefixes, types)), "Local error"
+        )
+
+    def worst_inputs(self, k: int = 10, metric: Any = "L1", output_names: Names = None) -> pd.DataFrame:
+        """The `k` samples that quantization hurts most, by batch and position in it.
+
+        >>> analysis.worst_inputs(3, metric="SQNR")
+        """
+        if isinstance(k, bool) or not hasattr(k, "__index__") or k < 0:
+            raise QwidgetError(f"k is the number of rows to return; got {k!r}.")
+        plan = self._plan
+        outputs = select_outputs(plan.layout, output_names, plan.layout.main_outputs)
+        return finish(
+            error.sample_errors(self._study, plan, parse_metric(metric), outputs), "Worst inputs"
+        ).head(k)
+
+    def coverage(self) -> pd.DataFrame:
+        """Whatever stays float or cannot be seen into, and why.
+
+        >>> analysis.coverage()
+        """
+        if self._study.live is not None:
+            self._study.live.can_replay(0)
+        return pd.DataFrame(sites.coverage(self._study), columns=["op_name", "op_type", "reason"])
+
+    def summary(self) -> str:
+        """The model, the data, the error, the worst sites found so far, and any caveats, as text.
+
+        >>> print(analysis.summary())
+        """
+        plan = self._plan
+        if self._study.live is not None:
+            finish(error.whole_model(self._study, plan), "Error")
+        return summary.summary(self._study, plan)
+
+    def set_dtype(self, op: str | Iterable[str], dtype: Any, stub: str | None = None) -> None:
+        """Flip an op (a name, a glob or a list) to a dtype. The range stays, so int16 does not cure clipping.
+
+        `stub` is `"output"`, `"weight"` or `"input"`; None means every site that the op has.
+
+        >>> analysis.set_dtype("layer1.*", "qint16", stub="weight")
+        """
+        self.configure(op, stub=stub, dtype=str(dtype))
+
+    def configure(
+        self,
+        op: str | Iterable[str],
+        *,
+        stub: str | None = None,
+        dtype: Any = None,
+        range: Sequence[float] | float | None = None,
+        scale: float | None = None,
+        observer: ObserverSpec | None = None,
+        per_channel: bool | None = None,
+        symmetric: bool | None = None,
+        min_scale: float | None = None,
+    ) -> None:
+        """Change how an op (a name, a glob or a list) is quantized, as one undo step. No data is read again.
+
+        Without `stub`, `dtype` goes to every site of the op, `per_channel` and `min_scale` (a floor on the scale)
+        to its weight, and the rest to its output. `range`, `scale` and `observer` replace one another.
+
+        >>> analysis.configure("fc", range=(-12, 12))
+        >>> analysis.configure("layer4.*", observer=("percentile", 99.9))
+        """
+        given = {
+            "dtype": dtype,
+            "range": range,
+            "scale": scale,
+            "observer": observer,
+            "per_channel": per_channel,
+            "symmetric": symmetric,
+            "min_scale": min_scale,
+        }
+        changes = {name: value for name, value in given.items() if value is not None}
+        if not changes:
+            raise QwidgetError(f"Nothing to change. Give one of: {', '.join(given)}.")
+        edits = make_edits(self._study.layout, op, stub, changes)
+        self._history.edit(lambda plan: plan.with_edits(edits), describe_edits(edits))
+
+    def undo(self) -> None:
+        """Go back one edit, if there is one.
+
+        >>> analysis.undo()
+        """
+        self._history.undo()
+
+    def redo(self) -> None:
+        """Make the edit that `undo` took back again, if there is one.
+
+        >>> analysis.redo()
+        """
+        self._history.redo()
+
+    def reset(self) -> None:
+        """Drop every edit. This can be undone too.
+
+        >>> analysis.reset()
+        """
+        self._history.edit(lambda plan: plan.start, "Reset")
+
+    @property
+    def recipe(self) -> Recipe:
+        """The backend, the observer and the edits so far.
+
+        >>> analysis.recipe.save("recipe.json")
+        """
+        return self._plan.recipe
+
+    def quantized_model(self) -> nn.Module:
+        """A module that runs the recipe, as it is now, on new inputs. For inference only.
+
+        >>> logits = analysis.quantized_model()(images)
+        """
+        return QuantizedModel(self._study.simulator, self._plan.setting)
+
+    def widget(self, **filters: Any) -> "Dashboard":
+        """The dashboard, which starts its work at once, shown or not.
+
+        It takes `prefixes`, `types`, `output_names` and `metric`, and `background=False` to work in the calling
+        thread.
+
+        >>> analysis.widget(prefixes="layer1.").wait()
+        """
+        from qwidget.widgets.dashboard import Dashboard
+
+        return Dashboard(self, **filters)
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+        from IPython import get_ipython
+
+        return self.widget()._repr_mimebundle_(**kwargs) if hasattr(get_ipython(), "kernel") else None

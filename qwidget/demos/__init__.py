@@ -1,0 +1,1 @@
+"""Models and data for the demo, the notebooks and the benchmarks."""

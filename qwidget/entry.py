@@ -1,0 +1,109 @@
+"""Where an analysis comes from: a model and its data."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from qwidget.analysis import Analysis
+from qwidget.backends.backend import Backend
+from qwidget.errors import QwidgetError
+from qwidget.graph.environment import drawing_from, measuring
+from qwidget.graph.subject import Subject
+from qwidget.jobs import finish
+from qwidget.numerics.observers import ObserverSpec
+from qwidget.simulation.cache import parse_memory_limit
+from qwidget.simulation.history import History
+from qwidget.simulation.intake import Options, open_study
+from qwidget.simulation.plan import Plan
+from qwidget.simulation.recipe import Recipe
+
+
+class _Default(str):
+    """A default that can be told from the same word written out."""
+
+
+_SYMMETRIC, _MINMAX = _Default("symmetric"), _Default("minmax")
+
+
+def analyze(
+    model: nn.Module,
+    data: Any,
+    *,
+    calibration: Any = None,
+    backend: str | Backend = _SYMMETRIC,
+    observer: ObserverSpec = _MINMAX,
+    recipe: Recipe | None = None,
+    forward: Callable[[Any, Any], Any] | None = None,
+    task_metric: Callable[[Any, Any], float] | None = None,
+    baseline: nn.Module | None = None,
+    expand: str | Iterable[str] = (),
+    max_batches: int | None = 32,
+    device: torch.device | str | None = None,
+    memory_limit: int | str | None = None,
+    executor: Any = None,
+    padding_mask: str | None = None,
+) -> Analysis:
+    """Calibrate an unmodified model on a few batches. The model runs in eval mode and is left as it was.
+
+    Args:
+        model: Any eager `torch.nn.Module`. Its tensors are copied, so later training changes no result.
+        data: One batch (a tensor, an array, a tuple or a mapping), or a list, DataLoader or generator of them.
+            It is read once. Tuples are passed by position and mappings by keyword; labels are kept aside.
+        calibration: Batches that set the ranges. Without them, `data` does.
+        backend: `"symmetric"`, `"pytorch"`, `"matmul"`, `"weight_only"`, or a `Backend`.
+        observer: For activations: `"minmax"`, `"percentile"`, `("percentile", 99.9)`, `"mse"` or `"entropy"`.
+        recipe: Edits to start from. It brings its own backend, observer and `expand`.
+        forward: `forward(model, batch)`, to call the model your own way.
+        task_metric: `task_metric(outputs, batch)`, such as accuracy. Higher is better.
+        baseline: For a prepared model that was trained since: the float model to compare with.
+        expand: `"layer_norm"`, `"attention"` or both, to analyse the steps inside them.
+        max_batches: How many to read from a loader or generator; None for all. A list is used whole.
+        device: Where to run; by default where the model is. The model itself is not moved.
+        memory_limit: Bytes, or a text like `"2GB"`, for all caches. By default a quarter of free memory.
+        executor: A Dask `Client` or a `concurrent.futures` executor to spread the sweep over.
+        padding_mask: The name of an input, such as `"attention_mask"`, whose zeros mark positions to leave out
+            of the error of per-position outputs.
+
+    >>> analysis = qwidget.analyze(model, test_batches, calibration=train_batches)
+    """
+    recipe = _starting_recipe(recipe, backend, observer, expand)
+    if max_batches is not None and (
+        isinstance(max_batches, bool) or not isinstance(max_batches, int) or max_batches < 1
+    ):
+        raise QwidgetError(f"max_batches is a positive whole number, or None for all; got {max_batches!r}.")
+    for name, function in (("forward", forward), ("task_metric", task_metric)):
+        if function is not None and not callable(function):
+            raise QwidgetError(f"{name} must be a function of two arguments; got {function!r}.")
+    with torch.inference_mode(False):
+        subject = Subject(model, forward, device, recipe.expand)
+    options = Options(
+        recipe, parse_memory_limit(memory_limit, subject.device), max_batches, task_metric, padding_mask
+    )
+    with measuring(subject.device), drawing_from(None, subject.device):
+        study = finish(open_study(subject, data, calibration, options), "Calibrating")
+    return Analysis(study, History(Plan(study.layout, study.grids, recipe)))
+
+
+def _starting_recipe(
+    recipe: Recipe | None, backend: str | Backend, observer: ObserverSpec, expand: Any
+) -> Recipe:
+    named = Recipe(backend, observer, expand)
+    if recipe is None:
+        return named
+    if not isinstance(recipe, Recipe):
+        raise QwidgetError(
+            f"recipe must be a qwidget.Recipe; got {type(recipe).__name__}. Use Recipe.load(path)."
+        )
+    for name, given in (
+        ("backend", backend is not _SYMMETRIC),
+        ("observer", observer is not _MINMAX),
+        ("expand", named.expand),
+    ):
+        if given and getattr(named, name) != getattr(recipe, name):
+            theirs = recipe.backend.name if name == "backend" else getattr(recipe, name)
+            raise QwidgetError(
+                f"The recipe brings its own {name}, {theirs!r}, which differs. Leave {name}= out."
+            )
+    return recipe
