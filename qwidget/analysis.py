@@ -127,9 +127,7 @@ class Analysis:
         >>> analysis.local_error().nlargest(5, "zeroed_share")
         """
         plan = self._plan
-        return finish(
-            local.local_error(self._study, plan, select_sites(plan.layout, prefixes, types)), "Local error"
-        )
+        return finish(local.local_error(self._study, plan, select_sites(plan.layout, prefixes, types)), "Local error")
 
     def worst_inputs(self, k: int = 10, metric: Any = "L1", output_names: Names = None) -> pd.DataFrame:
         """The `k` samples that quantization hurts most, by batch and position in it.
@@ -140,9 +138,7 @@ class Analysis:
             raise QwidgetError(f"k is the number of rows to return; got {k!r}.")
         plan = self._plan
         outputs = select_outputs(plan.layout, output_names, plan.layout.main_outputs)
-        return finish(
-            error.sample_errors(self._study, plan, parse_metric(metric), outputs), "Worst inputs"
-        ).head(k)
+        return finish(error.sample_errors(self._study, plan, parse_metric(metric), outputs), "Worst inputs").head(k)
 
     def coverage(self) -> pd.DataFrame:
         """Whatever stays float or cannot be seen into, and why.

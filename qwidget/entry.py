@@ -78,24 +78,18 @@ def analyze(
             raise QwidgetError(f"{name} must be a function of two arguments; got {function!r}.")
     with torch.inference_mode(False):
         subject = Subject(model, forward, device, recipe.expand)
-    options = Options(
-        recipe, parse_memory_limit(memory_limit, subject.device), max_batches, task_metric, padding_mask
-    )
+    options = Options(recipe, parse_memory_limit(memory_limit, subject.device), max_batches, task_metric, padding_mask)
     with measuring(subject.device), drawing_from(None, subject.device):
         study = finish(open_study(subject, data, calibration, options), "Calibrating")
     return Analysis(study, History(Plan(study.layout, study.grids, recipe)))
 
 
-def _starting_recipe(
-    recipe: Recipe | None, backend: str | Backend, observer: ObserverSpec, expand: Any
-) -> Recipe:
+def _starting_recipe(recipe: Recipe | None, backend: str | Backend, observer: ObserverSpec, expand: Any) -> Recipe:
     named = Recipe(backend, observer, expand)
     if recipe is None:
         return named
     if not isinstance(recipe, Recipe):
-        raise QwidgetError(
-            f"recipe must be a qwidget.Recipe; got {type(recipe).__name__}. Use Recipe.load(path)."
-        )
+        raise QwidgetError(f"recipe must be a qwidget.Recipe; got {type(recipe).__name__}. Use Recipe.load(path).")
     for name, given in (
         ("backend", backend is not _SYMMETRIC),
         ("observer", observer is not _MINMAX),
@@ -103,7 +97,5 @@ def _starting_recipe(
     ):
         if given and getattr(named, name) != getattr(recipe, name):
             theirs = recipe.backend.name if name == "backend" else getattr(recipe, name)
-            raise QwidgetError(
-                f"The recipe brings its own {name}, {theirs!r}, which differs. Leave {name}= out."
-            )
+            raise QwidgetError(f"The recipe brings its own {name}, {theirs!r}, which differs. Leave {name}= out.")
     return recipe

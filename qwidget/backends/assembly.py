@@ -40,9 +40,7 @@ def describe_ops(graph: Graph, groups: Sequence[tuple[str, ...]]) -> list[Op]:
                 fused=tuple(graph.names[key] for key in keys[1:]),
                 fused_types=tuple(node.call.op_type for node in nodes[1:]),
                 module=nodes[0].scope.path,
-                classes=tuple(
-                    dict.fromkeys(cls for node in (nodes[0], *owners) for cls in node.scope.classes)
-                ),
+                classes=tuple(dict.fromkeys(cls for node in (nodes[0], *owners) for cls in node.scope.classes)),
                 result=None if position is None else Tap(keys[-1], position),
                 shape=tape.values[last.outputs[position or 0]].shape,
                 samples=tape.samples,
@@ -85,9 +83,7 @@ def weight_identity(tape: Tape, slot: int) -> str:
         name = tape.constants[slot].name
         return f"{name} {id(tape.constants[slot])}" if name == "constant" else name
     node = tape.nodes[tape.producer[slot]]
-    inputs = [
-        weight_identity(tape, source) for source in tape.data_inputs(node) if source not in tape.activations
-    ]
+    inputs = [weight_identity(tape, source) for source in tape.data_inputs(node) if source not in tape.activations]
     sizes = {math.prod(tape.values[each].shape) for each in (slot, *node.inputs[:1])}
     if node.kind is Kind.MOVE and len(inputs) == 1 and len(sizes) == 1:
         return inputs[0]
@@ -153,9 +149,7 @@ def _outputs(graph: Graph, ops: Sequence[Op]) -> list[Output]:
             shape, words = tape.values[slot].shape, name.lower()
             named_so = any(word in words for word in _LOGIT_WORDS)
             shaped_so = len(shape) == 2 and not any(word in words for word in _FEATURE_WORDS)
-            is_main = not any(word in words for word in _CACHE_WORDS) and not words.endswith(
-                (".keys", ".values")
-            )
+            is_main = not any(word in words for word in _CACHE_WORDS) and not words.endswith((".keys", ".values"))
             is_logits = tape.is_float(slot) and len(shape) > 1 and shape[-1] > 1 and (named_so or shaped_so)
             op = next(_feeding_ops(tape, slot, name_of), None) if producer_of(tape, slot) else None
             found.setdefault(name, Output(name, op, tape.is_float(slot), is_main, is_logits))

@@ -13,11 +13,7 @@ from qwidget.numerics.quantizer import EPSILON
 
 _PLACEMENTS = ("outputs", "inputs")
 _FUSIONS = (
-    *(
-        (head, *tail)
-        for head in ("conv", "linear")
-        for tail in (("batch_norm", "relu"), ("batch_norm",), ("relu",))
-    ),
+    *((head, *tail) for head in ("conv", "linear") for tail in (("batch_norm", "relu"), ("batch_norm",), ("relu",))),
     ("add", "relu"),
 )
 

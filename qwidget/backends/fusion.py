@@ -85,9 +85,7 @@ def fold(
     centred = (torch.zeros_like(mean) if bias is None else bias.to(wide)) - mean
     inverse_deviation = torch.rsqrt(variance + norm.argument(7, "eps", 1e-5))
     factor = gain * inverse_deviation
-    if (
-        layer.op_type in kinds.TRANSPOSED_CONVOLUTIONS
-    ):  # the weight is (groups x inputs, outputs per group, ...)
+    if layer.op_type in kinds.TRANSPOSED_CONVOLUTIONS:  # the weight is (groups x inputs, outputs per group, ...)
         per_group = factor.view(-1, weight.shape[1])
         spread = per_group.repeat_interleave(len(weight) // len(per_group), 0)
     else:

@@ -146,6 +146,4 @@ class Layout:
     @property
     def main_outputs(self) -> list[str]:
         """The float outputs that views, advice and tuning look at unless told otherwise."""
-        return [
-            output.name for output in self.outputs if output.is_float and output.is_main
-        ] or self.float_outputs
+        return [output.name for output in self.outputs if output.is_float and output.is_main] or self.float_outputs

@@ -63,9 +63,7 @@ def _output_sites(graph: Graph, op: Op, backend: Backend) -> Iterator[Site]:
         grid = Quantizer(
             site.dtype, site.dtype.qmin, site.dtype.qmax, np.array(scale, np.float32), np.array(zero_point)
         )
-        site = dataclasses.replace(
-            site, preset=grid, symmetric=site.symmetric and zero_point == 0 and grid.qmin < 0
-        )
+        site = dataclasses.replace(site, preset=grid, symmetric=site.symmetric and zero_point == 0 and grid.qmin < 0)
     yield site
     tape, node = graph.find(op.result.key)
     for position, slot in enumerate(node.outputs):  # such as an LSTM's final state, if it is used
@@ -91,16 +89,12 @@ def _weight_sites(graph: Graph, op: Op, backend: Backend) -> Iterator[Site]:
     tape, node = graph.find(op.keys[0])
     weights = weight_operands(tape, node)
     folds = op.op_type in kinds.AFFINE and op.fused_types[:1] == (kinds.BATCH_NORM,)
-    parameters = {
-        each: tape.parameters.get(node.inputs[each], ("",))[0].rpartition(".")[2] for each in weights
-    }
+    parameters = {each: tape.parameters.get(node.inputs[each], ("",))[0].rpartition(".")[2] for each in weights}
     distinct = len(set(parameters.values()) - {""}) == len(weights)
     for position, axis in weights.items():
         slot = node.inputs[position]
         yield Site(
-            name=f"{op.name}.{parameters[position] if distinct else position}"
-            if len(weights) > 1
-            else op.name,
+            name=f"{op.name}.{parameters[position] if distinct else position}" if len(weights) > 1 else op.name,
             stub="weight",
             op=op,
             tap=Tap(op.keys[0], position, False),
@@ -115,9 +109,7 @@ def _weight_sites(graph: Graph, op: Op, backend: Backend) -> Iterator[Site]:
         )
 
 
-def _what_stays_float(
-    graph: Graph, op: Op, backend: Backend, wanted: list[Site], placed: list[Site]
-) -> str | None:
+def _what_stays_float(graph: Graph, op: Op, backend: Backend, wanted: list[Site], placed: list[Site]) -> str | None:
     if len(placed) < len(wanted):
         return "no calibration batch reached it, so it stays float; calibrate on data that takes this path"
     if not wanted:

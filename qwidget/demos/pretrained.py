@@ -19,9 +19,7 @@ class BasicBlock(nn.Module):
         self.relu = nn.ReLU(inplace=True)
         self.downsample = None
         if stride != 1:
-            self.downsample = nn.Sequential(
-                nn.Conv2d(inputs, width, 1, stride, bias=False), nn.BatchNorm2d(width)
-            )
+            self.downsample = nn.Sequential(nn.Conv2d(inputs, width, 1, stride, bias=False), nn.BatchNorm2d(width))
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
@@ -81,9 +79,7 @@ def photo_batches(count: int, batch_size: int = 8, pixels: int = 112, seed: int 
         side = int(min(height, width) * (0.5 + share / 2))
         top, left = int(down * (height - side)), int(across * (width - side))
         square = photo[None, :, top : top + side, left : left + side]
-        return (
-            nn.functional.interpolate(square, pixels, mode="bilinear", antialias=True)[0] - mean
-        ) / deviation
+        return (nn.functional.interpolate(square, pixels, mode="bilinear", antialias=True)[0] - mean) / deviation
 
     crops = [crop(photos[index % len(photos)]) for index in range(count * batch_size)]
     return list(torch.stack(crops).split(batch_size))
@@ -93,9 +89,9 @@ def distilbert() -> tuple[nn.Module, Any]:
     """The stock sentiment classifier and its tokenizer."""
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-    return AutoModelForSequenceClassification.from_pretrained(
+    return AutoModelForSequenceClassification.from_pretrained(DISTILBERT).eval(), AutoTokenizer.from_pretrained(
         DISTILBERT
-    ).eval(), AutoTokenizer.from_pretrained(DISTILBERT)
+    )
 
 
 _SUBJECTS = (
@@ -124,14 +120,10 @@ _VERDICTS = (
 )
 
 
-def review_batches(
-    tokenizer: Any, count: int, batch_size: int = 8, tokens: int = 16, seed: int = 0
-) -> list[Any]:
+def review_batches(tokenizer: Any, count: int, batch_size: int = 8, tokens: int = 16, seed: int = 0) -> list[Any]:
     """The tokenizer's output for made-up one-line reviews. They repeat after 96."""
     reviews = [f"{subject} {verdict}." for subject in _SUBJECTS for verdict in _VERDICTS]
     order = torch.randperm(len(reviews), generator=torch.Generator().manual_seed(seed)).tolist()
     texts = [reviews[order[index % len(order)]] for index in range(count * batch_size)]
     options = {"padding": "max_length", "truncation": True, "max_length": tokens, "return_tensors": "pt"}
-    return [
-        tokenizer(texts[start : start + batch_size], **options) for start in range(0, len(texts), batch_size)
-    ]
+    return [tokenizer(texts[start : start + batch_size], **options) for start in range(0, len(texts), batch_size)]

@@ -22,9 +22,7 @@ class Geometry(NamedTuple):
     @property
     def end(self) -> int:
         return (
-            self.offset
-            + 1
-            + sum(max(size - 1, 0) * step for size, step in zip(self.shape, self.stride, strict=True))
+            self.offset + 1 + sum(max(size - 1, 0) * step for size, step in zip(self.shape, self.stride, strict=True))
         )
 
 

@@ -37,10 +37,7 @@ class Batch:
         return put_together(self.skeleton, [tensor.clone() for tensor in self.tensors])
 
     def describe(self) -> str:
-        shapes = (
-            f"{name}: {tuple(self.tensors[i].shape)} {self.tensors[i].dtype}"
-            for name, i in self.inputs.items()
-        )
+        shapes = (f"{name}: {tuple(self.tensors[i].shape)} {self.tensors[i].dtype}" for name, i in self.inputs.items())
         return f"{self.label} ({', '.join(shapes) or 'no tensors'})"
 
 
@@ -48,12 +45,9 @@ class BatchReader:
     """The batches of `data`, read once. Afterwards `count` and `truncated` say how much was read."""
 
     def __init__(self, subject: Subject, data: Any, name: str, max_batches: int | None) -> None:
-        if isinstance(data, str | bytes) or (
-            isinstance(data, Dataset) and not isinstance(data, IterableDataset)
-        ):
+        if isinstance(data, str | bytes) or (isinstance(data, Dataset) and not isinstance(data, IterableDataset)):
             raise QwidgetError(
-                f"`{name}` is a {type(data).__name__}, not batches. "
-                "Pass a tensor, a list of batches or a DataLoader."
+                f"`{name}` is a {type(data).__name__}, not batches. Pass a tensor, a list of batches or a DataLoader."
             )
         if isinstance(data, Tensor | np.ndarray | tuple | Mapping) or not isinstance(data, Iterable):
             data = [] if data is None else [data]
@@ -76,9 +70,7 @@ class BatchReader:
             self.count += 1
             yield batch
         if not self.count:
-            raise QwidgetError(
-                f"`{self.name}` holds no batches. Pass at least one; a generator can only be read once."
-            )
+            raise QwidgetError(f"`{self.name}` holds no batches. Pass at least one; a generator can only be read once.")
         self.truncated = self.count == self._limit and _length(data) != self.count
 
 
@@ -175,9 +167,7 @@ def _bind(
     return tuple(batch[:taken]), {}, [f"item {index}" for index in range(taken, len(batch))]
 
 
-def _name_arguments(
-    signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> dict[str, Any]:
+def _name_arguments(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Every argument by its parameter's name, in the signature's order."""
     names = [parameter.name for parameter in _positional(signature)]
     rest = _variadic(signature, _Parameter.VAR_POSITIONAL) or "args"
@@ -209,6 +199,4 @@ def _refuse_nan(batch: Batch) -> None:
     for name, index in batch.inputs.items():
         tensor = batch.tensors[index]
         if tensor.is_floating_point() and tensor.isnan().any():
-            raise QwidgetError(
-                f"The input {name!r} of {batch.label} holds NaN. Clean that batch or leave it out."
-            )
+            raise QwidgetError(f"The input {name!r} of {batch.label} holds NaN. Clean that batch or leave it out.")

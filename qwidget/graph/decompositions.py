@@ -49,9 +49,7 @@ def softmax(scores: Tensor) -> Tensor:
 
 
 @one_op
-def scaled_dot_product_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
-) -> tuple[Tensor, Tensor]:
+def scaled_dot_product_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """Attention that also returns its weights, as `MultiheadAttention` does by default."""
     return _attention_steps(q, k, v, mask, 1 / math.sqrt(q.shape[-1]), lambda scores: scores.softmax(-1))
 
@@ -111,9 +109,7 @@ def _multi_head_attention(expand: bool, *args: Any, **kwargs: Any) -> tuple[Tens
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *_: Any) -> Tensor:
         if expand:
-            steps = _attention_steps(
-                q, k, v, mask, 1 / math.sqrt(q.shape[-1]), lambda scores: scores.softmax(-1)
-            )
+            steps = _attention_steps(q, k, v, mask, 1 / math.sqrt(q.shape[-1]), lambda scores: scores.softmax(-1))
         else:
             steps = scaled_dot_product_attention(q, k, v, mask)
         found.append(steps[1])

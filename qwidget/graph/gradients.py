@@ -48,11 +48,7 @@ class Backpropagation:
             yield from zip(node.outputs, arrived, strict=True)
             leaves, results = self._graphs.pop(node.call.key, ({}, []))
             for probe in {probe for gradients in arrived for probe in gradients} if leaves else ():
-                pairs = [
-                    (r, g[probe])
-                    for r, g in zip(results, arrived, strict=True)
-                    if probe in g and r.requires_grad
-                ]
+                pairs = [(r, g[probe]) for r, g in zip(results, arrived, strict=True) if probe in g and r.requires_grad]
                 if not pairs:
                     continue
                 outputs, cotangents = zip(*pairs, strict=True)

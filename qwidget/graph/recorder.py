@@ -56,9 +56,7 @@ class Recorder:
         self._append(call, Kind.INPUT, (source,), [result], fresh=False)
         return result
 
-    def record(
-        self, func: Callable[..., Any], op_type: str, writes: bool, place: str, args: Any, kwargs: Any
-    ) -> Any:
+    def record(self, func: Callable[..., Any], op_type: str, writes: bool, place: str, args: Any, kwargs: Any) -> Any:
         originals: list[Tensor] = []
 
         def hole(value: Any) -> Any:
@@ -108,19 +106,11 @@ class Recorder:
         """Note a step that ran outside Python, so that its operands count as read."""
         self.give_up(f"{self._where} runs code that cannot be traced")
         call = Call(self._key(name, "unseen"), name, _unchanged, (), {})
-        self._append(
-            call, Kind.OPAQUE, tuple(self.slot_of(tensor) for tensor in operands), tensors_in(result)
-        )
+        self._append(call, Kind.OPAQUE, tuple(self.slot_of(tensor) for tensor in operands), tensors_in(result))
 
-    def _record_escape(
-        self, call: Call, inputs: tuple[int, ...], operands: list[Tensor], result: Any
-    ) -> None:
-        if call.op_type not in kinds.MEMORY_ESCAPES and isinstance(
-            result, bool | int | float | complex | str | list
-        ):
-            self._append(
-                call, Kind.GUARD, inputs, [], expected=list(result) if isinstance(result, list) else result
-            )
+    def _record_escape(self, call: Call, inputs: tuple[int, ...], operands: list[Tensor], result: Any) -> None:
+        if call.op_type not in kinds.MEMORY_ESCAPES and isinstance(result, bool | int | float | complex | str | list):
+            self._append(call, Kind.GUARD, inputs, [], expected=list(result) if isinstance(result, list) else result)
         elif any(storage_of(tensor) not in self._held for tensor in operands):
             self.give_up(f"{self._where} hands a tensor to other code with {call.op_type}()")
             self._append(call, Kind.OPAQUE, inputs, [])
@@ -190,9 +180,7 @@ class Recorder:
         self.tape.values.append(Value(() if tensor.is_nested else tuple(tensor.shape), tensor.dtype))
         return len(self.tape.values) - 1
 
-    def _append(
-        self, call: Call, kind: Kind, inputs: tuple[int, ...], results: list[Tensor], **details: Any
-    ) -> None:
+    def _append(self, call: Call, kind: Kind, inputs: tuple[int, ...], results: list[Tensor], **details: Any) -> None:
         outputs = tuple(self._new_slot(tensor) for tensor in results)
         for tensor, slot in zip(results, outputs, strict=True):
             self._bindings.bind(tensor, slot)

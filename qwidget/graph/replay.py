@@ -37,11 +37,7 @@ def replay(
     """
     patches = patches or {}
     wanted = set(tape.outputs.values() if want is None else want)
-    end = (
-        len(tape.nodes)
-        if want is None
-        else max((tape.producer.get(slot, -1) for slot in want), default=-1) + 1
-    )
+    end = len(tape.nodes) if want is None else max((tape.producer.get(slot, -1) for slot in want), default=-1) + 1
     values = dict(known)
     stale = _forget_downstream(tape, values, redo, patches, end)
     # Stale nodes that no output needs still run in a whole pass: Python may have read their value or shape.
@@ -55,9 +51,7 @@ def replay(
         if target is not None and node.inputs[target] not in disposable:
             operands[target] = operands[target].clone()
         owns_results = target is not None or (node.fresh and node.kind is Kind.COMPUTE)
-        for slot, result in zip(
-            node.outputs, _checked(tape, node, intercept(node.call, operands)), strict=True
-        ):
+        for slot, result in zip(node.outputs, _checked(tape, node, intercept(node.call, operands)), strict=True):
             values[slot] = result
             if owns_results and len(tape.readers[slot]) == 1 and slot not in keep and slot not in wanted:
                 disposable.add(slot)

@@ -55,9 +55,7 @@ class Subject:
         self.signature = _signature(self.root)
         tensors = [*model.parameters(), *model.buffers()]
         self.device = _usable_device(device or (tensors[0].device if tensors else "cpu"))
-        self.float_dtype = next(
-            (t.dtype for t in tensors if t.is_floating_point()), torch.get_default_dtype()
-        )
+        self.float_dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.get_default_dtype())
         self.stand_ins: dict[nn.Module, Forward] = {}  # forward methods to run in place of a module's own
         self.constants: dict[int, Constant] = {}
         self._states = {module: _state(module) for module in self.modules}
@@ -88,9 +86,7 @@ class Subject:
                     _restore(module, state)
                     _set_training(module, False)
                     forward = self.stand_ins.get(module, module.forward)
-                    vars(module)["forward"] = functools.update_wrapper(
-                        wrap(module, forward), forward, updated=()
-                    )
+                    vars(module)["forward"] = functools.update_wrapper(wrap(module, forward), forward, updated=())
                     vars(module)["_compiled_call_impl"] = None
                 for wrapper in self.model.modules():
                     if wrapper not in self.modules:
@@ -116,9 +112,7 @@ def _state(module: nn.Module) -> dict[str, Any]:
 
 def _restore(module: nn.Module, state: dict[str, Any]) -> None:
     attributes = vars(module)
-    for name in [
-        name for name, value in attributes.items() if isinstance(value, Tensor) and name not in state
-    ]:
+    for name in [name for name, value in attributes.items() if isinstance(value, Tensor) and name not in state]:
         del attributes[name]
     for name, value in state.items():
         if name == "training":
@@ -199,17 +193,9 @@ def _refuse_unusable(modules: dict[nn.Module, str]) -> None:
         where = f"{path or 'the model'} ({type(module).__name__})"
         tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         packages = type(module).__module__.split(".")
-        targets = (
-            [str(node.target) for node in module.graph.nodes]
-            if isinstance(module, torch.fx.GraphModule)
-            else []
-        )
+        targets = [str(node.target) for node in module.graph.nodes] if isinstance(module, torch.fx.GraphModule) else []
         if (
-            (
-                packages[0] == "torch"
-                and "quantized" in packages
-                and type(module).__name__ != "FloatFunctional"
-            )
+            (packages[0] == "torch" and "quantized" in packages and type(module).__name__ != "FloatFunctional")
             or any(t.is_quantized or type(t).__module__.startswith("torchao") for t in tensors)
             or any("quantize_per_" in target and "fake" not in target for target in targets)
         ):

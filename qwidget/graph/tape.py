@@ -104,9 +104,7 @@ class Tape:
     values: list[Value] = field(default_factory=list)
     constants: dict[int, Constant] = field(default_factory=dict)
     inputs: dict[str, int] = field(default_factory=dict)  # the slots that a batch fills
-    input_names: dict[str, str] = field(
-        default_factory=dict
-    )  # under `forward`, the model's own names for them
+    input_names: dict[str, str] = field(default_factory=dict)  # under `forward`, the model's own names for them
     outputs: dict[str, int] = field(default_factory=dict)
     samples: int = 1
     obstacle: str | None = None  # why it cannot be replayed
@@ -146,9 +144,7 @@ class Tape:
     @cached_property
     def activations(self) -> frozenset[int]:
         """The slots that are not merely computed from parameters and other constants."""
-        found = {
-            slot for slot in range(len(self.values)) if slot not in self.constants
-        } - self.producer.keys()
+        found = {slot for slot in range(len(self.values)) if slot not in self.constants} - self.producer.keys()
         for node in self.nodes:
             if node.kind is Kind.FILL:
                 continue
@@ -165,9 +161,7 @@ class Tape:
             slot: (held.name,) for slot, held in self.constants.items() if held.is_parameter
         }
         for node in self.nodes:
-            names = tuple(
-                dict.fromkeys(name for slot in self.data_inputs(node) for name in found.get(slot, ()))
-            )
+            names = tuple(dict.fromkeys(name for slot in self.data_inputs(node) for name in found.get(slot, ())))
             if names and node.kind is not Kind.FILL:
                 found |= {slot: names for slot in node.outputs if slot not in self.activations}
         return found

@@ -49,23 +49,14 @@ def trace(subject: Subject, batch: Batch, intercept: Interceptor = run_plainly) 
         tensors[index] = recorder.enter_input(name, batch.tensors[index])
         tracer.input_names[id(tensors[index])] = name
     args, kwargs = put_together((batch.args, batch.kwargs), tensors)
-    call = (
-        functools.partial(subject.forward, subject.model)
-        if subject.forward and batch.is_raw
-        else subject.root
-    )
+    call = functools.partial(subject.forward, subject.model) if subject.forward and batch.is_raw else subject.root
     try:
         with subject.borrowed(tracer.scoped), tracer.active():
             result = call(*args, **kwargs)
         skeleton, paths, results = take_apart(result)
         names = [".".join(path) or "0" for path in paths]
-        recorder.tape.outputs = {
-            name: recorder.slot_of(tensor) for name, tensor in zip(names, results, strict=True)
-        }
-        outputs = {
-            name: recorder.frozen(tensor).detach().clone()
-            for name, tensor in zip(names, results, strict=True)
-        }
+        recorder.tape.outputs = {name: recorder.slot_of(tensor) for name, tensor in zip(names, results, strict=True)}
+        outputs = {name: recorder.frozen(tensor).detach().clone() for name, tensor in zip(names, results, strict=True)}
     except QwidgetError:
         raise
     except Exception as error:
@@ -140,9 +131,7 @@ class _Tracer(TorchFunctionMode):
                 if id(value) in self.input_names:
                     self._recorder.tape.input_names.setdefault(self.input_names[id(value)], name)
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op_type, writes = _name_of(func)
         kwargs = kwargs or {}
         if op_type in self._decompositions and func is not scaled_dot_product_attention:
@@ -189,9 +178,7 @@ def _name_of(func: Callable[..., Any]) -> tuple[str, bool]:
 
 
 def _classes(module_class: type) -> tuple[str, ...]:
-    return tuple(
-        f"{cls.__module__}.{cls.__name__}" for cls in module_class.__mro__ if cls not in nn.Module.__mro__
-    )
+    return tuple(f"{cls.__module__}.{cls.__name__}" for cls in module_class.__mro__ if cls not in nn.Module.__mro__)
 
 
 def _place() -> str:

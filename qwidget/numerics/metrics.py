@@ -154,9 +154,7 @@ class Metric:
 
 
 L1, ATOL, MSE, NSR, KL, MISMATCH = map(Metric, ("L1", "ATOL", "MSE", "NSR", "KL", "mismatch"))
-COSINE, SQNR, TOP1, TASK = (
-    Metric(name, True) for name in ("COSINE", "SQNR", "top1_agreement", "task_metric")
-)
+COSINE, SQNR, TOP1, TASK = (Metric(name, True) for name in ("COSINE", "SQNR", "top1_agreement", "task_metric"))
 METRICS = {metric.name: metric for metric in (L1, ATOL, MSE, COSINE, NSR, SQNR, KL, TOP1, TASK)}
 
 

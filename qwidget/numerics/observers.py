@@ -54,9 +54,7 @@ def parse_observer(spec: object) -> Observer:
         return Observer(name)
     percentile, *rest = arguments or [DEFAULT_PERCENTILE]
     if rest or not isinstance(percentile, Real) or not 50 < float(percentile) <= 100:
-        raise QwidgetError(
-            f"A percentile lies above 50 and up to 100, as in ('percentile', 99.9); got {spec!r}."
-        )
+        raise QwidgetError(f"A percentile lies above 50 and up to 100, as in ('percentile', 99.9); got {spec!r}.")
     return Observer(name, float(percentile))
 
 

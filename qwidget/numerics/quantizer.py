@@ -154,9 +154,7 @@ class Quantizer:
             return min(max(float(array), -largest), largest)
         shape = [1] * x.dim()
         shape[self.axis] = -1
-        return (
-            torch.from_numpy(np.ascontiguousarray(array)).to(x.device, x.dtype, non_blocking=True).view(shape)
-        )
+        return torch.from_numpy(np.ascontiguousarray(array)).to(x.device, x.dtype, non_blocking=True).view(shape)
 
 
 def _clamp_(x: Tensor, low: Tensor | float, high: Tensor | float) -> Tensor:

@@ -102,11 +102,7 @@ class Reading:
 
     def __init__(self, x: Tensor, axis: int | None, *, histogram: bool = True) -> None:
         x = x.detach()
-        x = (
-            torch.where(x.isinf(), x, x.clamp(-_LARGEST, _LARGEST)).float()
-            if x.element_size() > 4
-            else x.float()
-        )
+        x = torch.where(x.isinf(), x, x.clamp(-_LARGEST, _LARGEST)).float() if x.element_size() > 4 else x.float()
         self._axis = axis if x.dim() else None
         self._extremes = self._finite_extremes(x) if x.numel() else None
         self._counts = _count_bins(x) if histogram and x.numel() else None

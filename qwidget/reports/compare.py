@@ -71,9 +71,7 @@ def _batches(count: int, batch: object) -> list[int]:
     if batch is None:
         return list(range(count))
     if isinstance(batch, bool) or not isinstance(batch, int | np.integer) or not -count <= batch < count:
-        raise QwidgetError(
-            f"batch is a number from 0 to {count - 1}, 'worst', or None for all; got {batch!r}."
-        )
+        raise QwidgetError(f"batch is a number from 0 to {count - 1}, 'worst', or None for all; got {batch!r}.")
     return [int(batch) % count]
 
 
@@ -84,9 +82,7 @@ def _worst_batch(study: Study, plan: Plan) -> Job[int]:
         example = simulator.examples[index]
         outputs = simulator.outputs(index, example, plan.setting, remember=RECIPE_RUN)
         pairs = [
-            study.judge.pair(example, name, outputs)
-            for name in plan.layout.main_outputs
-            if name in example.outputs
+            study.judge.pair(example, name, outputs) for name in plan.layout.main_outputs if name in example.outputs
         ]
         errors.append(
             max(
@@ -127,9 +123,7 @@ def _extent(x: Tensor) -> Tensor:
         return torch.stack([x.min().double(), x.max().double(), total, total.new_full((), x.numel())])
     finite = x.isfinite()
     ends = torch.where(finite, x, math.inf).min(), torch.where(finite, x, -math.inf).max()
-    return torch.stack(
-        [each.double() for each in (*ends, torch.where(finite, x, 0).double().sum(), finite.sum())]
-    )
+    return torch.stack([each.double() for each in (*ends, torch.where(finite, x, 0).double().sum(), finite.sum())])
 
 
 def _pooled(parts: Sequence[Tensor]) -> Sums:
@@ -193,13 +187,7 @@ def _hints(plan: Plan, site: Site, grid: Quantizer, low: float, high: float) -> 
         hints.append(
             f"Clipping: the float output exceeds the range. Set the scale to {scale:.7g}, or calibrate on wider data."
         )
-    if (
-        site.op.op_type == "input"
-        and symmetric
-        and grid.dtype.is_integer
-        and low < high
-        and (low >= 0 or high <= 0)
-    ):
+    if site.op.op_type == "input" and symmetric and grid.dtype.is_integer and low < high and (low >= 0 or high <= 0):
         hints.append("The input has one sign, so half of the symmetric grid is unused. Centre it on zero.")
     named = plan.layout.op_named
     is_output = any(

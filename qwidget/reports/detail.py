@@ -17,9 +17,7 @@ class SiteDetail:
     sources: tuple[str, ...]  # the nearest ops with a site that feed it
     readers: tuple[str, ...]  # and that read it
 
-    def histogram(
-        self, bins: int = 128, span: tuple[float, float] | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def histogram(self, bins: int = 128, span: tuple[float, float] | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Evenly spaced edges, and the share of the calibration values in each bin."""
         low, high = span or self.statistics.range
         if low == high:
@@ -35,9 +33,7 @@ class SiteDetail:
         half = float(quantizer.scale.max()) / 2 if quantizer.dtype.is_integer else 0.0
         tiny = float(np.finfo(np.float32).tiny)
         below = self.statistics.share_below(np.array([low.min(), -half, -tiny, tiny, half, high.max()]))
-        return float(below[0] + 1 - below[5]), float(
-            max(below[2] - below[1], 0) + max(below[4] - below[3], 0)
-        )
+        return float(below[0] + 1 - below[5]), float(max(below[2] - below[1], 0) + max(below[4] - below[3], 0))
 
 
 def site_detail(plan: Plan, site: Site) -> SiteDetail:

@@ -50,15 +50,12 @@ def estimate(study: Study, cells: Mapping[Site, Sequence[Setting]], outputs: Seq
         return
     examples = study.simulator.examples
     groups = {
-        study.layout.tied[site][0]: list({each.key: each for each in row}.values())
-        for site, row in cells.items()
+        study.layout.tied[site][0]: list({each.key: each for each in row}.values()) for site, row in cells.items()
     }
     sums: dict[int, dict[str, list[Sums]]] = {each.key: {} for row in groups.values() for each in row}
     for index in range(len(examples)):
         try:
-            found = yield from part_of(
-                _estimate_batch(study, examples[index], groups, outputs), index, len(examples)
-            )
+            found = yield from part_of(_estimate_batch(study, examples[index], groups, outputs), index, len(examples))
         except (RuntimeError, TypeError, NotImplementedError):  # an op without a gradient
             found = {}
         if not found:
@@ -115,9 +112,7 @@ def _estimate_batch(
         yield Progress(done + 1, len(at))
     found = {}
     for first in groups.keys() - lost:
-        for setting, seen, doubt in zip(
-            groups[first], dots[first].cpu().numpy(), doubts[first].tolist(), strict=True
-        ):
+        for setting, seen, doubt in zip(groups[first], dots[first].cpu().numpy(), doubts[first].tolist(), strict=True):
             if np.isfinite(seen).all():
                 found[setting.key] = {name: _sums(each, seen) for name, each in probes.items()}
                 if doubt:

@@ -24,9 +24,7 @@ def fill(sweep: Sweep, method: str, *, whole_model_asked: bool) -> Job[pd.DataFr
         return sweep.table()
     whole = [variant for variant in sweep.variants if variant in WHOLE_MODEL]
     yield from part_of(sweep.estimate(skip_measured=method == "auto"), 0, 3)
-    blind = [
-        site for site in sweep.sites if not all(sweep.is_estimated(site, variant) for variant in sweep.alone)
-    ]
+    blind = [site for site in sweep.sites if not all(sweep.is_estimated(site, variant) for variant in sweep.alone)]
     yield from part_of(sweep.measure_all(blind, sweep.alone), 1, 3, 0.5)
     if whole_model_asked:
         yield from part_of(sweep.measure_all(sweep.sites, whole), 1.5, 3, 0.5)

@@ -16,9 +16,7 @@ COSTS = ("weight_bytes", "bops", "bits")
 
 def identify(plan: Plan, site: Site) -> dict[str, Any]:
     """The columns with which every table of sites begins."""
-    return dict(
-        zip(SITE_COLUMNS, (site.name, site.op.op_type, site.stub, plan.dtype(site).name), strict=True)
-    )
+    return dict(zip(SITE_COLUMNS, (site.name, site.op.op_type, site.stub, plan.dtype(site).name), strict=True))
 
 
 def sites_table(plan: Plan) -> pd.DataFrame:
@@ -28,9 +26,7 @@ def sites_table(plan: Plan) -> pd.DataFrame:
         scale: Any = math.nan
         zero_point: Any = None
         if grid is not None and grid.dtype.scaled:
-            scale, zero_point = (
-                each.copy() if each.ndim else each.item() for each in (grid.scale, grid.zero_point)
-            )
+            scale, zero_point = (each.copy() if each.ndim else each.item() for each in (grid.scale, grid.zero_point))
         details = {"scale": scale, "zero_point": zero_point, "shape": site.shape, "flops": site.op.flops}
         rows.append(identify(plan, site) | {"fused": site.op.fused} | details)
     columns = [
@@ -65,7 +61,6 @@ def cost(plan: Plan) -> dict[str, float]:
 
 def coverage(study: Study) -> list[Gap]:
     fallbacks = [
-        Gap("(model)", "fallback", f"the real model runs in place of a replay: {why}")
-        for why in study.fallbacks
+        Gap("(model)", "fallback", f"the real model runs in place of a replay: {why}") for why in study.fallbacks
     ]
     return [*study.layout.gaps, *fallbacks]

@@ -40,13 +40,9 @@ def notes(study: Study) -> list[str]:
         names = ", ".join(gap.op_name for gap in gaps[:_GAPS_NAMED]) + ", ..." * (len(gaps) > _GAPS_NAMED)
         found.append(f"Not analysed, or in float: {_count(len(gaps), 'op')} ({names}). See coverage().")
     found += [f"Fallback: {gap.reason}." for gap in coverage(study)[len(gaps) :]]
-    found += [
-        f"Quantized, the model fails ({failure}); those cells are empty." for failure in list(study.failures)
-    ]
+    found += [f"Quantized, the model fails ({failure}); those cells are empty." for failure in list(study.failures)]
     if study.live is not None and study.live.subject.has_changed:
-        found.append(
-            "The model's weights have changed since analyze(). Every number describes them as they were."
-        )
+        found.append("The model's weights have changed since analyze(). Every number describes them as they were.")
     return found
 
 
@@ -55,9 +51,7 @@ def _error_lines(study: Study, plan: Plan) -> list[str]:
     if score is None:
         return []
     table = error_table(study, score)
-    shown = [output.name for output in plan.layout.outputs if output.is_main][:_OUTPUTS_SHOWN] or table.index[
-        :1
-    ]
+    shown = [output.name for output in plan.layout.outputs if output.is_main][:_OUTPUTS_SHOWN] or table.index[:1]
     lines = ["", "Quantized against float:"]
     for name, row in table.loc[shown].iterrows():
         parts = [f"SQNR {row.SQNR:.1f} dB", f"L1 {row.L1:.3g}", f"COSINE {row.COSINE:.5f}"]
@@ -69,9 +63,7 @@ def _error_lines(study: Study, plan: Plan) -> list[str]:
     if len(table) > len(shown):
         lines.append(f"  and {_count(len(table) - len(shown), 'more output')}; see error()")
     if "task_metric" in table:
-        lines.append(
-            f"  task metric: {table.task_metric.iloc[0]:.4g} (float: {table.task_metric_float.iloc[0]:.4g})"
-        )
+        lines.append(f"  task metric: {table.task_metric.iloc[0]:.4g} (float: {table.task_metric_float.iloc[0]:.4g})")
     return lines
 
 
@@ -91,13 +83,11 @@ def _worst_site_lines(study: Study, plan: Plan) -> list[str]:
         width = top.op_name.str.len().max()
         for row in top.itertuples():
             cause = (
-                "clipping"
-                if row.clip_SQNR < row.round_SQNR
-                else "rounding"
-                if row.clip_SQNR >= row.round_SQNR
-                else ""
+                "clipping" if row.clip_SQNR < row.round_SQNR else "rounding" if row.clip_SQNR >= row.round_SQNR else ""
             )
-            words = f"{row.op_name:<{width}}  {row.fake_stub_type:<6}  {row.dtype:<6}  {row.current_SQNR:5.1f} dB  {cause}"
+            words = (
+                f"{row.op_name:<{width}}  {row.fake_stub_type:<6}  {row.dtype:<6}  {row.current_SQNR:5.1f} dB  {cause}"
+            )
             lines.append(f"  {words}{'' if row.exact else ' (estimate)'}".rstrip())
     return lines
 

@@ -48,9 +48,7 @@ class Sweep:
         self.alone = [variant for variant in self.variants if variant not in WHOLE_MODEL]
         self.metrics = list(dict.fromkeys(map(parse_metric, several(metrics) or (ATOL, L1, COSINE, SQNR))))
         if len({metric.name for metric in self.metrics}) < len(self.metrics):
-            raise QwidgetError(
-                "Two metrics have the same name. Define each with `def`, under a name of its own."
-            )
+            raise QwidgetError("Two metrics have the same name. Define each with `def`, under a name of its own.")
         self.ranking = SQNR if SQNR in self.metrics else self.metrics[0]
         self.settings = Variants(plan, freeze_indices)
         names = [output.name for output in plan.layout.outputs]
@@ -62,9 +60,7 @@ class Sweep:
 
     def is_estimated(self, site: Site, variant: str = "current") -> bool:
         score = self.study.estimates.get(self.settings.key(site, variant))
-        return bool(
-            score and score.has(self.metrics) and not np.isnan(score.of(L1)[self._output_positions]).any()
-        )
+        return bool(score and score.has(self.metrics) and not np.isnan(score.of(L1)[self._output_positions]).any())
 
     def is_doubtful(self, site: Site) -> bool:
         """Whether the row has no estimate, or one that may be far off."""
@@ -85,11 +81,7 @@ class Sweep:
     def measure_all(self, sites: Sequence[Site], variants: Sequence[str]) -> Job[None]:
         """Measure many rows, a kind of column at a time, so that each run starts from the one before it."""
         alone = [variant for variant in variants if variant not in WHOLE_MODEL]
-        passes = [
-            group
-            for group in (alone, *([variant] for variant in variants if variant in WHOLE_MODEL))
-            if group
-        ]
+        passes = [group for group in (alone, *([variant] for variant in variants if variant in WHOLE_MODEL)) if group]
         work = [(site, group) for group in passes for site in sites if not self.is_measured(site, group)]
         done, total = 0, sum(len(group) for _, group in work)
         for site, group in work:
@@ -104,14 +96,11 @@ class Sweep:
             site: [
                 self.settings.setting(site, variant)
                 for variant in self.alone
-                if not self.is_estimated(site, variant)
-                and not (skip_measured and self.is_measured(site, [variant]))
+                if not self.is_estimated(site, variant) and not (skip_measured and self.is_measured(site, [variant]))
             ]
             for site in self.sites
         }
-        yield from estimate.estimate(
-            self.study, {site: cells for site, cells in wanted.items() if cells}, self.outputs
-        )
+        yield from estimate.estimate(self.study, {site: cells for site, cells in wanted.items() if cells}, self.outputs)
 
     def cells(self, variant: str, *, prefer_estimates: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """What is known now: `values[site, metric, output]`, and for each site whether they are estimates."""
@@ -122,11 +111,7 @@ class Sweep:
         for row, site in enumerate(self.sites):
             key = self.settings.key(site, variant)
             score = self.study.known(key, self.metrics)
-            if (
-                (score is None or prefer_estimates)
-                and variant not in WHOLE_MODEL
-                and self.is_estimated(site, variant)
-            ):
+            if (score is None or prefer_estimates) and variant not in WHOLE_MODEL and self.is_estimated(site, variant):
                 score, estimated[row] = self.study.estimates[key], True
             if score is not None:
                 if id(score.metrics) not in picks:
@@ -138,16 +123,12 @@ class Sweep:
     def table(self, *, prefer_estimates: bool = False, blank: Sequence[str] = ()) -> pd.DataFrame:
         """The cells known now, worst first for each output. The variants in `blank` are left empty."""
         found = {variant: self.cells(variant, prefer_estimates=prefer_estimates) for variant in self.variants}
-        values = {
-            variant: cells * math.nan if variant in blank else cells for variant, (cells, _) in found.items()
-        }
+        values = {variant: cells * math.nan if variant in blank else cells for variant, (cells, _) in found.items()}
         for column in (column for column in self.columns if "-" in column):
             first, second = (values[part] for part in column.split("-"))
             with np.errstate(invalid="ignore"):
                 values[column] = np.where(first == second, 0.0, first - second)
-        has_number = found["current"][1] | np.array(
-            [self.is_measured(site, ["current"]) for site in self.sites], bool
-        )
+        has_number = found["current"][1] | np.array([self.is_measured(site, ["current"]) for site in self.sites], bool)
         head = pd.DataFrame([identify(self.plan, site) for site in self.sites], columns=SITE_COLUMNS)
         head["flops"] = np.array([site.op.flops for site in self.sites], np.int64)
         head["flops_share"] = head["flops"] / max(sum(op.flops for op in self.plan.layout.ops), 1)
@@ -159,9 +140,7 @@ class Sweep:
                 for index, metric in enumerate(self.metrics)
                 for column in self.columns
             }
-            badness = np.where(
-                has_number, self.ranking.badness(numbers[f"current_{self.ranking.name}"]), -math.inf
-            )
+            badness = np.where(has_number, self.ranking.badness(numbers[f"current_{self.ranking.name}"]), -math.inf)
             table = pd.concat([head, pd.DataFrame(numbers)], axis=1)
             table.insert(0, "output", output)
             tables.append(table.iloc[np.argsort(-badness, kind="stable")])

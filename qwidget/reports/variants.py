@@ -45,18 +45,12 @@ class Variants:
     def setting(self, site: Site, variant: str) -> Setting:
         layout = self._plan.layout
         if variant not in WHOLE_MODEL:
-            return Setting.of(
-                ((twin, self._quantizer(twin, variant)) for twin in layout.tied[site]), self._frozen
-            )
+            return Setting.of(((twin, self._quantizer(twin, variant)) for twin in layout.tied[site]), self._frozen)
         whole = (self._plan.start if variant == "cumulative" else self._plan).setting.quantizers
         if variant == "restored":
-            return Setting(
-                {each: grid for each, grid in whole.items() if each not in layout.tied[site]}, self._frozen
-            )
+            return Setting({each: grid for each, grid in whole.items() if each not in layout.tied[site]}, self._frozen)
         last = self._positions[site]
-        return Setting(
-            {each: grid for each, grid in whole.items() if self._joins_at[each] <= last}, self._frozen
-        )
+        return Setting({each: grid for each, grid in whole.items() if self._joins_at[each] <= last}, self._frozen)
 
     def key(self, site: Site, variant: str) -> int:
         """`setting(site, variant).key`, without building a setting of the whole model for each site."""
@@ -71,9 +65,7 @@ class Variants:
                 for each, grid in plan.setting.quantizers.items():
                     shares[self._joins_at[each]] ^= token(each, grid)
                 running = itertools.accumulate(shares, xor)
-                self._keys.update(
-                    {(each, variant): key ^ flag for each, key in zip(sites, running, strict=True)}
-                )
+                self._keys.update({(each, variant): key ^ flag for each, key in zip(sites, running, strict=True)})
             else:
                 self._keys[site, variant] = self.setting(site, variant).key
         return self._keys[site, variant]

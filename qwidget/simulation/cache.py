@@ -29,9 +29,7 @@ _UNITS = {
 def parse_memory_limit(limit: object, device: torch.device) -> int:
     """Bytes, from a number or a text like "2GB". None is a quarter of the device's free memory."""
     if limit is None:
-        free = (
-            torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-        )
+        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
         return int(free // 4)
     if isinstance(limit, Real) and not isinstance(limit, bool) and float(limit) >= 0:
         return int(min(float(limit), 2**62))
@@ -50,9 +48,7 @@ class Cache:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self._entries: dict[
-            str, dict[Hashable, tuple[Any, int]]
-        ] = {}  # the kind used longest ago comes first
+        self._entries: dict[str, dict[Hashable, tuple[Any, int]]] = {}  # the kind used longest ago comes first
         self._sizes: dict[str, int] = {}
         self._lock = threading.Lock()
 

@@ -87,7 +87,5 @@ class Calibration:
             reading = Reading(self._weights.tensor(site), site.axis, histogram=histogram)
             found = self._known[site.id] = reading.statistics()
         if found is None:
-            raise QwidgetError(
-                f"There are no statistics for the {site.stub} of {site.name}. Call analyze again."
-            )
+            raise QwidgetError(f"There are no statistics for the {site.stub} of {site.name}. Call analyze again.")
         return found

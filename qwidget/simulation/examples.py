@@ -54,12 +54,8 @@ class Examples:
         try:
             tensors, outputs = torch.load(self._path(index), map_location=self._device, weights_only=True)
         except OSError as error:
-            raise QwidgetError(
-                f"A batch kept in {self._folder} is gone ({error}). Call analyze again."
-            ) from error
-        return dataclasses.replace(
-            example, batch=dataclasses.replace(example.batch, tensors=tensors), outputs=outputs
-        )
+            raise QwidgetError(f"A batch kept in {self._folder} is gone ({error}). Call analyze again.") from error
+        return dataclasses.replace(example, batch=dataclasses.replace(example.batch, tensors=tensors), outputs=outputs)
 
     def tape(self, index: int) -> Tape:
         return self._examples[index].tape
@@ -82,9 +78,7 @@ class Examples:
                     "Raise the limit, pass fewer batches, or point TMPDIR to a larger disk."
                 ) from error
             self._spilled.add(len(self))
-            example = dataclasses.replace(
-                example, batch=dataclasses.replace(example.batch, tensors=[]), outputs={}
-            )
+            example = dataclasses.replace(example, batch=dataclasses.replace(example.batch, tensors=[]), outputs={})
         self._examples.append(example)
 
     def _path(self, index: int) -> Path:

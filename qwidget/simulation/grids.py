@@ -28,9 +28,7 @@ class Grids:
         key = site, edit, dtype.name, part
         if key not in self._made:
             whole = (
-                self._make(site, edit or Edit(*site.id), dtype)
-                if part == "both"
-                else self.quantizer(site, edit, dtype)
+                self._make(site, edit or Edit(*site.id), dtype) if part == "both" else self.quantizer(site, edit, dtype)
             )
             assert whole is not None
             self._made[key] = whole.only(part)
@@ -58,16 +56,12 @@ class Grids:
         if site.preset is not None and site.preset.dtype == dtype:
             codes = site.preset.qmin, site.preset.qmax
         low, high, axis = self._range(site, edit, symmetric)
-        return Quantizer.from_range(
-            dtype, low, high, symmetric=symmetric, axis=axis, min_scale=min_scale, codes=codes
-        )
+        return Quantizer.from_range(dtype, low, high, symmetric=symmetric, axis=axis, min_scale=min_scale, codes=codes)
 
     def _range(self, site: Site, edit: Edit, symmetric: bool) -> tuple[np.ndarray, np.ndarray, int | None]:
         observer = edit.observer or (Observer() if site.is_weight else self._observer)
         low, high = edit.range or self.observed_range(site, observer, symmetric)
-        per_channel = (
-            site.per_channel and edit.range is None if edit.per_channel is None else edit.per_channel
-        )
+        per_channel = site.per_channel and edit.range is None if edit.per_channel is None else edit.per_channel
         if not per_channel:
             return np.asarray(low), np.asarray(high), None
         statistics = self.calibration.statistics(site)
@@ -81,9 +75,7 @@ class Grids:
     def _with_scale(self, site: Site, edit: Edit, symmetric: bool) -> Quantizer:
         dtype = DTYPES[edit.scale_dtype or edit.dtype or site.dtype.name]
         if not dtype.scaled:
-            raise QwidgetError(
-                f"The {site.stub} of {site.name} is {dtype.name}, which has no scale. Give a dtype too."
-            )
+            raise QwidgetError(f"The {site.stub} of {site.name} is {dtype.name}, which has no scale. Give a dtype too.")
         plain = self.quantizer(site, Edit(*site.id, symmetric=edit.symmetric), dtype)
         assert plain is not None
         scale = np.asarray(edit.scale, np.float32)

@@ -74,9 +74,7 @@ def open_study(subject: Subject, data: Any, calibration: Any, options: Options) 
     if options.padding_mask is not None and options.padding_mask not in first.batch.inputs:
         raise unknown("input for padding_mask", options.padding_mask, first.batch.inputs)
     simulator = Simulator(subject, graph, layout, examples, Cache(options.memory_limit - examples.size))
-    grids = Grids(
-        Calibration.of(layout, collector.statistics, simulator.weights), parse_observer(recipe.observer)
-    )
+    grids = Grids(Calibration.of(layout, collector.statistics, simulator.weights), parse_observer(recipe.observer))
     judge = Judge(layout, options.task_metric, options.padding_mask)
     if options.task_metric is not None:
         judge.task(first, first.outputs)  # a broken metric should fail here, not in the middle of a sweep
@@ -87,9 +85,7 @@ def open_study(subject: Subject, data: Any, calibration: Any, options: Options) 
     return Study(layout, grids, judge, description, simulator)
 
 
-def _run(
-    subject: Subject, batch: Batch, intercept: Interceptor, tapes: list[Tape], replayed: bool
-) -> Example:
+def _run(subject: Subject, batch: Batch, intercept: Interceptor, tapes: list[Tape], replayed: bool) -> Example:
     """Trace a batch, and add its tape to `tapes` unless one there serves as well."""
     draws = RandomState(subject.device)
     traced = trace(subject, batch, intercept)
@@ -98,9 +94,7 @@ def _run(
     if is_random:
         tape.obstacle = RANDOM
     # A calibration tape is never replayed, so only a new path makes it worth keeping.
-    twin = next(
-        (known for known in tapes if (known.same_as(tape) if replayed else known.same_path(tape))), None
-    )
+    twin = next((known for known in tapes if (known.same_as(tape) if replayed else known.same_path(tape))), None)
     if twin is None:
         tapes.append(tape)
     return Example(batch, twin or tape, traced.outputs, traced.skeleton, draws if is_random else None)

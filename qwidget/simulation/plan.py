@@ -30,9 +30,7 @@ class Plan:
         self.edits = {site: edit for site, edit in self.edits.items() if edit.changes}
         self.recipe = dataclasses.replace(recipe, edits=tuple(self.edits.values()))
         for site, edit in self.edits.items():
-            if edit.changes.keys() - {
-                "dtype"
-            }:  # an edit that gives no grid is refused now, not in a later report
+            if edit.changes.keys() - {"dtype"}:  # an edit that gives no grid is refused now, not in a later report
                 self.quantizer(site, DTYPES["qint8"])
 
     def dtype(self, site: Site) -> DType:
@@ -89,9 +87,7 @@ def _tidy(site: Site, edit: Edit) -> Edit:
     """The edit for this site, less what the backend would choose anyway, so that equal plans have equal recipes."""
     default_granularity = site.per_channel and edit.range is None and edit.scale is None
     if edit.scale is not None and edit.per_channel:
-        raise QwidgetError(
-            f"One scale cannot be per channel. Give the {site.stub} of {site.name} a range instead."
-        )
+        raise QwidgetError(f"One scale cannot be per channel. Give the {site.stub} of {site.name} a range instead.")
     return dataclasses.replace(
         edit,
         op=site.name,

@@ -23,9 +23,7 @@ class QuantizedModel(nn.Module):
         self._injector = Injector(simulator.weights, setting)
         tape = simulator.graph.tapes[0]
         self._read = {
-            name
-            for name, slot in tape.inputs.items()
-            if tape.readers[tape.nodes[tape.readers[slot][0]].outputs[0]]
+            name for name, slot in tape.inputs.items() if tape.readers[tape.nodes[tape.readers[slot][0]].outputs[0]]
         }
         self._batch_names = {parameter: name for name, parameter in tape.input_names.items()}
         self.eval()

@@ -82,9 +82,7 @@ def _range(name: str, value: Any) -> tuple[float, float]:
     is_pair = isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1
     ends = [_number(name, end) for end in value] if is_pair else [-_number(name, value), float(value)]
     if len(ends) != 2 or not ends[0] < ends[1] or math.isclose(ends[0], ends[1], abs_tol=1e-37):
-        raise QwidgetError(
-            f"range is (low, high) with low below high, or one positive threshold; got {value!r}."
-        )
+        raise QwidgetError(f"range is (low, high) with low below high, or one positive threshold; got {value!r}.")
     return ends[0], ends[1]
 
 
@@ -140,14 +138,10 @@ class Recipe:
         object.__setattr__(self, "backend", parse_backend(backend))
         object.__setattr__(self, "observer", parse_observer(observer).spec)
         object.__setattr__(self, "expand", parse_expand(expand))
-        object.__setattr__(
-            self, "edits", tuple(sorted((e for e in edits if e.changes), key=lambda edit: edit.site))
-        )
+        object.__setattr__(self, "edits", tuple(sorted((e for e in edits if e.changes), key=lambda edit: edit.site)))
 
     def __repr__(self) -> str:
-        return (
-            f"<Recipe: {self.backend.name} backend, {parse_observer(self.observer)}, {len(self.edits)} edits>"
-        )
+        return f"<Recipe: {self.backend.name} backend, {parse_observer(self.observer)}, {len(self.edits)} edits>"
 
     def to_json(self) -> str:
         """Versioned JSON with one edit to a line, meant to be read and edited.
@@ -183,9 +177,7 @@ class Recipe:
             with Path(path).expanduser().open("rb") as file:
                 content = file.read(_LARGEST_FILE + 1)
         except OSError as error:
-            raise QwidgetError(
-                f"Could not read the recipe {path}: {error.strerror}. Check the path."
-            ) from error
+            raise QwidgetError(f"Could not read the recipe {path}: {error.strerror}. Check the path.") from error
         if len(content) > _LARGEST_FILE:
             raise QwidgetError(
                 f"{path} is over {_LARGEST_FILE >> 20} MiB, the limit for a recipe. Is it the right file?"
@@ -213,11 +205,7 @@ def describe_edits(edits: Sequence[Edit]) -> str:
     """A few words for the history."""
     names = list(dict.fromkeys(edit.op for edit in edits))
     target = (
-        f"{edits[0].op} {edits[0].stub}"
-        if len(edits) == 1
-        else names[0]
-        if len(names) == 1
-        else f"{len(edits)} sites"
+        f"{edits[0].op} {edits[0].stub}" if len(edits) == 1 else names[0] if len(names) == 1 else f"{len(edits)} sites"
     )
     words = (
         str(value) if name in ("dtype", "observer") else f"{name} {_short(value)}"

@@ -16,9 +16,7 @@ _KEYS = ("format", "version", "backend", "observer", "expand", "edits")
 
 
 def _plain_changes(edit: Edit) -> dict[str, Any]:
-    return {
-        name: value.spec if isinstance(value, Observer) else value for name, value in edit.changes.items()
-    }
+    return {name: value.spec if isinstance(value, Observer) else value for name, value in edit.changes.items()}
 
 
 def _is_built_in(backend: Backend) -> bool:
@@ -54,9 +52,7 @@ def read_json(text: str | bytes) -> Recipe:
         raise QwidgetError(f'This is not a qwidget recipe: it lacks "format": "{FORMAT}".')
     version = document.get("version")
     if isinstance(version, bool) or not isinstance(version, int) or version < 1:
-        raise QwidgetError(
-            f'The recipe\'s "version" must be a whole number, such as {VERSION}; got {version!r}.'
-        )
+        raise QwidgetError(f'The recipe\'s "version" must be a whole number, such as {VERSION}; got {version!r}.')
     if version > VERSION:
         raise QwidgetError(
             f"The recipe has format version {version}, newer than the {VERSION} that this qwidget reads. Upgrade qwidget."
@@ -92,9 +88,7 @@ def _parse(text: str | bytes) -> Any:
 
     try:
         # From bytes, `json` works out UTF-8, -16 or -32 and drops a byte-order mark.
-        return json.loads(
-            text.removeprefix("\ufeff") if isinstance(text, str) else text, object_pairs_hook=unique
-        )
+        return json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
         line = error.doc.split("\n")[error.lineno - 1].strip()[:100]
         raise QwidgetError(
@@ -113,9 +107,7 @@ def _check_keys(entry: dict[str, Any], known: Any, kind: str) -> None:
 
 def _read_edit(number: int, entry: Any) -> Edit:
     if not isinstance(entry, dict):
-        raise QwidgetError(
-            f'Edit {number} must look like {{"op": ..., "stub": ..., "dtype": ...}}; got {entry!r}.'
-        )
+        raise QwidgetError(f'Edit {number} must look like {{"op": ..., "stub": ..., "dtype": ...}}; got {entry!r}.')
     try:
         _check_keys(entry, [field.name for field in dataclasses.fields(Edit)], "key")
         for key in ("op", "stub"):

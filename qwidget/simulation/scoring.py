@@ -76,9 +76,7 @@ class Judge:
 
     def task(self, example: Example, outputs: dict[str, Tensor]) -> float:
         if self.task_metric is None:
-            raise QwidgetError(
-                "There is no task metric. Pass task_metric=lambda outputs, batch: ... to analyze."
-            )
+            raise QwidgetError("There is no task metric. Pass task_metric=lambda outputs, batch: ... to analyze.")
         if outputs.keys() != example.outputs.keys():
             return math.nan
         try:
@@ -114,9 +112,7 @@ class Tally:
             self._task.append((self._judge.task(example, outputs), example.batch.size))
 
     def score(self) -> Score:
-        score = Score.from_sums(
-            [[Sums(*each.tolist()) for each in parts] for parts in self._sums], self._summed
-        )
+        score = Score.from_sums([[Sums(*each.tolist()) for each in parts] for parts in self._sums], self._summed)
         extra = {metric: [_call(metric, pairs) for pairs in self._pairs] for metric in self._called}
         if self._task is not None:
             values, sizes = zip(*self._task, strict=True)

@@ -75,11 +75,7 @@ def make_edits(layout: Layout, ops: Any, stub: str | None, changes: dict[str, An
             Edit(*site.id, **chosen)
             for sites in groups
             for site in sites
-            if (
-                chosen := {
-                    name: value for name, value in changes.items() if _is_meant(site, sites, stub, name)
-                }
-            )
+            if (chosen := {name: value for name, value in changes.items() if _is_meant(site, sites, stub, name)})
         ]
         if not found:
             raise _nothing_to_edit(layout, pattern, stub, groups, is_glob)
@@ -97,7 +93,9 @@ def _named_sites(layout: Layout, pattern: object) -> tuple[list[list[Site]], boo
         return [sites], False
     groups = []
     for op, sites in layout.sites_of.items():
-        if any(fnmatchcase(name, pattern) for name in (op.name, *op.fused)) or (sites := [site for site in sites if fnmatchcase(site.name, pattern)]):
+        if any(fnmatchcase(name, pattern) for name in (op.name, *op.fused)) or (
+            sites := [site for site in sites if fnmatchcase(site.name, pattern)]
+        ):
             groups.append(sites)
     if not groups:
         raise unknown("op", pattern, [*(site.name for site in layout.sites), *layout.op_named])
@@ -121,9 +119,7 @@ def _nothing_to_edit(
             f"{pattern!r} has no {stub or 'weight'} site. Pass one of its own as stub: {', '.join(present)}."
         )
     if is_glob:
-        return QwidgetError(
-            f"None of the ops that match {pattern!r} has a site. See sites() for those that do."
-        )
+        return QwidgetError(f"None of the ops that match {pattern!r} has a site. See sites() for those that do.")
     op = layout.op_named[pattern]
     if op.result is None:
         return QwidgetError(f"{pattern} makes integers or booleans, which are never quantized.")
@@ -132,6 +128,4 @@ def _nothing_to_edit(
             f"{pattern} only moves values, so it has no site: it keeps the grid of {op.grid.name}. "
             f"Edit {op.grid.name!r} with stub={op.grid.stub!r}."
         )
-    return QwidgetError(
-        f"{pattern} has no site under this backend, so it stays float. See sites() and coverage()."
-    )
+    return QwidgetError(f"{pattern} has no site under this backend, so it stays float. See sites() and coverage().")

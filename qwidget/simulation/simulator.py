@@ -44,9 +44,7 @@ class Run(NamedTuple):
 class Simulator:
     """Safe to call from several threads. The tensors that it returns may be cached: never change them."""
 
-    def __init__(
-        self, subject: Subject, graph: Graph, layout: Layout, examples: Examples, cache: Cache
-    ) -> None:
+    def __init__(self, subject: Subject, graph: Graph, layout: Layout, examples: Examples, cache: Cache) -> None:
         self.subject, self.graph, self.layout, self.examples, self.cache = (
             subject,
             graph,
@@ -60,9 +58,7 @@ class Simulator:
         self._trusted: dict[int, bool] = {}
         self._kept: dict[int, tuple[frozenset[int], int]] = {}
 
-    def outputs(
-        self, index: int, example: Example, setting: Setting, *, remember: str | None = None
-    ) -> Outputs:
+    def outputs(self, index: int, example: Example, setting: Setting, *, remember: str | None = None) -> Outputs:
         """The outputs for batch `index`. `remember` names the kind of run to cache this one as."""
         if not setting.quantizers:
             return example.outputs
@@ -97,9 +93,7 @@ class Simulator:
                 )
                 if outputs is None:
                     values = (
-                        None
-                        if base is None
-                        else self._replay_from(tape, Run(FLOAT, base), injector, patch=changed)
+                        None if base is None else self._replay_from(tape, Run(FLOAT, base), injector, patch=changed)
                     )
                     outputs = self._outputs(example, injector, values)
                     if changed is not None:
@@ -140,9 +134,7 @@ class Simulator:
         example = self.examples[index]
         tape = example.tape
         with measuring(self.subject.device):
-            values = self._replayed(
-                index, example, Injector(self.weights, setting), remember=RECIPE_RUN, whole=True
-            )
+            values = self._replayed(index, example, Injector(self.weights, setting), remember=RECIPE_RUN, whole=True)
         for op in self.layout.ops if values is not None else ():
             slot = op.result and tape.slot(op.result)
             if op.result and slot is not None and values is not None:
@@ -152,9 +144,7 @@ class Simulator:
 
     def run_model(self, example: Example, intercept: Interceptor) -> Outputs:
         """Run the real model, with the random draws that it made in the float run."""
-        draws = (
-            drawing_from(example.draws, self.subject.device) if example.draws else contextlib.nullcontext()
-        )
+        draws = drawing_from(example.draws, self.subject.device) if example.draws else contextlib.nullcontext()
         with draws:
             return trace(self.subject, example.batch, intercept).outputs
 
@@ -184,9 +174,7 @@ class Simulator:
             elif fits:
                 self.cache.put(_FLOAT_RUN, index, Run(FLOAT, values), size)
         if values is None:
-            self.fallbacks[tape.obstacle or "a replay of the traced calls disagreed with the real model"] = (
-                None
-            )
+            self.fallbacks[tape.obstacle or "a replay of the traced calls disagreed with the real model"] = None
             if not _agree(example.outputs, self.run_model(example, run_plainly)):
                 self.fallbacks[UNREPEATABLE] = None
                 warnings.warn(f"qwidget: {UNREPEATABLE}.", stacklevel=2)
@@ -213,11 +201,7 @@ class Simulator:
     def _source(self, tape: Tape, site: Site, values: Values) -> Tensor | None:
         """The float tensor that a site quantizes, where it is at hand."""
         if site.is_weight:
-            return (
-                None
-                if looks_up_rows(tape.nodes[tape.index[site.tap.key]].call)
-                else self.weights.tensor(site)
-            )
+            return None if looks_up_rows(tape.nodes[tape.index[site.tap.key]].call) else self.weights.tensor(site)
         slot = tape.slot(site.tap)
         return None if slot is None else values.get(slot)
 
@@ -236,11 +220,7 @@ class Simulator:
             )
 
         runs = [run for kind in (RECIPE_RUN, SCRATCH_RUN, _FLOAT_RUN) if (run := self.cache.get(kind, index))]
-        usable = [
-            run
-            for run in runs
-            if run.setting.freeze_indices == setting.freeze_indices or run.setting is FLOAT
-        ]
+        usable = [run for run in runs if run.setting.freeze_indices == setting.freeze_indices or run.setting is FLOAT]
         start = max(usable, key=first_change, default=Run(FLOAT, example.inputs))
         keep, size = self._keepable(tape)
         fits = remember is not None and self.cache.has_room(remember, index, size)
@@ -263,16 +243,12 @@ class Simulator:
         if len(sites) == 1 and sites[0].tap.is_result and sites[0] not in start.setting.quantizers:
             slot = tape.slot(sites[0].tap)
             if slot in start.values:  # the op need not run again: its result only has to be quantized
-                quantized = (
-                    injector.setting.quantizers[sites[0]](start.values[slot]) if patch is None else patch
-                )
+                quantized = injector.setting.quantizers[sites[0]](start.values[slot]) if patch is None else patch
                 redo, patches = [], {slot: quantized}
         try:
             return replay(tape, start.values, injector, redo=redo, patches=patches, keep=keep)
         except Diverged as change:
-            self.fallbacks[f"quantization changes what {change} hands to Python, and so the path taken"] = (
-                None
-            )
+            self.fallbacks[f"quantization changes what {change} hands to Python, and so the path taken"] = None
         except Exception as error:  # if the real model fails too, its error is the one to show
             self.fallbacks[f"a replay failed ({type(error).__name__})"] = None
         return None
@@ -330,6 +306,4 @@ class Simulator:
 
 def _agree(expected: Outputs, found: Outputs) -> bool:
     sums = (compare(x, found[name]) for name, x in expected.items())
-    return expected.keys() == found.keys() and all(
-        NSR.of(s) <= _REPLAY_TOLERANCE and not s.differing for s in sums
-    )
+    return expected.keys() == found.keys() and all(NSR.of(s) <= _REPLAY_TOLERANCE and not s.differing for s in sums)

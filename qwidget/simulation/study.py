@@ -62,9 +62,7 @@ class Study:
         score = self.scores.get(key)
         return score if score is not None and score.has(metrics) else None
 
-    def measure(
-        self, setting: Setting, metrics: Sequence[Metric] = (), *, remember: str | None = None
-    ) -> Job[Score]:
+    def measure(self, setting: Setting, metrics: Sequence[Metric] = (), *, remember: str | None = None) -> Job[Score]:
         """The error under any setting, over all batches. It starts from the nearest cached run."""
         if score := self.known(setting.key, metrics):
             return score

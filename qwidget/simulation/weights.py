@@ -36,9 +36,7 @@ class Weights:
             norm = tape.nodes[tape.index[site.folds]]
             values = replay(tape, {}, want=[*node.inputs[1:], *norm.inputs[1:]])
             bias = values[node.inputs[2]] if len(node.inputs) > 2 else None
-            layer = Layer(
-                *fold(node.call, values[slot], bias, norm.call, [values.get(each) for each in norm.inputs])
-            )
+            layer = Layer(*fold(node.call, values[slot], bias, norm.call, [values.get(each) for each in norm.inputs]))
             self._cache.put(WEIGHTS, (site, "folded"), layer, layer.weight.nbytes)
         return layer
 
