@@ -44,6 +44,7 @@ class Op:
     sources: tuple[str, ...]  # the ops that feed it
     grid: SiteId | None = None  # the site whose grid its result lies on
     products: tuple[Product, ...] = ()
+    aliases: tuple[str, ...] = ()  # more names for it, such as that of the QuantStub after it
 
     @property
     def flops(self) -> int:
@@ -68,6 +69,7 @@ class Site:
     preset: Quantizer | None = None  # a grid that calibration does not decide
     tie: str | None = None  # equal for the sites of one weight
     folds: str | None = None  # the key of the batch norm that is folded into this weight
+    holder: str | None = None  # in a prepared model, the module that holds its quantizer
 
     @cached_property
     def id(self) -> SiteId:
@@ -113,7 +115,8 @@ class Layout:
     @cached_property
     def op_named(self) -> dict[str, Op]:
         """Ops by their own names and by those of their fused members."""
-        return {name: op for op in self.ops for name in (op.name, *op.fused)}
+        aliases = {name: op for op in self.ops for name in op.aliases}
+        return aliases | {name: op for op in self.ops for name in (op.name, *op.fused)}
 
     @cached_property
     def sites_of(self) -> dict[Op, list[Site]]:

@@ -8,7 +8,8 @@ from qwidget.backends.layout import Layout
 from qwidget.errors import QwidgetError
 from qwidget.graph.tracer import ModelFailed
 from qwidget.jobs import Job, Progress
-from qwidget.numerics.metrics import Metric
+from qwidget.numerics.metrics import TASK, Metric
+from qwidget.simulation.fingerprint import Fingerprint
 from qwidget.simulation.grids import Grids
 from qwidget.simulation.injector import Injector
 from qwidget.simulation.scoring import Judge, Score, Tally
@@ -25,6 +26,8 @@ class Description:
     samples: int
     binding: str
     notes: tuple[str, ...] = ()
+    is_prepared: bool = False  # its own quantizers stand in for a backend
+    has_baseline: bool = False  # another model gives the float numbers
 
 
 @dataclass(eq=False)
@@ -41,6 +44,8 @@ class Study:
     doubtful: set[int] = field(default_factory=set)  # the keys of estimates that may be far off
     reports: dict[Hashable, Any] = field(default_factory=dict)  # other small results
     failures: dict[str, None] = field(default_factory=dict)  # errors of the quantized model
+    saved_fallbacks: tuple[str, ...] = ()  # those of the session that saved it
+    fingerprint: Fingerprint | None = None  # taken when it is first saved
 
     @property
     def simulator(self) -> Simulator:
@@ -54,9 +59,9 @@ class Study:
     def fallbacks(self) -> list[str]:
         """Why the real model runs in place of a replay, as far as is known by now."""
         if self.live is None:
-            return []
+            return list(self.saved_fallbacks)
         obstacles = (self.live.examples.tape(index).obstacle for index in range(len(self.live.examples)))
-        return list(dict.fromkeys([*filter(None, obstacles), *self.live.fallbacks]))
+        return list(dict.fromkeys([*self.saved_fallbacks, *filter(None, obstacles), *self.live.fallbacks]))
 
     def known(self, key: int, metrics: Sequence[Metric] = ()) -> Score | None:
         score = self.scores.get(key)
@@ -109,7 +114,8 @@ class Study:
     def _tally(self, setting: Setting, metrics: Sequence[Metric]) -> Tally:
         """Measuring again for one more metric keeps the ones from before."""
         earlier = self.scores.get(setting.key)
-        return Tally(self.judge, (*metrics, *(earlier.metrics if earlier else ())))
+        kept = [each for each in (earlier.metrics if earlier else ()) if each != TASK or self.judge.task_metric]
+        return Tally(self.judge, (*metrics, *kept))
 
     def _failed(self, error: ModelFailed) -> dict[str, Any]:
         """Quantization can break a model outright. That cell has no number; the rest of the work goes on."""
