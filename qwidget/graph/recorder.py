@@ -56,7 +56,10 @@ class Recorder:
         self._append(call, Kind.INPUT, (source,), [result], fresh=False)
         return result
 
-    def record(self, func: Callable[..., Any], op_type: str, writes: bool, place: str, args: Any, kwargs: Any) -> Any:
+    def describe(
+        self, func: Callable[..., Any], op_type: str, writes: bool, place: str, args: Any, kwargs: Any
+    ) -> tuple[Call, list[Tensor]]:
+        """The call under its key, and its operands."""
         originals: list[Tensor] = []
 
         def hole(value: Any) -> Any:
@@ -78,6 +81,11 @@ class Recorder:
             kwargs,
             written,
         )
+        return call, originals
+
+    def record(self, func: Callable[..., Any], op_type: str, writes: bool, place: str, args: Any, kwargs: Any) -> Any:
+        call, originals = self.describe(func, op_type, writes, place, args, kwargs)
+        op_type, written = call.op_type, call.writes
         inputs = tuple(self.slot_of(tensor) for tensor in originals)
         operands = [self.frozen(tensor) for tensor in originals]
         if written is not None:

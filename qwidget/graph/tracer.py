@@ -43,7 +43,7 @@ def trace(subject: Subject, batch: Batch, intercept: Interceptor = run_plainly) 
     """Run the model on `batch`. It gets copies, so it may change its inputs."""
     recorder = Recorder(subject, intercept)
     recorder.tape.samples = batch.size
-    tracer = _Tracer(subject, recorder)
+    tracer = Tracer(subject, recorder)
     tensors = [tensor.clone() for tensor in batch.tensors]
     for name, index in batch.inputs.items():
         tensors[index] = recorder.enter_input(name, batch.tensors[index])
@@ -72,7 +72,9 @@ def trace(subject: Subject, batch: Batch, intercept: Interceptor = run_plainly) 
     return Trace(recorder.tape, outputs, skeleton)
 
 
-class _Tracer(TorchFunctionMode):
+class Tracer(TorchFunctionMode):
+    unwatched: Callable[[], Any] = staticmethod(_python_dispatch._disable_current_modes)
+
     def __init__(self, subject: Subject, recorder: Recorder) -> None:
         super().__init__()
         self.input_names: dict[int, str] = {}
@@ -142,7 +144,7 @@ class _Tracer(TorchFunctionMode):
                 return func(*args, **kwargs) if self._recorder.frozen(args[0]) is args[0] else args[0]
             return func(*map_arguments(args, Tensor, self._recorder.frozen), **kwargs)
         # With a dispatch mode on, torch picks other kernels, and so other bits.
-        with _python_dispatch._disable_current_modes():
+        with self.unwatched():
             if op_type in kinds.METADATA:
                 return func(*args, **kwargs)
             result = self._recorder.record(func, op_type, writes, _place(), args, kwargs)

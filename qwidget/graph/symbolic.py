@@ -1,0 +1,82 @@
+"""Running the real model on an exporter's symbolic tensors, with each call under the key that it has on the tapes."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from qwidget.graph.batches import Batch
+from qwidget.graph.recorder import Recorder, input_key
+from qwidget.graph.subject import Subject
+from qwidget.graph.tape import Call, Interceptor
+from qwidget.graph.tracer import Tracer
+from qwidget.graph.trees import Hole, put_together, take_apart
+
+
+def follow(
+    subject: Subject,
+    batch: Batch,
+    inputs: Mapping[str, Tensor],
+    constants: Mapping[int, Tensor],
+    intercept: Interceptor,
+) -> dict[str, Tensor]:
+    """The model's outputs by name, for a batch like `batch` that holds `inputs`.
+
+    `constants` stand in for `subject.constants`. Nothing is recorded, and no size is read.
+    """
+    tracer = _SymbolicTracer(subject, _Follower(subject, intercept, constants))
+    tensors = list(batch.tensors)
+    for name, tensor in inputs.items():
+        tensors[batch.inputs[name]] = intercept(Call(input_key(name), "input", Tensor.clone, (Hole(0),), {}), [tensor])
+    args, kwargs = put_together((batch.args, batch.kwargs), tensors)
+    call = functools.partial(subject.forward, subject.model) if subject.forward and batch.is_raw else subject.root
+    with subject.borrowed(tracer.scoped), _attributes_restored(subject.modules), tracer:
+        result = call(*args, **kwargs)
+    _, paths, results = take_apart(result)
+    return {".".join(path) or "0": constants.get(id(x), x) for path, x in zip(paths, results, strict=True)}
+
+
+class _SymbolicTracer(Tracer):
+    unwatched = contextlib.nullcontext  # the dispatch modes that are on are the exporter's
+
+
+class _Follower(Recorder):
+    def __init__(self, subject: Subject, intercept: Interceptor, constants: Mapping[int, Tensor]) -> None:
+        super().__init__(subject, intercept)
+        self._constants = constants
+
+    def frozen(self, tensor: Tensor) -> Tensor:
+        return self._constants.get(id(tensor), tensor)
+
+    def record(self, func: Callable[..., Any], op_type: str, writes: bool, place: str, args: Any, kwargs: Any) -> Any:
+        call, originals = self.describe(func, op_type, writes, place, args, kwargs)
+        operands = [self.frozen(tensor) for tensor in originals]
+        result = self._intercept(call, list(operands))
+        if call.writes is not None and isinstance(result, Tensor) and result is not operands[call.writes]:
+            return operands[call.writes].copy_(result)
+        return result
+
+
+@contextlib.contextmanager
+def _attributes_restored(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """A symbolic size or tensor that a forward pass stored in its module would break the next real one."""
+    attributes = [(vars(module), dict(vars(module))) for module in modules]
+    containers = [
+        (value, copy.copy(value))
+        for _, before in attributes
+        for value in before.values()
+        if type(value) in (list, dict)
+    ]
+    try:
+        yield
+    finally:
+        for container, before in (*attributes, *containers):
+            if isinstance(container, list):
+                container[:] = before
+            else:
+                for key in container.keys() - before.keys():
+                    del container[key]
+                container.update(before)
