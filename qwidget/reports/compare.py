@@ -50,9 +50,7 @@ def compare_per_layer(
     study: Study, plan: Plan, batch: int | str | None = None, *, split: bool = False
 ) -> Job[pd.DataFrame]:
     """A row for every op that gives floats. `split` fills `inherited_SQNR` and `new_SQNR`, for one more pass."""
-    if isinstance(batch, str) and batch.lower() == "worst":
-        batch = yield from _worst_batch(study, plan)
-    indices = _batches(study.description.batches, batch)
+    indices = yield from chosen_batches(study, plan, batch)
     chosen = None if batch is None else indices[0]
     for is_split in (True, split):
         if (table := study.reports.get(("compare", plan.setting.key, chosen, is_split))) is not None:
@@ -65,6 +63,12 @@ def compare_per_layer(
         records, columns=COLUMNS + EXTRA_COLUMNS
     )
     return table
+
+
+def chosen_batches(study: Study, plan: Plan, batch: int | str | None) -> Job[list[int]]:
+    if isinstance(batch, str) and batch.lower() == "worst":
+        batch = yield from _worst_batch(study, plan)
+    return _batches(study.description.batches, batch)
 
 
 def _batches(count: int, batch: object) -> list[int]:
