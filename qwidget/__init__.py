@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from qwidget.analysis import Analysis
 from qwidget.backends.backend import Backend
 from qwidget.demos.planted import demo
-from qwidget.entry import analyze
+from qwidget.entry import analyze, load
 from qwidget.errors import QwidgetError
 from qwidget.simulation.recipe import Recipe
 
 if TYPE_CHECKING:
     from qwidget.widgets.dashboard import Dashboard
 
-__all__ = ["Analysis", "Backend", "Dashboard", "QwidgetError", "Recipe", "analyze", "demo"]
+__all__ = ["Analysis", "Backend", "Dashboard", "QwidgetError", "Recipe", "analyze", "demo", "load"]
 
 
 def __getattr__(name: str) -> Any:

@@ -7,6 +7,7 @@ import pandas as pd
 from torch import nn
 
 from qwidget.errors import QwidgetError
+from qwidget.files import PathLike
 from qwidget.jobs import finish
 from qwidget.numerics.metrics import parse_metric
 from qwidget.numerics.observers import ObserverSpec
@@ -18,6 +19,8 @@ from qwidget.simulation.quantized_model import QuantizedModel
 from qwidget.simulation.recipe import Recipe, describe_edits
 from qwidget.simulation.selection import make_edits, select_ops, select_outputs, select_sites
 from qwidget.simulation.study import Study
+from qwidget.storage import onnx
+from qwidget.storage.saved import document
 
 if TYPE_CHECKING:
     from qwidget.widgets.dashboard import Dashboard
@@ -81,7 +84,8 @@ class Analysis:
         plan = self._plan
         names = [op.name for op in select_ops(plan.layout, prefixes, types)]
         table = finish(compare.compare_per_layer(self._study, plan, batch), "Per layer")
-        return table.loc[table.op_name.isin(names), compare.COLUMNS].reset_index(drop=True)
+        table = table.loc[table.op_name.isin(names), compare.COLUMNS].reset_index(drop=True)
+        return finish(onnx.with_deployed_columns(self._study, plan, table, batch), "ONNX") if deployed else table
 
     def sensitivity(
         self,
@@ -240,6 +244,25 @@ class Analysis:
         """
         return QuantizedModel(self._study.simulator, self._plan.setting)
 
+    def save(self, path: PathLike) -> None:
+        """Write the results so far, the histograms, the recipe and its history to one file, whole or not at all.
+
+        The error and the per-layer tables are worked out first; a sweep is saved as far as it has got. The file
+        holds neither the weights nor the data. `qwidget.load` opens it.
+
+        >>> analysis.save("resnet.qwidget")
+        """
+        finish(document.save(self._study, self._history, path), "Saving")
+
+    def export_onnx(self, path: PathLike) -> None:
+        """Write the recipe as a QDQ ONNX model with a dynamic batch, whole or not at all. Needs `qwidget[onnx]`.
+
+        Every op is first checked against the simulation in ONNX Runtime. What ONNX cannot express is refused by name.
+
+        >>> analysis.export_onnx("resnet.onnx")
+        """
+        finish(onnx.export(self._study, self._plan, path), "Exporting")
+
     def widget(self, **filters: Any) -> "Dashboard":
         """The dashboard, which starts its work at once, shown or not.
 
@@ -255,7 +278,10 @@ class Analysis:
     def __repr__(self) -> str:
         return self.summary()
 
-    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+    def _ipython_display_(self) -> None:
         from IPython import get_ipython
 
-        return self.widget()._repr_mimebundle_(**kwargs) if hasattr(get_ipython(), "kernel") else None
+        if hasattr(get_ipython(), "kernel"):
+            self.widget()._ipython_display_()
+        else:
+            print(self)

@@ -1,5 +1,6 @@
-"""Where an analysis comes from: a model and its data."""
+"""Where an analysis comes from: a model and its data, or a saved file."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,7 +9,8 @@ from torch import nn
 
 from qwidget.analysis import Analysis
 from qwidget.backends.backend import Backend
-from qwidget.errors import QwidgetError
+from qwidget.errors import QwidgetError, unknown
+from qwidget.files import PathLike
 from qwidget.graph.environment import drawing_from, measuring
 from qwidget.graph.subject import Subject
 from qwidget.jobs import finish
@@ -18,6 +20,9 @@ from qwidget.simulation.history import History
 from qwidget.simulation.intake import Options, open_study
 from qwidget.simulation.plan import Plan
 from qwidget.simulation.recipe import Recipe
+from qwidget.storage.saved import archive
+from qwidget.storage.saved.document import open_saved
+from qwidget.storage.saved.resume import resume
 
 
 class _Default(str):
@@ -82,6 +87,35 @@ def analyze(
     with measuring(subject.device), drawing_from(None, subject.device):
         study = finish(open_study(subject, data, calibration, options), "Calibrating")
     return Analysis(study, History(Plan(study.layout, study.grids, recipe)))
+
+
+def load(path: PathLike, model: nn.Module | None = None, data: Any = None, **options: Any) -> Analysis:
+    """Open a file that `Analysis.save` wrote. Nothing in it is executed.
+
+    Without `model` and `data` the analysis is read-only: it shows what was saved. With them, work resumes from the
+    finished rows, under the saved calibration. Other weights or other data than before are refused.
+
+    Args:
+        options: Keywords of `analyze` that a file cannot hold, such as `forward`, `task_metric`, `baseline` and
+            `device`. `calibration` is only needed if its batches took other branches of the model than `data`.
+
+    >>> qwidget.load("resnet.qwidget").error()
+    >>> analysis = qwidget.load("resnet.qwidget", model, batches)
+    """
+    keywords = [name for name in inspect.signature(analyze).parameters if name not in ("model", "data", "recipe")]
+    for name in options:
+        if name not in keywords:
+            raise unknown("keyword", name, keywords)
+    if (model is None) != (data is None) or (model is None and options):
+        raise QwidgetError("To resume, give both the model and the data. To only read the file, give just the path.")
+    document = archive.read(path)
+    with archive.refusing_damage(path):
+        saved, history = open_saved(document)
+    if model is None:
+        return Analysis(saved, history)
+    options = {"max_batches": saved.description.batches, "padding_mask": saved.judge.padding_mask, **options}
+    fresh = analyze(model, data, recipe=history.plan.start.recipe, **options)._study
+    return Analysis(fresh, resume(document, saved, fresh))
 
 
 def _starting_recipe(recipe: Recipe | None, backend: str | Backend, observer: ObserverSpec, expand: Any) -> Recipe:

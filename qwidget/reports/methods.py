@@ -1,10 +1,12 @@
 """The three ways to fill a sweep: measure all of it, estimate it, or estimate and measure what matters."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 
 from qwidget.backends.layout import Site
-from qwidget.errors import unknown
+from qwidget.errors import QwidgetError, unknown
 from qwidget.jobs import Job, part_of
 from qwidget.numerics.metrics import ATOL, COSINE, L1, SQNR, Metric
 from qwidget.reports.sweep import Sweep
@@ -19,6 +21,8 @@ def fill(sweep: Sweep, method: str, *, whole_model_asked: bool) -> Job[pd.DataFr
     """Whole-model columns cannot be estimated. Only `exact` measures them all without being asked by name."""
     if method not in METHODS:
         raise unknown("method", method, METHODS)
+    if sweep.study.live is None:
+        return _as_saved(sweep, method, whole_model_asked)
     if method == "exact":
         yield from sweep.measure_all(sweep.sites, sweep.variants)
         return sweep.table()
@@ -33,6 +37,23 @@ def fill(sweep: Sweep, method: str, *, whole_model_asked: bool) -> Job[pd.DataFr
     yield from part_of(settle_top(sweep), 2, 3, 0.5)
     yield from part_of(sweep.measure_all(top_sites(sweep), sweep.variants), 2.5, 3, 0.5)
     return sweep.table()
+
+
+def _as_saved(sweep: Sweep, method: str, variants_asked: bool) -> pd.DataFrame:
+    """Without the model there is only what was saved, which may be a part of the sweep."""
+    cure = "and the analysis was opened without its model. Use qwidget.load(path, model, data)."
+    finished = {
+        variant: sum(sweep.is_measured(site, [variant]) or sweep.is_estimated(site, variant) for site in sweep.sites)
+        for variant in (sweep.variants if variants_asked else ["current"])
+    }
+    variant = min(finished, key=finished.__getitem__)
+    if sweep.sites and not finished[variant]:
+        raise QwidgetError(f"The sweep was not saved with these options (`{variant}` has no row), {cure}")
+    if finished[variant] < len(sweep.sites):
+        message = f"qwidget: only {finished[variant]} of these {len(sweep.sites)} sites were swept, {cure}"
+        warnings.warn(message, stacklevel=5)
+    estimates = method == "estimate"
+    return sweep.table(prefer_estimates=estimates, blank=WHOLE_MODEL if estimates and not variants_asked else ())
 
 
 def settle_top(sweep: Sweep, count: int = TOP) -> Job[None]:

@@ -20,7 +20,7 @@ class Grids:
         self.calibration = calibration
         self._observer = observer
         self._made: dict[tuple[Site, Edit | None, str, Part], Quantizer] = {}
-        self._ranges: dict[tuple[Site, Observer, bool], tuple[float, float]] = {}
+        self.ranges: dict[tuple[Site, Observer, bool], tuple[float, float]] = {}
 
     def quantizer(self, site: Site, edit: Edit | None, dtype: DType, part: Part = "both") -> Quantizer | None:
         if dtype == FP32:
@@ -37,11 +37,11 @@ class Grids:
     def observed_range(self, site: Site, observer: Observer, symmetric: bool) -> tuple[float, float]:
         """Chosen for the site's starting grid, so that a flip keeps it."""
         key = site, observer, symmetric
-        if key not in self._ranges:
+        if key not in self.ranges:
             statistics = self.calibration.statistics(site, histogram=observer.name != "minmax")
             bits = site.dtype.bits if site.dtype.is_integer else 8
-            self._ranges[key] = observer.choose(statistics, symmetric=symmetric, bits=bits)
-        return self._ranges[key]
+            self.ranges[key] = observer.choose(statistics, symmetric=symmetric, bits=bits)
+        return self.ranges[key]
 
     def _make(self, site: Site, edit: Edit, dtype: DType) -> Quantizer:
         if not dtype.scaled:

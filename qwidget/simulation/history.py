@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
+from qwidget.errors import QwidgetError
 from qwidget.simulation.plan import Plan
 
 
@@ -23,6 +24,19 @@ class History:
         """Rises with every change, undo included, so that a late result can be told from a fresh one."""
         self._listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._lock = threading.RLock()
+        self._read_only = False
+
+    @classmethod
+    def restored(cls, entries: list[Entry], position: int, *, read_only: bool) -> "History":
+        """A saved history. One that is read-only can be walked through, but takes no edit."""
+        history = cls(entries[position].plan)
+        history.entries, history.position, history._read_only = entries, position, read_only
+        return history
+
+    def snapshot(self) -> tuple[list[Entry], int]:
+        """The entries and the position at one moment."""
+        with self._lock:
+            return self.entries, self.position
 
     @property
     def plan(self) -> Plan:
@@ -31,6 +45,11 @@ class History:
 
     def edit(self, change: Callable[[Plan], Plan], label: str) -> None:
         """Make `change(plan)` current, as one undo step. A change that changes nothing is no step."""
+        if self._read_only:
+            raise QwidgetError(
+                "The analysis was opened without its model, so it is read-only. "
+                "To edit it, use qwidget.load(path, model, data)."
+            )
         with self._lock:
             plan = change(self.plan)
             if plan.recipe == self.plan.recipe:

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from qwidget.backends.backend import BACKENDS, Backend, differences
+from qwidget.backends.layout import STUBS
 from qwidget.errors import QwidgetError, unknown
 from qwidget.numerics.observers import Observer
 from qwidget.simulation.recipe import Edit, Recipe
@@ -23,31 +24,35 @@ def _is_built_in(backend: Backend) -> bool:
     return BACKENDS.get(backend.name) == backend
 
 
-def write_json(recipe: Recipe) -> str:
+def to_entry(edit: Edit) -> dict[str, Any]:
+    op_type = {"op_type": edit.op_type} if edit.op_type else {}
+    return {"op": edit.op, **op_type, "stub": edit.stub, **_plain_changes(edit)}
+
+
+def to_document(recipe: Recipe) -> dict[str, Any]:
     backend = recipe.backend
-    head = {
+    return {
         "format": FORMAT,
         "version": VERSION,
         "backend": backend.name if _is_built_in(backend) else dataclasses.asdict(backend),
         "observer": recipe.observer,
         "expand": recipe.expand,
+        "edits": [to_entry(edit) for edit in recipe.edits],
     }
-    entries = [
-        {
-            "op": edit.op,
-            **({"op_type": edit.op_type} if edit.op_type else {}),
-            "stub": edit.stub,
-            **_plain_changes(edit),
-        }
-        for edit in recipe.edits
-    ]
-    edits = ",".join(f"\n    {json.dumps(entry, ensure_ascii=False)}" for entry in entries)
+
+
+def write_json(recipe: Recipe) -> str:
+    head = to_document(recipe)
+    edits = ",".join(f"\n    {json.dumps(entry, ensure_ascii=False)}" for entry in head.pop("edits"))
     lines = [f'  "{key}": {json.dumps(value, ensure_ascii=False)},' for key, value in head.items()]
     return "\n".join(["{", *lines, f'  "edits": [{edits}\n  ]' if edits else '  "edits": []', "}", ""])
 
 
 def read_json(text: str | bytes) -> Recipe:
-    document = _parse(text)
+    return from_document(_parse(text))
+
+
+def from_document(document: Any) -> Recipe:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise QwidgetError(f'This is not a qwidget recipe: it lacks "format": "{FORMAT}".')
     version = document.get("version")
@@ -55,7 +60,8 @@ def read_json(text: str | bytes) -> Recipe:
         raise QwidgetError(f'The recipe\'s "version" must be a whole number, such as {VERSION}; got {version!r}.')
     if version > VERSION:
         raise QwidgetError(
-            f"The recipe has format version {version}, newer than the {VERSION} that this qwidget reads. Upgrade qwidget."
+            f"The recipe has format version {version}, newer than the {VERSION} that this qwidget reads. "
+            "Upgrade qwidget."
         )
     _check_keys(document, _KEYS, "recipe key")
     backend = document.get("backend", "symmetric")
@@ -67,7 +73,7 @@ def read_json(text: str | bytes) -> Recipe:
         raise QwidgetError('The recipe\'s "edits" and "expand" must be lists, in square brackets.')
     edits: dict[object, tuple[int, Edit]] = {}
     for number, entry in enumerate(entries, 1):
-        edit = _read_edit(number, entry)
+        edit = from_entry(entry, number)
         if edit.site in edits:
             raise QwidgetError(
                 f"Edits {edits[edit.site][0]} and {number} both set the {edit.stub} of {edit.op!r}. Merge them."
@@ -95,7 +101,7 @@ def _parse(text: str | bytes) -> Any:
             f"The recipe is not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}): {line!r}. "
             "Look for a missing or extra comma, or a file that was cut short."
         ) from error
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise QwidgetError(f"The recipe is not readable JSON ({error}). Save it as UTF-8 text.") from error
 
 
@@ -105,15 +111,19 @@ def _check_keys(entry: dict[str, Any], known: Any, kind: str) -> None:
             raise unknown(kind, key, known)
 
 
-def _read_edit(number: int, entry: Any) -> Edit:
+def from_entry(entry: Any, number: int) -> Edit:
     if not isinstance(entry, dict):
         raise QwidgetError(f'Edit {number} must look like {{"op": ..., "stub": ..., "dtype": ...}}; got {entry!r}.')
     try:
         _check_keys(entry, [field.name for field in dataclasses.fields(Edit)], "key")
-        for key in ("op", "stub"):
-            if key not in entry:
-                raise QwidgetError(f'It needs "{key}".')
-        return Edit(**entry)
+        if "op" not in entry or "stub" not in entry:
+            raise QwidgetError(f'It needs "op", the name in sites(), and "stub", one of: {", ".join(STUBS)}.')
+        edit = Edit(**entry)
+        if not edit.changes:
+            raise QwidgetError('It changes nothing. Give it a "dtype", say, or remove it.')
+        if edit.scale_dtype and not (edit.scale and edit.dtype):
+            raise QwidgetError('"scale_dtype" only goes with a "scale" and a "dtype". Add those, or remove it.')
+        return edit
     except QwidgetError as error:
         raise QwidgetError(f"Edit {number} ({entry.get('op', 'no op')!r}): {error}") from error
 
@@ -129,13 +139,12 @@ def write_python(recipe: Recipe) -> str:
     for edit in recipe.edits:
         changes = _plain_changes(edit)
         dtype = changes.pop("dtype", None)
-        if scale_dtype := changes.pop("scale_dtype", None):  # a scale belongs to the dtype that it was set at
+        # A scale belongs to the dtype that it was set at.
+        if scale_dtype := changes.pop("scale_dtype", dtype if edit.scale else None):
             changes["dtype"] = scale_dtype
         if changes:
             arguments = ", ".join(f"{name}={value!r}" for name, value in changes.items())
             lines.append(f"analysis.configure({edit.op!r}, stub={edit.stub!r}, {arguments})")
-        if scale_dtype and not dtype:
-            dtype = backend.weights if edit.stub == "weight" else backend.activations
         if dtype and dtype != scale_dtype:
             lines.append(f"analysis.set_dtype({edit.op!r}, {dtype!r}, stub={edit.stub!r})")
     return "\n".join(lines) + "\n"

@@ -1,0 +1,1 @@
+"""Saved analyses. docs/formats.md describes the file."""

@@ -1,0 +1,110 @@
+"""Saving an analysis, and opening one without its model."""
+
+import dataclasses
+
+from qwidget.errors import QwidgetError
+from qwidget.files import PathLike
+from qwidget.jobs import Job, Progress, part_of
+from qwidget.numerics.observers import parse_observer
+from qwidget.reports.compare import compare_per_layer
+from qwidget.reports.error import whole_model
+from qwidget.reports.local import local_error
+from qwidget.simulation import recipe_text
+from qwidget.simulation.fingerprint import Fingerprint, take_fingerprint
+from qwidget.simulation.history import Entry, History
+from qwidget.simulation.plan import Plan
+from qwidget.simulation.recipe import Edit
+from qwidget.simulation.scoring import Judge
+from qwidget.simulation.study import Description, Study
+from qwidget.storage.saved import archive, schema
+from qwidget.storage.saved.layout import op_record, output_record, read_grids, read_layout, site_records
+from qwidget.storage.saved.results import read_results, results_record
+
+
+def save(study: Study, history: History, path: PathLike) -> Job[None]:
+    entries, position = history.snapshot()
+    if study.live is not None:
+        yield from part_of(_work_out_basics(study, entries[position].plan), 0, 2)
+        study.fingerprint = study.fingerprint or take_fingerprint(study.live)
+    yield Progress(1, 2)
+    layout = study.layout
+    document = schema.Document(
+        format=schema.FORMAT,
+        version=schema.VERSION,
+        subject=_subject_record(study),
+        ops=[op_record(op) for op in layout.ops],
+        sites=site_records(layout, study.grids),
+        outputs=[output_record(output) for output in layout.outputs],
+        gaps=[(gap.op_name, gap.op_type, gap.reason) for gap in layout.gaps],
+        history=_history_record(entries, position),
+        results=results_record(study),
+    )
+    archive.write(path, document)
+
+
+def _work_out_basics(study: Study, plan: Plan) -> Job[None]:
+    """What a reader expects and a few forward passes give. A sweep is saved as far as it has got."""
+    yield from part_of(whole_model(study, plan), 0, 3)
+    try:
+        yield from part_of(local_error(study, plan, plan.layout.sites), 1, 3)
+        yield from part_of(compare_per_layer(study, plan, split=True), 2, 3)
+    except QwidgetError:
+        if not study.failures:  # a model that quantization breaks has no such table, and is still worth saving
+            raise
+
+
+def _subject_record(study: Study) -> schema.Subject:
+    description, fingerprint = study.description, study.fingerprint
+    assert fingerprint is not None
+    return schema.Subject(
+        model=description.model,
+        batches=description.batches,
+        samples=description.samples,
+        binding=description.binding,
+        tensor_digests=fingerprint.tensors,
+        batch_digests=fingerprint.batches,
+        answers=fingerprint.answers,
+        notes=description.notes,
+        padding_mask=study.judge.padding_mask,
+        fallbacks=tuple(study.fallbacks),
+        failures=tuple(study.failures),
+    )
+
+
+def _history_record(entries: list[Entry], position: int) -> schema.History:
+    numbers: dict[Edit, int] = {}
+    steps = [
+        schema.Step(label, tuple(numbers.setdefault(edit, len(numbers)) for edit in plan.recipe.edits))
+        for plan, label in entries
+    ]
+    start = recipe_text.to_document(entries[0].plan.start.recipe)
+    return schema.History(start, [recipe_text.to_entry(edit) for edit in numbers], steps, position)
+
+
+def open_saved(document: schema.Document) -> tuple[Study, History]:
+    """The saved analysis, read-only."""
+    layout, subject = read_layout(document), document.subject
+    observer = parse_observer(recipe_text.from_document(document.history.start).observer)
+    study = Study(
+        layout,
+        read_grids(document.sites, layout, observer, None),
+        Judge(layout, padding_mask=subject.padding_mask),
+        Description(subject.model, subject.batches, subject.samples, subject.binding, subject.notes),
+        live=None,
+        failures=dict.fromkeys(subject.failures),
+        saved_fallbacks=subject.fallbacks,
+        fingerprint=Fingerprint(subject.tensor_digests, subject.batch_digests, subject.answers),
+    )
+    read_results(document.results, study)
+    return study, read_history(document.history, study)
+
+
+def read_history(record: schema.History, study: Study) -> History:
+    start = recipe_text.from_document(record.start)
+    edits = [recipe_text.from_entry(entry, number) for number, entry in enumerate(record.edits, 1)]
+    recipes = [dataclasses.replace(start, edits=tuple(edits[each] for each in step.edits)) for step in record.steps]
+    entries = [
+        Entry(Plan(study.layout, study.grids, recipe), step.label)
+        for recipe, step in zip(recipes, record.steps, strict=True)
+    ]
+    return History.restored(entries, record.position, read_only=study.live is None)

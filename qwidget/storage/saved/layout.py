@@ -1,0 +1,167 @@
+"""A layout and its calibration, to and from their records."""
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from qwidget.backends.layout import Gap, Layout, Op, Output, Product, Site, SiteId
+from qwidget.errors import QwidgetError
+from qwidget.graph.tape import Tap
+from qwidget.numerics.dtypes import DTYPES
+from qwidget.numerics.observers import Observer, parse_observer
+from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.statistics import Statistics
+from qwidget.simulation.calibration import Calibration
+from qwidget.simulation.grids import Grids
+from qwidget.simulation.weights import Weights
+from qwidget.storage.saved import schema
+
+# A tape's keys hold line numbers, so they are never stored. Resuming traces the model again.
+_NO_TAP = Tap("")
+
+
+def op_record(op: Op) -> schema.Op:
+    return schema.Op(
+        name=op.name,
+        op_type=op.op_type,
+        module=op.module,
+        classes=op.classes,
+        shape=tuple(op.shape),
+        samples=op.samples,
+        sources=op.sources,
+        fused=op.fused,
+        fused_types=op.fused_types,
+        is_float=op.result is not None,
+        moves=op.moves,
+        grid=op.grid,  # type: ignore[arg-type]
+        products=tuple((each.flops, each.left, each.right) for each in op.products),  # type: ignore[misc]
+    )
+
+
+def output_record(output: Output) -> schema.Output:
+    return schema.Output(output.name, output.op, output.is_float, output.is_main, output.is_logits)
+
+
+def site_records(layout: Layout, grids: Grids) -> list[schema.Site]:
+    ranges: dict[Site, list[schema.Range]] = {site: [] for site in layout.sites}
+    for (site, observer, symmetric), (low, high) in grids.ranges.copy().items():
+        if observer.name != "minmax":
+            ranges[site].append(schema.Range(observer.spec, symmetric, float(low), float(high)))
+    return [
+        schema.Site(
+            name=site.name,
+            stub=site.stub,  # type: ignore[arg-type]
+            op=site.op.name,
+            shape=tuple(site.shape),
+            dtype=site.dtype.name,
+            symmetric=site.symmetric,
+            per_channel=site.per_channel,
+            axis=site.axis,
+            min_scale=site.min_scale,
+            preset=_grid_record(site.preset) if site.preset else None,
+            tied_to=layout.tied[site][0].name if len(layout.tied[site]) > 1 else None,
+            folded=site.folds is not None,
+            statistics=_statistics_record(grids.calibration, site),
+            ranges=tuple(ranges[site]),
+        )
+        for site in layout.sites
+    ]
+
+
+def _grid_record(grid: Quantizer) -> schema.Grid:
+    return schema.Grid(grid.dtype.name, grid.qmin, grid.qmax, grid.scale, grid.zero_point, grid.axis)
+
+
+def _statistics_record(calibration: Calibration, site: Site) -> schema.Statistics | None:
+    with contextlib.suppress(QwidgetError):  # a site with a preset grid may have none
+        found = calibration.statistics(site, histogram=True)
+        record = schema.Statistics(found.bins.astype(np.uint16), found.counts)
+        if found.low <= found.high:
+            record.extremes = found.low, found.high
+        if found.axis is not None and found.channel_low is not None and found.channel_high is not None:
+            record.channels = schema.Channels(found.axis, found.channel_low, found.channel_high)
+        return record
+    return None
+
+
+def read_layout(document: schema.Document) -> Layout:
+    ops = {record.name: _read_op(record) for record in document.ops}
+    layout = Layout(
+        ops=tuple(ops.values()),
+        sites=tuple(_read_site(record, ops[record.op]) for record in document.sites),
+        outputs=tuple(Output(o.name, o.op, o.is_float, o.is_main, o.is_logits) for o in document.outputs),
+        gaps=tuple(Gap(*gap) for gap in document.gaps),
+    )
+    named_ops = {source for op in layout.ops for source in op.sources} | {output.op for output in layout.outputs}
+    named_sites = {op.grid for op in layout.ops}
+    named_sites |= {side for op in layout.ops for each in op.products for side in (each.left, each.right)}
+    if named_ops - {None, *ops} or named_sites - {None, *layout.by_id} or not layout.float_outputs:
+        raise ValueError("an op, a site or an output is missing")
+    return layout
+
+
+def _site_id(name: schema.SiteName | None) -> SiteId | None:
+    return None if name is None else SiteId(*name)
+
+
+def _read_op(record: schema.Op) -> Op:
+    return Op(
+        name=record.name,
+        op_type=record.op_type,
+        keys=(),
+        fused=record.fused,
+        fused_types=record.fused_types,
+        module=record.module,
+        classes=record.classes,
+        result=_NO_TAP if record.is_float else None,
+        shape=record.shape,
+        samples=record.samples,
+        moves=record.moves,
+        sources=record.sources,
+        grid=_site_id(record.grid),
+        products=tuple(Product(flops, _site_id(left), _site_id(right)) for flops, left, right in record.products),
+    )
+
+
+def _read_site(record: schema.Site, op: Op) -> Site:
+    return Site(
+        name=record.name,
+        stub=record.stub,
+        op=op,
+        tap=_NO_TAP,
+        shape=record.shape,
+        dtype=DTYPES[record.dtype],
+        symmetric=record.symmetric,
+        per_channel=record.per_channel,
+        axis=record.axis,
+        min_scale=record.min_scale,
+        preset=_read_grid(record.preset) if record.preset else None,
+        tie=record.tied_to,
+        folds="batch_norm" if record.folded else None,
+    )
+
+
+def _read_grid(record: schema.Grid) -> Quantizer:
+    return Quantizer(DTYPES[record.dtype], record.qmin, record.qmax, record.scale, record.zero_point, record.axis)
+
+
+def read_grids(records: Sequence[schema.Site], layout: Layout, observer: Observer, weights: Weights | None) -> Grids:
+    """The saved calibration, for the saved layout or for an equal one that was traced anew."""
+    known = {SiteId(each.name, each.stub): _read_statistics(each.statistics) for each in records if each.statistics}
+    grids = Grids(Calibration(known, weights), observer)
+    for record in records:
+        site = layout.by_id[SiteId(record.name, record.stub)]
+        for each in record.ranges:
+            grids.ranges[site, parse_observer(each.observer), each.symmetric] = each.low, each.high
+    return grids
+
+
+def _read_statistics(record: schema.Statistics) -> Statistics:
+    channels = record.channels
+    pairs = [(record.bins, record.counts), *([(channels.low, channels.high)] if channels else [])]
+    if any(first.ndim != 1 or first.shape != second.shape for first, second in pairs):
+        raise ValueError("a site's statistics differ in length")
+    low, high = record.extremes or (np.inf, -np.inf)
+    per_channel = (channels.axis, channels.low, channels.high) if channels else (None, None, None)
+    return Statistics(low, high, record.bins.astype(np.int32), record.counts.astype(np.int64), *per_channel)

@@ -1,0 +1,103 @@
+"""A study's cached results, to and from their records."""
+
+import math
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qwidget.numerics.metrics import METRICS, MISMATCH, REDUCTIONS, Metric
+from qwidget.reports import compare, estimate
+from qwidget.reports.local import LOCAL_COLUMNS
+from qwidget.simulation.scoring import STANDARD, Score
+from qwidget.simulation.study import Study
+from qwidget.storage.saved import schema
+
+_BUILT_IN = {**METRICS, MISMATCH.name: MISMATCH}
+
+
+def results_record(study: Study) -> schema.Results:
+    """Reports of kinds that are not named here are left out, and are worked out again when asked for."""
+    reports = study.reports.copy()  # a dashboard may be adding to it
+    local = _of_kind(reports, "local")
+    return schema.Results(
+        measured=_score_records(study.scores.copy()),
+        estimated=_score_records(study.estimates.copy()),
+        doubtful=[_hex(key) for key in sorted(study.doubtful)],
+        per_layer=[
+            schema.PerLayer(_hex(key), _table_record(table), batch, split)
+            for (key, batch, split), table in _of_kind(reports, "compare").items()
+        ],
+        local=schema.LocalErrors(
+            [(name, stub, _hex(key)) for name, stub, key in local],
+            LOCAL_COLUMNS,
+            np.array(list(local.values()), np.float64).reshape(-1, len(LOCAL_COLUMNS)),
+        ),
+    )
+
+
+def read_results(record: schema.Results, study: Study, *, without: Iterable[Metric] = ()) -> None:
+    """Put the saved results into `study`, less the values of the metrics in `without`."""
+    outputs = len(study.layout.outputs)
+    study.scores.update(_read_scores(record.measured, outputs, STANDARD, set(without)))
+    study.estimates.update(_read_scores(record.estimated, outputs, estimate.METRICS, set()))
+    study.doubtful.update(int(key, 16) for key in record.doubtful)
+    for each in record.per_layer:
+        table = _read_table(each.table).reindex(columns=compare.COLUMNS + compare.EXTRA_COLUMNS)
+        study.reports["compare", int(each.key, 16), each.batch, each.split] = table
+    local = pd.DataFrame(record.local.values, columns=record.local.columns).reindex(columns=LOCAL_COLUMNS)
+    for (name, stub, key), values in zip(record.local.rows, local.to_numpy().tolist(), strict=True):
+        study.reports["local", name, stub, int(key, 16)] = values
+
+
+def _hex(key: int) -> str:
+    return f"{key:032x}"
+
+
+def _of_kind(reports: Mapping[Hashable, Any], kind: str) -> dict[tuple[Any, ...], Any]:
+    return {key[1:]: value for key, value in reports.items() if isinstance(key, tuple) and key[0] == kind}
+
+
+def _score_records(scores: Mapping[int, Score]) -> list[schema.Scores]:
+    """A user's function cannot be stored, and its values mean nothing without it."""
+    groups: dict[tuple[Metric, ...], list[int]] = {}
+    for key, score in scores.items():
+        groups.setdefault(score.metrics, []).append(key)
+    records = []
+    for metrics, keys in groups.items():
+        kept = [position for position, metric in enumerate(metrics) if metric.function is None]
+        values = np.stack([scores[key].values[kept] for key in keys])
+        records.append(schema.Scores(tuple(metrics[each].name for each in kept), list(map(_hex, keys)), values))
+    return records
+
+
+def _read_scores(
+    records: Iterable[schema.Scores], outputs: int, expected: Iterable[Metric], without: set[Metric]
+) -> dict[int, Score]:
+    scores = {}
+    for record in records:
+        metrics = [_BUILT_IN.get(name) for name in record.metrics]
+        shape = len(record.keys), len(metrics), outputs, len(REDUCTIONS)
+        if record.values.shape != shape or not set(expected) <= set(metrics):
+            raise ValueError("scores are missing")
+        kept = {position: each for position, each in enumerate(metrics) if each and each not in without}
+        named = tuple(kept.values())
+        for key, values in zip(record.keys, record.values[:, list(kept)], strict=True):
+            scores[int(key, 16)] = Score(named, values)
+    return scores
+
+
+def _table_record(table: pd.DataFrame) -> schema.Table:
+    record = schema.Table(list(table.columns), {}, {})
+    for name in record.columns:
+        if pd.api.types.is_numeric_dtype(table[name]):
+            record.numbers[name] = table[name].to_numpy()
+        else:
+            record.others[name] = [None if isinstance(x, float) and math.isnan(x) else x for x in table[name]]
+    return record
+
+
+def _read_table(record: schema.Table) -> pd.DataFrame:
+    cells = record.numbers | record.others
+    return pd.DataFrame({name: cells[name] for name in record.columns})

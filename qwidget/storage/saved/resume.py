@@ -1,0 +1,69 @@
+"""Carrying a saved analysis over to its model and data, once they are known to be the same."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from qwidget.backends.layout import Layout
+from qwidget.errors import QwidgetError
+from qwidget.numerics.metrics import TASK
+from qwidget.numerics.observers import parse_observer
+from qwidget.simulation import fingerprint
+from qwidget.simulation.history import History
+from qwidget.simulation.recipe_text import from_document
+from qwidget.simulation.study import Study
+from qwidget.storage.saved import schema
+from qwidget.storage.saved.document import read_history
+from qwidget.storage.saved.layout import read_grids
+from qwidget.storage.saved.results import read_results
+
+
+def resume(document: schema.Document, saved: Study, fresh: Study) -> History:
+    """Give `fresh`, a new study of the model and data, the saved calibration and results."""
+    assert saved.fingerprint is not None
+    difference = (
+        fingerprint.other_tensors(saved.fingerprint, fresh.simulator)
+        or fingerprint.other_batches(saved.fingerprint, fresh.simulator)
+        or _other_layout(saved.layout, fresh.layout)
+        or fingerprint.other_answers(saved.fingerprint, fresh.simulator)
+    )
+    if saved.judge.padding_mask != fresh.judge.padding_mask:
+        difference = f"it was made with padding_mask={saved.judge.padding_mask!r}."
+    if difference:
+        raise QwidgetError(
+            f"The saved analysis cannot be resumed: {difference} Old and new numbers would mix. "
+            "To start afresh from its recipe: qwidget.analyze(model, data, recipe=qwidget.load(path).recipe)."
+        )
+    observer = parse_observer(from_document(document.history.start).observer)
+    fresh.grids = read_grids(document.sites, fresh.layout, observer, fresh.simulator.weights)
+    fresh.description, fresh.fingerprint = saved.description, saved.fingerprint
+    fresh.failures, fresh.saved_fallbacks = saved.failures, saved.saved_fallbacks
+    # Nothing tells whether a function is the one from before, so a task metric is measured again.
+    read_results(document.results, fresh, without=[TASK] if fresh.judge.task_metric else [])
+    return read_history(document.history, fresh)
+
+
+def _ops(layout: Layout) -> Iterable[tuple[Any, ...]]:
+    return ((op.name, op.op_type, op.fused, op.sources, tuple(op.shape)) for op in layout.ops)
+
+
+def _sites(layout: Layout) -> Iterable[tuple[Any, ...]]:
+    for site in layout.sites:
+        grid = site.dtype, site.symmetric, site.per_channel, site.axis, site.min_scale, site.preset and site.preset.key
+        yield *site.id, tuple(site.shape), grid, layout.tied[site][0].id, site.folds is not None
+
+
+def _outputs(layout: Layout) -> Iterable[tuple[Any, ...]]:
+    return ((output.name, output.is_float, output.is_logits) for output in layout.outputs)
+
+
+def _other_layout(saved: Layout, fresh: Layout) -> str | None:
+    parts: dict[str, Callable[[Layout], Iterable[tuple[Any, ...]]]] = {"op": _ops, "site": _sites, "output": _outputs}
+    for kind, describe in parts.items():
+        for old, new in itertools.zip_longest(describe(saved), describe(fresh)):
+            if old != new:
+                return (
+                    f"the model differs at the {kind} {(old or new)[0]!r}. Pass the same forward=, if there was one, "
+                    "and calibration= too if its batches took other branches than the data."
+                )
+    return None

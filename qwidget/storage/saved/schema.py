@@ -1,0 +1,175 @@
+"""What a saved analysis holds. These classes are the file format, and every later release must read them.
+
+They repeat fields of the working classes on purpose, so that those stay free to change. A new field needs a
+default. Any other change needs a new `VERSION`, a reader for the old one, and a new file in tests/samples/.
+"""
+
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from msgspec import Meta, Struct
+
+FORMAT = "qwidget-analysis"
+VERSION = 1
+
+Count = Annotated[int, Meta(ge=0)]
+Shape = tuple[Count, ...]
+Stub = Literal["output", "weight", "input"]
+SiteName = tuple[str, Stub]
+Key = Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]  # a `Setting.key`
+
+
+class Record(Struct, omit_defaults=True):
+    """Reading checks the type of every field, and skips fields that it does not know."""
+
+
+class Header(Record):
+    format: str
+    version: Annotated[int, Meta(ge=1)]
+
+
+class Op(Record):
+    name: str
+    op_type: str
+    module: str
+    classes: tuple[str, ...]
+    shape: Shape
+    samples: Count
+    sources: tuple[str, ...]
+    fused: tuple[str, ...] = ()
+    fused_types: tuple[str, ...] = ()
+    is_float: bool = True
+    moves: bool = False
+    grid: SiteName | None = None
+    products: tuple[tuple[Count, SiteName | None, SiteName | None], ...] = ()
+
+
+class Grid(Record):
+    dtype: str
+    qmin: int | float
+    qmax: int | float
+    scale: np.ndarray
+    zero_point: np.ndarray
+    axis: int | None = None
+
+
+class Channels(Record):
+    axis: int
+    low: np.ndarray
+    high: np.ndarray
+
+
+class Statistics(Record):
+    bins: np.ndarray
+    counts: np.ndarray
+    extremes: tuple[float, float] | None = None  # None if no finite value was seen
+    channels: Channels | None = None
+
+
+class Range(Record):
+    """What an observer chose, so that a change to its search does not orphan the results."""
+
+    observer: str | tuple[str, float]
+    symmetric: bool
+    low: float
+    high: float
+
+
+class Site(Record):
+    name: str
+    stub: Stub
+    op: str
+    shape: Shape
+    dtype: str
+    symmetric: bool = True
+    per_channel: bool = False
+    axis: int | None = None
+    min_scale: float = 0.0
+    preset: Grid | None = None
+    tied_to: str | None = None  # the first site that quantizes the same weight
+    folded: bool = False
+    statistics: Statistics | None = None
+    ranges: tuple[Range, ...] = ()
+
+
+class Output(Record):
+    name: str
+    op: str | None
+    is_float: bool
+    is_main: bool
+    is_logits: bool
+
+
+class Subject(Record):
+    """The model and the data that the results describe."""
+
+    model: str
+    batches: Annotated[int, Meta(ge=1)]
+    samples: Count
+    binding: str
+    tensor_digests: dict[str, str]
+    batch_digests: tuple[str, ...]
+    answers: np.ndarray
+    notes: tuple[str, ...] = ()
+    padding_mask: str | None = None
+    fallbacks: tuple[str, ...] = ()
+    failures: tuple[str, ...] = ()
+
+
+class Step(Record):
+    label: str
+    edits: tuple[Count, ...]  # positions in `History.edits`
+
+
+class History(Record):
+    start: dict[str, Any]  # a recipe without edits, in the recipe format
+    edits: list[dict[str, Any]]  # each distinct edit once, likewise
+    steps: list[Step]
+    position: Count
+
+
+class Scores(Record):
+    """`values[key, metric, output, reduction]`; the reductions are pooled, mean and worst."""
+
+    metrics: tuple[str, ...]
+    keys: list[Key]
+    values: np.ndarray
+
+
+class Table(Record):
+    columns: list[str]
+    numbers: dict[str, np.ndarray]
+    others: dict[str, list[str | Shape | None]]
+
+
+class PerLayer(Record):
+    key: Key
+    table: Table
+    batch: Count | None = None
+    split: bool = False
+
+
+class LocalErrors(Record):
+    """`values[row, column]`, for each site under the setting that quantizes it alone."""
+
+    rows: list[tuple[str, Stub, Key]]
+    columns: list[str]
+    values: np.ndarray
+
+
+class Results(Record):
+    measured: list[Scores]
+    estimated: list[Scores]
+    doubtful: list[Key]
+    per_layer: list[PerLayer]
+    local: LocalErrors
+
+
+class Document(Header):
+    subject: Subject
+    ops: list[Op]
+    sites: list[Site]
+    outputs: list[Output]
+    gaps: list[tuple[str, str, str]]
+    history: History
+    results: Results
