@@ -88,12 +88,13 @@ def _tidy(site: Site, edit: Edit) -> Edit:
     default_granularity = site.per_channel and edit.range is None and edit.scale is None
     if edit.scale is not None and edit.per_channel:
         raise QwidgetError(f"One scale cannot be per channel. Give the {site.stub} of {site.name} a range instead.")
+    dtype = edit.dtype or site.dtype.name
     return dataclasses.replace(
         edit,
         op=site.name,
         op_type=site.op.op_type,
-        dtype=None if edit.dtype == site.dtype.name else edit.dtype,
-        scale_dtype=None if edit.scale is None else edit.scale_dtype or edit.dtype or site.dtype.name,
+        dtype=None if dtype == site.dtype.name and edit.scale is None else dtype,  # a scale needs its dtype
+        scale_dtype=None if edit.scale is None else edit.scale_dtype or dtype,
         per_channel=None if edit.per_channel == default_granularity else edit.per_channel,
         symmetric=None if edit.symmetric == site.symmetric else edit.symmetric,
     )

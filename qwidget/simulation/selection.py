@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from qwidget.backends.layout import Layout, Op, Site
+from qwidget.backends.layout import Layout, Op, Site, SiteId
 from qwidget.errors import QwidgetError, unknown
 from qwidget.simulation.recipe import Edit, parse_stub
 
@@ -71,6 +71,8 @@ def make_edits(layout: Layout, ops: Any, stub: str | None, changes: dict[str, An
     edits = []
     for pattern in several(ops):
         groups, is_glob = _named_sites(layout, pattern)
+        if stub is not None and (site := layout.by_id.get(SiteId(pattern, stub))):
+            groups = [[site]]  # a name and a stub are one row of a table, even if the op has more such sites
         found = [
             Edit(*site.id, **chosen)
             for sites in groups
