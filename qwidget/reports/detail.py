@@ -1,13 +1,16 @@
-"""One site up close, from its calibration statistics. It runs nothing, so it is quick."""
+"""One site up close: its values, its grid and its neighbours."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from qwidget.backends.layout import Site
+from qwidget.jobs import Job, Progress
 from qwidget.numerics.quantizer import Quantizer
-from qwidget.numerics.statistics import Statistics
+from qwidget.numerics.statistics import Reading, Statistics
 from qwidget.simulation.plan import Plan
+from qwidget.simulation.setting import FLOAT
+from qwidget.simulation.study import Study
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,19 @@ class SiteDetail:
         return float(below[0] + 1 - below[5]), float(max(below[2] - below[1], 0) + max(below[4] - below[3], 0))
 
 
-def site_detail(plan: Plan, site: Site) -> SiteDetail:
+def evaluation_statistics(study: Study, site: Site) -> Job[Statistics]:
+    """An activation's float values on the evaluation data, which is where clipping shows."""
+    axis, found = study.grids.calibration.statistics(site).axis, Statistics()
+    batches = len(study.simulator.examples)
+    for index in range(batches):
+        if (tensor := study.simulator.tensors(index, FLOAT).get(site.tap)) is not None:
+            found = found.merge(Reading(tensor, axis).statistics())
+        yield Progress(index + 1, batches)
+    return found
+
+
+def site_detail(plan: Plan, site: Site, statistics: Statistics | None = None) -> SiteDetail:
+    """Runs nothing, so it is quick. Without `statistics`, it has those of calibration."""
     layout = plan.layout
     sources = {op.name: op.sources for op in layout.ops}
 
@@ -47,5 +62,5 @@ def site_detail(plan: Plan, site: Site) -> SiteDetail:
                 queue += [further for further in links[name] if further not in queue]
         return tuple(name for name in queue if layout.sites_of[layout.op_named[name]])
 
-    statistics = plan.grids.calibration.statistics(site, histogram=True)
+    statistics = statistics or plan.grids.calibration.statistics(site, histogram=True)
     return SiteDetail(statistics, plan.quantizer(site), nearest(sources), nearest(layout.readers))

@@ -31,11 +31,11 @@ class MetricStyle:
                 return 10 ** (-values / 20)
         return np.sqrt(np.maximum(0, 1 - values)) if self.bar == "cosine" else np.abs(values)
 
-    def digits(self, value: float) -> str:
-        return number_text(value, {"db": ".1f", "cosine": ".6f"}.get(self.format, ".3g"))
+    def digits(self, value: float, sign: str = "") -> str:
+        return number_text(value, {"db": ".1f", "cosine": ".6f"}.get(self.format, ".3g"), sign)
 
-    def text(self, value: float) -> str:
-        return f"{self.digits(value)} {self.unit}".strip()
+    def text(self, value: float, sign: str = "") -> str:
+        return f"{self.digits(value, sign)} {self.unit}".strip()
 
 
 METRICS = {

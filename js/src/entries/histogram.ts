@@ -1,4 +1,4 @@
-/** A site's histogram, with its range as a two-handled slider; see `qwidget/widgets/histogram.py`. */
+/** A site's histogram, with its range as a two-handled slider; see `qwidget/widgets/controls/histogram.py`. */
 import { element, setAttribute, setText } from "../dom";
 import { formatNumber } from "../format";
 import { type Grid, type Histogram, clippedShare, moveEnd, stepOf } from "../histogram/tradeoff";
@@ -93,6 +93,7 @@ function render({ model, el }: View<State>) {
       shade.style.width = `${end === "low" ? x(grid.low) : 100 - x(grid.high)}%`;
       handle.style.left = `${x(grid[end])}%`;
       handle.dataset["value"] = formatNumber(grid[end]);
+      handle.classList.toggle("qw-at-edge", end === "low" ? x(grid.low) < 18 : x(grid.high) > 82);
       setAttribute(handle, "aria-valuenow", String(grid[end]));
       setAttribute(handle, "aria-valuemin", String(left));
       setAttribute(handle, "aria-valuemax", String(right));

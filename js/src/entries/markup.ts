@@ -1,4 +1,4 @@
-/** HTML from the kernel whose buttons report clicks; `qwidget/widgets/markup.py` is its other half. */
+/** HTML from the kernel whose buttons report clicks; `qwidget/widgets/controls/markup.py` is its other half. */
 import { element } from "../dom";
 import { type View, watch } from "../model";
 

@@ -1,4 +1,4 @@
-/** Tells the kernel how many views of a dashboard this page shows; see `qwidget/widgets/presence.py`. */
+/** Tells the kernel how many views of a dashboard this page shows; see `qwidget/widgets/controls/presence.py`. */
 import { element } from "../dom";
 import type { View } from "../model";
 

@@ -1,4 +1,4 @@
-/** The table as an anywidget; `qwidget/widgets/table.py` is its other half. */
+/** The table as an anywidget; `qwidget/widgets/controls/table.py` is its other half. */
 import { type View, bytesOf, watch } from "../model";
 import { type Column, Data, type Numbers, type RowKey, type Sort } from "../table/data";
 import { Table } from "../table/table";
@@ -67,7 +67,8 @@ function render({ model, el }: View<State>) {
       if (decoded !== model.get("texts")) {
         decoded = model.get("texts");
         const { keys, texts } = JSON.parse(new TextDecoder().decode(decoded));
-        data = new Data(keys, texts);
+        const named = (part: 0 | 1) => keys.map((key: RowKey) => key[part]);
+        data = new Data(keys, { op_name: named(0), stub: named(1), ...texts });
       }
       data.numbers = decodeNumbers(model.get("numbers"));
       table.setData(data);

@@ -1,7 +1,7 @@
 import type { Format } from "../format";
 
-/** How a number maps to the length of its bar: a longer bar is always more error. */
-export type Bar = "linear" | "sqnr" | "cosine";
+/** How a number maps to the length of its bar: a longer bar is more error, or more to gain. */
+export type Bar = "linear" | "sqnr" | "cosine" | "gain";
 
 export interface Column {
   key: string;
@@ -14,7 +14,7 @@ export interface Column {
   format?: Format;
   bar?: Bar;
   /** The bar's colour. */
-  tone?: "clip" | "round";
+  tone?: "clip" | "round" | "new";
   /** In pixels. */
   width?: number;
   /** Left out until chosen in the column menu. */
@@ -28,8 +28,8 @@ export interface Sort {
   descending: boolean;
 }
 
-/** What is known about a number; the codes are shared with `qwidget/widgets/table.py`. */
-export const STATES = ["measured", "estimate", "stale"] as const;
+/** What is known about a number; the codes are shared with `qwidget/widgets/controls/table.py`. */
+export const STATES = ["measured", "estimate", "stale", "failed", "empty"] as const;
 
 export interface Numbers {
   values: Float64Array;
@@ -103,6 +103,7 @@ export function dataFromRows(columns: Column[], rows: JsonRow[]): Data {
 
 /** The size of the error that a value stands for, on a scale where 0 is none. */
 export function errorSize(value: number, bar: Bar): number {
+  if (bar === "gain") return Math.max(0, value);
   if (bar === "sqnr") return 10 ** (-value / 20);
   return bar === "cosine" ? Math.sqrt(Math.max(0, 1 - value)) : Math.abs(value);
 }

@@ -10,7 +10,7 @@ export interface Line {
 
 const collator = new Intl.Collator("en", { numeric: true });
 
-/** Row numbers in sorted order. Empty cells come last, and ties keep execution order. */
+/** Row numbers in sorted order. Failures come first, empty cells last, and ties keep execution order. */
 export function sortRows(data: Data, sort: Sort | null): number[] {
   const rows = data.ids.map((_, row) => row);
   if (!sort) return rows;
@@ -19,8 +19,11 @@ export function sortRows(data: Data, sort: Sort | null): number[] {
   if (texts) return rows.sort((a, b) => sign * collator.compare(texts[a]!, texts[b]!));
   const values = data.numbers[sort.key]?.values;
   if (!values) return rows;
+  const ranked = values.map((value, row) =>
+    data.state(sort.key, row) === "failed" ? -sign * Infinity : value,
+  );
   return rows.sort((a, b) => {
-    const [x, y] = [values[a]!, values[b]!];
+    const [x, y] = [ranked[a]!, ranked[b]!];
     if (Number.isNaN(x) || Number.isNaN(y)) return Number(Number.isNaN(x)) - Number(Number.isNaN(y));
     return x === y ? 0 : x < y ? -sign : sign;
   });

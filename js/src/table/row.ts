@@ -6,6 +6,14 @@ import type { TableState } from "./state";
 
 const DTYPE_BUTTONS = { qint4: "4", qint8: "8", qint16: "16", fp16: "f16", fp32: "f32" };
 
+const STATE_NOTES = {
+  measured: "",
+  estimate: "(estimated from gradients)",
+  stale: "(from before the last edit)",
+  failed: "Quantized like this, the model fails or its output changes shape.",
+  empty: "",
+};
+
 /** What every row needs to know in order to draw itself. */
 export interface RowContext {
   state: TableState;
@@ -92,14 +100,12 @@ function numberCell(node: HTMLElement, column: Column): Cell {
   return (line, { state: { data }, longestBar }) => {
     const row = worstRow(data, column, line);
     const value = row === undefined ? NaN : data.value(column.key, row);
-    const state = row === undefined || Number.isNaN(value) ? null : data.state(column.key, row);
-    setText(text, (state === "estimate" ? "≈" : "") + formatNumber(value, column.format));
+    const known = row === undefined ? "empty" : data.state(column.key, row);
+    const state = Number.isNaN(value) && known !== "failed" ? "empty" : known;
+    const digits = formatNumber(value, column.format);
+    setText(text, state === "failed" ? "fails" : state === "estimate" ? `≈${digits}` : digits);
     setAttribute(node, "data-state", state);
-    setAttribute(
-      node,
-      "title",
-      state && `${value} (${state === "stale" ? "from before the last edit" : state})`,
-    );
+    setAttribute(node, "title", `${digits && value} ${STATE_NOTES[state]}`.trim() || null);
     if (!column.bar) return;
     const size = errorSize(value, column.bar);
     node.classList.toggle("qw-no-error", size === 0);

@@ -32,7 +32,7 @@ def fit(scale: bqplot.LinearScale, *series: ArrayLike, margin: float = 0.06) -> 
 
 
 def assign(widget: Any, **traits: object) -> None:
-    """Set the traits that differ, in one message. bqplot resends and redraws an array that is merely equal."""
+    """Set the traits that differ, in one message. bqplot would resend and redraw an equal array."""
     with widget.hold_sync():
         for name, value in traits.items():
             old = getattr(widget, name)
@@ -41,9 +41,7 @@ def assign(widget: Any, **traits: object) -> None:
 
 
 def _same(old: object, new: np.ndarray) -> bool:
-    return isinstance(old, np.ndarray) and np.array_equal(
-        old, new, equal_nan=new.dtype.kind == old.dtype.kind == "f"
-    )
+    return isinstance(old, np.ndarray) and np.array_equal(old, new, equal_nan=new.dtype.kind == old.dtype.kind == "f")
 
 
 def shortened(name: str, length: int) -> str:

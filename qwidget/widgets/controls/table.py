@@ -22,6 +22,8 @@ class State(IntEnum):
     MEASURED = 0
     ESTIMATE = 1
     STALE = 2
+    FAILED = 3  # measured, and the quantized model gave nothing to compare
+    EMPTY = 4
 
 
 class Table(anywidget.AnyWidget):

@@ -1,0 +1,156 @@
+"""The dashboard: it puts the panels together, and is their face towards Python."""
+
+import sys
+import uuid
+from typing import TYPE_CHECKING, Any
+
+import ipywidgets
+import traitlets
+from IPython.display import display
+
+from qwidget.errors import QwidgetError, unknown
+from qwidget.widgets import lifetime, view
+from qwidget.widgets.controls.presence import Presence
+from qwidget.widgets.panels.cause import Cause
+from qwidget.widgets.panels.filters import Filters
+from qwidget.widgets.panels.header import Header
+from qwidget.widgets.panels.headline import Headline
+from qwidget.widgets.panels.history import HistoryTab
+from qwidget.widgets.panels.layers import LayersTab
+from qwidget.widgets.panels.parts import line
+from qwidget.widgets.panels.sensitivity import SensitivityTab
+from qwidget.widgets.panels.status import Status
+from qwidget.widgets.panels.tabs import Panel, Tabs
+from qwidget.widgets.session import Session
+from qwidget.widgets.snapshot import Snapshot
+from qwidget.widgets.view import PARSERS, View
+
+if TYPE_CHECKING:
+    from qwidget.analysis import Analysis
+
+
+class Dashboard(ipywidgets.VBox):
+    """The interactive view of an analysis. It starts its work at once, shown or not, and results stream in.
+
+    Clicks edit `analysis.recipe`, and edits made in Python show here. The traits below are shared with the
+    page: set them, read them or `observe` them.
+
+    Args:
+        background: False does the work in the calling thread. That is the default on Colab.
+        filters: First values for the traits.
+
+    Attributes:
+        prefixes, types, output_names: The filters, as lists. Each also takes one value. With no output
+            names, the model's main outputs are shown.
+        metric: `"SQNR"`, `"L1"`, `"COSINE"`, `"ATOL"` or `"MSE"`.
+        selected: A list of `(op_name, fake_stub_type)`. It also takes op names, for all their sites.
+
+    >>> dashboard = analysis.widget(prefixes="layer1.")
+    >>> dashboard.selected = "layer1.0.conv1"
+    >>> dashboard.wait()
+    """
+
+    prefixes = traitlets.Any()
+    types = traitlets.Any()
+    output_names = traitlets.Any()
+    metric = traitlets.Any()
+    selected = traitlets.Any()
+
+    def __init__(self, analysis: "Analysis", *, background: bool | None = None, **filters: Any) -> None:
+        layout = analysis._study.layout
+        for name in filters.keys() - PARSERS.keys():
+            raise unknown("dashboard option", name, [*PARSERS, "background"])
+        first = View(**{name: PARSERS[name](layout, value) for name, value in filters.items()})
+        if background is None:
+            background = "google.colab" not in sys.modules  # Colab shows no updates from threads.
+        self._analysis = analysis
+        self._session = session = Session(analysis._study, analysis._history, first, background=background)
+        self._mirrored: View | None = None
+        self._outputs = lifetime.Outputs(self, session.set_shown)
+        snapshot_class = f"qw-snapshot-{uuid.uuid4().hex}"
+        self._snapshot = Snapshot(session, snapshot_class)
+
+        header, headline, cause = Header(session), Headline(session), Cause(session)
+        controls, status = Filters(session), Status(session)
+        pages: dict[str, Panel] = {
+            view.SENSITIVITY: SensitivityTab(session),
+            view.PER_LAYER: LayersTab(session),
+            view.HISTORY: HistoryTab(session),
+        }
+        tabs = Tabs(session, pages)
+        self._pages = [page.widget for page in pages.values()]
+        children = [
+            Presence(snapshot_class, self._outputs.count_views),
+            header.widget,
+            headline.widget,
+            cause.widget,
+            status.notice,
+            line(*controls.controls, status.widget, css_class="qw-filters"),
+            controls.hint,
+            tabs.widget,
+        ]
+        super().__init__(children, _dom_classes=["qw-dashboard"])
+        lifetime.register_weakly(self)
+        # The table comes first, since a click waits for it, and the status last, to show any panel's failure.
+        panels = (tabs, headline, cause, header, controls, self._snapshot)
+        session.painters = [*(each.paint for each in panels), lifetime.weakly(self._mirror), status.paint]
+        with session.changing():
+            session.agenda.run()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Return when the work is done, or has been stopped. A failure in it is shown in the dashboard.
+
+        Raises `QwidgetError` if `timeout` seconds pass first; the work goes on.
+
+        >>> analysis.widget().wait()
+        """
+        self._session.set_shown(True)
+        if not self._session.worker.wait(timeout):
+            raise QwidgetError(f"The dashboard is still at work after {timeout} s. Wait longer, or filter it.")
+
+    def close(self) -> None:
+        """Stop the work and remove every view. It also happens once no variable and no output refers to this.
+
+        >>> dashboard.close()
+        """
+        if self.comm is not None:
+            self._session.close()
+            self._outputs.release()
+            super().close()
+            lifetime.close_all([self.layout, self.children, self._pages])
+
+    @traitlets.validate(*PARSERS)
+    def _parse(self, proposal: Any) -> Any:
+        return _as_trait(PARSERS[proposal["trait"].name](self._session.layout, proposal["value"]))
+
+    @traitlets.observe(*PARSERS)
+    def _trait_changed(self, change: Any) -> None:
+        name, value = change["name"], change["new"]
+        if value != _as_trait(getattr(self._session.view, name)):
+            self._session.look(**{name: tuple(value) if isinstance(value, list) else value})
+
+    def _mirror(self) -> None:
+        """Copy to the traits what has changed in the view."""
+        now, before = self._session.view, self._mirrored
+        self._mirrored = now
+        for name in PARSERS:
+            if before is None or getattr(now, name) != getattr(before, name):
+                setattr(self, name, _as_trait(getattr(now, name)))
+
+    def __repr__(self) -> str:
+        return f"<Dashboard of {self._session.study.description.model}>"
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
+        return super()._repr_mimebundle_(**kwargs) | self._snapshot.bundle()
+
+    def _ipython_display_(self) -> None:
+        if self.comm is None or lifetime.notebook_shell() is None:
+            print(self._analysis if self.comm else self)
+            return
+        self._outputs.displayed()
+        display(super()._repr_mimebundle_(), raw=True)
+        self._snapshot.display()
+
+
+def _as_trait(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value

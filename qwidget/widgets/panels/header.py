@@ -1,0 +1,57 @@
+"""The title, and the buttons that move through the history."""
+
+from collections.abc import Callable
+
+from qwidget.numerics.observers import parse_observer
+from qwidget.reports.summary import notes
+from qwidget.simulation.plan import Plan
+from qwidget.widgets.controls.markup import Html, Markup, join, tag
+from qwidget.widgets.panels.parts import counted, line, push_button
+from qwidget.widgets.session import Session
+
+
+class Header:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._plan: Plan | None = None
+        history = session.history
+        self._title, self._notes, self._copy = Markup("qw-title"), Markup("qw-notes"), Markup("qw-copy")
+        self._undo = push_button("Undo", "Take back the last edit", lambda: self._act(history.undo))
+        self._redo = push_button("Redo", "Make the edit again", lambda: self._act(history.redo))
+        self._reset = push_button("Reset", "Drop every edit; Undo brings them back", lambda: self._act(self._restart))
+        buttons = line(self._undo, self._redo, self._reset, self._copy, css_class="qw-buttons")
+        self.widget = line(self._title, self._notes, buttons)
+
+    def paint(self) -> None:
+        session = self._session
+        history, plan = session.history, session.plan
+        self._undo.disabled = not session.editable or history.position == 0
+        self._redo.disabled = not session.editable or history.position == len(history.entries) - 1
+        self._reset.disabled = not session.editable or not plan.edits
+        if plan is not self._plan or not session.worker.jobs:
+            found = notes(session.study)
+            items = tag("ul", *(tag("li", note) for note in found))
+            self._notes.show(tag("details", tag("summary", counted(len(found), "note")), items) if found else "")
+        if plan is not self._plan:
+            self._plan = plan
+            self._title.show(title(session))
+            code, hint = plan.recipe.to_python(), "Copy code that makes these edits"
+            self._copy.show(tag("button.qw-button", "Copy as Python", type="button", data_copy=code, title=hint))
+
+    def _act(self, action: Callable[[], None]) -> None:
+        with self._session.editing():
+            action()
+
+    def _restart(self) -> None:
+        self._session.history.edit(lambda plan: plan.start, "Reset")
+
+
+def title(session: Session) -> Html:
+    description, recipe = session.study.description, session.plan.recipe
+    facts = [
+        f"{recipe.backend.name}, {parse_observer(recipe.observer)}",
+        counted(len(session.layout.sites), "site") + (f", {len(recipe.edits):,} edited" if recipe.edits else ""),
+        counted(description.batches, "batch", "batches"),
+        *([] if session.editable else ["read-only: opened without its model"]),
+    ]
+    return join([tag("b", description.model), " ", " · ".join(facts)])

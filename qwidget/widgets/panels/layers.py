@@ -1,0 +1,111 @@
+"""The Per layer tab: how error builds up along the model."""
+
+import ipywidgets
+import numpy as np
+import pandas as pd
+
+from qwidget.widgets.charts.trend import TrendChart
+from qwidget.widgets.controls.markup import Markup, button, tag
+from qwidget.widgets.controls.table import State, Table
+from qwidget.widgets.metrics import METRICS, MetricStyle
+from qwidget.widgets.panels.columns import layer_columns
+from qwidget.widgets.panels.parts import Changes, Inputs, TitledChart, line, stack
+from qwidget.widgets.session import Session
+from qwidget.widgets.view import keys_of_op, ops_of_keys
+
+_TRENDS = ("L1", "COSINE", "ATOL")
+
+
+def _in_view(session: Session, table: pd.DataFrame) -> pd.DataFrame:
+    return table[table.op_name.isin(session.ops)]
+
+
+def _select_ops(session: Session, names: list[str]) -> None:
+    session.select(key for name in names for key in keys_of_op(session.layout, name))
+
+
+def _is_stale(session: Session, batch: int | None) -> bool:
+    found = session.results.layers
+    return found is None or found.plan is not session.plan or found.value.batch != batch
+
+
+class Trend:
+    """One metric of the accumulated error along the model, with and without the edits."""
+
+    def __init__(self, session: Session, ticks: int = 3) -> None:
+        self._session = session
+        self._chart = TrendChart(lambda ops: _select_ops(session, ops), ticks)
+        self._frame = TitledChart(self._chart.figure)
+        self._changes = Changes()
+        self.widget = self._frame.widget
+
+    def paint(self, style: MetricStyle, batch: int | None = None, title: str = "{} along the model") -> None:
+        session, found = self._session, self._session.results.layers
+        if not self._changes.among(found, session.plan, session.view):
+            return
+        before = found.value.before if found else None
+        keys = {} if before is None else {"line": "now", "dashed": "without edits"}
+        self._frame.name(title.format(style.title), **keys)
+        if found is None:
+            return
+        now = _in_view(session, found.value.now)
+        other = np.full(len(now), np.nan)
+        if before is not None:
+            other = before.set_index("op_name")[style.name].reindex(now.op_name).to_numpy()
+        selected = set(ops_of_keys(session.layout, session.view.selected))
+        self._chart.show(now.op_name.tolist(), now[style.name], other, selected, stale=_is_stale(session, batch))
+
+
+class LayersTab:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._trends = [Trend(session, ticks=2) for _ in _TRENDS]
+        self._table = Table("Error after each op", lambda keys: _select_ops(session, [op for op, _ in keys]))
+        self._changes = Changes()
+        batches = [("all", None), *((str(index), index) for index in range(session.study.description.batches))]
+        self._batch = ipywidgets.Dropdown(description="Batch", options=batches, disabled=not session.editable)
+        self._inputs = Inputs()
+        self._inputs.watch(self._batch, lambda batch: session.look(batch=batch))
+        self._worst_input = Markup("qw-worst-input", lambda batch: setattr(self._batch, "value", batch))
+        self.widget = stack(
+            stack(*(trend.widget for trend in self._trends), css_class="qw-charts qw-trends"),
+            line(self._batch, self._worst_input),
+            self._table,
+        )
+
+    def paint(self) -> None:
+        session = self._session
+        self._paint_table()
+        for trend, name in zip(self._trends, _TRENDS, strict=True):
+            trend.paint(METRICS[name], session.view.batch, title="{}")
+        found, style = session.results.worst_input, session.style
+        if found is None or style.name not in found.value:
+            self._worst_input.show()
+            return
+        worst = found.value
+        place = f"batch {worst['batch']}" + ("" if pd.isna(worst["sample"]) else f", sample {int(worst['sample'])}")
+        words = f"The worst input is {place}: {style.name} {style.text(worst[style.name])}. "
+        jump = button("qw-link", "Show its batch", int(worst["batch"])) if session.view.batch != worst["batch"] else ""
+        self._worst_input.show(tag("span.qw-note" if found.plan is session.plan else "span.qw-stale", words, jump))
+
+    def _paint_table(self) -> None:
+        session, table, found = self._session, self._table, self._session.results.layers
+        if not self._changes.among(found, session.plan, session.view):
+            return
+        table.columns = columns = layer_columns(session.style)
+        if found is None:
+            table.empty_text = "Not measured yet." if session.editable else "This table was not saved."
+            return
+        table.empty_text = "No op matches all the filters."
+        rows = _in_view(session, found.value.now)
+        texts = {
+            column["key"]: rows[column["key"]].map(str, na_action="ignore").fillna("").tolist()
+            for column in columns
+            if column.get("kind") == "text"
+        }
+        values = {column["key"]: rows[column["key"]] for column in columns if "kind" not in column}
+        stale = _is_stale(session, session.view.batch)
+        with table.hold_sync():
+            table.selected = [(op, "") for op in ops_of_keys(session.layout, session.view.selected)]
+            keys = [(op, "") for op in rows.op_name.tolist()]
+            table.show(keys, texts, values, dict.fromkeys(values, State.STALE if stale else State.MEASURED))

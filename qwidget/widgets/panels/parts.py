@@ -1,0 +1,94 @@
+"""Small pieces that several panels are built from."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import ipywidgets
+
+from qwidget.widgets.controls.markup import Html, Markup, join, tag
+
+
+def line(*children: ipywidgets.Widget, css_class: str = "") -> ipywidgets.Box:
+    """Side by side, wrapping where the window is narrow."""
+    return ipywidgets.Box(children, _dom_classes=["qw-line", *css_class.split()])
+
+
+def stack(*children: ipywidgets.Widget, css_class: str = "qw-stack") -> ipywidgets.VBox:
+    return ipywidgets.VBox(children, _dom_classes=css_class.split())
+
+
+def push_button(text: str, tooltip: str, on_click: Callable[[], None], css_class: str = "") -> ipywidgets.Button:
+    button = ipywidgets.Button(description=text, tooltip=tooltip, _dom_classes=css_class.split())
+    button.on_click(lambda _: on_click())
+    return button
+
+
+def set_visible(widget: ipywidgets.DOMWidget, visible: bool) -> None:
+    widget.layout.display = None if visible else "none"
+
+
+class TitledChart:
+    """A figure under a line that names it and its colours."""
+
+    def __init__(self, figure: ipywidgets.Widget) -> None:
+        self._title = Markup("qw-chart-title")
+        self.widget = stack(self._title, figure, css_class="")
+
+    def name(self, title: str, **keys: str | None) -> None:
+        """`keys` maps the `qw-key-*` classes of the style sheet to their meanings here."""
+        legend = [tag(f"span.qw-key.qw-key-{kind}", text) for kind, text in keys.items() if text]
+        self._title.show(tag("b", title), *legend)
+
+
+class Inputs:
+    """Tells a user's change of a control from the panel's own: ipywidgets reports both alike."""
+
+    def __init__(self) -> None:
+        self._setting = False
+
+    def watch(self, control: Any, on_input: Callable[[Any], None], trait: str = "value") -> Any:
+        control.observe(lambda change: None if self._setting else on_input(change["new"]), trait)
+        return control
+
+    @contextmanager
+    def quietly(self) -> Iterator[None]:
+        self._setting = True
+        try:
+            yield
+        finally:
+            self._setting = False
+
+
+class Changes:
+    """Spares a panel from painting again what it painted last time."""
+
+    def __init__(self) -> None:
+        self._last: tuple[object, ...] = ()
+
+    def among(self, *sources: object) -> bool:
+        """Whether any of these is another object than at the last call."""
+        last, self._last = self._last, sources
+        return len(last) != len(sources) or any(new is not old for new, old in zip(sources, last, strict=True))
+
+
+def choose(dropdown: ipywidgets.Dropdown, options: Sequence[tuple[str, Any]], value: Any, label: str) -> None:
+    """Show a value, as an extra option called `label` if it is none of the usual ones."""
+    options = tuple(options) if any(value == each for _, each in options) else (*options, (label, value))
+    if options != dropdown.options:
+        dropdown.options = options
+    dropdown.value = value
+
+
+def listing(headings: Sequence[str], rows: Sequence[Sequence[str]], current: int | None = None) -> Html:
+    """A short table, in which the row at `current` is highlighted."""
+    head = tag("tr", *(tag("th", heading, scope="col") for heading in headings))
+    body = join(
+        tag("tr", *(tag("td", cell) for cell in row), aria_current="true" if number == current else None)
+        for number, row in enumerate(rows)
+    )
+    return tag("table.qw-list", tag("thead", head), tag("tbody", body))
+
+
+def counted(number: int, singular: str, plural: str | None = None) -> str:
+    return f"{number:,} {singular if number == 1 else plural or singular + 's'}"

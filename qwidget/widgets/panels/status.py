@@ -1,0 +1,57 @@
+"""What the worker is doing, the buttons that stop and restart it, and what went wrong."""
+
+import traceback
+
+from qwidget.errors import QwidgetError
+from qwidget.widgets.controls.markup import Html, Markup, button, join, tag
+from qwidget.widgets.panels.parts import line, push_button, set_visible
+from qwidget.widgets.session import Session
+from qwidget.widgets.sheet import CAUSES, OTHER_DTYPES
+
+
+class Status:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._progress = Markup("qw-progress")
+        self._stop = push_button("Stop", "Stop measuring. What is finished is kept", self._stop_work)
+        self._rerun = push_button("Re-run", "Measure whatever is missing or out of date", self._run_work)
+        for each in (self._stop, self._rerun):
+            set_visible(each, session.editable)
+        self.widget = line(self._progress, self._stop, self._rerun, css_class="qw-work")
+        self.notice = Markup("qw-notice", self._dismiss)
+
+    def paint(self) -> None:
+        session = self._session
+        jobs, sheet, rows = session.worker.jobs, session.sheet, session.rows
+        self._stop.disabled = not jobs
+        main = ["restored"] if session.view.ranking == "gain" else CAUSES
+        words = f"{sheet.measured(main)[rows].sum():,}/{len(rows):,} exact"
+        if jobs:
+            columns = {*main, *CAUSES, *OTHER_DTYPES, "cumulative", "tuned_cumulative"}
+            share = sum(sheet.measured([each])[rows].sum() for each in columns) / max(len(columns) * len(rows), 1)
+            meter = tag("span.qw-meter", tag("span", style=f"width: {share:.0%}"))
+            self._progress.show(tag("span.qw-busy", jobs[0].label), " ", meter, " ", tag("span", words))
+        else:
+            self._progress.show(tag("span.qw-idle", f"Stopped · {words}" if session.agenda.stopped else words))
+        self.notice.show(_failure(*session.failure) if session.failure else "")
+
+    def _stop_work(self) -> None:
+        with self._session.changing():
+            self._session.agenda.stop()
+
+    def _run_work(self) -> None:
+        with self._session.changing():
+            self._session.agenda.run()
+
+    def _dismiss(self) -> None:
+        with self._session.changing():
+            self._session.failure = None
+
+
+def _failure(what: str, error: Exception) -> Html:
+    """An error raised on purpose explains itself. Any other comes with its traceback."""
+    parts: list[str] = [tag("b", f"{what}. "), str(error)]
+    if not isinstance(error, QwidgetError):
+        trace = tag("pre", "".join(traceback.format_exception(error)))
+        parts[1:] = [f"{type(error).__name__}: {error}", tag("details", tag("summary", "Traceback"), trace)]
+    return join([tag("div", *parts, role="alert"), button("qw-button", "Dismiss")])

@@ -1,0 +1,40 @@
+"""What the worker has found, each result with the plan that it belongs to."""
+
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pandas as pd
+
+from qwidget.backends.layout import Site
+from qwidget.numerics.statistics import Statistics
+from qwidget.simulation.plan import Plan
+from qwidget.simulation.scoring import Score
+
+T = TypeVar("T")
+
+
+class Found(NamedTuple, Generic[T]):
+    """A panel shows the value as stale unless `plan` is the current one."""
+
+    plan: Plan
+    value: T
+
+
+class Layers(NamedTuple):
+    now: pd.DataFrame
+    before: pd.DataFrame | None  # without the edits
+    batch: int | None
+
+
+@dataclass
+class Results:
+    """Only the worker writes these, and a job is dropped when its plan is, so the latest write is the newest."""
+
+    score: Found[Score] | None = None
+    noise: WeakKeyDictionary[Plan, dict[str, np.ndarray]] = field(default_factory=WeakKeyDictionary)  # by metric
+    layers: Found[Layers] | None = None
+    worst_input: Found[pd.Series] | None = None
+    shares: dict[Site, Found[pd.Series]] = field(default_factory=dict)
+    statistics: dict[Site, Statistics] = field(default_factory=dict)  # on the evaluation data

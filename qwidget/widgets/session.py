@@ -1,0 +1,167 @@
+"""The state that the panels of one dashboard share, and the one way in which it changes."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from qwidget.backends.layout import Site, SiteId
+from qwidget.errors import QwidgetError
+from qwidget.simulation.history import History
+from qwidget.simulation.recipe import Edit, describe_edits
+from qwidget.simulation.selection import select_ops, select_outputs, select_sites
+from qwidget.simulation.study import Study
+from qwidget.widgets.agenda import Agenda, Task
+from qwidget.widgets.controls.table import RowKey
+from qwidget.widgets.metrics import METRICS, MetricStyle
+from qwidget.widgets.pace import Pace
+from qwidget.widgets.results import Results
+from qwidget.widgets.sheet import Ranking, Sheet
+from qwidget.widgets.view import View
+from qwidget.widgets.worker import Worker
+
+
+class Session:
+    """Clicks, Python and the worker all come here, from any thread.
+
+    A change takes `lock`, paints from what is known, and queues what is not. The model never runs under the lock.
+    """
+
+    def __init__(self, study: Study, history: History, view: View, *, background: bool) -> None:
+        self.study, self.history, self.layout = study, history, study.layout
+        self.editable = study.live is not None
+        self.lock = threading.RLock()
+        self.view, self.plan = view, history.plan
+        self.results = Results()
+        self.failure: tuple[str, Exception] | None = None
+        self.on_screen: list[int] = []
+        self.painters: list[Callable[[], None]] = []
+        self.sheet = Sheet(self.layout, self.layout.main_outputs)
+        self._apply_filters()
+        self._pace = Pace()
+        self._background = background
+        self.worker = Worker(self._stepped, self._job_failed, background=background)
+        self.agenda = Agenda(self)
+        history.listen(self._recipe_changed)
+
+    @property
+    def style(self) -> MetricStyle:
+        return METRICS[self.view.metric]
+
+    def ranking(self, by: str | None = None, rows: Sequence[int] | None = None) -> Ranking:
+        """The filtered sites, or the given rows, ranked as the view asks."""
+        chosen = self.rows if rows is None else np.array(rows, int)
+        return Ranking(self.sheet, chosen, self.outputs, self.style, by or self.view.ranking)
+
+    def sites_of(self, keys: Iterable[RowKey]) -> list[Site]:
+        return [site for key in keys if (site := self.layout.by_id.get(SiteId(*key)))]
+
+    @property
+    def inspected(self) -> Site | None:
+        """The first selected site or, if there is none, the worst."""
+        if selected := self.sites_of(self.view.selected[:1]):
+            return selected[0]
+        ranking = self.ranking("current")
+        return self.layout.sites[ranking.rows[ranking.order[0]]] if ranking.known else None
+
+    def look(self, **changes: Any) -> None:
+        """Change fields of the view."""
+        with self.changing():
+            before, self.view = self.view, dataclasses.replace(self.view, **changes)
+            changed = {name for name in changes if getattr(before, name) != getattr(self.view, name)}
+            if changed & {"prefixes", "types", "output_names"}:
+                self._apply_filters()
+            self.agenda.view_changed(changed)
+
+    def select(self, keys: Iterable[RowKey]) -> None:
+        self.look(selected=tuple((op, stub) for op, stub in keys))
+
+    def scrolled(self, keys: Iterable[RowKey]) -> None:
+        self.on_screen = [self.sheet.row_of[site] for site in self.sites_of(keys)]
+
+    def flip(self, keys: Iterable[RowKey], dtype: str) -> None:
+        """Set the dtype of the sites as one edit. `qint8` stands for each site's own 8-bit grid."""
+        with self.editing():
+            sites = self.sites_of(keys)
+            unsigned = {site for site in sites if dtype == "qint8" and site.dtype.name == "quint8"}
+            self.edit([Edit(*site.id, dtype="quint8" if site in unsigned else dtype) for site in sites])
+
+    def edit(self, edits: Sequence[Edit], label: str | None = None) -> None:
+        self.history.edit(lambda plan: plan.with_edits(edits), label or describe_edits(edits))
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        """For a click that changes the recipe. Its error shows in the dashboard, since no cell would show it."""
+        try:
+            if not self.editable:
+                raise QwidgetError("This analysis has no model. Use qwidget.load(path, model, data) to edit it.")
+            yield
+        except Exception as error:
+            self.fail("The edit was refused", error)
+        else:
+            self.paint()
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        with self.lock:
+            yield
+            self.paint()
+        self.worker.start()
+
+    def set_shown(self, shown: bool) -> None:
+        with self.changing():
+            self.agenda.set_shown(shown)
+
+    def fail(self, what: str, error: Exception) -> None:
+        self.failure = what, error
+        self.paint()
+
+    def paint(self) -> None:
+        with self.lock, self._pace.painting():
+            for painter in self.painters:
+                try:
+                    painter()
+                except Exception as error:
+                    self.failure = "The dashboard could not be drawn", error
+
+    def close(self) -> None:
+        """Takes no lock, since the garbage collector may call it anywhere."""
+        self.painters = []
+        self.agenda.closed = True
+        self.worker.cancel()
+
+    def _apply_filters(self) -> None:
+        view, layout = self.view, self.layout
+        self.outputs = select_outputs(layout, view.output_names, layout.main_outputs)
+        if not set(self.outputs) <= set(self.sheet.outputs):
+            self.sheet = Sheet(layout, list(dict.fromkeys([*layout.main_outputs, *self.outputs])))
+        sites = select_sites(layout, view.prefixes, view.types)
+        self.rows = np.array([self.sheet.row_of[site] for site in sites], int)
+        typed = (op.name for op in select_ops(layout, types=view.types))
+        self.ops = {name for name in typed if name.startswith(view.prefixes or "")} | {site.op.name for site in sites}
+
+    def _recipe_changed(self) -> None:
+        with self.lock:
+            before, self.plan = self.plan, self.history.plan
+            sites = before.edits.keys() | self.plan.edits.keys()
+            edited = [site for site in sites if before.edits.get(site) != self.plan.edits.get(site)]
+            self.sheet.outdate(edited)
+            self.failure = None
+            self.agenda.recipe_changed(edited)
+            if self._pace.is_due(news=True) or not self.worker.jobs:
+                self.paint()
+        self.worker.start()
+
+    def _stepped(self, finished: bool) -> None:
+        if not self.worker.jobs:
+            if self._background:
+                self._pace.wait_for_turn()
+            self.paint()
+        elif self._pace.is_due(news=finished):
+            self.paint()
+
+    def _job_failed(self, task: Task, error: Exception) -> None:
+        self.fail(f"{task.label} failed", error)

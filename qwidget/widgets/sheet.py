@@ -1,0 +1,118 @@
+"""The sweep's cells as arrays that are updated a row at a time, so that painting never waits for the study."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from qwidget.backends.layout import Layout, Site
+from qwidget.numerics.dtypes import DTYPES
+from qwidget.numerics.metrics import parse_metric
+from qwidget.reports.sweep import Sweep
+from qwidget.simulation.scoring import Score
+from qwidget.widgets.controls.table import State
+from qwidget.widgets.metrics import METRICS, MetricStyle
+
+CAUSES = ("current", "clip", "round")
+OTHER_DTYPES = ("qint8", "qint16", "fp16")
+EVERY_DTYPE = tuple(name for name in DTYPES if name not in ("quint8", "fp32"))
+RECIPE_WIDE = ("tuned_cumulative", "restored")
+VARIANTS = (*CAUSES, *EVERY_DTYPE, "cumulative", *RECIPE_WIDE)
+
+_METRICS = [parse_metric(name) for name in METRICS]
+_SIGNS = np.array([[1.0 if style.higher_is_better else -1.0] for style in METRICS.values()])
+
+
+class Sheet:
+    """`values[variant][site, metric, output]` and `states[variant][site]`.
+
+    `gain` is `restored` less the whole model's error, signed so that more is better. It is kept, not worked out
+    when shown, because an old `restored` must not meet a new whole.
+    """
+
+    def __init__(self, layout: Layout, outputs: Sequence[str]) -> None:
+        self.outputs = list(outputs)
+        self.row_of = {site: row for row, site in enumerate(layout.sites)}
+        shape = len(layout.sites), len(METRICS), len(outputs)
+        self.values = {variant: np.full(shape, np.nan) for variant in (*VARIANTS, "gain")}
+        self.states = {variant: np.full(shape[0], State.EMPTY, np.uint8) for variant in VARIANTS}
+        self.states["gain"] = self.states["restored"]
+        self.doubtful = np.zeros(shape[0], bool)
+        names = [output.name for output in layout.outputs]
+        self._positions = [names.index(name) for name in outputs]
+
+    def outdate(self, edited: Iterable[Site]) -> None:
+        """Mark what an edit of these sites may have changed."""
+        rows = [self.row_of[site] for site in edited]
+        for variant in VARIANTS:
+            if variant != "cumulative":
+                states, where = self.states[variant], slice(None) if variant in RECIPE_WIDE else rows
+                states[where] = np.where(states[where] == State.EMPTY, State.EMPTY, State.STALE)
+
+    def read(self, sweep: Sweep, site: Site, variants: Iterable[str]) -> None:
+        """Take from the study whatever it knows of these cells under the sweep's plan."""
+        row, study = self.row_of[site], sweep.study
+        for variant in variants:
+            states = self.states[variant]
+            if states[row] == State.MEASURED:
+                continue
+            key = sweep.settings.key(site, variant)
+            if score := study.known(key):
+                state = State.MEASURED
+            elif sweep.is_estimated(site, variant):
+                score, state = study.estimates[key], State.ESTIMATE
+            else:
+                continue
+            if variant == "restored":
+                if (whole := study.known(sweep.plan.setting.key)) is None:
+                    continue
+                after, before = self._numbers(score), self._numbers(whole)
+                with np.errstate(invalid="ignore"):
+                    self.values["gain"][row] = np.where(after == before, 0, _SIGNS * (after - before))
+            if variant == "current":
+                self.doubtful[row] = sweep.is_doubtful(site)
+            self.values[variant][row], states[row] = self._numbers(score), state
+
+    def measured(self, variants: Iterable[str]) -> np.ndarray:
+        """For each site, whether all these cells are measured and up to date."""
+        return np.all([self.states[variant] == State.MEASURED for variant in variants], axis=0)
+
+    def _numbers(self, score: Score) -> np.ndarray:
+        rows = [score.metrics.index(metric) for metric in _METRICS]
+        return score.values[rows, :, 0][:, self._positions]
+
+
+class Ranking:
+    """Some rows of a sheet in one metric. Each row is read at the output where its `by` column is worst."""
+
+    def __init__(self, sheet: Sheet, rows: np.ndarray, outputs: Sequence[str], style: MetricStyle, by: str) -> None:
+        self.rows, self.style = rows, style
+        self._sheet, self._metric = sheet, list(METRICS).index(style.name)
+        places = np.array([sheet.outputs.index(name) for name in outputs])
+        values = sheet.values[by][rows, self._metric][:, places]
+        sizes = values if by == "gain" else style.error_size(values)
+        # A measured NaN means that quantizing the site breaks the model, which is as bad as it gets.
+        broken = (sheet.states[by][rows] == State.MEASURED)[:, None] & (by != "gain")
+        sizes = np.where(np.isnan(sizes), np.where(broken, np.inf, -np.inf), sizes)
+        self._places = places[sizes.argmax(axis=1)]
+        self.sizes = sizes.max(axis=1)
+        self.order = np.argsort(-self.sizes, kind="stable")
+        """Positions in `rows`, worst first."""
+        self.known = int(np.sum(self.sizes > -np.inf))
+
+    @property
+    def outputs(self) -> list[str]:
+        return [self._sheet.outputs[place] for place in self._places]
+
+    def values(self, variant: str) -> np.ndarray:
+        return self._sheet.values[variant][self.rows, self._metric, self._places]
+
+    def states(self, variant: str) -> np.ndarray:
+        states = self._sheet.states[variant][self.rows]
+        return np.where((states == State.MEASURED) & np.isnan(self.values(variant)), State.FAILED, states)
+
+    def clip_shares(self) -> np.ndarray:
+        """Clipping's part of the error energy of clipping and rounding; NaN until both are known."""
+        sqnr = list(METRICS).index("SQNR")
+        clip, rounding = (self._sheet.values[part][self.rows, sqnr, self._places] for part in ("clip", "round"))
+        with np.errstate(invalid="ignore", over="ignore"):
+            return 1 / (1 + 10 ** ((clip - rounding) / 10))
