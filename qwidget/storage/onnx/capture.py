@@ -1,0 +1,242 @@
+"""The model as torch's exporter sees it, with a placeholder wherever a recipe may have something to say.
+
+The result does not depend on the recipe and holds no quantizable weight, so it is small and can be kept.
+"""
+
+import contextlib
+import io
+import logging
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import onnx
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from qwidget.backends.layout import Op, Site
+from qwidget.errors import QwidgetError
+from qwidget.graph import kinds
+from qwidget.graph.batches import Batch
+from qwidget.graph.environment import drawing_from, measuring
+from qwidget.graph.kinds import Kind
+from qwidget.graph.subject import Subject
+from qwidget.graph.symbolic import follow
+from qwidget.graph.tape import Call, Tap, map_arguments
+from qwidget.simulation.simulator import Simulator
+from qwidget.storage.onnx.axes import Extent, specimen
+
+OPSET = 21  # the first with 4-bit and 16-bit QuantizeLinear
+DOMAIN = "qwidget"
+ACTIVATION, BEFORE_RELU, WEIGHT, BIAS, OUTPUT = "Activation", "BeforeRelu", "Weight", "Bias", "Output"
+
+
+class Inexpressible(QwidgetError):
+    """The model has no faithful ONNX form, at least with these axes free."""
+
+
+class Capture(NamedTuple):
+    """Each placeholder in `model` has an `index` into `taps`, or into `outputs`."""
+
+    model: onnx.ModelProto
+    taps: list[Tap]
+    inputs: list[str]  # the batch's names for the graph's inputs
+    outputs: list[str]
+
+
+def capture(simulator: Simulator, extents: Sequence[Extent]) -> Capture:
+    key = tuple(extents)
+    found: Capture | None = simulator.cache.get("onnx", key)
+    if found is None:
+        found = _export(simulator, extents)
+        simulator.cache.put("onnx", key, found, found.model.ByteSize())
+    return found
+
+
+def _export(simulator: Simulator, extents: Sequence[Extent]) -> Capture:
+    subject = simulator.subject
+    batch = specimen(simulator.examples[0].batch, extents)
+    run = _Run(simulator, batch)
+    free = {axis for extent in extents for axis in extent.axes}
+    tensors = {name: batch.tensors[index].contiguous() for name, index in batch.inputs.items()}
+    auto = torch.export.Dim.AUTO
+    shapes = [{axis: auto for axis in range(x.dim()) if (name, axis) in free} for name, x in tensors.items()]
+    try:
+        with measuring(subject.device), drawing_from(None, subject.device), _quietly():
+            program = torch.onnx.export(
+                _Exportable(subject, run).eval(),
+                (list(tensors.values()),),
+                dynamic_shapes=(shapes,) if free else None,
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except Exception as error:
+        cause = run.failure or _root_cause(error)
+        raise _explain(simulator, cause, run.marker.last if run.failure else None) from cause
+    assert program is not None
+    if missed := [site for site in simulator.layout.sites if site.tap not in run.marker.taps]:
+        raise Inexpressible(
+            f"An ONNX graph holds one path through the model, and that of {batch.label} does not reach "
+            f"{_listed([f'the {site.stub} of {site.name}' for site in missed])}. "
+            "Analyse only batches that take the path to deploy."
+        )
+    return Capture(ir.to_proto(program.model), list(run.marker.taps), list(tensors), run.outputs)
+
+
+class _Marker:
+    """The interceptor that puts in the placeholders."""
+
+    def __init__(self, simulator: Simulator) -> None:
+        layout, graph = simulator.layout, simulator.graph
+        self.taps: dict[Tap, int] = {}
+        self.last: Call | None = None
+        self._graph = graph
+        self._sites: dict[str, list[Site]] = {}
+        for site in layout.sites:
+            self._sites.setdefault(site.tap.key, []).append(site)
+        self._folded = {site.folds for site in layout.sites}
+        # A placeholder is a copy, so a write through a view behind one would be lost.
+        writes_through_views = any(node.kind is Kind.ALIAS for tape in graph.tapes for node in tape.nodes)
+        ops = [op for op in layout.ops if op.result]
+        self._results = {
+            op.result for op in ops if not (writes_through_views and op.moves and not graph.find(op.keys[-1])[1].fresh)
+        }
+        self._results |= {site.tap for site in layout.sites if site.tap.is_result}
+        self._relus = {op.keys[-1]: op.result for op in ops if op.fused and op.fused_types[-1] in kinds.RELUS}
+
+    def __call__(self, call: Call, operands: list[Tensor]) -> Any:
+        self.last = call
+        if call.key in self._graph.names or call.key in self._sites:
+            return self._mark_results(call, operands[0] if call.key in self._folded else self._run(call, operands))
+        tape, node = next(self._graph.appearances(call.key), (None, None))
+        if tape and node and node.kind is Kind.GUARD and tape.activations.isdisjoint(node.inputs):
+            return node.expected  # such as `self.temperature.item()`, which a symbolic tensor cannot answer
+        return call.run(operands)
+
+    def _run(self, call: Call, operands: list[Tensor]) -> Any:
+        bias = None
+        if relu := self._relus.get(call.key):
+            operands[0] = self._placeholder(BEFORE_RELU, relu, operands[0])
+        for site in self._sites.get(call.key, ()):
+            if not site.tap.is_result:
+                operand = operands[site.tap.position]
+                if site.folds:
+                    tape, norm = self._graph.find(site.folds)
+                    channels = tape.values[norm.outputs[0]].shape[1]
+                    bias = self._placeholder(BIAS, site.tap, operand, (channels,))
+                kind, shape = (WEIGHT, site.shape) if site.is_weight else (ACTIVATION, None)
+                operands[site.tap.position] = self._placeholder(kind, site.tap, operand, shape)
+        if bias is None:
+            return call.run(operands)
+        args, kwargs = call.fill(operands)
+        return call.func(*args[:2], bias, *args[3:], **kwargs)
+
+    def _mark_results(self, call: Call, result: Any) -> Any:
+        positions = iter(range(1 << 30))
+
+        def mark(x: Tensor) -> Tensor:
+            tap = Tap(call.key, next(positions))
+            is_index = call.op_type in kinds.ORDERINGS and not x.is_floating_point()
+            return self._placeholder(ACTIVATION, tap, x) if tap in self._results or is_index else x
+
+        return map_arguments(result, Tensor, mark)
+
+    def _placeholder(self, kind: str, tap: Tap, like: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+        return _placeholder(kind, self.taps.setdefault(tap, len(self.taps)), like, shape)
+
+
+def _placeholder(kind: str, index: int, like: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    """With a `shape` it stands for a constant, and takes only its dtype and device from `like`."""
+    source = like if shape is None else like.new_zeros(())
+    return torch.onnx.ops.symbolic(
+        f"{DOMAIN}::{kind}",
+        [source],
+        {"index": index},
+        dtype=like.dtype,
+        shape=like.shape if shape is None else shape,
+        version=1,
+    )
+
+
+class _Run:
+    """The exporter's one run of the model, and what came of it."""
+
+    def __init__(self, simulator: Simulator, batch: Batch) -> None:
+        self.marker = _Marker(simulator)
+        self.outputs: list[str] = []
+        self.failure: Exception | None = None
+        self._subject, self._batch, self._has_run = simulator.subject, batch, False
+
+    def __call__(self, tensors: list[Tensor], constants: dict[int, Tensor]) -> list[Tensor]:
+        if self._has_run:  # after a failure, some versions of the exporter try again in ways that freeze a branch
+            raise RuntimeError("The model could not be traced symbolically.")
+        self._has_run = True
+        inputs = dict(zip(self._batch.inputs, tensors, strict=True))
+        try:
+            outputs = follow(self._subject, self._batch, inputs, constants, self.marker)
+        except Exception as error:
+            self.failure = error
+            raise
+        self.outputs = list(outputs)
+        return [_placeholder(OUTPUT, index, x) for index, x in enumerate(outputs.values())]
+
+
+class _Exportable(nn.Module):
+    """Holds the frozen tensors as its own, and keeps the model out of the exporter's sight."""
+
+    def __init__(self, subject: Subject, run: _Run) -> None:
+        super().__init__()
+        self._run = torch.compiler.disable(run.__call__)
+        self._names: dict[int, str] = {}
+        for number, (key, held) in enumerate(list(subject.constants.items())):
+            self._names[key] = f"{re.sub(r'[^0-9A-Za-z]', '_', held.name)}_{number}"
+            self.register_buffer(self._names[key], held.frozen)
+
+    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        return self._run(tensors, {key: getattr(self, name) for key, name in self._names.items()})
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of its own internals, and prints a whole graph when it fails."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else _root_cause(error.__cause__)
+
+
+def _explain(simulator: Simulator, cause: BaseException, last: Call | None) -> Inexpressible:
+    """`last` is the call at which tracing stopped; None if a later step failed."""
+    ops, graph = simulator.layout.ops, simulator.graph
+    text = next(iter(str(cause).strip().splitlines()), "")[:300]
+    cure = "Rewrite that step with ops that ONNX has, or use forward= to export the part before it."
+    culprits: list[Op] = [op for op in ops if last and last.key in op.keys]
+    if last is None:
+        culprits = [op for op in ops if re.search(rf"[.:]_?(linalg_|special_)?{op.op_type}\b", text)]
+    if culprits:
+        where = _listed([f"{op.name} ({op.op_type})" for op in culprits])
+    elif last and (found := next(graph.appearances(last.key), None)):
+        tape, node = found
+        where = f"the call of {last.op_type} in {node.scope.path or 'the model'}"
+        sources = (tape.nodes[tape.producer[slot]].call.key for slot in node.inputs if slot in tape.producer)
+        if names := [graph.names[key] for key in sources if key in graph.names]:
+            where += f", on the result of {_listed(names)}"
+        if node.kind in (Kind.GUARD, Kind.OPAQUE):
+            text, cure = "it hands a tensor's values to Python", "Keep them in tensors, with torch.where for a branch."
+    else:
+        where = "the model"
+    return Inexpressible(f"ONNX cannot express {where}: {text.rstrip('.')}. {cure}")
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
