@@ -1,7 +1,7 @@
 """The calls of all tapes of a model, merged into one order and named."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from qwidget.graph.kinds import Kind
 from qwidget.graph.tape import Node, Tap, Tape
@@ -16,7 +16,7 @@ class Graph:
         self.tapes = list(tapes)
         self.keys = _merged_order(self.tapes)
         self._home = {key: tape for tape in reversed(self.tapes) for key in tape.index}
-        self.names = self._name_ops()
+        self.names = self._name_ops({})
         """The name of each call that is an op, by key, in call order."""
 
     def find(self, key: str) -> tuple[Tape, Node]:
@@ -31,17 +31,23 @@ class Graph:
         tape, node = self.find(key)
         return producer_of(tape, node.inputs[position])
 
-    def _name_ops(self) -> dict[str, str]:
-        ops = [(tape, node) for tape, node in map(self.find, self.keys) if _is_op(tape, node)]
+    def rename(self, given: Mapping[str, str | None]) -> None:
+        """Name these calls so, ops or not, and number the rest anew. None leaves a call without a name."""
+        self.names = self._name_ops(given)
+
+    def _name_ops(self, given: Mapping[str, str | None]) -> dict[str, str]:
+        ops = [(tape, node) for tape, node in map(self.find, self.keys) if given.get(node.call.key, _is_op(tape, node))]
         per_scope = Counter(node.scope for _, node in ops)
         uses: Counter[str] = Counter()
         names: dict[str, str] = {}
         taken: set[str] = set()
         for tape, node in ops:
             scope = node.scope
-            if node.kind is Kind.INPUT:
-                given = node.call.key.partition("|")[2]
-                base = f"input.{tape.input_names.get(given, given)}"
+            if chosen := given.get(node.call.key):
+                base = chosen
+            elif node.kind is Kind.INPUT:
+                parameter = node.call.key.partition("|")[2]
+                base = f"input.{tape.input_names.get(parameter, parameter)}"
             elif scope.path and scope.is_leaf and per_scope[scope] == 1:
                 base = scope.path
             else:

@@ -33,6 +33,7 @@ METADATA = _words("""
     base is_leaf is_contiguous is_floating_point is_complex is_cuda is_cpu is_mps is_xpu is_xla is_meta is_nested
     is_sparse is_sparse_csr is_quantized is_mkldnn is_inference is_signed is_conj is_neg is_pinned is_shared
     is_same_size is_view is_functional_tensor is_zerotensor has_names result_type register_hook repr format hash dir
+    sym_size sym_numel sym_stride
 """)
 MEMORY_ESCAPES = _words("numpy array dlpack data_ptr storage untyped_storage cuda_array_interface reduce_ex")
 DROPOUTS = _words("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout")
@@ -51,7 +52,7 @@ _MOVES = (MAX_POOLS | CASTS | DETACHES) | _words("""
     tensor_split hsplit vsplit dsplit chunk unbind unfold as_strided diagonal flip fliplr flipud roll rot90 tril
     triu pixel_shuffle pixel_unshuffle channel_shuffle atleast_1d atleast_2d atleast_3d as_tensor asarray relu
     topk sort msort kthvalue median amax amin pack_padded_sequence pad_packed_sequence unsafe_view
-    positive broadcast_tensors meshgrid
+    positive broadcast_tensors meshgrid upsample_nearest1d upsample_nearest2d upsample_nearest3d
 """)
 _FILLS = _words("""
     zeros_like ones_like full_like empty_like rand_like randn_like randint_like

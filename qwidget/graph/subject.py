@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from qwidget.errors import QwidgetError
+from qwidget.graph.programs import traceable_forward
 
 Forward = Callable[..., Any]
 
@@ -60,6 +61,8 @@ class Subject:
         self.constants: dict[int, Constant] = {}
         self._states = {module: _state(module) for module in self.modules}
         for module, path in self.modules.items():
+            if isinstance(module, torch.fx.GraphModule) and "forward" not in vars(module):
+                self.stand_ins[module] = traceable_forward(module, path)
             held = {**dict(module._parameters.items()), **dict(module._buffers.items()), **vars(module)}
             for name, tensor in held.items():
                 if isinstance(tensor, Tensor):
@@ -195,7 +198,7 @@ def _refuse_unusable(modules: dict[nn.Module, str]) -> None:
         packages = type(module).__module__.split(".")
         targets = [str(node.target) for node in module.graph.nodes] if isinstance(module, torch.fx.GraphModule) else []
         if (
-            (packages[0] == "torch" and "quantized" in packages and type(module).__name__ != "FloatFunctional")
+            (packages[0] == "torch" and "quantized" in packages and not type(module).__name__.endswith("FloatFunctional"))
             or any(t.is_quantized or type(t).__module__.startswith("torchao") for t in tensors)
             or any("quantize_per_" in target and "fake" not in target for target in targets)
         ):

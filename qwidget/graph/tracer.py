@@ -19,6 +19,7 @@ from qwidget.errors import QwidgetError
 from qwidget.graph import kinds
 from qwidget.graph.batches import Batch
 from qwidget.graph.decompositions import decompositions, scaled_dot_product_attention
+from qwidget.graph.programs import enter_scope
 from qwidget.graph.recorder import Recorder
 from qwidget.graph.replay import run_plainly
 from qwidget.graph.subject import Forward, Subject
@@ -108,11 +109,8 @@ class Tracer(TorchFunctionMode):
             outer = self._recorder.scope
             if module is self._subject.root:
                 self._name_inputs(args, kwargs)
-            if module not in self._subject.stand_ins:
-                self._recorder.scope = Scope(
-                    path, self._module_calls[path], _classes(type(module)), self._is_leaf(module)
-                )
-                self._module_calls[path] += 1
+            self._recorder.scope = Scope(path, self._module_calls[path], _classes(type(module)), self._is_leaf(module))
+            self._module_calls[path] += 1
             try:
                 return forward(*args, **kwargs)
             except Exception:
@@ -134,6 +132,9 @@ class Tracer(TorchFunctionMode):
                     self._recorder.tape.input_names.setdefault(self.input_names[id(value)], name)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is enter_scope:
+            self._recorder.scope = Scope(*args)
+            return None
         op_type, writes = _name_of(func)
         kwargs = kwargs or {}
         if op_type in self._decompositions and func is not scaled_dot_product_attention:
