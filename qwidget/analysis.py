@@ -1,6 +1,6 @@
 """The public face of an analysis. It holds the recipe's history and delegates everything else."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -12,7 +12,9 @@ from qwidget.jobs import finish
 from qwidget.numerics.metrics import parse_metric
 from qwidget.numerics.observers import ObserverSpec
 from qwidget.reports import compare, error, local, methods, sites, summary
+from qwidget.reports.advice import advice, advice_table, finding_of
 from qwidget.reports.sweep import Sweep
+from qwidget.reports.tune import Tuner, TuneResult, parse_request
 from qwidget.simulation.history import History
 from qwidget.simulation.plan import Plan
 from qwidget.simulation.quantized_model import QuantizedModel
@@ -207,6 +209,66 @@ class Analysis:
             raise QwidgetError(f"Nothing to change. Give one of: {', '.join(given)}.")
         edits = make_edits(self._study.layout, op, stub, changes)
         self._history.edit(lambda plan: plan.with_edits(edits), describe_edits(edits))
+
+    def advice(self) -> pd.DataFrame:
+        """What is wrong with the current recipe and how to mend it, best first. A healthy model gets no rows.
+
+        `gain_db` is the measured change in the worst output's SQNR, or NaN where the simulation cannot show one.
+        Faults that mask each other also come as one row, under the name of the worst.
+
+        >>> analysis.advice()[["op_name", "cause", "fix", "gain_db"]]
+        """
+        return advice_table(finish(advice(self._study, self._plan), "Advice"))
+
+    def apply(self, row: Any) -> None:
+        """Make the fix in a row of `advice()`, as one undo step. The row may be a Series or from `itertuples`.
+
+        A row from before other edits still applies, though its gain may differ by now. It raises if it would
+        overwrite one of those edits, or if its fix is a change to the model.
+
+        >>> analysis.apply(analysis.advice().iloc[0])
+        """
+        finding = finding_of(self._study, self._plan, row)
+        self._history.edit(finding.applied_to, finding.label)
+
+    def tune(
+        self,
+        target: Mapping[Any, Any] | None = None,
+        *,
+        dtypes: Any = ("qint16",),
+        cost: str = "bits",
+        skip_prefixes: Names = (),
+        output_names: Names = None,
+        budget: float | None = None,
+    ) -> TuneResult:
+        """Find the cheapest recipe that meets a target, or the best within a budget, and apply it as one undo step.
+
+        It starts from the current recipe, changes dtypes and mends ranges. If the target is out of reach, it
+        applies the best recipe found, and the result has `met` false and a `reason`. An interrupt changes nothing.
+
+        Args:
+            target: Bounds by metric, `{"SQNR": 30}` or `{"task_metric": 0.9}`, which every chosen output must
+                meet; or by output, `{"logits": {"SQNR": 30}, "boxes": {"L1": 0.5}}`.
+            dtypes: What a site may become. With `"qint4"` among them, harmless sites are lowered.
+            cost: `"bits"`, `"weight_bytes"` or `"bops"`, as in `cost()`.
+            skip_prefixes: The sites of these ops stay as they are.
+            budget: The most that the recipe may cost, in the units of `cost()`.
+
+        >>> analysis.tune({"SQNR": 30}).steps
+        >>> analysis.tune(budget=1.1 * analysis.cost()["bits"])
+        """
+        request = parse_request(
+            self._study,
+            target,
+            dtypes=dtypes,
+            cost=cost,
+            skip_prefixes=skip_prefixes,
+            output_names=output_names,
+            budget=budget,
+        )
+        result = finish(Tuner(self._study, self._plan, request).run(), "Tuning")
+        self._history.edit(lambda plan: plan.with_recipe(result.recipe), request.label)
+        return result
 
     def undo(self) -> None:
         """Go back one edit, if there is one.

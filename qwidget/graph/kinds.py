@@ -71,7 +71,10 @@ LOOKUPS = _words("embedding embedding_bag")
 RECURRENT = _words("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 ATTENTION = "scaled_dot_product_attention"
 BATCH_NORM = "batch_norm"
+UNFOLDINGS = (("div", BATCH_NORM), ("div", "add", BATCH_NORM))  # what follows a layer in torch's QAT fusion
 RELUS = _words("relu relu6")
+# They raise e to their input, so a very negative value there is a mask.
+EXPONENTIALS = _words("softmax log_softmax logsumexp exp") | {ATTENTION}
 CONCATENATIONS = _words("cat stack hstack vstack dstack")
 AVERAGE_POOLS = frozenset(f"{adaptive}avg_pool{rank}d" for adaptive in ("", "adaptive_") for rank in "123")
 # Their gradient says nothing of what a change in their input does.

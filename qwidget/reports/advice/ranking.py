@@ -1,0 +1,195 @@
+"""From culprits to findings: the gain of each fix on the whole model, alone and in groups."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qwidget.jobs import Job, Progress, part_of
+from qwidget.numerics.metrics import SQNR
+from qwidget.reports.advice import activations, boundaries, structure, weights
+from qwidget.reports.advice.findings import Finding, known_advice, remember
+from qwidget.reports.advice.survey import survey
+from qwidget.reports.advice.suspects import Evidence, Suspect, Weight, listing
+from qwidget.reports.advice.trial import Culprit, convict
+from qwidget.reports.error import whole_model
+from qwidget.simulation.plan import Plan
+from qwidget.simulation.recipe import Edit
+from qwidget.simulation.study import Study
+
+# Where several rules name one site, the more telling cause comes first.
+RULES: tuple[Callable[[Evidence], Iterable[Suspect]], ...] = (
+    structure.non_finite,
+    boundaries.calibration_mismatch,
+    activations.mask_constant,
+    activations.mixed_range_concat,
+    activations.clipping,
+    weights.weight_clipping,
+    weights.channel_spread,
+    activations.outliers,
+    weights.weight_outliers,
+    boundaries.output_precision,
+    boundaries.one_signed_input,
+    weights.bias_overflow,
+    structure.unfused,
+)
+
+_WORTH_DB = 1.0  # a smaller change in whole-model error may be chance
+_PER_CAUSE = 3
+
+
+def advice(study: Study, plan: Plan) -> Job[list[Finding]]:
+    if (known := known_advice(study, plan)) is not None:
+        return known
+    evidence = Evidence(study, plan, (yield from part_of(survey(study, plan), 0, 10)))
+    suspects: list[Suspect] = []
+    for rule in RULES:
+        suspects += rule(evidence)
+        yield Progress(1, 10)
+    culprits = yield from part_of(convict(study, plan, suspects, plan.layout.main_outputs), 1, 10, 7)
+    findings = (yield from part_of(_Ranking(study, plan).findings(culprits), 8, 10, 2)) if culprits else []
+    remember(study, plan, findings)
+    return findings
+
+
+@dataclass(frozen=True, eq=False)
+class _Offer:
+    """The fixes of one culprit or several, with the SQNR of each main output before and after."""
+
+    culprits: Sequence[Culprit]
+    before: np.ndarray
+    after: np.ndarray
+
+    @property
+    def gain(self) -> float:
+        return float(_change(self.before.min(), self.after.min()))
+
+    @property
+    def best_gain(self) -> float:
+        """At whichever output gains most: a fault may lie on the way to one that is not the worst."""
+        return float(_change(self.before, self.after).max())
+
+
+class _Ranking:
+    def __init__(self, study: Study, plan: Plan) -> None:
+        self._study, self._plan = study, plan
+        self._outputs = plan.layout.main_outputs
+        names = [output.name for output in plan.layout.outputs]
+        self._positions = [names.index(name) for name in self._outputs]
+
+    def findings(self, culprits: Sequence[Culprit]) -> Job[list[Finding]]:
+        yield from part_of(whole_model(self._study, self._plan), 0, 1, 0)
+        simulated = [each for each in culprits if each.fix.edits and each.suspect.weight is not Weight.UNSIMULATED]
+        causes = list(dict.fromkeys(each.suspect.cause for each in simulated))
+        offers: dict[_Offer, str] = {}
+        for done, cause in enumerate(causes):
+            offers |= yield from part_of(self._offers_for(cause, simulated), done, len(causes) + 1)
+        # Faults of different kinds can mask each other too.
+        kept = {each.suspect.cause for offer in offers for each in offer.culprits}
+        faults = [
+            each for each in simulated if each.suspect.cause in kept and each.suspect.weight is not Weight.BLEMISH
+        ]
+        if len({each.suspect.cause for each in faults}) > 1:
+            everything = yield from part_of(self._offer(faults), len(causes), len(causes) + 1)
+            rest = list(offers)
+            if (_change(np.max([each.after for each in rest], axis=0), everything.after) >= 3 * _WORTH_DB).any():
+                offers[everything] = yield from part_of(self._describe_group(everything), 1, 1, 0)
+        ranked = sorted(offers, key=lambda offer: (-offer.gain, -offer.best_gain))
+        return [
+            *(self._finding(offer.culprits, offers[offer] + self._elsewhere(offer), offer.gain) for offer in ranked),
+            *(self._finding([each], each.suspect.evidence, math.nan) for each in culprits if each not in simulated),
+        ]
+
+    def _offers_for(self, cause: str, culprits: Sequence[Culprit]) -> Job[dict[_Offer, str]]:
+        """The worst few alone, and all of the cause together where that gains more. Each with its message."""
+        members = [each for each in culprits if each.suspect.cause == cause]
+        singles = []
+        for done, member in enumerate(members[:_PER_CAUSE]):
+            singles.append((yield from part_of(self._offer([member]), done, _PER_CAUSE + 2)))
+        offers = {each: self._describe(each.culprits[0]) for each in singles if _is_worth_it(each)}
+        group = yield from part_of(self._offer(members), _PER_CAUSE, _PER_CAUSE + 2)
+        beyond_singles = _change(np.max([each.after for each in singles], axis=0), group.after).max()
+        if len(members) > 1 and _is_worth_it(group) and (beyond_singles >= _WORTH_DB or not offers):
+            offers[group] = yield from part_of(self._describe_group(group), 1, 1, 0)
+        others = [each for each in culprits if each not in members]
+        if not offers and others and any(each.suspect.weight is Weight.FAULT for each in members):
+            rest = yield from part_of(self._offer(others), 1, 1, 0)
+            everything = yield from part_of(self._offer(culprits), 1, 1, 0)
+            if (hidden := float(_change(rest.after, everything.after).max())) >= _WORTH_DB:
+                kin = f" {_others(members)} alike." * (len(members) > 1)
+                offers[group] = (
+                    f"{self._describe(members[0])}{kin} Other faults mask it: "
+                    f"once they are fixed, this fix gains {hidden:.1f} dB."
+                )
+        return offers
+
+    def _offer(self, culprits: Sequence[Culprit]) -> Job[_Offer]:
+        sqnr = []
+        for plan in (self._plan, self._plan.with_edits(_edits(culprits))):
+            score = yield from self._study.measure(plan.setting)
+            sqnr.append(np.nan_to_num(score.of(SQNR)[self._positions], nan=-np.inf, posinf=np.inf, neginf=-np.inf))
+        return _Offer(culprits, *sqnr)
+
+    def _describe(self, culprit: Culprit) -> str:
+        if culprit.suspect.weight is not Weight.FAULT:
+            return culprit.suspect.evidence
+        worst = int(culprit.harm.argmax())
+        output = "the output" if len(self._outputs) == 1 else f"output {self._outputs[worst]}"
+        sqnr = -10 * math.log10(culprit.harm[worst])
+        level = f"to {sqnr:.1f} dB" if sqnr > -30 else "below -30 dB"
+        return f"{culprit.suspect.evidence} That alone takes {output} {level}."
+
+    def _describe_group(self, group: _Offer) -> Job[str]:
+        worst = yield from self._offer(group.culprits[:1])
+        verb = "mask each other" if worst.best_gain < group.best_gain / 2 else "add up"
+        return (
+            f"{self._describe(group.culprits[0])} {_others(group.culprits)} at fault too, and these {verb}: fixing "
+            f"the worst alone gains {worst.best_gain:.1f} dB, and the group of {len(group.culprits)} "
+            f"gains {group.best_gain:.1f} dB."
+        )
+
+    def _elsewhere(self, offer: _Offer) -> str:
+        if not offer.best_gain >= offer.gain + _WORTH_DB:
+            return ""
+        at = int(_change(offer.before, offer.after).argmax())
+        return f" The fix takes output {self._outputs[at]} from {offer.before[at]:.1f} to {offer.after[at]:.1f} dB."
+
+    def _finding(self, culprits: Sequence[Culprit], message: str, gain: float) -> Finding:
+        first, edits = culprits[0], _edits(culprits)
+        fix = first.fix.text
+        if len(culprits) > 1:
+            fix = f"{fix} Mend the rest of the group of {len(culprits)} in the same step: {_changes(culprits[1:])}."
+        edited = {edit.site for edit in edits}
+        replaces = tuple(edit for edit in self._plan.recipe.edits if edit.site in edited)
+        suspect = first.suspect
+        return Finding(suspect.name, suspect.stub, suspect.cause, message, fix, gain, edits, replaces)
+
+
+def _is_worth_it(offer: _Offer) -> bool:
+    weights = {each.suspect.weight for each in offer.culprits}
+    if Weight.ALWAYS in weights:
+        return True
+    return offer.best_gain >= _WORTH_DB or (Weight.BLEMISH in weights and offer.best_gain > 0)
+
+
+def _change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.where(before == after, 0.0, after - before)
+
+
+def _edits(culprits: Sequence[Culprit]) -> tuple[Edit, ...]:
+    """A fix for one site goes on top of one for the whole model."""
+    fixes = sorted((each.fix for each in culprits), key=lambda fix: -len(fix.edits))
+    return tuple(edit for fix in fixes for edit in fix.edits)
+
+
+def _others(culprits: Sequence[Culprit]) -> str:
+    names = [each.suspect.name + " (weight)" * (each.suspect.stub == "weight") for each in culprits[1:]]
+    return f"{listing(names)} {'is' if len(names) == 1 else 'are'}"
+
+
+def _changes(culprits: Sequence[Culprit]) -> str:
+    kinds = Counter(edit.dtype or next(iter(edit.changes)).replace("_", " ") for edit in _edits(culprits))
+    return ", ".join(f"{kind} at {count} site{'s' * (count > 1)}" for kind, count in kinds.items())

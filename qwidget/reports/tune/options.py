@@ -1,0 +1,85 @@
+"""What each site may become, and the error that it would then cause alone."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qwidget.backends.layout import Site
+from qwidget.jobs import Job, part_of
+from qwidget.numerics.dtypes import DTYPES, DType
+from qwidget.numerics.statistics import Statistics
+from qwidget.reports.advice.harm import alone, harms
+from qwidget.reports.advice.ranges import clips, mask_range, wider_range
+from qwidget.reports.advice.survey import site_statistics
+from qwidget.reports.tune.request import Request
+from qwidget.simulation.plan import Plan
+from qwidget.simulation.recipe import Edit
+from qwidget.simulation.study import Study
+
+
+@dataclass(frozen=True, eq=False)
+class Option:
+    edit: Edit | None  # None leaves the site as it is
+    dtype: DType
+    noise: np.ndarray  # over signal, at each chosen output
+
+
+Menu = dict[Site, list[Option]]
+"""The options of every site; the first of several tied weights stands for them all."""
+
+
+def make_menu(study: Study, plan: Plan, request: Request) -> Job[Menu]:
+    seen = yield from part_of(site_statistics(study), 0, 10)
+    edits = {
+        site: [None, *(() if site in request.skipped else _edits(plan, site, request.dtypes, seen.get(site)))]
+        for site, twins in plan.layout.tied.items()
+        if site is twins[0]
+    }
+    cells = {site: [alone(plan, site, edit) for edit in row] for site, row in edits.items()}
+    noise = yield from part_of(harms(study, cells, request.outputs), 1, 10, 9)
+    return {
+        site: _worthwhile(
+            [
+                Option(edit, DTYPES[edit.dtype] if edit and edit.dtype else plan.dtype(site), each)
+                for edit, each in zip(row, noise[site], strict=True)
+            ]
+        )
+        for site, row in edits.items()
+    }
+
+
+def _edits(plan: Plan, site: Site, dtypes: Sequence[DType], seen: Statistics | None) -> Iterator[Edit]:
+    now = plan.dtype(site)
+    for dtype in dict.fromkeys([now, *_allowed(site, now, dtypes)]):
+        name = None if dtype == now else dtype.name
+        grid = plan.quantizer(site, dtype)
+        if seen is not None and grid is not None and dtype.scaled:
+            if span := mask_range(plan.layout, site, seen):
+                yield Edit(*site.id, dtype=name, range=span)
+            elif clips(plan.quantizer(site) or grid, seen):
+                yield Edit(*site.id, dtype=name, range=wider_range(plan, site, seen, dtype))
+        if name is not None:
+            yield Edit(*site.id, dtype=name)
+
+
+def _allowed(site: Site, now: DType, dtypes: Sequence[DType]) -> Iterator[DType]:
+    """A site that the user raised comes down only to the backend's width or below, which must be asked for."""
+    for dtype in dtypes:
+        if dtype.is_integer and site.dtype.is_integer and dtype.bits == site.dtype.bits:
+            dtype = site.dtype  # the backend's own grid, signed or not
+        if dtype.bits >= now.bits or dtype.bits <= site.dtype.bits:
+            yield dtype
+
+
+def _worthwhile(options: list[Option]) -> list[Option]:
+    """Without the edits that another option of no more bits beats at every output."""
+
+    def beats(one: Option, other: Option) -> bool:
+        return one.dtype.bits <= other.dtype.bits and bool((one.noise <= other.noise).all())
+
+    kept = options[:1]
+    for option in options[1:]:
+        if not any(beats(other, option) for other in kept):
+            kept = [kept[0], *(other for other in kept[1:] if not beats(option, other)), option]
+    return kept

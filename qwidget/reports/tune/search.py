@@ -1,0 +1,240 @@
+"""The search: a solver proposes recipes from single-site errors, and runs of the whole model judge them.
+
+Whole-model error is chaotic, so no measurement ever picks a site. Measurements only move one number per output,
+the allowance of error that the solver is given, and they move it in steps too coarse to fit the noise.
+"""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from qwidget.jobs import Job, Progress, part_of
+from qwidget.numerics.metrics import SQNR, TASK
+from qwidget.reports import sites
+from qwidget.reports.error import rerolled, whole_model
+from qwidget.reports.tune.options import make_menu
+from qwidget.reports.tune.request import Goal, Request
+from qwidget.reports.tune.result import Step, TuneResult, make_result
+from qwidget.reports.tune.solver import Choice, Solver
+from qwidget.simulation.plan import Plan
+from qwidget.simulation.scoring import Score
+from qwidget.simulation.simulator import SCRATCH_RUN
+from qwidget.simulation.study import Study
+
+_ROUNDS = 12
+_RESOLUTION_DB = 0.5
+_MARGIN_DB = 0.25  # aim this far beyond the target
+_BEYOND_CHANCE_DB = 4.0  # a target that is met by this much needs no second look
+_NUDGES = (1e-3, 3e-3)
+_WAYPOINTS = (0.25, 0.5, 0.75)
+
+
+@dataclass
+class _Bracket:
+    """Allowances for one output, in dB of noise over signal: the target lies between `safe` and `unsafe`."""
+
+    finest: float
+    coarsest: float
+    safe: float = -math.inf
+    unsafe: float = math.inf
+    guess: float = math.nan  # where the last measurement puts the target
+
+    def note(self, allowed: float, predicted: float, excess: float, holds: bool) -> None:
+        if holds:
+            self.safe = max(self.safe, allowed)
+        else:
+            self.unsafe = min(self.unsafe, predicted)
+        if self.safe > self.unsafe:  # chance, or another output's doing: believe the failure
+            self.safe = -math.inf
+        self.guess = predicted - excess - _MARGIN_DB
+
+    @property
+    def is_settled(self) -> bool:
+        return self.unsafe - self.safe < 2 * _RESOLUTION_DB or self.safe >= self.coarsest or self.is_hopeless
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self.unsafe <= self.finest
+
+    def next(self) -> float:
+        if self.is_settled:
+            return max(self.safe, self.finest)
+        low, high = max(self.safe + _RESOLUTION_DB, self.finest), min(self.unsafe - _RESOLUTION_DB, self.coarsest)
+        if self.guess <= high and (self.guess >= self.safe or self.unsafe == math.inf):
+            return max(self.guess, low)
+        if self.guess > high and (self.unsafe == math.inf or self.guess < self.unsafe + _RESOLUTION_DB):
+            return max(high, self.finest)
+        return (low + high) / 2 if high - low > 2 * _RESOLUTION_DB else low
+
+
+class Tuner:
+    """One search, from `plan`. `steps` grows while `run` is driven, and may be read from any thread."""
+
+    def __init__(self, study: Study, plan: Plan, request: Request) -> None:
+        self.study, self.plan, self.request = study, plan, request
+        self.steps: list[Step] = []
+        self._choices: dict[Plan, Choice] = {}
+        self._positions = {output.name: position for position, output in enumerate(plan.layout.outputs)}
+
+    @property
+    def best(self) -> Step | None:
+        """The cheapest step so far that meets the target, or else the nearest to it within the budget."""
+        return min(self.steps, key=self._rank, default=None)
+
+    def run(self) -> Job[TuneResult]:
+        request = self.request
+        yield from part_of(whole_model(self.study, self.plan, request.metrics), 0, 100, 2)
+        start = yield from self._measure(self.plan, confirm=False)
+        can_lower = any(
+            dtype.bits < self.plan.dtype(site).bits and dtype.bits <= site.dtype.bits
+            for site in self.plan.layout.sites
+            for dtype in request.dtypes
+        )
+        if self.plan.layout.sites and (can_lower or not (request.goals and start.met)):
+            menu = yield from part_of(make_menu(self.study, self.plan, request), 2, 100, 68)
+            solver = Solver(self.plan, menu, request.cost)
+            first = self._choices[self.plan] = {site: options[0] for site, options in menu.items()}
+            if request.goals:
+                yield from part_of(self._reach_target(solver, first), 70, 100, 20)
+            if request.budget is not None and not (request.goals and any(step.met for step in self.steps)):
+                yield from part_of(self._spend_budget(solver, request.budget), 90, 100, 5)
+            yield from part_of(self._fill_curve(solver, first), 95, 100, 5)
+        best = min(self.steps, key=self._rank)
+        return make_result(self.steps, best, request.cost, None if best.met else self._reason(best))
+
+    def _reach_target(self, solver: Solver, choice: Choice) -> Job[None]:
+        finest, coarsest = solver.predict(solver.finest), solver.predict(solver.cheapest)
+        brackets = [_Bracket(low + 0.05, max(low, high) + 0.05) for low, high in zip(finest, coarsest, strict=True)]
+        step, allowance = self.steps[0], solver.predict(choice)
+        for done in range(_ROUNDS):
+            for output, bracket, allowed, predicted in zip(
+                self.request.outputs, brackets, allowance, solver.predict(choice), strict=True
+            ):
+                goals = [goal for goal in step.measured if goal.output == output]
+                excess = float(np.max([goal.excess_db(step.measured[goal]) for goal in goals]))
+                bracket.note(allowed, predicted, excess, {*step.missed, *step.lucky}.isdisjoint(goals))
+            if done and all(bracket.is_settled for bracket in brackets):
+                break
+            allowance = np.array([bracket.next() for bracket in brackets])
+            choice = solver.solve(allowance)
+            step = yield from part_of(self._try(choice), done, _ROUNDS)
+        if all(step.missed for step in self.steps):
+            yield from part_of(self._try(solver.solve(finest + 0.05)), 1, 1, 0)
+
+    def _spend_budget(self, solver: Solver, budget: float) -> Job[None]:
+        """Bisect on the allowance, which takes no run of the model. The outputs keep the balance of the target."""
+        reached = min((step for step in self.steps if not step.missed), key=lambda step: step.cost, default=None)
+        has_balance = self.request.goals and reached is not None
+        shape = solver.predict(self._choices[reached.plan]) if has_balance and reached else 0.0
+        choice = solver.cheapest
+        low = float(np.min(solver.predict(solver.finest) - shape))
+        high = float(np.max(solver.predict(choice) - shape)) + 0.1
+        while high - low > 0.02 and self._cost(self._plan_of(solver.cheapest)) <= budget:
+            middle = (low + high) / 2
+            proposal = solver.solve(np.maximum(shape + middle, solver.predict(solver.finest) + 0.05))
+            if self._cost(self._plan_of(proposal)) <= budget:
+                choice, high = proposal, middle
+            else:
+                low = middle
+            yield Progress(0, 1)
+        yield from self._try(choice)
+
+    def _fill_curve(self, solver: Solver, first: Choice) -> Job[None]:
+        """Measure a few recipes between the start and the best, for those who would settle for less."""
+        start, end = solver.predict(first), solver.predict(self._choices[min(self.steps, key=self._rank).plan])
+        if np.abs(end - start).max() > len(_WAYPOINTS):
+            for done, share in enumerate(_WAYPOINTS):
+                yield from part_of(self._try(solver.solve(start + share * (end - start))), done, len(_WAYPOINTS))
+
+    def _try(self, choice: Choice) -> Job[Step]:
+        step = yield from self._measure(self._plan_of(choice), confirm=True)
+        self._choices.setdefault(step.plan, choice)
+        return step
+
+    def _plan_of(self, choice: Choice) -> Plan:
+        return self.plan.with_edits(option.edit for option in choice.values() if option.edit)
+
+    def _cost(self, plan: Plan) -> float:
+        return sites.cost(plan)[self.request.cost]
+
+    def _measure(self, plan: Plan, *, confirm: bool) -> Job[Step]:
+        request = self.request
+        if known := next((step for step in self.steps if step.plan.recipe == plan.recipe), None):
+            return known
+        score = yield from part_of(self.study.measure(plan.setting, request.metrics, remember=SCRATCH_RUN), 0, 3)
+        cost = self._cost(plan)
+        step = Step(
+            plan=plan,
+            cost=cost,
+            changed=len(plan.setting.differences(self.plan.setting)),
+            sqnr=float(score.of(SQNR)[[self._positions[name] for name in request.outputs]].min()),
+            measured={goal: self._value(score, goal) for goal in request.goals},
+            affordable=request.budget is None or cost <= request.budget,
+        )
+        if confirm and step.met:
+            step = dataclasses.replace(step, lucky=(yield from part_of(self._met_by_luck(step), 1, 3, 2)))
+        self.steps = [*self.steps, step]
+        yield Progress(1, 1)
+        return step
+
+    def _met_by_luck(self, step: Step) -> Job[frozenset[Goal]]:
+        """The goals that the median of three rolls of the rounding misses."""
+        doubted = {goal for goal, value in step.measured.items() if not goal.excess_db(value) < -_BEYOND_CHANCE_DB}
+        for nudge in _NUDGES:
+            if doubted:
+                score = yield from self.study.measure(rerolled(step.plan.setting, nudge), self.request.metrics)
+                doubted = {goal for goal in doubted if goal.shortfall(self._value(score, goal)) > 0}
+        return frozenset(doubted)
+
+    def _value(self, score: Score, goal: Goal) -> float:
+        return float(score.of(goal.metric)[self._positions[goal.output]])
+
+    def _rank(self, step: Step) -> tuple[float, ...]:
+        noise = math.inf if math.isnan(step.sqnr) else -step.sqnr
+        if not step.affordable:
+            return 3, step.cost, noise
+        if not step.measured:
+            return 0, noise, step.cost
+        if step.met:
+            return bool(step.lucky), step.cost, step.changed > 0, noise
+        shortfall = sum(goal.shortfall(step.measured[goal]) / _unit(goal) for goal in step.missed)
+        return 2, shortfall, step.cost, noise
+
+    def _reason(self, best: Step) -> str:
+        request = self.request
+        if not best.affordable:
+            return (
+                f"The budget of {request.budget:,.6g} is below the cheapest allowed recipe, at {best.cost:,.0f} "
+                f"{request.cost}. A budget is in the units of cost(); 'qint4' among dtypes allows cheaper recipes."
+            )
+        goal = best.missed[0]
+        where = "" if goal.metric == TASK else f" at output {goal.output}"
+        reason = (
+            f"The best recipe found has {goal.metric.name} {best.measured[goal]:.4g}{where}, short of {goal.limit:g}."
+        )
+        if costs := [step.cost for step in self.steps if not step.missed]:
+            return f"{reason} The target costs about {min(costs):,.0f} {request.cost}, which is over the budget."
+        return f"{reason} {self._bottleneck(goal)}".rstrip()
+
+    def _bottleneck(self, goal: Goal) -> str:
+        """The site that causes the most error when every site is as fine as it may be."""
+        position = self.request.outputs.index(goal.output)
+        choice = min(self._choices.values(), key=lambda each: Solver.predict(each)[position], default=None)
+        if choice is None:
+            return ""
+        if goal.metric == TASK and Solver.predict(choice)[position] < -50:
+            return "Next to no quantization error is left: does the float model reach the target?"
+        site = max(choice, key=lambda each: choice[each].noise[position])
+        why = (
+            "which skip_prefixes keeps as it is"
+            if site in self.request.skipped
+            else f"even at {choice[site].dtype.name}; allow a wider format in dtypes, or see advice()"
+        )
+        return f"The largest error left comes from the {site.stub} of {site.name}, {why}."
+
+
+def _unit(goal: Goal) -> float:
+    """What makes shortfalls in different metrics comparable."""
+    return abs(goal.limit) if 0 < abs(goal.limit) < math.inf else 1.0
