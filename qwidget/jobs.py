@@ -42,7 +42,7 @@ def finish(job: Job[T], label: str | None = None) -> T:
             step = next(job)
             if label is not None:
                 if bar is None:
-                    bar = _Bar(desc=label, total=100, delay=1, leave=False, bar_format=_BAR)
+                    bar = _Bar(desc=label, total=100, delay=1, mininterval=0.5, leave=False, bar_format=_BAR)
                 bar.update(max(100 * min(step.done / max(step.total, 1), 1) - bar.n, 0))
     except StopIteration as stop:
         result: T = stop.value

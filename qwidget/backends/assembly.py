@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from qwidget.backends.layout import Gap, Layout, Op, Output, Product, Site, SiteId
 from qwidget.graph import kinds
@@ -10,7 +12,9 @@ from qwidget.graph.graph import Graph, producer_of
 from qwidget.graph.kinds import Kind
 from qwidget.graph.tape import Node, Tap, Tape
 
-_CACHE_WORDS = ("past_key_values", "cache")
+T = TypeVar("T")
+
+_CACHE = re.compile(r"past_key_values|cache|layers\.\d+\.(keys|values)$")
 _LOGIT_WORDS = ("logit", "prob", "score")
 _FEATURE_WORDS = ("hidden", "pool", "embed", "feature", "box")
 
@@ -31,14 +35,15 @@ def describe_ops(graph: Graph, groups: Sequence[tuple[str, ...]]) -> list[Op]:
             for source in _feeding_ops(home, slot, name_of)
         )
         name = graph.names[keys[0]]
+        members = [node.call for node in nodes[1:] if node.call.key in graph.names]
         owners = [node for node in nodes if node.scope.path and node.scope.is_leaf]
         ops.append(
             Op(
                 name=name,
                 op_type=nodes[0].call.op_type,
                 keys=keys,
-                fused=tuple(graph.names[key] for key in keys[1:]),
-                fused_types=tuple(node.call.op_type for node in nodes[1:]),
+                fused=tuple(graph.names[call.key] for call in members),
+                fused_types=tuple(call.op_type for call in members),
                 module=nodes[0].scope.path,
                 classes=tuple(dict.fromkeys(cls for node in (nodes[0], *owners) for cls in node.scope.classes)),
                 result=None if position is None else Tap(keys[-1], position),
@@ -91,7 +96,7 @@ def weight_identity(tape: Tape, slot: int) -> str:
     return f"{origin}{inputs}{node.call.args}{node.call.kwargs}[{node.outputs.index(slot)}]"
 
 
-def grid_owner(graph: Graph, tap: Tap | None, sites: Mapping[Tap, Site]) -> Site | None:
+def grid_owner(graph: Graph, tap: Tap | None, sites: Mapping[Tap, T]) -> T | None:
     """The site whose grid this result or operand lies on, looking back through ops that only move values."""
     while tap is not None and tap not in sites:
         tape, node = graph.find(tap.key)
@@ -149,7 +154,7 @@ def _outputs(graph: Graph, ops: Sequence[Op]) -> list[Output]:
             shape, words = tape.values[slot].shape, name.lower()
             named_so = any(word in words for word in _LOGIT_WORDS)
             shaped_so = len(shape) == 2 and not any(word in words for word in _FEATURE_WORDS)
-            is_main = not any(word in words for word in _CACHE_WORDS) and not words.endswith((".keys", ".values"))
+            is_main = not _CACHE.search(words)
             is_logits = tape.is_float(slot) and len(shape) > 1 and shape[-1] > 1 and (named_so or shaped_so)
             op = next(_feeding_ops(tape, slot, name_of), None) if producer_of(tape, slot) else None
             found.setdefault(name, Output(name, op, tape.is_float(slot), is_main, is_logits))

@@ -38,7 +38,7 @@ def overwrite(written: Tensor, stale: Tensor, written_at: Geometry, stale_at: Ge
     memory = stale.new_zeros(len(positions))
     memory = memory.index_put((positions.as_strided(*stale_at),), stale)
     memory = memory.index_put((positions.as_strided(*written_at),), written)
-    return memory.as_strided(*stale_at)
+    return memory.as_strided(*stale_at).clone()
 
 
 def storage_of(tensor: Tensor) -> int:

@@ -156,10 +156,10 @@ def _bind(
         return (batch,), {}, []
     # Loaders collate tuples into lists, so a list is taken for a loader's batch wherever it comes from.
     collated = from_loader or isinstance(batch, list)
-    if len(batch) == 2 and isinstance(batch[0], Mapping) and len(required) != 2:  # (features, labels)
-        args, kwargs, left_over = _bind(signature, batch[0], from_loader)
-        if kwargs:
-            return args, kwargs, [*left_over, "item 1"]
+    features = batch[0] if len(batch) == 2 and isinstance(batch[0], Mapping) else {}  # (features, labels)
+    if set(required) <= set(features) and not signature.parameters.keys().isdisjoint(features):
+        args, kwargs, left_over = _bind(signature, features, from_loader)
+        return args, kwargs, [*left_over, "item 1"]
     if collated:
         taken = max(len(required), 1)
     else:

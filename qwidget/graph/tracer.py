@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
@@ -185,8 +187,15 @@ def _classes(module_class: type) -> tuple[str, ...]:
 
 
 def _place() -> str:
-    """The line of the model that made the call; it tells apart the ops of two branches."""
+    """Where in the model's code the call was made; it tells apart the ops of two branches."""
     frame = sys._getframe(2)
     while frame.f_back and frame.f_code.co_filename.startswith(_TORCH_FOLDER):
         frame = frame.f_back
-    return f"{frame.f_code.co_name}:{(frame.f_lineno or 0) - frame.f_code.co_firstlineno}"
+    return _position(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=4096)
+def _position(code: CodeType, instruction: int) -> str:
+    """Not the instruction itself, which moves when the interpreter specialises a call."""
+    _, line, _, column = next(itertools.islice(code.co_positions(), instruction // 2, None))
+    return f"{code.co_name}:{(line or 0) - code.co_firstlineno}:{column}"

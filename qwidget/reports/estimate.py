@@ -76,7 +76,7 @@ def _estimate_batch(
 ) -> Job[dict[int, dict[str, Sums]]]:
     simulator, tape, samples = study.simulator, example.tape, example.batch.size
     device = simulator.subject.device
-    if tape.obstacle is not None:
+    if tape.obstacle is not None or example.own:  # gradients know nothing of the distance to a baseline
         return {}
     with measuring(device):
         passes = Backpropagation(tape, example.inputs)
@@ -91,11 +91,12 @@ def _estimate_batch(
             for slot in _effect_slots(tape, site):
                 at.setdefault(slot, []).append((first, site))
     lost = {first for slot in blind & at.keys() for first, _ in at[slot]}
-    dots = {
-        first: torch.zeros(len(row), count, samples, dtype=torch.float64, device=device)
-        for first, row in groups.items()
-    }
-    doubts = {first: torch.zeros(len(row), dtype=torch.bool, device=device) for first, row in groups.items()}
+    dots: dict[Site, Tensor] = {}
+    doubts: dict[Site, Tensor] = {}
+    with measuring(device):
+        for first, row in groups.items():
+            dots[first] = torch.zeros(len(row), count, samples, dtype=torch.float64, device=device)
+            doubts[first] = torch.zeros(len(row), dtype=torch.bool, device=device)
     steps = passes.backward(seeds)
     for done in range(len(at)):
         with measuring(device):
