@@ -1,0 +1,128 @@
+"""Data as people bring it."""
+
+import itertools
+from collections import namedtuple
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import qwidget
+from qwidget import QwidgetError
+
+Pair = namedtuple("Pair", "first second")
+
+
+class TwoInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(4, 3), nn.Linear(4, 3)
+
+    def forward(self, x, y, attention_mask=None, labels=None):
+        assert attention_mask is None
+        assert labels is None
+        return self.a(x) + self.b(y)
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    return TwoInputs()
+
+
+X, Y = torch.randn(2, 9, 4, generator=torch.Generator().manual_seed(1))
+LABELS = torch.arange(9) % 3
+
+
+def table(model, data, **options):
+    return (
+        qwidget.analyze(model, data, **options)
+        .sensitivity(variants=["round"], metrics=["L1", "SQNR"])
+        .drop(columns="flops")
+    )
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"y": Y, "x": X},
+        {"labels": LABELS, "x": X, "y": Y, "path": ["a.jpg"] * 9},
+        (X.numpy(), Y.double().numpy()),
+        Pair(X, Y),
+        *(DataLoader(TensorDataset(X, Y, LABELS), batch_size=size, shuffle=size == 3) for size in (9, 4, 3)),
+        list(DataLoader(TensorDataset(X, Y, LABELS), batch_size=9)),
+        [({"x": X, "y": Y}, LABELS)],
+    ],
+)
+def test_every_form_gives_the_same_table(model, data):
+    pd.testing.assert_frame_equal(table(model, data), table(model, (X, Y)), rtol=1e-4)
+
+
+def test_forward_replaces_the_binding(model):
+    data = {"right": Y, "left": X, "weights": LABELS.float()}
+    options = {"forward": lambda m, batch: m(batch["left"], batch["right"])}
+    pd.testing.assert_frame_equal(table(model, data, **options), table(model, (X, Y)))
+    quantized, plain = qwidget.analyze(model, data, **options).quantized_model(), qwidget.analyze(model, (X, Y))
+    assert torch.equal(quantized(data), plain.quantized_model()(X, Y))
+    assert torch.equal(quantized(X, y=Y), quantized(data))
+
+
+def test_an_endless_generator_is_read_once_up_to_max_batches(model):
+    counter = itertools.count()
+    analysis = qwidget.analyze(model, ((torch.randn(2, 4) + n, Y[:2]) for n in counter), max_batches=3)
+    assert "first 3 batches" in repr(analysis)
+    assert next(counter) == 3
+    analysis.set_dtype("*", "fp32")
+    assert analysis.error().L1["0"] == 0
+    assert "40 batches" in repr(qwidget.analyze(model, [(X, Y)] * 40))
+
+
+def test_a_loader_that_reuses_its_buffer(model):
+    def refill():
+        buffer = torch.empty(3, 4)
+        for x, y in zip(X.split(3), Y.split(3), strict=True):
+            yield buffer.copy_(x), y
+
+    pd.testing.assert_frame_equal(table(model, refill()), table(model, (X, Y)), rtol=1e-4)
+
+
+def test_sequences_of_different_lengths_all_count():
+    torch.manual_seed(0)
+    model, data = nn.LSTM(4, 3, batch_first=True), [torch.randn(2, length, 4) for length in (5, 9, 3)]
+    analysis = qwidget.analyze(model, data)
+    errors = [(analysis.quantized_model()(x)[0] - model(x)[0]).abs().flatten() for x in data]
+    assert analysis.error().L1["0"] == pytest.approx(torch.cat(errors).mean().item(), rel=1e-4)
+
+
+def test_the_task_metric_gets_labels_and_counts_samples(model):
+    def accuracy(outputs, batch):
+        return (outputs.argmax(1) == batch[2]).float().mean()
+
+    analysis = qwidget.analyze(model, DataLoader(TensorDataset(X, Y, LABELS), batch_size=4), task_metric=accuracy)
+    analysis.set_dtype("*", "qint4")
+    row = analysis.error().loc["0"]
+    assert row.task_metric_float == pytest.approx(accuracy(model(X, Y), (X, Y, LABELS)).item())
+    assert row.task_metric == pytest.approx(accuracy(analysis.quantized_model()(X, Y), (X, Y, LABELS)).item())
+    assert "model(x, y); kept as labels: item 2" in repr(analysis)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ([], "no batches"),
+        (iter(()), "no batches"),
+        (None, "no batches"),
+        ("images/", "not batches"),
+        (TensorDataset(X, Y), "DataLoader"),
+        ([(X, Y), (X, Y * np.nan)], "'y' of batch 1 holds NaN"),
+        ([(X, Y), (X, Y), (X[:, :3], Y)], r"rejected batch 2 \(x: \(9, 3\).* in a"),
+    ],
+)
+def test_bad_data_is_refused_and_the_model_is_untouched(model, data, message):
+    with pytest.raises(QwidgetError, match=message) as caught:
+        qwidget.analyze(model, data)
+    assert isinstance(caught.value.__cause__, RuntimeError) == ("rejected" in message)
+    assert all(module.training and "forward" not in vars(module) for module in model.modules())
