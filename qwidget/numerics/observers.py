@@ -53,7 +53,7 @@ def parse_observer(spec: object) -> Observer:
             raise QwidgetError(f"The {name} observer takes no argument: write {name!r}.")
         return Observer(name)
     percentile, *rest = arguments or [DEFAULT_PERCENTILE]
-    if rest or not isinstance(percentile, Real) or not 50 < float(percentile) <= 100:
+    if rest or not isinstance(percentile, Real) or not 50 < percentile <= 100:  # type: ignore[operator]
         raise QwidgetError(f"A percentile lies above 50 and up to 100, as in ('percentile', 99.9); got {spec!r}.")
     return Observer(name, float(percentile))
 

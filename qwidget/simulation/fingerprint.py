@@ -12,7 +12,7 @@ from qwidget.graph.subject import Constant
 from qwidget.simulation.examples import Example
 from qwidget.simulation.simulator import Simulator
 
-_PARTS = 8
+PARTS = 8
 # Kernels differ from machine to machine, so answers are compared loosely: relative to the sum of magnitudes.
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 3e-2
 
@@ -95,10 +95,10 @@ def _batch_digest(example: Example) -> str:
 
 
 def _answers(simulator: Simulator, example: Example) -> np.ndarray:
-    sums = np.zeros((len(simulator.layout.outputs), _PARTS, 2))
+    sums = np.zeros((len(simulator.layout.outputs), PARTS, 2))
     for position, output in enumerate(simulator.layout.outputs):
         if output.is_float and output.name in example.outputs:
-            for number, part in enumerate(example.outputs[output.name].reshape(-1).tensor_split(_PARTS)):
+            for number, part in enumerate(example.outputs[output.name].reshape(-1).tensor_split(PARTS)):
                 finite = part.cpu().double().nan_to_num(0, 0, 0)
                 sums[position, number] = float(finite.sum()), float(finite.abs().sum())
     return sums

@@ -71,10 +71,10 @@ def read(path: PathLike) -> Document:
 
 
 @contextlib.contextmanager
-def refusing_damage(path: PathLike) -> Iterator[None]:
+def refusing_damage(path: PathLike, *more: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
+    except (*_DAMAGE, *more) as error:
         raise QwidgetError(
             f"{path} is damaged or cut short ({str(error)[:200]}). Copy it again, or save the analysis again."
         ) from error

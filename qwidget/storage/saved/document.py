@@ -10,7 +10,7 @@ from qwidget.reports.compare import compare_per_layer
 from qwidget.reports.error import whole_model
 from qwidget.reports.local import local_error
 from qwidget.simulation import recipe_text
-from qwidget.simulation.fingerprint import Fingerprint, take_fingerprint
+from qwidget.simulation.fingerprint import PARTS, Fingerprint, take_fingerprint
 from qwidget.simulation.history import Entry, History
 from qwidget.simulation.plan import Plan
 from qwidget.simulation.recipe import Edit
@@ -65,6 +65,8 @@ def _subject_record(study: Study) -> schema.Subject:
         batch_digests=fingerprint.batches,
         answers=fingerprint.answers,
         notes=description.notes,
+        is_prepared=description.is_prepared,
+        has_baseline=description.has_baseline,
         padding_mask=study.judge.padding_mask,
         fallbacks=tuple(study.fallbacks),
         failures=tuple(study.failures),
@@ -84,12 +86,22 @@ def _history_record(entries: list[Entry], position: int) -> schema.History:
 def open_saved(document: schema.Document) -> tuple[Study, History]:
     """The saved analysis, read-only."""
     layout, subject = read_layout(document), document.subject
+    if subject.answers.shape != (len(subject.batch_digests), len(layout.outputs), PARTS, 2):
+        raise ValueError("the float model's answers are incomplete")
     observer = parse_observer(recipe_text.from_document(document.history.start).observer)
     study = Study(
         layout,
         read_grids(document.sites, layout, observer, None),
         Judge(layout, padding_mask=subject.padding_mask),
-        Description(subject.model, subject.batches, subject.samples, subject.binding, subject.notes),
+        Description(
+            model=subject.model,
+            batches=subject.batches,
+            samples=subject.samples,
+            binding=subject.binding,
+            notes=subject.notes,
+            is_prepared=subject.is_prepared,
+            has_baseline=subject.has_baseline,
+        ),
         live=None,
         failures=dict.fromkeys(subject.failures),
         saved_fallbacks=subject.fallbacks,

@@ -36,6 +36,7 @@ def op_record(op: Op) -> schema.Op:
         moves=op.moves,
         grid=op.grid,  # type: ignore[arg-type]
         products=tuple((each.flops, each.left, each.right) for each in op.products),  # type: ignore[misc]
+        aliases=op.aliases,
     )
 
 
@@ -62,6 +63,7 @@ def site_records(layout: Layout, grids: Grids) -> list[schema.Site]:
             preset=_grid_record(site.preset) if site.preset else None,
             tied_to=layout.tied[site][0].name if len(layout.tied[site]) > 1 else None,
             folded=site.folds is not None,
+            holder=site.holder,
             statistics=_statistics_record(grids.calibration, site),
             ranges=tuple(ranges[site]),
         )
@@ -98,6 +100,8 @@ def read_layout(document: schema.Document) -> Layout:
     named_sites |= {side for op in layout.ops for each in op.products for side in (each.left, each.right)}
     if named_ops - {None, *ops} or named_sites - {None, *layout.by_id} or not layout.float_outputs:
         raise ValueError("an op, a site or an output is missing")
+    if any(site.statistics is None and site.preset is None for site in document.sites):
+        raise ValueError("a site has neither statistics nor a grid")
     return layout
 
 
@@ -121,6 +125,7 @@ def _read_op(record: schema.Op) -> Op:
         sources=record.sources,
         grid=_site_id(record.grid),
         products=tuple(Product(flops, _site_id(left), _site_id(right)) for flops, left, right in record.products),
+        aliases=record.aliases,
     )
 
 
@@ -139,6 +144,7 @@ def _read_site(record: schema.Site, op: Op) -> Site:
         preset=_read_grid(record.preset) if record.preset else None,
         tie=record.tied_to,
         folds="batch_norm" if record.folded else None,
+        holder=record.holder,
     )
 
 

@@ -4,12 +4,14 @@ import math
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
+import msgspec
 import numpy as np
 import pandas as pd
 
 from qwidget.numerics.metrics import METRICS, MISMATCH, REDUCTIONS, Metric
 from qwidget.reports import compare, estimate
 from qwidget.reports.local import LOCAL_COLUMNS
+from qwidget.simulation.recipe_text import from_entry
 from qwidget.simulation.scoring import STANDARD, Score
 from qwidget.simulation.study import Study
 from qwidget.storage.saved import schema
@@ -34,6 +36,10 @@ def results_record(study: Study) -> schema.Results:
             LOCAL_COLUMNS,
             np.array(list(local.values()), np.float64).reshape(-1, len(LOCAL_COLUMNS)),
         ),
+        advice=tuple(
+            schema.Advice(_hex(key), [_finding_record(each) for each in findings])
+            for (key,), findings in _of_kind(reports, "advice").items()
+        ),
     )
 
 
@@ -49,6 +55,8 @@ def read_results(record: schema.Results, study: Study, *, without: Iterable[Metr
     local = pd.DataFrame(record.local.values, columns=record.local.columns).reindex(columns=LOCAL_COLUMNS)
     for (name, stub, key), values in zip(record.local.rows, local.to_numpy().tolist(), strict=True):
         study.reports["local", name, stub, int(key, 16)] = values
+    for advice in record.advice:
+        study.reports["advice", int(advice.key, 16)] = [_read_finding(each) for each in advice.findings]
 
 
 def _hex(key: int) -> str:
@@ -86,6 +94,18 @@ def _read_scores(
         for key, values in zip(record.keys, record.values[:, list(kept)], strict=True):
             scores[int(key, 16)] = Score(named, values)
     return scores
+
+
+def _finding_record(finding: Mapping[str, Any]) -> schema.Finding:
+    fields = {name: finding[name] for name in schema.Finding.__struct_fields__}
+    fields["gain_db"] = np.array(finding["gain_db"], np.float64)
+    return schema.Finding(**fields)
+
+
+def _read_finding(record: schema.Finding) -> dict[str, Any]:
+    for number, entry in enumerate([*record.edits, *record.replaces], 1):
+        from_entry(entry, number)  # a bad one is refused now, not when it is applied
+    return msgspec.structs.asdict(record) | {"gain_db": float(record.gain_db.item())}
 
 
 def _table_record(table: pd.DataFrame) -> schema.Table:

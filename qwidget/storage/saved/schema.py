@@ -42,6 +42,7 @@ class Op(Record):
     moves: bool = False
     grid: SiteName | None = None
     products: tuple[tuple[Count, SiteName | None, SiteName | None], ...] = ()
+    aliases: tuple[str, ...] = ()
 
 
 class Grid(Record):
@@ -88,6 +89,7 @@ class Site(Record):
     preset: Grid | None = None
     tied_to: str | None = None  # the first site that quantizes the same weight
     folded: bool = False
+    holder: str | None = None
     statistics: Statistics | None = None
     ranges: tuple[Range, ...] = ()
 
@@ -111,6 +113,8 @@ class Subject(Record):
     batch_digests: tuple[str, ...]
     answers: np.ndarray
     notes: tuple[str, ...] = ()
+    is_prepared: bool = False
+    has_baseline: bool = False
     padding_mask: str | None = None
     fallbacks: tuple[str, ...] = ()
     failures: tuple[str, ...] = ()
@@ -157,12 +161,29 @@ class LocalErrors(Record):
     values: np.ndarray
 
 
+class Finding(Record):
+    op_name: str
+    fake_stub_type: str
+    cause: str
+    message: str
+    fix: str
+    gain_db: np.ndarray  # one number, which may be NaN or infinite
+    edits: list[dict[str, Any]]  # in the recipe format
+    replaces: list[dict[str, Any]]
+
+
+class Advice(Record):
+    key: Key
+    findings: list[Finding]
+
+
 class Results(Record):
     measured: list[Scores]
     estimated: list[Scores]
     doubtful: list[Key]
     per_layer: list[PerLayer]
     local: LocalErrors
+    advice: tuple[Advice, ...] = ()
 
 
 class Document(Header):
