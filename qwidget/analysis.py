@@ -22,6 +22,7 @@ from qwidget.simulation.recipe import Recipe, describe_edits
 from qwidget.simulation.selection import make_edits, select_ops, select_outputs, select_sites
 from qwidget.simulation.study import Study
 from qwidget.storage import onnx
+from qwidget.storage.html.report import write_report
 from qwidget.storage.saved import document
 
 if TYPE_CHECKING:
@@ -315,6 +316,16 @@ class Analysis:
         >>> analysis.save("resnet.qwidget")
         """
         finish(document.save(self._study, self._history, path), "Saving")
+
+    def to_html(self, path: PathLike, *, method: str = "exact") -> None:
+        """Write a report that opens with no network and no kernel, whole or not at all.
+
+        It has the summary, advice, charts and both tables. What is missing is worked out first, the sweep by
+        `method`, as in `sensitivity`; `"auto"` is much quicker on a large model.
+
+        >>> analysis.to_html("report.html")
+        """
+        finish(write_report(self._study, self._plan, path, method), "Report")
 
     def export_onnx(self, path: PathLike) -> None:
         """Write the recipe as a QDQ ONNX model with a dynamic batch, whole or not at all. Needs `qwidget[onnx]`.

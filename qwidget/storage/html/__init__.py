@@ -1,0 +1,1 @@
+"""The HTML report: one file that opens with no network and no kernel."""

@@ -1,0 +1,124 @@
+"""Gathering what the report shows, and writing the page."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any, TypeVar
+
+import jinja2
+import pandas as pd
+
+from qwidget.errors import QwidgetError, unknown
+from qwidget.files import PathLike, replacing
+from qwidget.jobs import Job, part_of
+from qwidget.numerics.observers import parse_observer
+from qwidget.reports import compare, methods
+from qwidget.reports.advice import Finding, advice
+from qwidget.reports.error import error_table, whole_model
+from qwidget.reports.sites import cost, coverage
+from qwidget.reports.summary import notes, summary
+from qwidget.reports.sweep import Sweep
+from qwidget.simulation.plan import Plan
+from qwidget.simulation.study import Study
+from qwidget.storage.html import charts, tables
+
+FORMAT = "qwidget-report"
+VERSION = 1
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Results:
+    """None stands for what cannot be worked out, and was not saved."""
+
+    errors: pd.DataFrame | None
+    errors_before: pd.DataFrame | None  # without the edits
+    layers: pd.DataFrame | None
+    layers_before: pd.DataFrame | None
+    findings: list[Finding] | None
+    sweep: pd.DataFrame
+
+
+def write_report(study: Study, plan: Plan, path: PathLike, method: str) -> Job[None]:
+    if method not in methods.METHODS:
+        raise unknown("method", method, methods.METHODS)
+    with replacing(path) as temporary:
+        temporary.touch()  # a folder that cannot be written to is found before the sweep, not after it
+        results = yield from _gather(study, plan, method)
+        temporary.write_text(_page(study, plan, results), encoding="utf-8", errors="replace")
+
+
+def _gather(study: Study, plan: Plan, method: str) -> Job[_Results]:
+    def step(job: Job[T], done: float, size: float) -> Job[T | None]:
+        try:
+            return (yield from part_of(job, done, 100, size))
+        except QwidgetError:
+            if study.live is not None and not study.failures:
+                raise
+            return None
+
+    before, layers_before = None, None
+    if plan.recipe.edits:
+        before = yield from step(whole_model(study, plan.start), 0, 1)
+        layers_before = yield from step(compare.compare_per_layer(study, plan.start), 1, 2)
+    score = yield from step(whole_model(study, plan), 3, 1)
+    layers = yield from step(compare.compare_per_layer(study, plan), 4, 2)
+    sweep = Sweep(study, plan, outputs=plan.layout.main_outputs)
+    if study.live is not None:
+        yield from step(methods.fill(sweep, method, whole_model_asked=False), 6, 74)
+    findings = yield from step(advice(study, plan), 80, 20)
+    errors, errors_before = (None if each is None else error_table(study, each) for each in (score, before))
+    return _Results(errors, errors_before, layers, layers_before, findings, sweep.table())
+
+
+def _page(study: Study, plan: Plan, results: _Results) -> str:
+    layout, sweep, layers = plan.layout, results.sweep, results.layers
+    swept = sweep[sweep.exact | sweep.current_SQNR.notna()]
+    types = {op.name: [op.op_type, *op.fused_types] for op in layout.ops}
+    data: dict[str, Any] = {
+        "format": FORMAT,
+        "version": VERSION,
+        "types": list((types | {site.name: types[site.op.name] for site in layout.sites}).items()),
+        "outputs": layout.main_outputs,
+        "tables": {
+            **({"sensitivity": tables.sensitivity_table(swept)} if len(swept) else {}),
+            **({} if layers is None else {"layers": tables.layers_table(layers[compare.COLUMNS])}),
+        },
+    }
+    trends = [] if layers is None else [charts.trend(name, layers, results.layers_before) for name in charts.TRENDS]
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["number"] = _number
+    return environment.from_string(_asset("storage/html/page.html")).render(
+        asset=_asset,
+        description=study.description,
+        recipe=plan.recipe,
+        observer=parse_observer(plan.recipe.observer),
+        dtypes=Counter(plan.dtype(site).name for site in layout.sites),
+        outputs=[output.name for output in layout.outputs if output.is_main] or layout.main_outputs,
+        results=results,
+        cost=cost(plan),
+        cost_before=cost(plan.start),
+        notes=notes(study),
+        gaps=coverage(study),
+        summary=summary(study, plan),
+        swept=len(swept) // len(layout.main_outputs),
+        has_estimates=not swept.exact.all(),
+        bars={name: charts.worst_bars(rows) for name, rows in swept.groupby("output", sort=False)},
+        trends=[each for each in trends if each],
+        charts=charts,
+        types=sorted({name for names in types.values() for name in names}),
+        data=data,
+    )
+
+
+def _asset(path: str) -> str:
+    """The table's script is read as a file, since this layer may not import the widgets."""
+    return resources.files("qwidget").joinpath(path).read_text(encoding="utf-8")
+
+
+def _number(value: float, spec: str) -> str:
+    text = "–" if math.isnan(value) else format(value, spec).replace("inf", "∞")
+    return "−" + text[1:] if text.startswith("-") else text
