@@ -83,7 +83,8 @@ def analyze(
             raise QwidgetError(f"{name} must be a function of two arguments; got {function!r}.")
     with torch.inference_mode(False):
         subject = Subject(model, forward, device, recipe.expand)
-    options = Options(recipe, parse_memory_limit(memory_limit, subject.device), max_batches, task_metric, padding_mask)
+    limit = parse_memory_limit(memory_limit, subject.device)
+    options = Options(recipe, limit, max_batches, task_metric, padding_mask, baseline)
     with measuring(subject.device), drawing_from(None, subject.device):
         study = finish(open_study(subject, data, calibration, options), "Calibrating")
     return Analysis(study, History(Plan(study.layout, study.grids, recipe)))
@@ -109,7 +110,7 @@ def load(path: PathLike, model: nn.Module | None = None, data: Any = None, **opt
     if (model is None) != (data is None) or (model is None and options):
         raise QwidgetError("To resume, give both the model and the data. To only read the file, give just the path.")
     document = archive.read(path)
-    with archive.refusing_damage(path):
+    with archive.refusing_damage(path, QwidgetError):
         saved, history = open_saved(document)
     if model is None:
         return Analysis(saved, history)

@@ -1,6 +1,6 @@
 """Which calls run as one op, and folding a batch norm into the weight before it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,18 +10,41 @@ from qwidget.graph.graph import Graph, producer_of
 from qwidget.graph.tape import Call, Node, Tape
 
 
-def fuse(graph: Graph, chains: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
-    """The keys of every op's calls, in the order in which the ops finish."""
+def fuse(
+    graph: Graph, chains: Sequence[Sequence[str]], begun: Mapping[str, tuple[str, ...]] | None = None
+) -> list[tuple[str, ...]]:
+    """The keys of every op's calls, in the order in which the ops finish.
+
+    `begun` holds groups that are settled already, by their first key. A chain may go on from their last call.
+    """
     longest_first = sorted(chains, key=len, reverse=True)
     groups: dict[str, tuple[str, ...]] = {}
     members: set[str] = set()
     for key in graph.names:
         if key not in members:
-            matches = (_match(graph, key, chain) for chain in longest_first)
-            group = next((match for match in matches if match and members.isdisjoint(match)), (key,))
+            *start, last = (begun or {}).get(key, (key,))
+            matches = (_match(graph, last, chain) for chain in longest_first)
+            group = (*start, *next((match for match in matches if match and members.isdisjoint(match)), (last,)))
             groups[group[-1]] = group
             members.update(group)
     return [groups[key] for key in graph.names if key in groups]
+
+
+def unfolding_steps(graph: Graph) -> dict[str, tuple[str, ...]]:
+    """The calls of each layer that is trained with its batch norm folded in, by the layer's key.
+
+    Such a layer scales its weight by the norm's factor, so it divides its result by that factor and adds its
+    bias before the norm runs.
+    """
+    found = {}
+    for key in graph.names:
+        if graph.find(key)[1].call.op_type in kinds.AFFINE:
+            for steps in kinds.UNFOLDINGS:
+                keys = _match(graph, key, (graph.find(key)[1].call.op_type, *steps))
+                later = map(graph.find, keys[1:]) if keys else ()
+                if keys and all(tape.activations.isdisjoint(node.inputs[1:]) for tape, node in later):
+                    found[key] = keys
+    return found
 
 
 def _match(graph: Graph, key: str, chain: Sequence[str]) -> tuple[str, ...] | None:
@@ -30,7 +53,7 @@ def _match(graph: Graph, key: str, chain: Sequence[str]) -> tuple[str, ...] | No
         return None
     keys = [key]
     for family in chain[1:]:
-        follower = _sole_reader(graph, keys[-1])
+        follower = sole_reader(graph, keys[-1])
         if follower is None or follower not in graph.names:
             return None
         op_type = graph.find(follower)[1].call.op_type
@@ -43,7 +66,7 @@ def _match(graph: Graph, key: str, chain: Sequence[str]) -> tuple[str, ...] | No
     return tuple(keys)
 
 
-def _sole_reader(graph: Graph, key: str) -> str | None:
+def sole_reader(graph: Graph, key: str) -> str | None:
     """The one call that reads this call's result, and is fed by it, on every tape."""
     found = set()
     for tape, node in graph.appearances(key):

@@ -18,7 +18,6 @@ from qwidget.numerics import metrics
 from qwidget.numerics.metrics import Sums
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.simulation.plan import Plan
-from qwidget.simulation.setting import FLOAT
 from qwidget.simulation.simulator import RECIPE_RUN
 from qwidget.simulation.study import Study
 
@@ -100,7 +99,7 @@ def _worst_batch(study: Study, plan: Plan) -> Job[int]:
 
 def _add_batch(study: Study, plan: Plan, index: int, rows: dict[Op, _Row], split: bool) -> Job[None]:
     simulator = study.simulator
-    base = simulator.tensors(index, FLOAT)
+    base = simulator.tensors(index, study.reference)
     yield Progress(1, 4)
     quantized = simulator.tensors(index, plan.setting)
     yield Progress(2, 4)
@@ -114,8 +113,9 @@ def _add_batch(study: Study, plan: Plan, index: int, rows: dict[Op, _Row], split
             row.analy.append(_extent(y))
     yield Progress(3, 4)
     for tap, handed in simulator.inherited(index, plan.setting) if split else ():
-        by_tap[tap].inherited.append(metrics.compare_on_device(base[tap], handed))
-        by_tap[tap].new.append(metrics.compare_on_device(handed, quantized[tap]))
+        if tap in by_tap:
+            by_tap[tap].inherited.append(metrics.compare_on_device(base[tap], handed))
+            by_tap[tap].new.append(metrics.compare_on_device(handed, quantized[tap]))
 
 
 def _extent(x: Tensor) -> Tensor:

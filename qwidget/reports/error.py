@@ -15,7 +15,7 @@ from qwidget.numerics import metrics
 from qwidget.numerics.metrics import Metric
 from qwidget.simulation.plan import Plan
 from qwidget.simulation.scoring import Score
-from qwidget.simulation.setting import FLOAT, Setting
+from qwidget.simulation.setting import Setting
 from qwidget.simulation.simulator import RECIPE_RUN
 from qwidget.simulation.study import Study
 
@@ -27,7 +27,7 @@ def whole_model(study: Study, plan: Plan, wanted: Sequence[Metric] = ()) -> Job[
     """The plan's score. Its run is cached, so that the next flip only replays what follows the flipped site."""
     if study.judge.task_metric is not None:
         wanted = (*wanted, metrics.TASK)
-        yield from study.measure(FLOAT, (metrics.TASK,))
+        yield from study.measure(study.reference, (metrics.TASK,))
     return (yield from study.measure(plan.setting, wanted, remember=RECIPE_RUN))
 
 
@@ -44,7 +44,7 @@ def error_table(study: Study, score: Score) -> pd.DataFrame:
     ):
         if any(applies):
             columns[metric.name] = column(metric, applies)
-    if score.has([metrics.TASK]) and (baseline := study.known(FLOAT.key, [metrics.TASK])):
+    if score.has([metrics.TASK]) and (baseline := study.known(study.reference.key, [metrics.TASK])):
         columns["task_metric"], columns["task_metric_float"] = (
             score.of(metrics.TASK),
             baseline.of(metrics.TASK),
@@ -61,17 +61,22 @@ def noise(study: Study, plan: Plan, metric: Metric) -> Job[np.ndarray]:
     """
     values = [(yield from whole_model(study, plan, [metric])).of(metric)]
     for done, nudge in enumerate(_NUDGES):
-        setting = Setting(
-            {
-                site: grid
-                if site.is_weight or not grid.dtype.scaled
-                else dataclasses.replace(grid, scale=np.asarray(grid.scale * np.float32(1 + nudge)))
-                for site, grid in plan.setting.quantizers.items()
-            }
-        )
+        setting = rerolled(plan.setting, nudge)
         values.append((yield from part_of(study.measure(setting, [metric]), done, len(_NUDGES))).of(metric))
     with np.errstate(invalid="ignore"):
         return np.nan_to_num(2 * math.sqrt(2) * np.std(values, axis=0, ddof=1))
+
+
+def rerolled(setting: Setting, nudge: float) -> Setting:
+    """The setting with its activation scales moved by the share `nudge`, so that they round anew."""
+    return Setting(
+        {
+            site: grid
+            if site.is_weight or not grid.dtype.scaled
+            else dataclasses.replace(grid, scale=np.asarray(grid.scale * np.float32(1 + nudge)))
+            for site, grid in setting.quantizers.items()
+        }
+    )
 
 
 def sample_errors(study: Study, plan: Plan, metric: Metric, outputs: Sequence[str]) -> Job[pd.DataFrame]:

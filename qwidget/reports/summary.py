@@ -20,8 +20,11 @@ def summary(study: Study, plan: Plan) -> str:
     dtypes = ", ".join(
         f"{count} {name}" for name, count in Counter(plan.dtype(s).name for s in plan.layout.sites).items()
     )
+    scheme = f"{recipe.backend.name} backend, {parse_observer(recipe.observer)} observer"
+    if description.is_prepared:
+        scheme = "prepared, with its own quantizers"
     lines = [
-        f"{description.model}: {recipe.backend.name} backend, {parse_observer(recipe.observer)} observer, "
+        f"{description.model}: {scheme}, "
         f"{_count(len(plan.layout.sites), 'site')}{f' ({dtypes})' if dtypes else ''}, {_count(len(recipe.edits), 'edit')}",
         f"{_count(description.batches, 'batch', 'batches')}, {_count(description.samples, 'sample')}, "
         f"called as {description.binding}",

@@ -20,14 +20,17 @@ _READINGS_PER_TRANSFER = 256
 
 
 class Collector:
-    """An interceptor that reads every tensor that may turn out to be a site once the tapes are known."""
+    """An interceptor that reads every tensor that may turn out to be a site once the tapes are known.
 
-    def __init__(self, backend: Backend, subject: Subject) -> None:
+    Without a backend the model is a prepared one, and its markers say which tensors those are.
+    """
+
+    def __init__(self, backend: Backend | None, subject: Subject) -> None:
         self._weights = {id(held.frozen) for held in subject.constants.values() if held.is_parameter}
         self._statistics: dict[Tap, Statistics] = {}
         self._pending: list[tuple[Tap, Reading]] = []
-        self._placement = backend.placement if backend.activations else None
-        self._fusing = {family for chain in backend.fusions for family in chain[1:]}
+        self._placement = backend.placement if backend and backend.activations else None
+        self._fusing = {family for chain in (backend.fusions if backend else ()) for family in chain[1:]}
         self._channels_first = False
 
     def __call__(self, call: Call, operands: list[Tensor]) -> Any:
@@ -41,6 +44,8 @@ class Collector:
                 if id(operands[position]) not in self._weights:
                     self._read(Tap(call.key, position, False), operands[position])
         result = call.run(operands)
+        if kind is Kind.MARKER and id(operands[0]) not in self._weights:
+            self._read(Tap(call.key), result)
         ends_fusion = any(kinds.in_family(call.op_type, family) for family in self._fusing)
         if self._placement == "outputs" and (kind not in (Kind.MOVE, Kind.FILL) or ends_fusion):
             for position, tensor in enumerate(tensors_in(result)):

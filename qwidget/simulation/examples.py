@@ -22,9 +22,15 @@ from qwidget.graph.trees import put_together
 class Example:
     batch: Batch
     tape: Tape  # shared by the batches that take the same path
-    outputs: dict[str, Tensor]  # of the real float model
+    outputs: dict[str, Tensor]  # of the real float model, or of its baseline
     skeleton: Any
     draws: RandomState | None = None  # where the generators stood, if the model is random
+    own: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # the model's, if `outputs` are a baseline's
+
+    @property
+    def unquantized(self) -> dict[str, Tensor]:
+        """The outputs of the model itself with nothing quantized."""
+        return self.own or self.outputs
 
     @property
     def inputs(self) -> dict[int, Tensor]:
@@ -52,10 +58,12 @@ class Examples:
         if index not in self._spilled:
             return example
         try:
-            tensors, outputs = torch.load(self._path(index), map_location=self._device, weights_only=True)
+            tensors, outputs, own = torch.load(self._path(index), map_location=self._device, weights_only=True)
         except OSError as error:
             raise QwidgetError(f"A batch kept in {self._folder} is gone ({error}). Call analyze again.") from error
-        return dataclasses.replace(example, batch=dataclasses.replace(example.batch, tensors=tensors), outputs=outputs)
+        return dataclasses.replace(
+            example, batch=dataclasses.replace(example.batch, tensors=tensors), outputs=outputs, own=own
+        )
 
     def tape(self, index: int) -> Tape:
         return self._examples[index].tape
@@ -66,19 +74,23 @@ class Examples:
         return [example.batch.size for example in self._examples]
 
     def append(self, example: Example) -> None:
-        size = sum(tensor.nbytes for tensor in (*example.batch.tensors, *example.outputs.values()))
+        size = sum(
+            tensor.nbytes for tensor in (*example.batch.tensors, *example.outputs.values(), *example.own.values())
+        )
         if self.size + size <= self._limit:
             self.size += size
         else:
             try:
-                torch.save((example.batch.tensors, example.outputs), self._path(len(self)))
+                torch.save((example.batch.tensors, example.outputs, example.own), self._path(len(self)))
             except (OSError, RuntimeError) as error:
                 raise QwidgetError(
                     f"The batches exceed memory_limit and could not be written to a temporary folder ({error}). "
                     "Raise the limit, pass fewer batches, or point TMPDIR to a larger disk."
                 ) from error
             self._spilled.add(len(self))
-            example = dataclasses.replace(example, batch=dataclasses.replace(example.batch, tensors=[]), outputs={})
+            example = dataclasses.replace(
+                example, batch=dataclasses.replace(example.batch, tensors=[]), outputs={}, own={}
+            )
         self._examples.append(example)
 
     def _path(self, index: int) -> Path:

@@ -1,9 +1,14 @@
 """The one pass over the data: trace each batch, calibrate, and set up the study."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import nn
+
+from qwidget.backends.backend import BACKENDS
 from qwidget.backends.placement import place
+from qwidget.backends.prepared.adaptation import adapt
+from qwidget.backends.prepared.preparation import Preparation
 from qwidget.errors import QwidgetError, unknown
 from qwidget.graph.batches import Batch, BatchReader
 from qwidget.graph.environment import RandomState
@@ -14,6 +19,7 @@ from qwidget.graph.tape import Interceptor, Tape
 from qwidget.graph.tracer import trace
 from qwidget.jobs import Job, Progress
 from qwidget.numerics.observers import parse_observer
+from qwidget.simulation.baseline import Baseline
 from qwidget.simulation.cache import Cache
 from qwidget.simulation.calibration import Calibration, Collector
 from qwidget.simulation.examples import Example, Examples
@@ -35,6 +41,7 @@ class Options:
     max_batches: int | None = None
     task_metric: TaskMetric | None = None
     padding_mask: str | None = None
+    baseline: nn.Module | None = None
 
 
 def open_study(subject: Subject, data: Any, calibration: Any, options: Options) -> Job[Study]:
@@ -46,7 +53,10 @@ def open_study(subject: Subject, data: Any, calibration: Any, options: Options) 
         evaluation,
         *([BatchReader(subject, calibration, "calibration", options.max_batches)] * separate),
     ]
-    collector = Collector(recipe.backend, subject)
+    preparation = Preparation(subject)
+    is_prepared = bool(preparation.quantizers)
+    baseline = None if options.baseline is None else Baseline(options.baseline, subject)
+    collector = Collector(None if is_prepared else recipe.backend, subject)
     examples = Examples(options.memory_limit // 2, subject.device)
     tapes: list[Tape] = []
     total = sum(reader.expected for reader in readers)
@@ -60,11 +70,14 @@ def open_study(subject: Subject, data: Any, calibration: Any, options: Options) 
                 reader is evaluation,
             )
             if reader is evaluation:
-                examples.append(example)
+                examples.append(_against(baseline, example))
             yield Progress(sum(reader.count for reader in readers), total)
 
     graph = Graph(tapes)
-    layout = place(graph, recipe.backend, collector.statistics)
+    if is_prepared:
+        layout, notes = adapt(graph, preparation, collector.statistics)
+    else:
+        layout, notes = place(graph, recipe.backend, collector.statistics), []
     if not layout.float_outputs:
         raise QwidgetError(
             "The model returns no float tensor, so there is no error to measure. "
@@ -74,15 +87,42 @@ def open_study(subject: Subject, data: Any, calibration: Any, options: Options) 
     if options.padding_mask is not None and options.padding_mask not in first.batch.inputs:
         raise unknown("input for padding_mask", options.padding_mask, first.batch.inputs)
     simulator = Simulator(subject, graph, layout, examples, Cache(options.memory_limit - examples.size))
+    simulator.baseline = baseline
     grids = Grids(Calibration.of(layout, collector.statistics, simulator.weights), parse_observer(recipe.observer))
     judge = Judge(layout, options.task_metric, options.padding_mask)
     if options.task_metric is not None:
         judge.task(first, first.outputs)  # a broken metric should fail here, not in the middle of a sweep
-    notes = (*_reading_notes(readers, recipe), *_padding_notes(examples, judge))
+    notes += [*_reading_notes(readers, recipe, is_prepared), *_padding_notes(examples, judge)]
+    notes += baseline.notes(first, layout) if baseline else []
     description = Description(
-        type(subject.root).__name__, len(examples), sum(examples.sizes), first.batch.binding, notes
+        type(subject.root).__name__,
+        len(examples),
+        sum(examples.sizes),
+        first.batch.binding,
+        tuple(notes),
+        is_prepared=is_prepared,
+        has_baseline=baseline is not None,
     )
     return Study(layout, grids, judge, description, simulator)
+
+
+def on_other_data(simulator: Simulator, reader: BatchReader) -> Job[Simulator]:
+    """The same model and sites on the batches of `reader`, with no calibration. Run it like `open_study`."""
+    subject, limit = simulator.subject, simulator.cache.limit
+    examples = Examples(limit // 2, subject.device)
+    tapes: list[Tape] = []
+    for batch in reader:
+        examples.append(_against(simulator.baseline, _run(subject, batch, run_plainly, tapes, True)))
+        yield Progress(reader.count, reader.expected)
+    other = Simulator(subject, simulator.graph, simulator.layout, examples, Cache(limit - examples.size))
+    other.baseline = simulator.baseline
+    return other
+
+
+def _against(baseline: Baseline | None, example: Example) -> Example:
+    if baseline is None:
+        return example
+    return replace(example, outputs=baseline.outputs(example.batch, example.outputs), own=example.outputs)
 
 
 def _run(subject: Subject, batch: Batch, intercept: Interceptor, tapes: list[Tape], replayed: bool) -> Example:
@@ -100,13 +140,16 @@ def _run(subject: Subject, batch: Batch, intercept: Interceptor, tapes: list[Tap
     return Example(batch, twin or tape, traced.outputs, traced.skeleton, draws if is_random else None)
 
 
-def _reading_notes(readers: list[BatchReader], recipe: Recipe) -> list[str]:
+def _reading_notes(readers: list[BatchReader], recipe: Recipe, is_prepared: bool) -> list[str]:
     notes = [
         f"Only the first {reader.count} batches of `{reader.name}` were read; max_batches sets how many."
         for reader in readers
         if reader.truncated
     ]
-    if len(readers) == 1 and recipe.observer == "minmax" and recipe.backend.activations:
+    if is_prepared:
+        if recipe.backend != BACKENDS["symmetric"] or recipe.observer != "minmax":
+            notes.append("The model brings its own sites and scales, so backend= and observer= do not set them.")
+    elif len(readers) == 1 and recipe.observer == "minmax" and recipe.backend.activations:
         notes.append(
             "The same data calibrates and evaluates, so min-max never clips. Pass calibration= to see clipping."
         )

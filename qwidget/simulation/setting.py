@@ -10,6 +10,7 @@ from qwidget.backends.layout import Site
 from qwidget.numerics.quantizer import Quantizer
 
 FROZEN_INDICES = 1
+_BASELINE = 2
 
 
 def token(site: Site, quantizer: Quantizer | None) -> int:
@@ -26,6 +27,7 @@ class Setting:
 
     quantizers: Mapping[Site, Quantizer] = field(default_factory=dict)
     freeze_indices: bool = False
+    is_baseline: bool = False  # the baseline model runs, not the one under analysis
 
     @classmethod
     def of(cls, pairs: Iterable[tuple[Site, Quantizer | None]], freeze_indices: bool = False) -> "Setting":
@@ -35,7 +37,7 @@ class Setting:
     def key(self) -> int:
         """Equal for settings that compute the same, in any process. Results are cached under it."""
         tokens = (token(site, quantizer) for site, quantizer in self.quantizers.items())
-        return reduce(xor, tokens, FROZEN_INDICES if self.freeze_indices else 0)
+        return reduce(xor, tokens, FROZEN_INDICES * self.freeze_indices + _BASELINE * self.is_baseline)
 
     def differences(self, other: "Setting") -> list[Site]:
         mine, theirs = self.quantizers, other.quantizers
@@ -44,3 +46,4 @@ class Setting:
 
 
 FLOAT = Setting()
+BASELINE = Setting(is_baseline=True)

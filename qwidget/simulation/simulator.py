@@ -19,6 +19,7 @@ from qwidget.graph.subject import Subject
 from qwidget.graph.tape import Call, Interceptor, Tap, Tape, tensors_in
 from qwidget.graph.tracer import trace
 from qwidget.numerics.metrics import NSR, compare
+from qwidget.simulation.baseline import Baseline
 from qwidget.simulation.cache import Cache
 from qwidget.simulation.examples import Example, Examples
 from qwidget.simulation.injector import Injector, looks_up_rows
@@ -53,6 +54,7 @@ class Simulator:
             cache,
         )
         self.weights = Weights(graph, cache)
+        self.baseline: Baseline | None = None
         self.fallbacks: dict[str, None] = {}
         """The reasons why the real model had to run, so far."""
         self._trusted: dict[int, bool] = {}
@@ -61,7 +63,7 @@ class Simulator:
     def outputs(self, index: int, example: Example, setting: Setting, *, remember: str | None = None) -> Outputs:
         """The outputs for batch `index`. `remember` names the kind of run to cache this one as."""
         if not setting.quantizers:
-            return example.outputs
+            return example.outputs if setting.is_baseline else example.unquantized
         with measuring(self.subject.device):
             injector = self._injector(index, example, Injector(self.weights, setting))
             values = self._replayed(index, example, injector, remember=remember)
@@ -75,12 +77,12 @@ class Simulator:
         tape = example.tape
         sites = [site for site in injectors[0].setting.quantizers if site.tap.key in tape.index]
         if not sites:  # this batch takes another path
-            yield from [example.outputs] * len(injectors)
+            yield from [example.unquantized] * len(injectors)
             return
         with measuring(self.subject.device):
             base = self._float_values_for(index, example, sites)
             source = self._source(tape, sites[0], base) if base is not None and len(sites) == 1 else None
-        seen: list[tuple[Tensor, Outputs]] = [] if source is None else [(source, example.outputs)]
+        seen: list[tuple[Tensor, Outputs]] = [] if source is None else [(source, example.unquantized)]
         for injector in injectors:
             with measuring(self.subject.device):
                 injector = self._injector(index, example, injector)
@@ -103,6 +105,9 @@ class Simulator:
     def tensors(self, index: int, setting: Setting) -> Mapping[Tap, Tensor]:
         """The result of every op, and the tensor at every activation site, for batch `index`."""
         example = self.examples[index]
+        if setting.is_baseline and self.baseline is not None:
+            with measuring(self.subject.device):
+                return self.baseline.tensors(example)
         taps = {op.result for op in self.layout.ops if op.result}
         taps |= {site.tap for site in self.layout.sites if not site.is_weight}
         with measuring(self.subject.device):
@@ -158,7 +163,7 @@ class Simulator:
 
     def vouch(self, example: Example, values: Values) -> bool:
         """Whether the values of a float replay agree with the real model. If so, the tape needs no other check."""
-        agrees = _agree(example.outputs, {name: values[slot] for name, slot in example.tape.outputs.items()})
+        agrees = _agree(example.unquantized, {name: values[slot] for name, slot in example.tape.outputs.items()})
         return agrees and self._trusted.setdefault(id(example.tape), True)
 
     def _float_run(self, index: int, example: Example) -> None:
@@ -175,7 +180,7 @@ class Simulator:
                 self.cache.put(_FLOAT_RUN, index, Run(FLOAT, values), size)
         if values is None:
             self.fallbacks[tape.obstacle or "a replay of the traced calls disagreed with the real model"] = None
-            if not _agree(example.outputs, self.run_model(example, run_plainly)):
+            if not _agree(example.unquantized, self.run_model(example, run_plainly)):
                 self.fallbacks[UNREPEATABLE] = None
                 warnings.warn(f"qwidget: {UNREPEATABLE}.", stacklevel=2)
         self._trusted[id(tape)] = values is not None

@@ -13,7 +13,7 @@ from qwidget.simulation.fingerprint import Fingerprint
 from qwidget.simulation.grids import Grids
 from qwidget.simulation.injector import Injector
 from qwidget.simulation.scoring import Judge, Score, Tally
-from qwidget.simulation.setting import Setting
+from qwidget.simulation.setting import BASELINE, FLOAT, Setting
 from qwidget.simulation.simulator import Simulator
 
 
@@ -54,6 +54,11 @@ class Study:
                 "This needs the model, and the analysis was opened without it. Use qwidget.load(path, model, data)."
             )
         return self.live
+
+    @property
+    def reference(self) -> Setting:
+        """What errors are measured against."""
+        return BASELINE if self.description.has_baseline else FLOAT
 
     @property
     def fallbacks(self) -> list[str]:

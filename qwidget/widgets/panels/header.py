@@ -49,7 +49,7 @@ class Header:
 def title(session: Session) -> Html:
     description, recipe = session.study.description, session.plan.recipe
     facts = [
-        f"{recipe.backend.name}, {parse_observer(recipe.observer)}",
+        "prepared" if description.is_prepared else f"{recipe.backend.name}, {parse_observer(recipe.observer)}",
         counted(len(session.layout.sites), "site") + (f", {len(recipe.edits):,} edited" if recipe.edits else ""),
         counted(description.batches, "batch", "batches"),
         *([] if session.editable else ["read-only: opened without its model"]),

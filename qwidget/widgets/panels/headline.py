@@ -11,7 +11,6 @@ from qwidget.numerics.metrics import TASK, TOP1, parse_metric
 from qwidget.reports.sites import cost
 from qwidget.simulation.plan import Plan
 from qwidget.simulation.scoring import Score
-from qwidget.simulation.setting import FLOAT
 from qwidget.widgets.controls.markup import Html, Markup, tag
 from qwidget.widgets.metrics import bytes_text, number_text
 from qwidget.widgets.session import Session
@@ -104,7 +103,7 @@ def _error_figures(session: Session) -> list[Figure]:
         hint = f"How often {outputs[position].name!r} picks the class that the float model picks."
         share = number_text(score.of(TOP1)[position], ".1%").replace(".0%", "%")
         result.append(Figure("top-1 agreement", share, hint, stale=stale))
-    if score.has([TASK]) and (baseline := session.study.known(FLOAT.key, [TASK])):
+    if score.has([TASK]) and (baseline := session.study.known(session.study.reference.key, [TASK])):
         aside = tag("span.qw-note", f"float {number_text(baseline.of(TASK)[0], '.4g')}")
         result.append(Figure("task metric", number_text(score.of(TASK)[0], ".4g"), "Higher is better.", aside, stale))
     return result

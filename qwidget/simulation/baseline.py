@@ -1,0 +1,84 @@
+"""A second model that gives the float numbers, for a model whose weights were trained since."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from qwidget.backends.counterparts import counterparts
+from qwidget.backends.layout import Layout
+from qwidget.backends.prepared.preparation import Preparation
+from qwidget.errors import QwidgetError
+from qwidget.graph.batches import Batch
+from qwidget.graph.environment import drawing_from
+from qwidget.graph.replay import run_plainly
+from qwidget.graph.subject import Subject
+from qwidget.graph.tape import Call, Interceptor, Tap, tensors_in
+from qwidget.graph.tracer import ModelFailed, Trace, trace
+from qwidget.numerics import metrics
+from qwidget.simulation.examples import Example
+
+
+class Baseline:
+    def __init__(self, model: nn.Module, subject: Subject) -> None:
+        if not isinstance(model, nn.Module):
+            raise QwidgetError(f"baseline is the float model, a torch.nn.Module; got {type(model).__name__}.")
+        try:
+            self.subject = Subject(model, subject.forward, subject.device, subject.expand)
+        except QwidgetError as error:
+            raise QwidgetError(f"The baseline cannot be used. {error}") from error
+        Preparation(self.subject)  # a copy from before training may be prepared too
+
+    def outputs(self, batch: Batch, own: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The baseline's answers, in place of the model's `own`."""
+        found = self._trace(batch, run_plainly).outputs
+        mine, theirs = (
+            {name: tuple(x.shape) if x.is_floating_point() else "integers" for name, x in outputs.items()}
+            for outputs in (own, found)
+        )
+        if mine != theirs:
+            raise QwidgetError(
+                f"The baseline and the model return different things for {batch.label}: {theirs} against {mine}. "
+                "Pass the float model that this one was prepared from."
+            )
+        return {name: found[name] for name in own}
+
+    def tensors(self, example: Example) -> dict[Tap, Tensor]:
+        """The baseline's value for each result of the model that has a counterpart."""
+        seen: dict[Tap, Tensor] = {}
+
+        def watch(call: Call, operands: list[Tensor]) -> Any:
+            result = call.run(operands)
+            seen.update({Tap(call.key, position): x.clone() for position, x in enumerate(tensors_in(result))})
+            return result
+
+        pairs = counterparts(example.tape, self._trace(example.batch, watch).tape)
+        return {mine: seen[theirs] for mine, theirs in pairs.items() if theirs in seen}
+
+    def notes(self, example: Example, layout: Layout) -> list[str]:
+        """From the first batch: how far training alone moved the model, and which ops cannot be compared."""
+        name = next((name for name in layout.main_outputs if name in example.outputs), None)
+        drift = metrics.evaluate(metrics.SQNR, example.outputs[name], example.unquantized[name]) if name else 0.0
+        notes = [
+            f"Float means the baseline. With nothing quantized the model is at {drift:.1f} dB from it (output {name}, "
+            "first batch), and every error includes that difference. To rank sites without it, leave baseline= out."
+        ]
+        pairs = counterparts(example.tape, self._trace(example.batch, run_plainly).tape)
+        if lost := [
+            op.name for op in layout.ops if op.result and op.result.key in example.tape.index and op.result not in pairs
+        ]:
+            notes.append(
+                f"The baseline has no counterpart for {len(lost)} of the ops, such as {lost[0]}; "
+                "compare_per_layer leaves those out."
+            )
+        return notes
+
+    def _trace(self, batch: Batch, intercept: Interceptor) -> Trace:
+        try:
+            with drawing_from(None, self.subject.device):
+                return trace(self.subject, batch, intercept)
+        except ModelFailed as error:
+            cause = error.__cause__
+            raise QwidgetError(
+                f"The baseline rejected {batch.describe()}: {type(cause).__name__}: {cause}\n"
+                "It must take the same arguments as the model."
+            ) from cause
