@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PYTHON_READY := $(VENV)/.ready
+NODE_READY := js/node_modules/.ready
+
+.PHONY: demo test lint test-js test-python chromium bundle bench
+
+demo: $(PYTHON_READY)
+	$(BIN)/qwidget demo $(ARGS)
+
+test: lint test-js test-python
+
+lint: $(PYTHON_READY) $(NODE_READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	cd js && npm run check
+
+# The bundle is committed so that installing needs no Node. It must be what the sources give.
+test-js: $(NODE_READY)
+	cd js && npm test
+	@before=$$(cat qwidget/widgets/static/* | cksum); (cd js && npm run build) && \
+	{ [ "$$before" = "$$(cat qwidget/widgets/static/* | cksum)" ] || \
+	{ echo "qwidget/widgets/static was stale. It is rebuilt now: commit it."; exit 1; }; }
+
+test-python: $(PYTHON_READY) chromium
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+chromium: $(PYTHON_READY)
+	@[ -n "$$QWIDGET_CHROMIUM" ] || command -v chromium || command -v chromium-browser || command -v google-chrome || \
+	{ [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium fonts-liberation; } || \
+	$(BIN)/playwright install chromium
+
+bundle: $(NODE_READY)
+	cd js && npm run build
+
+BENCHMARKS ?= speed tuning memory deployment dashboard ppq
+
+bench: $(PYTHON_READY) chromium
+	@set -e; for name in $(BENCHMARKS); do echo "== $$name"; TQDM_DISABLE=1 $(BIN)/python -m tests.benchmarks.$$name; done
+
+$(PYTHON_READY): pyproject.toml requirements-dev.txt
+	[ -x $(BIN)/python ] || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+$(NODE_READY): js/package-lock.json
+	cd js && npm ci --no-audit --no-fund
+	touch $@
