@@ -173,6 +173,6 @@ def _hidden_parts(graph: Graph) -> list[Gap]:
             reason = "a custom op: its output can be quantized, its inner steps and weights cannot"
             gaps.append(Gap(graph.names[key], node.call.op_type, reason))
     for path, steps in unseen.items():
-        reason = f"runs code that cannot be seen into (TorchScript, an extension or numpy), which stays float: {', '.join(steps)}"
-        gaps.append(Gap(path or "(model)", "opaque", reason))
+        reason = "runs code that cannot be seen into (TorchScript, an extension or numpy), which stays float"
+        gaps.append(Gap(path or "(model)", "opaque", f"{reason}: {', '.join(steps)}"))
     return gaps

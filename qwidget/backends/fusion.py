@@ -59,9 +59,9 @@ def _match(graph: Graph, key: str, chain: Sequence[str]) -> tuple[str, ...] | No
         op_type = graph.find(follower)[1].call.op_type
         if not kinds.in_family(op_type, family):
             return None
-        if op_type == kinds.BATCH_NORM and len(keys) == 1 and node.call.op_type in kinds.AFFINE:
-            if not _can_fold(tape, node, tape.nodes[tape.index[follower]]):
-                return None
+        folds = op_type == kinds.BATCH_NORM and len(keys) == 1 and node.call.op_type in kinds.AFFINE
+        if folds and not _can_fold(tape, node, tape.nodes[tape.index[follower]]):
+            return None
         keys.append(follower)
     return tuple(keys)
 

@@ -1,7 +1,7 @@
 """Where a backend puts its sites."""
 
 import dataclasses
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import numpy as np
 
@@ -19,18 +19,19 @@ from qwidget.numerics.quantizer import Quantizer
 def place(graph: Graph, backend: Backend, calibrated: Container[Tap]) -> Layout:
     """The layout of `graph` under `backend`. An activation that is not among `calibrated` stays float."""
     ops = describe_ops(graph, fuse(graph, backend.fusions))
+    with_output = _wants_output_site(ops, backend)
     sites: list[Site] = []
     gaps: list[Gap] = []
     for op in ops:
         if op.result is None or op.moves:
             continue
-        if any(kinds.in_family(op.op_type, family) for family in backend.float_ops):
+        if _is_among(op.op_type, backend.float_ops):
             gaps.append(Gap(op.name, op.op_type, f"the {backend.name} backend runs it in float"))
             continue
         wanted = [
             *_input_sites(graph, op, backend),
             *_weight_sites(graph, op, backend),
-            *_output_sites(graph, op, backend),
+            *(_output_sites(graph, op, backend) if op.name in with_output else ()),
         ]
         placed = [site for site in wanted if site.is_weight or site.tap in calibrated]
         sites += placed
@@ -58,8 +59,8 @@ def _output_sites(graph: Graph, op: Op, backend: Backend) -> Iterator[Site]:
     if backend.activations is None or backend.placement != "outputs" or op.result is None:
         return
     site = _activation_site(graph, op, backend, op.name, op.result)
-    if op.op_type in backend.fixed and not op.fused and site.dtype.is_integer:
-        scale, zero_point = backend.fixed[op.op_type]
+    if fixed := backend.fixed.get((op.op_type, *op.fused_types)[-1]):
+        scale, zero_point = fixed
         grid = Quantizer(
             site.dtype, site.dtype.qmin, site.dtype.qmax, np.array(scale, np.float32), np.array(zero_point)
         )
@@ -125,27 +126,46 @@ def _what_stays_float(graph: Graph, op: Op, backend: Backend, wanted: list[Site]
     return f"it uses {', '.join(names)} as a float constant, not as a weight" if names else None
 
 
+def _is_among(op_type: str, families: Iterable[str]) -> bool:
+    return any(kinds.in_family(op_type, family) for family in families)
+
+
+def _wants_output_site(ops: list[Op], backend: Backend) -> set[str]:
+    """The names of the ops that run on integers, or whose result reaches one that does."""
+    if backend.integer_ops is None:
+        return {op.name for op in ops}
+    found: set[str] = set()
+    for op in reversed(ops):
+        is_integer = _is_among(op.op_type, backend.integer_ops) and not _is_among(op.op_type, backend.float_ops)
+        if is_integer or (op.moves and op.name in found):
+            found.update((op.name, *op.sources))
+    return found
+
+
+def _shares_range(graph: Graph, op: Op, backend: Backend) -> bool:
+    takes_number = len(graph.find(op.keys[0])[1].inputs) == 1
+    return _is_among(op.op_type, backend.shared_ops) or (takes_number and f"{op.op_type}_scalar" in backend.shared_ops)
+
+
 def _share_ranges(graph: Graph, sites: list[Site], backend: Backend) -> list[Site]:
-    """Give the output of each sharing op, and the sites that feed it, one range over all their values."""
+    """As in PyTorch, a sharing op hands the range of its first input to its output and its other inputs."""
     by_tap = {site.tap: site for site in sites if site.tap.is_result}
-    groups = {site: [site] for site in by_tap.values()}
+    leader = {site: site for site in by_tap.values()}
     for site in by_tap.values():
-        if site.op.op_type in backend.shared_ops and not site.op.fused:
-            operands = range(len(graph.find(site.tap.key)[1].inputs))
-            for position in operands:
-                owner = grid_owner(graph, Tap(site.tap.key, position, False), by_tap)
-                if owner is not None and groups[owner] is not groups[site]:
-                    joined = groups[owner] + groups[site]
-                    groups |= dict.fromkeys(joined, joined)
+        if _shares_range(graph, site.op, backend):
+            key = site.op.keys[0]
+            if (first := grid_owner(graph, Tap(key, 0, False), by_tap)) is not None:
+                # An input that was moved on its way here is quantized again; the output's range covers that.
+                others = (graph.source(key, position) for position in range(len(graph.find(key)[1].inputs)))
+                leader |= dict.fromkeys([site, *(by_tap[tap] for tap in others if tap in by_tap)], leader[first])
+    groups: dict[Site, list[Tap]] = {}
+    for site, first in leader.items():
+        groups.setdefault(first, []).append(site.tap)
 
     def shared(site: Site) -> Site:
-        group = groups.get(site, [site])
-        if len(group) == 1:
+        first = leader.get(site)
+        if first is None or site.preset is not None:  # a kernel with a fixed grid ignores its observer
             return site
-        # A fixed grid spreads only if all that feeds the group has it.
-        presets = [member.preset for member in group if member.op.op_type not in backend.shared_ops]
-        same = len({preset and preset.key for preset in presets}) == 1
-        preset = site.preset or (presets[0] if same else None)
-        return dataclasses.replace(site, observes=tuple(member.tap for member in group), preset=preset)
+        return dataclasses.replace(site, observes=tuple(groups[first]), preset=first.preset, symmetric=first.symmetric)
 
     return [shared(site) for site in sites]

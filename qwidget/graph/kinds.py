@@ -1,10 +1,13 @@
 """The one table of what each torch operation is. Whatever is not listed computes, and so has a site."""
 
 import enum
+import functools
 import math
 import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 if TYPE_CHECKING:
     from qwidget.graph.tape import Call
@@ -75,6 +78,7 @@ UNFOLDINGS = (("div", BATCH_NORM), ("div", "add", BATCH_NORM))  # what follows a
 RELUS = _words("relu relu6")
 # They raise e to their input, so a very negative value there is a mask.
 EXPONENTIALS = _words("softmax log_softmax logsumexp exp") | {ATTENTION}
+_FAMILIES = {"conv": AFFINE - {"linear"}, "relu": RELUS, "plain_relu": {"relu"}}
 CONCATENATIONS = _words("cat stack hstack vstack dstack")
 AVERAGE_POOLS = frozenset(f"{adaptive}avg_pool{rank}d" for adaptive in ("", "adaptive_") for rank in "123")
 # Their gradient says nothing of what a change in their input does.
@@ -164,8 +168,21 @@ def ordering_dim(call: "Call") -> int:
 
 
 def in_family(op_type: str, family: str) -> bool:
-    """Backends write "conv" for every convolution and "relu" for relu and relu6."""
-    return op_type == family or op_type in {"conv": AFFINE - {"linear"}, "relu": RELUS}.get(family, ())
+    """Backends write "conv" for every convolution, "relu" for relu and relu6, and "plain_relu" for relu alone."""
+    return op_type == family or op_type in _FAMILIES.get(family, ())
+
+
+@functools.cache
+def known_op_types() -> frozenset[str]:
+    """What torch's own functions are called here, and the families. Custom ops have other names."""
+    names = (name.strip("_").lower() for owner in (torch, torch.Tensor, torch.nn.functional) for name in dir(owner))
+    return frozenset(names) - _SYNONYMS.keys() | _FAMILIES.keys() | {"input", "add_scalar", "mul_scalar"}
+
+
+def spelled_here(op_type: str) -> str:
+    """The op type that a user means by "Softmax" or "concat"."""
+    name = op_type.strip().lower()
+    return _SYNONYMS.get(name, name)
 
 
 def factors(op_type: str, operands: int) -> Sequence[int]:
