@@ -6,6 +6,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from qwidget import compat
 from qwidget.analysis import Analysis
 from qwidget.backends.backend import Backend
 from qwidget.demos.planted import demo
@@ -16,7 +17,7 @@ from qwidget.simulation.recipe import Recipe
 if TYPE_CHECKING:
     from qwidget.widgets.dashboard import Dashboard
 
-__all__ = ["Analysis", "Backend", "Dashboard", "QwidgetError", "Recipe", "analyze", "demo", "load"]
+__all__ = ["Analysis", "Backend", "Dashboard", "QwidgetError", "Recipe", "analyze", "compat", "demo", "load"]
 
 
 def __getattr__(name: str) -> Any:
