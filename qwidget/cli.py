@@ -1,0 +1,227 @@
+"""The `qwidget` command. docs/command-line.md describes it."""
+
+import argparse
+import contextlib
+import importlib
+import inspect
+import math
+import shutil
+import sys
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from qwidget.analysis import Analysis
+from qwidget.backends.backend import BACKENDS
+from qwidget.demos.planted import demo
+from qwidget.entry import analyze, load
+from qwidget.errors import QwidgetError, unknown
+from qwidget.jobs import finish
+from qwidget.numerics.metrics import parse_metric
+from qwidget.numerics.observers import OBSERVERS
+from qwidget.reports.error import whole_model
+from qwidget.reports.methods import METHODS
+from qwidget.reports.tune.request import Goal, parse_request
+from qwidget.simulation.recipe import Recipe
+
+OK, MISSED, REFUSED, CRASHED, INTERRUPTED = 0, 1, 2, 3, 130
+
+_PACKAGE = Path(__file__).parent
+_RETURNS = "(model, data), (model, data, calibration), or a dict of arguments for qwidget.analyze"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        status: int = arguments.run(arguments)
+    except KeyboardInterrupt:
+        _say("qwidget: interrupted.", sys.stderr)
+        return INTERRUPTED
+    except (Exception, SystemExit) as error:  # Python's own status for these could be taken for a verdict
+        if arguments.traceback:
+            traceback.print_exc()
+        is_refusal = isinstance(error, QwidgetError)
+        _say(f"qwidget: {error if is_refusal else _describe(error)}", sys.stderr)
+        return REFUSED if is_refusal else CRASHED
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("qwidget", description="Find the op to blame when a model loses accuracy at int8.")
+    parser.add_argument("--version", action="version", version=f"qwidget {metadata.version('qwidget')}")
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    def command(name: str, run: Callable[[argparse.Namespace], int], help: str) -> Callable[..., object]:
+        child = commands.add_parser(name, help=help, description=help)
+        child.set_defaults(run=run)
+        child.add_argument("--traceback", action="store_true", help="show the whole traceback of an error")
+        return child.add_argument
+
+    add = command("demo", _demo, "Print the built-in demo's summary, then open JupyterLab on the quick start.")
+    add("--no-lab", action="store_true", help="stop after the summary")
+    add("--no-browser", action="store_true", help="print JupyterLab's address instead of opening it")
+    add("--port", type=int, help="JupyterLab's port on 127.0.0.1")
+
+    add = command("report", _report, "Analyse a model, write an HTML report, and check the error against limits.")
+    add("function", metavar="module:function", help=f"a module or a .py file, and a function that returns {_RETURNS}")
+    add("-o", "--output", default="report.html", metavar="FILE", help="the report (default: %(default)s)")
+    add("--recipe", metavar="FILE", help="a recipe to apply; it brings its own backend and observer")
+    add("--backend", choices=BACKENDS, type=str.lower)
+    add("--observer", choices=OBSERVERS, type=str.lower)
+    add("--method", choices=METHODS, type=str.lower, default="exact", help="for the sweep; auto is much quicker")
+    add("--save", metavar="FILE", help="also save the analysis")
+    add(
+        "--fail-under",
+        action="append",
+        default=[],
+        type=_limit,
+        metavar="[OUTPUT:]METRIC=VALUE",
+        help="exit with status 1 if the quantized model is worse than this, as in SQNR=30; may be repeated",
+    )
+
+    add = command("show", _show, "Print the summary of a saved analysis.")
+    add("file", help="a file that Analysis.save wrote")
+    return parser
+
+
+def _demo(arguments: argparse.Namespace) -> int:
+    analysis = demo()
+    analysis.sensitivity(variants=["clip", "round"])
+    _say(analysis.summary())
+    if not arguments.no_lab:
+        _open_lab(arguments.port, not arguments.no_browser)
+    return OK
+
+
+def _open_lab(port: int | None, browser: bool) -> None:
+    try:
+        from jupyterlab.labapp import LabApp
+    except ImportError as error:
+        raise QwidgetError("JupyterLab is not installed. Run `pip install jupyterlab`, or pass --no-lab.") from error
+    notebook = _quickstart()
+    _say(f"\nOpening {notebook} in JupyterLab. Ctrl-C stops it.")
+    options = ["--ip=127.0.0.1", "--allow-root", f"--ServerApp.root_dir={notebook.parent}"]
+    options += [f"--LabApp.default_url=/lab/tree/{notebook.name}"]
+    options += ["--no-browser"] * (not browser) + [f"--port={port}"] * (port is not None)
+    try:
+        LabApp.launch_instance(options)
+    except SystemExit as stop:
+        if stop.code:
+            raise QwidgetError("JupyterLab did not start, for the reason above. Try another --port.") from stop
+
+
+def _quickstart() -> Path:
+    """The checkout's notebook, or else a copy of the wheel's in the current folder. An earlier copy is kept."""
+    packed, in_checkout = _PACKAGE / "demos" / "quickstart.ipynb", _PACKAGE.parent / "notebooks" / "quickstart.ipynb"
+    if not packed.exists():
+        return in_checkout
+    copy = Path("qwidget-quickstart.ipynb").resolve()
+    if not copy.exists():
+        try:
+            shutil.copyfile(packed, copy)
+        except OSError as error:
+            raise QwidgetError(f"Could not write {copy}: {error.strerror}. Run this in another folder.") from error
+    return copy
+
+
+def _show(arguments: argparse.Namespace) -> int:
+    _say(load(arguments.file).summary())
+    return OK
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    flags = {"backend": arguments.backend, "observer": arguments.observer}
+    flags["recipe"] = None if arguments.recipe is None else Recipe.load(arguments.recipe)
+    for path in filter(None, (arguments.output, arguments.save)):
+        if not Path(path).expanduser().parent.is_dir():
+            raise QwidgetError(f"The folder for {path} does not exist. Create it first.")
+    options = _analyze_arguments(arguments.function) | {name: value for name, value in flags.items() if value}
+    analysis = analyze(**options)
+    goals = [goal for target in arguments.fail_under for goal in parse_request(analysis._study, target).goals]
+    analysis.to_html(arguments.output, method=arguments.method)
+    if arguments.save:
+        analysis.save(arguments.save)
+    _say(f"{analysis.summary()}\n\nWrote {' and '.join(filter(None, (arguments.output, arguments.save)))}.")
+    verdicts = [_check(analysis, goal) for goal in goals]
+    return OK if all(verdicts) else MISSED
+
+
+def _limit(text: str) -> dict[str, Any]:
+    """`SQNR=30` or `logits:SQNR=30`, as a target of `tune`."""
+    subject, _, number = text.rpartition("=")
+    output, _, name = subject.rpartition(":")
+    with contextlib.suppress(ValueError):
+        if name and not math.isnan(value := float(number)):
+            try:
+                bound = {parse_metric(name).name: value}
+            except QwidgetError as error:
+                raise argparse.ArgumentTypeError(str(error)) from error
+            return {output: bound} if output else bound
+    raise argparse.ArgumentTypeError(f"write a metric and a number, as in SQNR=30 or logits:SQNR=30; got {text!r}")
+
+
+def _check(analysis: Analysis, goal: Goal) -> bool:
+    """An error that has no number, as when quantization breaks the model, misses every limit."""
+    score = finish(whole_model(analysis._study, analysis._plan, [goal.metric]))
+    outputs = [output.name for output in analysis._plan.layout.outputs]
+    value = float(score.of(goal.metric)[outputs.index(goal.output)])
+    met = goal.shortfall(value) <= 0
+    _say(f"{'PASS' if met else 'FAIL'}: {goal.label} at output {goal.output}; measured {value:.6g}")
+    return met
+
+
+def _analyze_arguments(spec: str) -> dict[str, Any]:
+    returned = _find_function(spec)()
+    if isinstance(returned, tuple | list) and len(returned) in (2, 3):
+        return dict(zip(("model", "data", "calibration"), returned, strict=False))
+    if not isinstance(returned, Mapping) or not {"model", "data"} <= returned.keys():
+        raise QwidgetError(f"{spec} must return {_RETURNS}; got a {type(returned).__name__}.")
+    known = inspect.signature(analyze).parameters
+    for name in returned:
+        if name not in known:
+            raise unknown(f"argument from {spec}", name, known)
+    return dict(returned)
+
+
+def _find_function(spec: str) -> Callable[[], Any]:
+    where, _, name = spec.rpartition(":")
+    if not where or not name or (where.startswith(".") and not where.endswith(".py")):
+        raise QwidgetError(f"Name the function as module:function or file.py:function; got {spec!r}.")
+    folders, module_name = [Path.cwd()], where
+    if where.endswith(".py"):
+        file = Path(where).expanduser().resolve()
+        if not file.is_file():
+            raise QwidgetError(f"There is no file {where}. Check the path.")
+        folders, module_name = [file.parent, *folders], file.stem
+    sys.path[:0] = map(str, folders)
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):  # it was found, and its own import failed
+            raise
+        raise QwidgetError(f"There is no module {where!r}. Run this in its folder, or give a .py file.") from error
+    if where.endswith(".py") and Path(module.__file__ or "").resolve() != file:
+        raise QwidgetError(f"{where} has the name of another module, {module_name!r}. Rename the file.")
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise unknown(f"function in {where}", name, (key for key, value in vars(module).items() if callable(value)))
+    return function
+
+
+def _describe(error: BaseException) -> str:
+    """What was raised, and the last line of the user's own code on the way to it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = (str(_PACKAGE), sys.prefix, sys.base_prefix, "<")
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{where}. --traceback shows more."
+
+
+def _say(text: str, stream: Any = None) -> None:
+    """Names may come from someone else's file: keep control codes out of the terminal, and suit its encoding."""
+    stream = stream or sys.stdout
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    text = "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
