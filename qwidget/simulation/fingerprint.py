@@ -29,7 +29,7 @@ class Fingerprint:
 def take_fingerprint(simulator: Simulator) -> Fingerprint:
     examples = simulator.examples
     return Fingerprint(
-        {held.name: _digest([held.frozen]) for held in _named_tensors(simulator)},
+        {name: _digest([held.frozen]) for name, held in _named_tensors(simulator).items()},
         tuple(_batch_digest(examples[index]) for index in range(len(examples))),
         np.stack([_answers(simulator, examples[index]) for index in range(len(examples))]),
     )
@@ -39,11 +39,11 @@ def other_tensors(saved: Fingerprint, simulator: Simulator) -> str | None:
     """How the model's tensors differ, if they do. One that no batch reads, such as a cache, may."""
     tapes = {id(tape): tape for tape in map(simulator.examples.tape, range(len(simulator.examples)))}
     read = {held for tape in tapes.values() for held in tape.constants.values()}
-    for held in _named_tensors(simulator):
-        if held.is_parameter and held.name not in saved.tensors:
-            return f"it was made from another model, which had no {held.name}."
-        if (held.is_parameter or held in read) and saved.tensors.get(held.name) not in (None, _digest([held.frozen])):
-            return f"it was made with other weights ({held.name} differs)."
+    for name, held in _named_tensors(simulator).items():
+        if held.is_parameter and name not in saved.tensors:
+            return f"it was made from another model, which had no {name}."
+        if (held.is_parameter or held in read) and saved.tensors.get(name) not in (None, _digest([held.frozen])):
+            return f"it was made with other weights ({name} differs)."
     return None
 
 
@@ -67,13 +67,19 @@ def other_answers(saved: Fingerprint, simulator: Simulator) -> str | None:
             if not np.abs(new - old).max() <= (_HALF_TOLERANCE if is_half else _TOLERANCE) * old[:, 1].max():
                 return (
                     f"the float model now gives another output {output.name!r} for batch {index}. "
-                    "Has its code changed, is it random, or is forward= or baseline= missing?"
+                    "Has its code changed, is it random, or is forward= missing?"
                 )
     return None
 
 
-def _named_tensors(simulator: Simulator) -> list[Constant]:
-    return [held for held in list(simulator.subject.constants.values()) if held.name != "constant"]
+def _named_tensors(simulator: Simulator) -> dict[str, Constant]:
+    subjects = {"": simulator.subject, **({"baseline:": simulator.baseline.subject} if simulator.baseline else {})}
+    return {
+        prefix + held.name: held
+        for prefix, subject in subjects.items()
+        for held in list(subject.constants.values())
+        if held.name != "constant"
+    }
 
 
 def _digest(tensors: Iterable[Tensor]) -> str:
@@ -98,7 +104,8 @@ def _answers(simulator: Simulator, example: Example) -> np.ndarray:
     sums = np.zeros((len(simulator.layout.outputs), PARTS, 2))
     for position, output in enumerate(simulator.layout.outputs):
         if output.is_float and output.name in example.outputs:
-            for number, part in enumerate(example.outputs[output.name].reshape(-1).tensor_split(PARTS)):
-                finite = part.cpu().double().nan_to_num(0, 0, 0)
-                sums[position, number] = float(finite.sum()), float(finite.abs().sum())
+            for outputs in filter(None, (example.outputs, example.own)):  # with a baseline, both models count
+                for number, part in enumerate(outputs[output.name].reshape(-1).tensor_split(PARTS)):
+                    finite = part.cpu().double().nan_to_num(0, 0, 0)
+                    sums[position, number] += float(finite.sum()), float(finite.abs().sum())
     return sums

@@ -90,7 +90,7 @@ def _page(study: Study, plan: Plan, results: _Results) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["number"] = _number
+    environment.filters |= {"number": _number, "count": _count}
     return environment.from_string(_asset("storage/html/page.html")).render(
         asset=_asset,
         description=study.description,
@@ -117,6 +117,11 @@ def _page(study: Study, plan: Plan, results: _Results) -> str:
 def _asset(path: str) -> str:
     """The table's script is read as a file, since this layer may not import the widgets."""
     return resources.files("qwidget").joinpath(path).read_text(encoding="utf-8")
+
+
+def _count(value: float) -> str:
+    power = min(int(math.log10(max(value, 1))) // 3, 5)
+    return f"{value / 1000**power:.4g} {' kMGTP'[power]}".strip()
 
 
 def _number(value: float, spec: str) -> str:

@@ -24,13 +24,13 @@ _VARIANTS = {
 _PLAIN: dict[str, Column] = {
     "op_name": {"label": "op", "kind": "name"},
     "fake_stub_type": {"label": "site", "width": 64, "help": "The op's output, its weight or its input."},
-    "op_type": {"label": "type", "width": 110},
+    "op_type": {"label": "type", "width": 96},
     "dtype": {"width": 64},
-    "output": {"help": "The model output that the row's error is measured at."},
+    "output": {"width": 80, "help": "The model output that the row's error is measured at."},
     "flops": {"format": "count", "descending": True, "help": "Multiply-accumulates for one batch."},
     "flops_share": {"format": "percent", "descending": True},
     "max_qscale_diff": {"descending": True, "help": "ATOL in steps of the grid; about 0.5 is rounding alone."},
-    "advice": {"width": 240, "descending": True},
+    "advice": {"width": 380, "descending": True},
 }
 _BARS = {"current_SQNR": {}, "clip_SQNR": {"tone": "clip"}, "round_SQNR": {"tone": "round"}, "SQNR": {}}
 
@@ -64,7 +64,7 @@ def _column(name: str, cells: pd.Series) -> Column:
         where = f"At the model's output, with {_VARIANTS.get(variant, f'only this site at {variant}')}."
         column |= style | {"help": f"{meaning}. {where if variant else 'At this op, with the whole model quantized.'}"}
     if name in _BARS:
-        column |= {"bar": "sqnr", **_BARS[name]}
+        column |= {"bar": "sqnr", "width": 132, **_BARS[name]}
     return column | _PLAIN.get(name, {})
 
 

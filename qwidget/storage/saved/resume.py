@@ -29,6 +29,8 @@ def resume(document: schema.Document, saved: Study, fresh: Study) -> History:
     )
     if saved.judge.padding_mask != fresh.judge.padding_mask:
         difference = f"it was made with padding_mask={saved.judge.padding_mask!r}."
+    if saved.description.has_baseline != fresh.description.has_baseline:
+        difference = f"it was made {'with' if saved.description.has_baseline else 'without'} baseline=."
     if difference:
         raise QwidgetError(
             f"The saved analysis cannot be resumed: {difference} Old and new numbers would mix. "
