@@ -107,7 +107,9 @@ class Subject:
 def _state(module: nn.Module) -> dict[str, Any]:
     """What a borrower or a forward pass may change, and must not."""
     attributes = vars(module)
-    state = {name: value for name, value in attributes.items() if value is None or isinstance(value, Tensor)}
+    state: dict[str, Any] = {
+        name: value for name, value in attributes.items() if value is None or isinstance(value, Tensor)
+    }
     state |= {name: attributes.get(name, _ABSENT) for name in ("forward", "_compiled_call_impl")}
     state |= {name: dict(attributes[name]) for name in _REGISTRIES if isinstance(attributes.get(name), dict)}
     return state | {"training": getattr(module, "training", False)}
@@ -198,7 +200,11 @@ def _refuse_unusable(modules: dict[nn.Module, str]) -> None:
         packages = type(module).__module__.split(".")
         targets = [str(node.target) for node in module.graph.nodes] if isinstance(module, torch.fx.GraphModule) else []
         if (
-            (packages[0] == "torch" and "quantized" in packages and not type(module).__name__.endswith("FloatFunctional"))
+            (
+                packages[0] == "torch"
+                and "quantized" in packages
+                and not type(module).__name__.endswith("FloatFunctional")
+            )
             or any(t.is_quantized or type(t).__module__.startswith("torchao") for t in tensors)
             or any("quantize_per_" in target and "fake" not in target for target in targets)
         ):

@@ -1,6 +1,6 @@
 """A recorded forward pass in functional form: every value has a slot, and no slot is written twice."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -169,6 +169,9 @@ class Tape:
     @staticmethod
     def data_inputs(node: Node) -> tuple[int, ...]:
         return node.inputs[:1] if node.call.op_type in kinds.BORROWS_METADATA else node.inputs
+
+    def read_outputs(self, values: Mapping[int, Tensor]) -> dict[str, Tensor]:
+        return {name: values[slot] for name, slot in self.outputs.items()}
 
     def is_float(self, slot: int) -> bool:
         return self.values[slot].dtype.is_floating_point

@@ -18,7 +18,7 @@ from qwidget.numerics import metrics
 from qwidget.numerics.metrics import Sums
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.simulation.plan import Plan
-from qwidget.simulation.simulator import RECIPE_RUN
+from qwidget.simulation.replayer import RECIPE_RUN
 from qwidget.simulation.study import Study
 
 _SHOWN = (metrics.L1, metrics.COSINE, metrics.ATOL, metrics.SQNR)

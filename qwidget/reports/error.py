@@ -14,9 +14,9 @@ from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics import metrics
 from qwidget.numerics.metrics import Metric
 from qwidget.simulation.plan import Plan
+from qwidget.simulation.replayer import RECIPE_RUN
 from qwidget.simulation.scoring import Score
 from qwidget.simulation.setting import Setting
-from qwidget.simulation.simulator import RECIPE_RUN
 from qwidget.simulation.study import Study
 
 _SHOWN = (metrics.L1, metrics.ATOL, metrics.MSE, metrics.COSINE, metrics.SQNR)

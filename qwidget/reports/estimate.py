@@ -80,7 +80,7 @@ def _estimate_batch(
         return {}
     with measuring(device):
         passes = Backpropagation(tape, example.inputs)
-        if not simulator.vouch(example, passes.values):
+        if not simulator.replayer.vouch(example, passes.values):
             return {}
         probes, seeds = _make_probes(study, example, [name for name in outputs if name in example.outputs])
     count = sum(len(each.numbers) for each in probes.values())

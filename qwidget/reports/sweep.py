@@ -16,8 +16,8 @@ from qwidget.reports.error import whole_model
 from qwidget.reports.sites import SITE_COLUMNS, identify
 from qwidget.reports.variants import DEFAULT_VARIANTS, WHOLE_MODEL, Variants, parse_variant
 from qwidget.simulation.plan import Plan
+from qwidget.simulation.replayer import SCRATCH_RUN
 from qwidget.simulation.selection import several
-from qwidget.simulation.simulator import SCRATCH_RUN
 from qwidget.simulation.study import Study
 
 

@@ -1,10 +1,9 @@
 """Running the model under a setting: by replay from cached values where that is safe, for real otherwise."""
 
 import contextlib
-import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,52 +12,35 @@ from qwidget.backends.layout import Layout, Site
 from qwidget.graph import kinds
 from qwidget.graph.environment import drawing_from, measuring
 from qwidget.graph.graph import Graph
-from qwidget.graph.kinds import Kind
-from qwidget.graph.replay import Diverged, Values, replay, run_plainly
+from qwidget.graph.replay import Values, replay, run_plainly
 from qwidget.graph.subject import Subject
 from qwidget.graph.tape import Call, Interceptor, Tap, Tape, tensors_in
 from qwidget.graph.tracer import trace
-from qwidget.numerics.metrics import NSR, compare
 from qwidget.simulation.baseline import Baseline
 from qwidget.simulation.cache import Cache
 from qwidget.simulation.examples import Example, Examples
 from qwidget.simulation.injector import Injector, looks_up_rows
+from qwidget.simulation.replayer import FLOAT_RUN, RECIPE_RUN, Replayer, Run, agree
 from qwidget.simulation.setting import FLOAT, Setting
 from qwidget.simulation.weights import Weights
 
 Outputs = dict[str, Tensor]
 
-# Each batch keeps at most one run of each kind, for later runs to start from.
-RECIPE_RUN, SCRATCH_RUN, _FLOAT_RUN = "recipe", "scratch", "float"
-_REPLAY_TOLERANCE = 1e-11  # noise over signal; replay is bit-exact unless a kernel is not deterministic
-UNREPEATABLE = (
+_UNREPEATABLE = (
     "the model answers differently from run to run in eval mode (it is random, or keeps state), "
     "and that difference counts as error"
 )
-
-
-class Run(NamedTuple):
-    setting: Setting
-    values: Values
 
 
 class Simulator:
     """Safe to call from several threads. The tensors that it returns may be cached: never change them."""
 
     def __init__(self, subject: Subject, graph: Graph, layout: Layout, examples: Examples, cache: Cache) -> None:
-        self.subject, self.graph, self.layout, self.examples, self.cache = (
-            subject,
-            graph,
-            layout,
-            examples,
-            cache,
-        )
+        self.subject, self.graph, self.layout = subject, graph, layout
+        self.examples, self.cache = examples, cache
+        self.replayer = Replayer(layout, cache)
         self.weights = Weights(graph, cache)
         self.baseline: Baseline | None = None
-        self.fallbacks: dict[str, None] = {}
-        """The reasons why the real model had to run, so far."""
-        self._trusted: dict[int, bool] = {}
-        self._kept: dict[int, tuple[frozenset[int], int]] = {}
 
     def outputs(self, index: int, example: Example, setting: Setting, *, remember: str | None = None) -> Outputs:
         """The outputs for batch `index`. `remember` names the kind of run to cache this one as."""
@@ -80,24 +62,20 @@ class Simulator:
             yield from [example.unquantized] * len(injectors)
             return
         with measuring(self.subject.device):
-            base = self._float_values_for(index, example, sites)
+            base = self.replayer.float_values(index, example, sites) if self.can_replay(index) else None
             source = self._source(tape, sites[0], base) if base is not None and len(sites) == 1 else None
         seen: list[tuple[Tensor, Outputs]] = [] if source is None else [(source, example.unquantized)]
         for injector in injectors:
             with measuring(self.subject.device):
                 injector = self._injector(index, example, injector)
-                changed = None
+                changed = outputs = None
                 if source is not None:
                     quantizer = injector.setting.quantizers[sites[0]]
                     changed = injector.layer(sites[0]).weight if sites[0].is_weight else quantizer(source)
-                outputs = next(
-                    (out for other, out in seen if changed is not None and torch.equal(changed, other)), None
-                )
+                    outputs = next((known for other, known in seen if torch.equal(changed, other)), None)
                 if outputs is None:
-                    values = (
-                        None if base is None else self._replay_from(tape, Run(FLOAT, base), injector, patch=changed)
-                    )
-                    outputs = self._outputs(example, injector, values)
+                    values = base and self.replayer.from_run(tape, Run(FLOAT, base), injector, patch=changed)
+                    outputs = self._outputs(example, injector, values or None)
                     if changed is not None:
                         seen.append((changed, outputs))
             yield outputs
@@ -112,7 +90,7 @@ class Simulator:
         taps |= {site.tap for site in self.layout.sites if not site.is_weight}
         with measuring(self.subject.device):
             injector = self._injector(index, example, Injector(self.weights, setting))
-            kind = RECIPE_RUN if setting.quantizers else _FLOAT_RUN
+            kind = RECIPE_RUN if setting.quantizers else FLOAT_RUN
             values = self._replayed(index, example, injector, remember=kind, whole=True)
             if values is not None:
                 slots = {tap: example.tape.slot(tap) for tap in taps}
@@ -155,53 +133,15 @@ class Simulator:
 
     def can_replay(self, index: int) -> bool:
         """Whether the tape of this batch is known to reproduce the real model. The first call checks."""
-        tape = self.examples.tape(index)
-        if id(tape) not in self._trusted:
+        verdict = self.replayer.verdict(self.examples.tape(index))
+        if verdict is None:
+            example = self.examples[index]
             with measuring(self.subject.device):
-                self._float_run(index, self.examples[index])
-        return self._trusted[id(tape)]
-
-    def vouch(self, example: Example, values: Values) -> bool:
-        """Whether the values of a float replay agree with the real model. If so, the tape needs no other check."""
-        agrees = _agree(example.unquantized, {name: values[slot] for name, slot in example.tape.outputs.items()})
-        return agrees and self._trusted.setdefault(id(example.tape), True)
-
-    def _float_run(self, index: int, example: Example) -> None:
-        """Replay in float, cache the values if they fit, and stop trusting a tape that disagrees."""
-        tape, values = example.tape, None
-        keep, size = self._keepable(tape)
-        if tape.obstacle is None:
-            fits = self.cache.has_room(_FLOAT_RUN, index, size)
-            with contextlib.suppress(Exception):
-                values = replay(tape, example.inputs, keep=keep if fits else ())
-            if values is None or not self.vouch(example, values):
-                values = None
-            elif fits:
-                self.cache.put(_FLOAT_RUN, index, Run(FLOAT, values), size)
-        if values is None:
-            self.fallbacks[tape.obstacle or "a replay of the traced calls disagreed with the real model"] = None
-            if not _agree(example.unquantized, self.run_model(example, run_plainly)):
-                self.fallbacks[UNREPEATABLE] = None
-                warnings.warn(f"qwidget: {UNREPEATABLE}.", stacklevel=2)
-        self._trusted[id(tape)] = values is not None
-
-    def _float_values_for(self, index: int, example: Example, sites: list[Site]) -> Values | None:
-        """Float values to start from: all, if the cache has room, or else those read from `sites` on."""
-        tape = example.tape
-        if not self.can_replay(index):
-            return None
-        if self.cache.get(_FLOAT_RUN, index) is None and self.cache.has_room(
-            _FLOAT_RUN, index, self._keepable(tape)[1]
-        ):
-            self._float_run(index, example)
-        if run := self.cache.get(_FLOAT_RUN, index):
-            return run.values
-        if not self._trusted[id(tape)]:
-            return None
-        start = min(tape.index[site.tap.key] + site.tap.is_result for site in sites)
-        read = {slot for node in tape.nodes[start:] for slot in node.inputs} | set(tape.outputs.values())
-        frontier = {slot for slot in read if tape.producer.get(slot, -1) < start}
-        return example.inputs | replay(tape, example.inputs, want=frontier)
+                verdict = self.replayer.check(index, example)
+                if not verdict and not agree(example.unquantized, self.run_model(example, run_plainly)):
+                    self.replayer.fallbacks[_UNREPEATABLE] = None
+                    warnings.warn(f"qwidget: {_UNREPEATABLE}.", stacklevel=2)
+        return verdict
 
     def _source(self, tape: Tape, site: Site, values: Values) -> Tensor | None:
         """The float tensor that a site quantizes, where it is at hand."""
@@ -213,55 +153,12 @@ class Simulator:
     def _replayed(
         self, index: int, example: Example, injector: Injector, *, remember: str | None, whole: bool = False
     ) -> Values | None:
-        """Replay from the cached run that leaves the least to do. None if the real model must run."""
         if not self.can_replay(index):
             return None
-        tape, setting = example.tape, injector.setting
-
-        def first_change(run: Run) -> float:
-            return min(
-                (tape.index.get(site.tap.key, math.inf) for site in setting.differences(run.setting)),
-                default=math.inf,
-            )
-
-        runs = [run for kind in (RECIPE_RUN, SCRATCH_RUN, _FLOAT_RUN) if (run := self.cache.get(kind, index))]
-        usable = [run for run in runs if run.setting.freeze_indices == setting.freeze_indices or run.setting is FLOAT]
-        start = max(usable, key=first_change, default=Run(FLOAT, example.inputs))
-        keep, size = self._keepable(tape)
-        fits = remember is not None and self.cache.has_room(remember, index, size)
-        values = self._replay_from(tape, start, injector, keep=keep if fits or whole else frozenset())
-        if remember and fits and values is not None:
-            self.cache.put(remember, index, Run(setting if setting.quantizers else FLOAT, values), size)
-        return values
-
-    def _replay_from(
-        self,
-        tape: Tape,
-        start: Run,
-        injector: Injector,
-        *,
-        keep: frozenset[int] = frozenset(),
-        patch: Tensor | None = None,
-    ) -> Values | None:
-        sites = [site for site in injector.setting.differences(start.setting) if site.tap.key in tape.index]
-        redo, patches = [tape.index[site.tap.key] for site in sites], {}
-        if len(sites) == 1 and sites[0].tap.is_result and sites[0] not in start.setting.quantizers:
-            slot = tape.slot(sites[0].tap)
-            if slot in start.values:  # the op need not run again: its result only has to be quantized
-                quantized = injector.setting.quantizers[sites[0]](start.values[slot]) if patch is None else patch
-                redo, patches = [], {slot: quantized}
-        try:
-            return replay(tape, start.values, injector, redo=redo, patches=patches, keep=keep)
-        except Diverged as change:
-            self.fallbacks[f"quantization changes what {change} hands to Python, and so the path taken"] = None
-        except Exception as error:  # if the real model fails too, its error is the one to show
-            self.fallbacks[f"a replay failed ({type(error).__name__})"] = None
-        return None
+        return self.replayer.from_nearest(index, example, injector, remember=remember, whole=whole)
 
     def _outputs(self, example: Example, injector: Injector, values: Values | None) -> Outputs:
-        if values is None:
-            return self.run_model(example, injector)
-        return {name: values[slot] for name, slot in example.tape.outputs.items()}
+        return self.run_model(example, injector) if values is None else example.tape.read_outputs(values)
 
     def _injector(self, index: int, example: Example, injector: Injector) -> Injector:
         if not injector.setting.freeze_indices:
@@ -279,7 +176,9 @@ class Simulator:
         def watch(call: Call, operands: list[Tensor]) -> Any:
             result = run_plainly(call, operands)
             if call.op_type in kinds.ORDERINGS and operands[0].is_floating_point():
-                indices.update({call.key: t.clone() for t in tensors_in(result) if not t.is_floating_point()})
+                last = tensors_in(result)[-1]
+                if not last.is_floating_point():
+                    indices[call.key] = last.clone()
             return result
 
         if any(node.call.op_type in kinds.ORDERINGS for node in example.tape.nodes):
@@ -288,27 +187,3 @@ class Simulator:
             else:
                 self.run_model(example, watch)
         return indices
-
-    def _keepable(self, tape: Tape) -> tuple[frozenset[int], int]:
-        """The slots that a cached run holds (all but the insides of fused ops), and their bytes."""
-        if id(tape) not in self._kept:
-            inside = {tape.slot(Tap(key)) for op in self.layout.ops for key in op.keys[:-1]}
-            keep = frozenset(range(len(tape.values))) - inside
-            owned = [
-                slot
-                for node in tape.nodes
-                if node.fresh or node.call.writes is not None or node.kind is Kind.INPUT
-                for slot in node.outputs
-                if slot in keep
-            ]
-            values = [tape.values[slot] for slot in (*owned, *tape.inputs.values())]
-            self._kept[id(tape)] = (
-                keep,
-                sum(math.prod(value.shape) * value.dtype.itemsize for value in values),
-            )
-        return self._kept[id(tape)]
-
-
-def _agree(expected: Outputs, found: Outputs) -> bool:
-    sums = (compare(x, found[name]) for name, x in expected.items())
-    return expected.keys() == found.keys() and all(NSR.of(s) <= _REPLAY_TOLERANCE and not s.differing for s in sums)

@@ -66,7 +66,7 @@ class Study:
         if self.live is None:
             return list(self.saved_fallbacks)
         obstacles = (self.live.examples.tape(index).obstacle for index in range(len(self.live.examples)))
-        return list(dict.fromkeys([*self.saved_fallbacks, *filter(None, obstacles), *self.live.fallbacks]))
+        return list(dict.fromkeys([*self.saved_fallbacks, *filter(None, obstacles), *self.live.replayer.fallbacks]))
 
     def known(self, key: int, metrics: Sequence[Metric] = ()) -> Score | None:
         score = self.scores.get(key)

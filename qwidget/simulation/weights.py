@@ -42,10 +42,11 @@ class Weights:
 
     def quantized(self, site: Site, quantizer: Quantizer, *, keep: bool) -> Layer:
         """With `keep`, it replaces the site's entry in the cache."""
-        key, layer = self._cache.get(WEIGHTS, site) or (None, None)
-        if key != quantizer.key:
-            weight, bias = self.layer(site)
-            layer = Layer(quantizer(weight), bias)
-            if keep:
-                self._cache.put(WEIGHTS, site, (quantizer.key, layer), weight.nbytes)
+        cached: tuple[bytes, Layer] | None = self._cache.get(WEIGHTS, site)
+        if cached is not None and cached[0] == quantizer.key:
+            return cached[1]
+        weight, bias = self.layer(site)
+        layer = Layer(quantizer(weight), bias)
+        if keep:
+            self._cache.put(WEIGHTS, site, (quantizer.key, layer), weight.nbytes)
         return layer

@@ -19,8 +19,8 @@ from qwidget.reports.tune.request import Goal, Request
 from qwidget.reports.tune.result import Step, TuneResult, make_result
 from qwidget.reports.tune.solver import Choice, Solver
 from qwidget.simulation.plan import Plan
+from qwidget.simulation.replayer import SCRATCH_RUN
 from qwidget.simulation.scoring import Score
-from qwidget.simulation.simulator import SCRATCH_RUN
 from qwidget.simulation.study import Study
 
 _ROUNDS = 12
