@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Task(IntEnum):
-    """Most urgent first. Those up to `INSPECT` answer a click, so they run even after Stop."""
+    """Most urgent first. Those up to `TUNE` answer a click, so they run even after Stop."""
 
     HEADLINE = 0
     EDITED_ROWS = 1
@@ -60,7 +60,6 @@ class Agenda:
 
     def recipe_changed(self, edited: Sequence[Site]) -> None:
         self._sweeping = Sweeping(self._session, edited)
-        self._session.worker.cancel(Task.TUNE)
         self.queue(*_AFTER_EDIT)
 
     def view_changed(self, fields: set[str]) -> None:
@@ -100,12 +99,12 @@ class Agenda:
             Task.EDITED_ROWS: sweeping.edited_rows,
             Task.READ: sweeping.read_all,
             Task.INSPECT: lambda: tasks.inspect(session, sweeping),
-            Task.TUNE: lambda: tasks.tune(session, plan),
+            Task.TUNE: lambda: tasks.tune(session.results.tuning),
             Task.CHANGE: lambda: tasks.change(session, plan, view),
             Task.ESTIMATE: sweeping.estimate,
             Task.LAYERS: lambda: tasks.layers(session, plan, view),
             Task.TOP_ROWS: lambda: self._then_inspect(sweeping.top_rows()),
-            Task.ADVICE: lambda: tasks.advice(session, plan),
+            Task.ADVICE: lambda: tasks.advise(session, plan),
             Task.OTHER_ROWS: lambda: self._then_inspect(sweeping.other_rows()),
         }[task]
 

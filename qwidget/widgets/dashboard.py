@@ -11,16 +11,17 @@ from IPython.display import display
 from qwidget.errors import QwidgetError, unknown
 from qwidget.widgets import lifetime, view
 from qwidget.widgets.controls.presence import Presence
+from qwidget.widgets.panels.advice import AdviceTab
 from qwidget.widgets.panels.cause import Cause
 from qwidget.widgets.panels.filters import Filters
 from qwidget.widgets.panels.header import Header
 from qwidget.widgets.panels.headline import Headline
 from qwidget.widgets.panels.history import HistoryTab
 from qwidget.widgets.panels.layers import LayersTab
-from qwidget.widgets.panels.parts import line
 from qwidget.widgets.panels.sensitivity import SensitivityTab
 from qwidget.widgets.panels.status import Status
 from qwidget.widgets.panels.tabs import Panel, Tabs
+from qwidget.widgets.panels.tune import TuneTab
 from qwidget.widgets.session import Session
 from qwidget.widgets.snapshot import Snapshot
 from qwidget.widgets.view import PARSERS, View
@@ -75,6 +76,8 @@ class Dashboard(ipywidgets.VBox):
         pages: dict[str, Panel] = {
             view.SENSITIVITY: SensitivityTab(session),
             view.PER_LAYER: LayersTab(session),
+            view.ADVICE: AdviceTab(session),
+            view.TUNE: TuneTab(session),
             view.HISTORY: HistoryTab(session),
         }
         tabs = Tabs(session, pages)
@@ -85,8 +88,8 @@ class Dashboard(ipywidgets.VBox):
             headline.widget,
             cause.widget,
             status.notice,
-            line(*controls.controls, status.widget, css_class="qw-filters"),
-            controls.hint,
+            controls.widget,
+            status.widget,
             tabs.widget,
         ]
         super().__init__(children, _dom_classes=["qw-dashboard"])

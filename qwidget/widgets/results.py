@@ -9,6 +9,8 @@ import pandas as pd
 
 from qwidget.backends.layout import Site
 from qwidget.numerics.statistics import Statistics
+from qwidget.reports.advice import Finding
+from qwidget.reports.tune import Tuner, TuneResult
 from qwidget.simulation.plan import Plan
 from qwidget.simulation.scoring import Score
 
@@ -29,12 +31,23 @@ class Layers(NamedTuple):
 
 
 @dataclass
+class Tuning:
+    """A search and how far it has come. Its steps are whole recipes, so a later edit does not outdate them."""
+
+    tuner: Tuner
+    share: float = 0.0
+    result: TuneResult | None = None
+
+
+@dataclass
 class Results:
-    """Only the worker writes these, and a job is dropped when its plan is, so the latest write is the newest."""
+    """One worker fills these in, and a task is dropped when its plan is, so the latest write is the newest."""
 
     score: Found[Score] | None = None
     noise: WeakKeyDictionary[Plan, dict[str, np.ndarray]] = field(default_factory=WeakKeyDictionary)  # by metric
     layers: Found[Layers] | None = None
     worst_input: Found[pd.Series] | None = None
+    advice: Found[list[Finding]] | None = None
+    tuning: Tuning | None = None
     shares: dict[Site, Found[pd.Series]] = field(default_factory=dict)
     statistics: dict[Site, Statistics] = field(default_factory=dict)  # on the evaluation data

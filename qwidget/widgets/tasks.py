@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 
 from qwidget.numerics.metrics import parse_metric
 from qwidget.reports import compare, detail, error, local
+from qwidget.reports.advice import advice
 from qwidget.simulation.plan import Plan
 from qwidget.widgets.metrics import METRICS
-from qwidget.widgets.results import Found, Layers
+from qwidget.widgets.results import Found, Layers, Tuning
 from qwidget.widgets.sheet import CAUSES, EVERY_DTYPE
 from qwidget.widgets.sweeping import Sweeping
 from qwidget.widgets.view import HISTORY, PER_LAYER, View
@@ -59,9 +60,18 @@ def inspect(session: "Session", sweeping: Sweeping) -> Iterator[object]:
     yield from sweeping.measure(site, EVERY_DTYPE)
 
 
-def advice(session: "Session", plan: Plan) -> Iterator[object]:
-    yield
+def advise(session: "Session", plan: Plan) -> Iterator[object]:
+    session.results.advice = Found(plan, (yield from advice(session.study, plan)))
 
 
-def tune(session: "Session", plan: Plan) -> Iterator[object]:
-    yield
+def tune(tuning: Tuning | None) -> Iterator[object]:
+    if tuning is None:
+        return
+    job = tuning.tuner.run()
+    try:
+        while True:
+            done, total = next(job)
+            tuning.share = done / total
+            yield
+    except StopIteration as stop:
+        tuning.result = stop.value

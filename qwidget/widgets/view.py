@@ -10,7 +10,7 @@ from qwidget.simulation.selection import select_ops, select_outputs, select_site
 from qwidget.widgets.controls.table import RowKey
 from qwidget.widgets.metrics import METRICS
 
-TABS = SENSITIVITY, PER_LAYER, ADVICE, TUNE, HISTORY = "Sensitivity", "Per layer", "Advice", "Tune", "History"
+SENSITIVITY, PER_LAYER, ADVICE, TUNE, HISTORY = "Sensitivity", "Per layer", "Advice", "Tune", "History"
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,14 @@ import { type Grid, type Histogram, clippedShare, moveEnd, stepOf } from "../his
 import { type View, watch } from "../model";
 
 interface State {
-  site: (Histogram & { name: string; grid: Grid | null; movable: boolean }) | null;
+  site: (Histogram & { name: number; source: string; grid: Grid | null; movable: boolean }) | null;
   /** Counts the kernel's answers, so that a range it refused springs back. */
   settled: number;
 }
 
-const MOST_GRID_LINES = 64;
+const PLOT_HELP =
+  "How many values lie where, on a log scale. Drag a handle to trade clipping against rounding.";
+const MOST_GRID_LINES = 32;
 const KEY_FACTOR = 1.1;
 const KEY_REST_MS = 400;
 
@@ -26,7 +28,7 @@ function outline({ edges, counts }: Histogram, x: (value: number) => number): st
   const tallest = Math.log1p(Math.max(...counts) / least);
   const steps = counts.map((count, bin) => {
     const height = count > 0 ? Math.max(3, (94 * Math.log1p(count / least)) / tallest) : 0;
-    return `V${100 - height}H${Math.max(x(edges[bin + 1]!), x(edges[bin]!) + 0.3)}`;
+    return `V${100 - height}H${Math.max(x(edges[bin + 1]!), x(edges[bin]!) + 0.6)}`;
   });
   return `M${x(edges[0]!)},100${steps.join("")}V100Z`;
 }
@@ -38,7 +40,7 @@ function render({ model, el }: View<State>) {
   const [clipped, kept, lines] = ["qw-clipped", "qw-kept", "qw-grid-lines"].map((name) =>
     shape("path", name),
   );
-  svg.append(clipped!, kept!, lines!);
+  svg.append(lines!, clipped!, kept!);
   const ends = (["low", "high"] as const).map((end) => ({
     end,
     shade: element("div", `qw-shade qw-${end}`),
@@ -47,9 +49,15 @@ function render({ model, el }: View<State>) {
       "aria-label": `${end} end of the range`,
     }),
   }));
-  const plot = element("div", "qw-plot", {}, svg, ...ends.flatMap(({ shade, handle }) => [shade, handle]));
-  const [least, caption, most] = [element("span"), element("span", "qw-caption"), element("span")];
-  el.append(element("div", "qw-histogram", {}, plot, element("div", "qw-extent", {}, least, caption, most)));
+  const plot = element(
+    "div",
+    "qw-plot",
+    { title: PLOT_HELP },
+    svg,
+    ...ends.flatMap(({ shade, handle }) => [shade, handle]),
+  );
+  const [extent, caption] = [element("span", "qw-values"), element("span")];
+  el.append(element("div", "qw-histogram", {}, plot, element("div", "qw-extent", {}, extent, caption)));
 
   /** The range being tried, until the kernel has answered. */
   let draft: Grid | null = null;
@@ -82,11 +90,14 @@ function render({ model, el }: View<State>) {
     kept!.style.clipPath = `inset(0 ${100 - to}% 0 ${from}%) view-box`;
     const gridCaption = grid ? drawGrid(grid) : "";
     if (!grid) setAttribute(lines!, "d", null);
-    const cut = draft && `clips ≈${formatNumber(clippedShare(site, draft), "percent")} · `;
-    setText(caption, cut ? `${cut}step ${formatNumber(stepOf(draft!))}` : gridCaption);
-    caption.classList.toggle("qw-draft", draft !== null);
-    setText(least, `min ${formatNumber(smallest)}`);
-    setText(most, `max ${formatNumber(largest)}`);
+    el.classList.toggle("qw-draft", draft !== null);
+    if (draft) {
+      setText(extent, `would clip ≈${formatNumber(clippedShare(site, draft), "percent")}`);
+      setText(caption, draft.levels ? `step ${formatNumber(stepOf(draft))}` : "");
+    } else {
+      setText(extent, `${site.source}: ${formatNumber(smallest)} to ${formatNumber(largest)}`);
+      setText(caption, gridCaption);
+    }
     for (const { end, shade, handle } of ends) {
       shade.hidden = handle.hidden = !grid;
       if (!grid) continue;
@@ -109,7 +120,7 @@ function render({ model, el }: View<State>) {
     const marks = Array.from({ length: count }, (_, n) => `M${x(grid.low + n * every * stepOf(grid))},0V100`);
     setAttribute(lines!, "d", marks.join(""));
     if (!count) return "";
-    return every === 1 ? "a line at every step" : `a line every ${every.toLocaleString("en")} steps`;
+    return every === 1 ? "1 step a line" : `${every} steps a line`;
   }
 
   function move(end: "low" | "high", to: number) {
@@ -154,7 +165,7 @@ function render({ model, el }: View<State>) {
     });
   }
 
-  let name: string | undefined;
+  let name: number | undefined;
   let settled = model.get("settled");
   return watch(model, ["site", "settled"], () => {
     const answered = settled !== model.get("settled") && !dragging && keyTimer === undefined;

@@ -13,7 +13,7 @@ function widthOf(column: Column): number {
 
 /** The CSS grid tracks of a row, and their least width. Names take most of the room that is left. */
 export function tracksOf(columns: Column[]): { template: string; width: number } {
-  const share = (column: Column) => (column.kind === "name" ? "3fr" : column.bar ? "1fr" : null);
+  const share = (column: Column) => (column.kind === "name" ? "2.5fr" : column.bar ? "1fr" : null);
   const track = (column: Column) =>
     `minmax(${widthOf(column)}px, ${share(column) ?? `${widthOf(column)}px`})`;
   return {

@@ -103,7 +103,10 @@ function numberCell(node: HTMLElement, column: Column): Cell {
     const known = row === undefined ? "empty" : data.state(column.key, row);
     const state = Number.isNaN(value) && known !== "failed" ? "empty" : known;
     const digits = formatNumber(value, column.format);
-    setText(text, state === "failed" ? "fails" : state === "estimate" ? `≈${digits}` : digits);
+    setText(
+      text,
+      state === "failed" ? "fails" : state === "estimate" && Number.isFinite(value) ? `≈${digits}` : digits,
+    );
     setAttribute(node, "data-state", state);
     setAttribute(node, "title", `${digits && value} ${STATE_NOTES[state]}`.trim() || null);
     if (!column.bar) return;

@@ -50,4 +50,4 @@ class ChannelChart:
         fit(self._scales["x"], sides, margin=0)
         fit(self._scales["y"], top, bottom, limits)
         label_round_values(self._axes[0], most=min(5, len(lows)))
-        label_round_values(self._axes[1], most=3)
+        label_round_values(self._axes[1], most=4)

@@ -49,6 +49,11 @@ def shortened(name: str, length: int) -> str:
     return name if len(name) <= length else "…" + name[1 - length :]
 
 
+def named_axis(scale: bqplot.LinearScale, **options: object) -> bqplot.Axis:
+    """An axis for `tick_labels`. Without a format of its own, bqplot replaces them by numbers when it rescales."""
+    return bqplot.Axis(scale=scale, grid_lines="none", tick_format="d", **options)
+
+
 def linear_scales() -> dict[str, bqplot.LinearScale]:
     return {axis: bqplot.LinearScale(min=0, max=1, allow_padding=False) for axis in "xy"}
 
@@ -66,11 +71,15 @@ def figure(
     )
 
 
-def label_round_values(axis: bqplot.Axis, most: int = 5) -> None:
+def label_round_values(axis: bqplot.Axis, most: int = 5, tick_format: str | None = None) -> None:
     """Put a few ticks at round numbers. bqplot's own are either ten, or evenly spaced and not round."""
     low, high = axis.scale.min, axis.scale.max
     least_step = (high - low) / most
     power = 10 ** np.floor(np.log10(least_step))
     step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least_step)
     ticks = np.arange(np.ceil(low / step), np.floor(high / step) + 1) * step
-    assign(axis, tick_values=ticks, tick_format=".7~r" if 1e-5 <= step <= 1e4 else ".3~e")
+    assign(
+        axis,
+        tick_values=ticks,
+        tick_format=tick_format or (".7~r" if step >= 1e-5 and max(-low, high) < 1e5 else ".3~e"),
+    )

@@ -17,11 +17,12 @@ from qwidget.widgets.charts.figure import (
     fit,
     label_round_values,
     linear_scales,
+    named_axis,
     shortened,
 )
 
 MOST_DOTS = 60
-NAME_LENGTH = 16
+NAME_LENGTH = 17
 
 
 class TrendChart:
@@ -35,7 +36,7 @@ class TrendChart:
         self._other = bqplot.Lines(scales=scales, colors=[FAINT], line_style="dashed", stroke_width=1.25)
         self._line = bqplot.Lines(scales=scales, colors=[ERROR], stroke_width=1.75)
         self._dots = bqplot.Scatter(scales=scales, colors=[ACCENT], default_size=36, apply_clip=False)
-        self._names = bqplot.Axis(scale=scales["x"], grid_lines="none")
+        self._names = named_axis(scales["x"])
         self._values = bqplot.Axis(scale=scales["y"], side="left")
         self.figure = figure([self._other, self._line, self._dots], [self._names, self._values], left=48)
         self.figure.interaction = self._brush = BrushIntervalSelector(scale=scales["x"], color=ACCENT)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import bqplot
 import numpy as np
 
-from qwidget.widgets.charts.figure import CLIP, ERROR, ROUND, TEXT, assign, drawable, figure, shortened
+from qwidget.widgets.charts.figure import CLIP, ERROR, ROUND, TEXT, assign, drawable, figure, named_axis, shortened
 from qwidget.widgets.controls.table import RowKey
 
 SLOTS = 8
-NAME_LENGTH = 32
+NAME_LENGTH = 31
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,12 @@ class WorstSitesChart:
         # Bars stand in fixed slots. Names as positions would overlap where two shorten to the same text.
         slots = np.arange(SLOTS)
         places = bqplot.LinearScale(min=-0.5, max=SLOTS - 0.5, reverse=True, allow_padding=False)
-        lengths = bqplot.LinearScale(min=0, max=1.25, allow_padding=False)
+        lengths = bqplot.LinearScale(min=0, max=1.2, allow_padding=False)
         shared = {"x": slots, "scales": {"x": places, "y": lengths}, "orientation": "horizontal"}
         self._bars = bqplot.Bars(y=np.zeros((3, SLOTS)), colors=[CLIP, ROUND, ERROR], padding=0.35, **shared)
         self._bars.opacity_mode = "group"
         # A band over each whole row takes the clicks, so that the shortest bar is as easy to hit.
-        self._bands = bqplot.Bars(y=np.full(SLOTS, 1.25), colors=["var(--qw-accent)"], padding=0, **shared)
+        self._bands = bqplot.Bars(y=np.full(SLOTS, 1.2), colors=["var(--qw-accent)"], padding=0, **shared)
         self._bands.opacities = [0.0] * SLOTS
         self._bands.on_element_click(self._clicked)
         self._labels = bqplot.Label(
@@ -46,9 +46,10 @@ class WorstSitesChart:
             default_size=11,
             font_weight="normal",
             x_offset=5,
+            apply_clip=False,
         )
-        self._names = bqplot.Axis(scale=places, side="left", grid_lines="none", tick_values=slots)
-        self.figure = figure([self._bars, self._labels, self._bands], [self._names], left=200, bottom=6)
+        self._names = named_axis(places, side="left", tick_values=slots)
+        self.figure = figure([self._bars, self._labels, self._bands], [self._names], left=200, right=36, bottom=6)
 
     def show(self, bars: Sequence[SiteBar], selected: Collection[RowKey]) -> None:
         self._keys = [bar.key for bar in bars]

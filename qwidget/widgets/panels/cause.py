@@ -2,45 +2,75 @@
 
 import numpy as np
 
+from qwidget.backends.layout import Site
+from qwidget.reports.advice import Finding
 from qwidget.widgets.controls.markup import Markup, button, tag
 from qwidget.widgets.controls.table import State
+from qwidget.widgets.panels.advice import Findings
 from qwidget.widgets.session import Session
+from qwidget.widgets.sheet import Ranking
+
+_MAIN_GAIN_DB = 3.0  # a fix that halves the error energy has found the main cause, wherever its site ranks
+_PHRASES = {
+    "mixed_range_concat": "a concat of very different ranges",
+    "mask_constant": "a huge mask constant",
+    "channel_spread": "channels of very different sizes",
+    "calibration_mismatch": "calibration data that is unlike the real data",
+    "one_signed_input": "a one-signed input on a symmetric grid",
+    "output_precision": "too coarse a grid",
+    "non_finite": "NaN or infinity",
+}
 
 
 class Cause:
+    """The sweep gives a first answer. Advice, which takes longer, replaces it with a fix that was measured."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
-        self.widget = Markup("qw-cause", self._act)
+        self._findings = Findings(session)
+        self.widget = Markup("qw-cause", self._findings.act)
 
     def paint(self) -> None:
-        self.widget.show(*self._from_sweep())
-
-    def _from_sweep(self) -> list[str]:
         session = self._session
         ranking = session.ranking("current")
-        if not ranking.known:
-            return [tag("p.qw-note", "Looking for the cause…" if session.worker.jobs else "No site has been measured.")]
-        place = ranking.order[0]
-        site, state = session.layout.sites[ranking.rows[place]], ranking.states("current")[place]
+        worst = session.layout.sites[ranking.rows[ranking.order[0]]] if ranking.known else None
+        if finding := self._main_finding(worst):
+            self.widget.show(*self._from_advice(finding))
+        elif worst:
+            self.widget.show(*self._from_sweep(worst, ranking))
+        elif session.worker.jobs:
+            self.widget.show(tag("p.qw-note", "Looking for the cause…"))
+        else:
+            self.widget.show(tag("p.qw-note", "No site has been measured." if len(session.rows) else "No sites."))
+
+    def _main_finding(self, worst: Site | None) -> Finding | None:
+        for finding in self._findings.in_view() if self._findings.are_current else ():
+            is_worst = worst is not None and worst.id == (finding.op_name, finding.fake_stub_type)
+            if finding.cause == "non_finite" or finding.gain_db >= _MAIN_GAIN_DB or (is_worst and finding.gain_db >= 0):
+                return finding
+        return None
+
+    def _from_advice(self, finding: Finding) -> list[str]:
+        cause = _PHRASES.get(finding.cause, finding.cause.replace("_", " "))
+        link = self._findings.link(finding.op_name, finding.fake_stub_type)
+        words = ["The main cause is ", tag("b", cause), " at ", link, f". {finding.fix}"]
+        sentence = tag("p", *words, title=f"{finding.message} {finding.fix}")
+        return [sentence, self._findings.apply(finding, "Apply fix")]
+
+    def _from_sweep(self, site: Site, ranking: Ranking) -> list[str]:
+        place, link = ranking.order[0], self._findings.link(*site.id)
+        state, share = ranking.states("current")[place], ranking.clip_shares()[place]
         if ranking.sizes[place] == 0:
             return [tag("p", "None of these sites adds any error by itself.")]
-        name = button("qw-link", site.name, "select", site.id)
         if state == State.FAILED:
-            return [tag("p", f"The model fails when the {site.stub} of ", name, " is quantized.")]
-        share = ranking.clip_shares()[place]
+            return [tag("p", f"The model fails when the {site.stub} of ", link, " is quantized.")]
         verb = "quantizing" if np.isnan(share) else "clipping" if share > 0.5 else "rounding"
         opening = "By the estimate, the" if state == State.ESTIMATE else "The"
-        sentence = [f"{opening} largest error comes from {verb} the {site.stub} of ", name, "."]
+        scope = "" if ranking.known == len(self._session.layout.sites) else " among these"
+        sentence = [f"{opening} largest error{scope} comes from ", tag("b", verb), f" the {site.stub} of ", link, "."]
         if verb == "clipping":
-            sentence.append(" It needs a wider range; more bits will not help.")
-        parts = [tag("p.qw-stale" if state == State.STALE else "p", *sentence)]
-        if verb == "rounding" and session.editable and session.plan.dtype(site).bits < 16:
-            parts.append(button("qw-button.qw-primary", "Try int16", "flip", site.id))
+            sentence.append(" More bits will not help: drag its range wider in the inspector.")
+        parts: list[str] = [tag("p.qw-stale" if state == State.STALE else "p", *sentence)]
+        if verb == "rounding" and self._session.editable and self._session.plan.dtype(site).bits < 16:
+            parts.append(button("qw-button.qw-primary", "Try int16", "qint16", site.id))
         return parts
-
-    def _act(self, action: str, key: list[str]) -> None:
-        op, stub = key
-        if action == "select":
-            self._session.select([(op, stub)])
-        else:
-            self._session.flip([(op, stub)], "qint16")

@@ -13,14 +13,16 @@ def _column(key: str, label: str, help: str, **more: object) -> Column:
 
 def _error(style: MetricStyle, key: str, label: str, help: str, **more: object) -> Column:
     shape = {"format": style.format, "bar": style.bar, "descending": not style.higher_is_better}
-    return _column(key, label, help, **{**shape, "width": 96 if style.unit else 124, **more})
+    return _column(key, label, help, **{**shape, "width": max(76 if style.unit else 104, 7 * len(label) + 40), **more})
 
 
 def worst_first(style: MetricStyle, key: str) -> dict[str, Any]:
     return {"key": key, "descending": key == "gain" or not style.higher_is_better}
 
 
-def sensitivity_columns(style: MetricStyle, *, by_gain: bool, several_outputs: bool) -> list[Column]:
+def sensitivity_columns(style: MetricStyle, *, by_gain: bool, several_outputs: bool, rare_dtypes: bool) -> list[Column]:
+    """`rare_dtypes` makes room to name a dtype that has no button."""
+
     def error(key: str, label: str, help: str, **more: object) -> Column:
         return _error(style, key, label, f"{help} {style.name} at the model's output.", **more)
 
@@ -30,14 +32,23 @@ def sensitivity_columns(style: MetricStyle, *, by_gain: bool, several_outputs: b
             "gain",
             f"gain ({style.unit or style.name})",
             "How much the whole model would improve if this site alone were float.",
-            format=style.format, bar="gain", descending=True, width=116,
+            format=style.format,
+            bar="gain",
+            descending=True,
+            width=116,
         ),
         error("restored", "restored", "Everything quantized as the recipe has it, except this site.", bar=None),
     ]
     return [
-        _column("op_name", "op", "The op that the site belongs to.", kind="name", width=150),
-        _column("stub", "site", "What is quantized: the op's output, its weight or its input.", kind="text", width=58),
-        _column("dtype", "dtype", "Click to requantize. The range stays, and the grid changes.", kind="dtype"),
+        _column("op_name", "op", "The op that the site belongs to.", kind="name", width=124),
+        _column("stub", "site", "What is quantized: the op's output, its weight or its input.", kind="text", width=56),
+        _column(
+            "dtype",
+            "dtype",
+            "Click to requantize. The range stays, and the grid changes.",
+            kind="dtype",
+            width=170 if rare_dtypes else 140,
+        ),
         *(gain if by_gain else []),
         error("current", "alone" if by_gain else style.title, "Only this site quantized, as the recipe has it."),
         error("clip", "clip", "Only this site clamped to its range, not rounded.", tone="clip", hidden=by_gain),
@@ -47,14 +58,14 @@ def sensitivity_columns(style: MetricStyle, *, by_gain: bool, several_outputs: b
             "output",
             "The output that the row's numbers are for: the one where they are largest.",
             kind="text",
-            width=64,
+            width=60,
             hidden=not several_outputs,
         ),
         _column("op_type", "type", "The torch function that the op calls.", kind="text", hidden=True),
         *(error(name, name, f"Only this site, at {name}.", **plain) for name in ("qint8", "qint16", "fp16")),
         _column("qint8-qint16", "qint8−qint16", "The first of those less the second.", format=style.format, **plain),
         error("cumulative", "cumulative", "This site and all before it, without your edits.", **plain),
-        error("tuned_cumulative", "tuned cumulative", "The same, with your edits.", **plain, width=140),
+        error("tuned_cumulative", "tuned cumulative", "The same, with your edits.", **plain),
         _column(
             "flops", "flops", "The op's multiply-accumulates for one batch.", format="count", descending=True, **plain
         ),
@@ -85,7 +96,6 @@ def layer_columns(style: MetricStyle) -> list[Column]:
             "inherited_SQNR",
             "inherited (dB)",
             "The error that the op is handed: its SQNR if it ran in float on the quantized model's inputs.",
-            width=118,
         ),
         _error(sqnr, "new_SQNR", "new (dB)", "The error that the op's own quantization adds, as an SQNR.", tone="new"),
         *(

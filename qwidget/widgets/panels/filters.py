@@ -6,7 +6,7 @@ from qwidget.backends.layout import Layout
 from qwidget.errors import QwidgetError
 from qwidget.widgets.controls.markup import Markup
 from qwidget.widgets.metrics import METRICS
-from qwidget.widgets.panels.parts import Inputs, choose, set_visible
+from qwidget.widgets.panels.parts import Inputs, choose, line, set_visible
 from qwidget.widgets.session import Session
 from qwidget.widgets.view import PARSERS, View
 
@@ -33,8 +33,8 @@ class Filters:
         inputs.watch(self._output, lambda names: session.look(output_names=names))
         inputs.watch(self._metric, lambda name: session.look(metric=name))
         set_visible(self._output, len(layout.float_outputs) > 1)
-        self.controls = [self._prefix, self._type, self._output, self._metric]
-        self.hint = Markup("qw-hint")
+        self._hint = Markup("qw-hint")
+        self.widget = line(self._prefix, self._type, self._output, self._metric, self._hint, css_class="qw-filters")
 
     def paint(self) -> None:
         """Only a change of view sets a control: the worker's paints must not undo what is being typed or picked."""
@@ -43,7 +43,7 @@ class Filters:
         with self._inputs.quietly():
             if shown is None or (view.prefixes != shown.prefixes and view.prefixes != self._typed):
                 self._prefix.value, self._typed = ", ".join(view.prefixes), None
-                self.hint.show()
+                self._hint.show()
             if shown is None or view.types != shown.types:
                 names = (getattr(each, "__name__", each) for each in view.types)
                 choose(self._type, self._types, view.types, ", ".join(map(str, names)))
@@ -58,9 +58,9 @@ class Filters:
         try:
             typed = PARSERS["prefixes"](layout, text if is_one else [part.strip() for part in text.split(",")])
         except QwidgetError as error:
-            self.hint.show(str(error))
+            self._hint.show(str(error))
             return
-        self.hint.show()
+        self._hint.show()
         self._typed = typed
         self._session.look(prefixes=typed)
 

@@ -67,12 +67,13 @@ class Inspector:
         statistics = session.results.statistics.get(site)
         detail = site_detail(session.plan, site, statistics)
         grid = detail.quantizer if detail.quantizer and detail.quantizer.dtype.scaled else None
-        source = "" if site.is_weight else " · calibration data" if statistics is None else " · evaluation data"
-        facts = f"{site.op.op_type} · {'×'.join(map(str, site.shape)) or 'scalar'}{source}"
+        source = "weights" if site.is_weight else "calibration data" if statistics is None else "evaluation data"
+        facts = f"{site.op.op_type} · {'×'.join(map(str, site.shape)) or 'scalar'}"
         self._name.show(tag("b", site.name), f" {site.stub}", tag("p.qw-note", facts))
         edges, shares = detail.histogram()
         self._histogram.site = {
             "name": session.sheet.row_of[site],
+            "source": source,
             "edges": edges.tolist(),
             "counts": shares.tolist(),
             "grid": grid and self._describe(site, grid),
@@ -82,7 +83,7 @@ class Inspector:
         set_visible(self._channels.widget, channels is not None)
         if channels is not None:
             ends = (float(grid.low), float(grid.high)) if grid and grid.axis is None else None
-            self._channels.name("Range of each channel", limit=ends and "the site's range")
+            self._channels.name("Channel ranges", limit="the grid's ends" if ends else None)
             self._chart.show(*channels, ends)
         self._paint_controls(site, grid, has_channels=channels is not None)
         self._paint_links(detail)

@@ -14,7 +14,7 @@ from qwidget.widgets.panels.parts import TitledChart, line, stack
 from qwidget.widgets.session import Session
 from qwidget.widgets.sheet import CAUSES, OTHER_DTYPES, RECIPE_WIDE, Ranking
 
-_BULK_DTYPES = {"qint4": "int4", "qint8": "int8", "qint16": "int16", "fp16": "fp16", "fp32": "fp32"}
+_BULK_DTYPES = {"qint4": "4", "qint8": "8", "qint16": "16", "fp16": "f16", "fp32": "f32"}
 _VARIANTS = (*CAUSES, *OTHER_DTYPES, "cumulative", *RECIPE_WIDE, "gain")
 
 
@@ -42,7 +42,7 @@ class SensitivityTab:
             ],
         )
         rankings.observe(lambda change: session.look(ranking=change["new"]), "value")
-        grouping = ipywidgets.Checkbox(description="Group by module", indent=False)
+        grouping = ipywidgets.Checkbox(description="By module", tooltip="Group the rows by module", indent=False)
         grouping.observe(lambda change: setattr(self._table, "grouped", change["new"]), "value")
         self.widget = stack(
             stack(self._worst.widget, self._trend.widget, css_class="qw-charts"),
@@ -83,7 +83,10 @@ class SensitivityTab:
         }
         with table.hold_sync():
             table.columns = sensitivity_columns(
-                session.style, by_gain=view.ranking == "gain", several_outputs=len(session.outputs) > 1
+                session.style,
+                by_gain=view.ranking == "gain",
+                several_outputs=len(session.outputs) > 1,
+                rare_dtypes=not set(self._dtypes) <= {*_BULK_DTYPES, "quint8"},
             )
             table.sort = worst_first(session.style, view.ranking)
             table.selected = list(view.selected)
@@ -120,7 +123,7 @@ class SensitivityTab:
     def _paint_bulk_buttons(self) -> None:
         keys, which = self._bulk_keys()
         buttons = (
-            button("qw-button.qw-small", label, dtype, title=f"Set {which} to {dtype}, as one edit")
+            button("qw-button", label, dtype, title=f"Set {which} to {dtype}, as one edit")
             for dtype, label in _BULK_DTYPES.items()
         )
         self._bulk.show(

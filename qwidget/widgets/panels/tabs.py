@@ -5,7 +5,7 @@ from typing import Protocol
 
 import ipywidgets
 
-from qwidget.widgets.panels.parts import stack
+from qwidget.widgets.panels.parts import Changes, stack
 from qwidget.widgets.session import Session
 
 
@@ -19,6 +19,7 @@ class Panel(Protocol):
 class Tabs:
     def __init__(self, session: Session, panels: Mapping[str, Panel]) -> None:
         self._session, self.panels = session, panels
+        self._changes = Changes()
         names = list(panels)
         self._pages = {name: stack() for name in names}
         self.widget = ipywidgets.Tab(children=list(self._pages.values()), titles=names)
@@ -26,5 +27,7 @@ class Tabs:
 
     def paint(self) -> None:
         name = self._session.view.tab
+        if self._changes.among(name):
+            self.widget.selected_index = list(self.panels).index(name)
         self.panels[name].paint()
         self._pages[name].children = [self.panels[name].widget]
