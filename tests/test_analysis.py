@@ -34,6 +34,7 @@ def test_filters_add_up_within_and_narrow_each_other(analysis):
     assert ops("b", nn.Linear) == ops("b", "LINEAR") == {"box_head.size"}
     assert ops(None, ["BatchNorm2d", "mul"]) == {"stem.0", "box_head.mul"}
     assert ops("stem", "linear") == set()
+    assert ops("stem.1") == {"stem.0"}
     assert set(analysis.sensitivity(output_names="boxes", variants=[]).output) == {"boxes"}
     assert list(analysis.compare_per_layer("flat").op_name) == ["flatten"]
     assert list(analysis.local_error(types="add").op_name) == ["block.add"]

@@ -57,7 +57,7 @@ class Injector:
                 continue
             if not site.is_weight:
                 operands[site.tap.position] = _quantize(quantizer, operands[site.tap.position])
-            elif looks_up_rows(call):
+            elif looks_up_rows(call) and operands[0].is_cpu:  # elsewhere, reading the ids would wait for the device
                 return _quantized_rows(call, operands, quantizer)
             else:
                 operands[site.tap.position], bias = self.layer(site)
@@ -79,7 +79,7 @@ def _quantized_rows(call: Call, operands: list[Tensor], quantizer: Quantizer) ->
     """Quantizing the few rows that are looked up gives the same bits as quantizing the whole table."""
     rows: Tensor = call.run(operands)
     if quantizer.axis == 0:
-        quantizer = quantizer.channels(operands[0].reshape(-1).cpu().numpy())
+        quantizer = quantizer.channels(operands[0].reshape(-1).numpy())
     return quantizer(rows.reshape(-1, rows.shape[-1])).view(rows.shape)
 
 

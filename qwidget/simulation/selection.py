@@ -20,7 +20,7 @@ def several(value: Any) -> list[Any]:
 
 def select_ops(layout: Layout, prefixes: Any = None, types: Any = None) -> list[Op]:
     """Values within a filter add up, and the filters narrow each other."""
-    named = _with_prefixes({op: op.name for op in layout.ops}, prefixes)
+    named = _with_prefixes({op: op.name for op in layout.ops}, _prefixes(layout, prefixes))
     typed = _of_types(layout, types)
     return [op for op in named if op in typed]
 
@@ -28,7 +28,11 @@ def select_ops(layout: Layout, prefixes: Any = None, types: Any = None) -> list[
 def select_sites(layout: Layout, prefixes: Any = None, types: Any = None) -> list[Site]:
     names = {op: op.name for op in layout.ops} | {site: site.name for site in layout.sites}
     typed = _of_types(layout, types)
-    return [each for each in _with_prefixes(names, prefixes) if isinstance(each, Site) and each.op in typed]
+    return [
+        each
+        for each in _with_prefixes(names, _prefixes(layout, prefixes))
+        if isinstance(each, Site) and each.op in typed
+    ]
 
 
 def select_outputs(layout: Layout, names: Any, default: Sequence[str]) -> list[str]:
@@ -39,8 +43,17 @@ def select_outputs(layout: Layout, names: Any, default: Sequence[str]) -> list[s
     return [name for name in layout.float_outputs if name in (wanted or default)]
 
 
-def _with_prefixes(names: dict[Any, str], prefixes: Any) -> list[Any]:
-    wanted = tuple(str(prefix) for prefix in several(prefixes))
+def _prefixes(layout: Layout, prefixes: Any) -> tuple[str, ...]:
+    """A fused member's name stands for its group's, unless it is a prefix of something itself."""
+    return tuple(
+        layout.op_named[prefix].name
+        if prefix in layout.op_named and not any(op.name.startswith(prefix) for op in layout.ops)
+        else prefix
+        for prefix in map(str, several(prefixes))
+    )
+
+
+def _with_prefixes(names: dict[Any, str], wanted: tuple[str, ...]) -> list[Any]:
     for prefix in wanted:
         if not any(name.startswith(prefix) for name in names.values()):
             raise unknown("prefix", prefix, names.values())
