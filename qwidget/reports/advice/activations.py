@@ -6,9 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from qwidget.backends.layout import Layout, Site
-from qwidget.graph import kinds
 from qwidget.numerics.dtypes import QINT16
-from qwidget.numerics.metrics import SQNR
+from qwidget.numerics.metrics import SQNR, pool
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.statistics import Statistics
 from qwidget.reports.advice import ranges
@@ -20,6 +19,7 @@ from qwidget.reports.advice.suspects import (
     Weight,
     called,
     finer_dtypes,
+    named,
     number,
     percent,
     span,
@@ -27,6 +27,7 @@ from qwidget.reports.advice.suspects import (
 from qwidget.simulation.recipe import Edit
 
 _SEVERE_DB = 18.0
+_SLIGHT_DB = 42.0  # an observer that cuts too much does so at every site, and that adds up
 _BEYOND_CHANCE = 20  # times as many values outside the range as a sample of that size leaves there
 _OUTLIER_CHANNEL = 16.0  # its peak over the median channel's
 _LONG_TAIL = 30.0  # the peak over the median magnitude; about 7 for a Gaussian
@@ -59,7 +60,7 @@ def clipping(evidence: Evidence) -> Iterator[Suspect]:
             f"{percent(count / total)} of the values of {called(site)} are clipped: they span {span(*seen.range)}, "
             f"and the grid covers {span(grid.low.min(), grid.high.max())}."
         )
-        yield Suspect.at(site, "clipping", text, fixes, part="clip", below_db=_SEVERE_DB if is_chance else ORDINARY_DB)
+        yield Suspect.at(site, "clipping", text, fixes, part="clip", below_db=_SEVERE_DB if is_chance else _SLIGHT_DB)
 
 
 def outliers(evidence: Evidence) -> Iterator[Suspect]:
@@ -98,7 +99,7 @@ def mask_constant(evidence: Evidence) -> Iterator[Suspect]:
         softmax = ranges.softmax_after(layout, site.op)
         assert softmax is not None
         text = (
-            f"A mask of {number(seen.low)} sets the range of {called(site)}, on the way to {softmax.name}. "
+            f"A mask of {number(seen.low)} sets the range of {called(site)}, on the way to {named(softmax)}. "
             f"The real scores span {span(*real)}, and one step is {number(float(grid.scale.max()))}."
         )
         fix = (
@@ -123,9 +124,10 @@ def mixed_range_concat(evidence: Evidence) -> Iterator[Suspect]:
         source = graph.source(tap.key, tap.position)
         op = next((op for op in plan.layout.ops if source and source.key in op.keys), None)
         text = (
-            f"{site.name} joins values in {span(*seen.range)} on one grid, with a step of {number(float(grid.scale))}. "
+            f"{named(site)} joins values in {span(*seen.range)} on one grid, with a step of {number(float(grid.scale))}. "
             f"That {'erases' if sqnr < _ERASED_DB else 'blurs'} branch {tap.position} "
-            f"({op.name if op else 'a constant'}), which spans {span(*small.range)}: its own SQNR is {sqnr:.1f} dB."
+            f"({named(op) if op else 'a constant'}), which spans {span(*small.range)}: its SQNR is {sqnr:.1f} dB, "
+            f"while that of the whole tensor is {SQNR.of(pool([each for _, each in branches.values()])):.1f} dB."
         )
         sharing = [each for each in plan.layout.sites if each is site or (each.tap in site.observes)]
         fixes = finer_dtypes(plan, sharing)
@@ -140,7 +142,7 @@ def mixed_range_concat(evidence: Evidence) -> Iterator[Suspect]:
 
 def _is_output(layout: Layout, site: Site) -> bool:
     outputs = (layout.op_named[output.op] for output in layout.outputs if output.op and output.is_main)
-    return any(op.grid == site.id and site.op.op_type in kinds.CONCATENATIONS for op in outputs)
+    return any(op.grid == site.id for op in outputs)
 
 
 def _typical_and_zeroed(seen: Statistics, grid: Quantizer) -> tuple[float, float]:

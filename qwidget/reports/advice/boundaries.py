@@ -26,6 +26,9 @@ from qwidget.simulation.recipe import Edit
 _OUTSIDE = 0.05  # the share of evaluation values beyond all that calibration saw
 _BEYOND_CHANCE = 20
 _TOO_WIDE = 8.0
+_FEW = 8
+_LARGEST_LOGIT = 64.0
+_HARMLESS_LOGIT_STEP = 0.02  # it moves no probability by more than 1%
 
 
 def calibration_mismatch(evidence: Evidence) -> Iterator[Suspect]:
@@ -33,7 +36,7 @@ def calibration_mismatch(evidence: Evidence) -> Iterator[Suspect]:
     calibrated = {
         site: (seen, known)
         for site, _, seen in evidence.activations()
-        if (known := ranges.calibrated(plan, site)) and site.preset is None and not _has_own_range(evidence, site)
+        if (known := ranges.calibrated(plan, site)) and site.preset is None and not evidence.has_own_range(site)
     }
     found = {site: text for site, pair in calibrated.items() if site in entries and (text := _mismatch(site, *pair))}
     if not found:
@@ -53,7 +56,7 @@ def calibration_mismatch(evidence: Evidence) -> Iterator[Suspect]:
         "calibration_mismatch",
         " ".join(list(found.values())[:2]),
         [fix],
-        sites=list(found),
+        sites=list(calibrated),
         below_db=ORDINARY_DB,
         explains=("clipping", "one_signed_input", "output_precision"),
     )
@@ -86,10 +89,8 @@ def output_precision(evidence: Evidence) -> Iterator[Suspect]:
         output = outputs.get(site.id)
         if output is None or site.op.op_type not in kinds.GEMMS or grid.dtype.bits > 8 or seen.low == seen.high:
             continue
-        step, spread = float(grid.scale.max()), _deviation(seen)
-        # Rounding a logit to 8 bits is ordinary. A single number, or values far from zero, are a regression.
-        is_scalar = site.elements == 1
-        if not is_scalar and spread > 10 ** (ORDINARY_DB / 20) * step / math.sqrt(12) / 2:
+        step = float(grid.scale.max())
+        if not _is_regression(site, seen, step, output.is_logits):
             continue
         text = (
             f"Output {output.name} comes straight from the {site.op.op_type} {site.name}, rounded to steps of "
@@ -105,14 +106,24 @@ def output_precision(evidence: Evidence) -> Iterator[Suspect]:
         yield Suspect.at(site, "output_precision", text, fixes, part="round", weight=Weight.BLEMISH)
 
 
+def _is_regression(site: Site, seen: Statistics, step: float, may_be_logits: bool) -> bool:
+    """8 bits are plenty for logits and feature maps, but not for a few numbers that are the answer itself."""
+    if site.elements == 1 or (site.elements <= _FEW and max(map(abs, seen.range)) > _LARGEST_LOGIT):
+        return True
+    is_off_centre = _deviation(seen) < _FEW * step
+    return is_off_centre and not (may_be_logits and step < _HARMLESS_LOGIT_STEP)
+
+
 def _mismatch(site: Site, seen: Statistics, known: Statistics) -> str | None:
     below, up_to = seen.share_below(np.array([np.nextafter(known.low, -np.inf), np.nextafter(known.high, np.inf)]))
     outside = float(below + 1 - up_to)
     text = f"In calibration {called(site)} spanned {span(*known.range)}, but in evaluation {span(*seen.range)}"
+    ratio = known.quantile(0.9, magnitude=True) / (max(map(abs, seen.range)) or math.inf)
+    if ratio >= _TOO_WIDE:
+        return f"{text}: the calibration values are about {ratio:.0f} times too large."
     if outside >= max(_OUTSIDE, min(_BEYOND_CHANCE / max(known.counts.sum(), 1), 0.5)):
         return f"{text}: {percent(outside)} of the real values lie beyond all that calibration saw."
-    ratio = known.quantile(0.9, magnitude=True) / (max(map(abs, seen.range)) or math.inf)
-    return f"{text}: the calibration values are over {ratio:.0f} times too large." if ratio >= _TOO_WIDE else None
+    return None
 
 
 def _entries(layout: Layout) -> set[Site]:
@@ -132,8 +143,3 @@ def _deviation(seen: Statistics) -> float:
     left, right, counts = seen.histogram()
     values = (left + right) / 2
     return math.sqrt(np.average((values - np.average(values, weights=counts)) ** 2, weights=counts))
-
-
-def _has_own_range(evidence: Evidence, site: Site) -> bool:
-    edit = evidence.plan.edits.get(site)
-    return edit is not None and (edit.scale is not None or edit.range is not None)

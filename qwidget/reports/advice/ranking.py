@@ -14,7 +14,6 @@ from qwidget.reports.advice.findings import Finding, known_advice, remember
 from qwidget.reports.advice.survey import survey
 from qwidget.reports.advice.suspects import Evidence, Suspect, Weight, listing
 from qwidget.reports.advice.trial import Culprit, convict
-from qwidget.reports.error import whole_model
 from qwidget.simulation.plan import Plan
 from qwidget.simulation.recipe import Edit
 from qwidget.simulation.study import Study
@@ -28,9 +27,9 @@ RULES: tuple[Callable[[Evidence], Iterable[Suspect]], ...] = (
     activations.clipping,
     weights.weight_clipping,
     weights.channel_spread,
+    boundaries.output_precision,
     activations.outliers,
     weights.weight_outliers,
-    boundaries.output_precision,
     boundaries.one_signed_input,
     weights.bias_overflow,
     structure.unfused,
@@ -38,6 +37,7 @@ RULES: tuple[Callable[[Evidence], Iterable[Suspect]], ...] = (
 
 _WORTH_DB = 1.0  # a smaller change in whole-model error may be chance
 _PER_CAUSE = 3
+_WORDS = {"per_channel": "a scale per channel", "symmetric": "an affine grid"}
 
 
 def advice(study: Study, plan: Plan) -> Job[list[Finding]]:
@@ -71,6 +71,14 @@ class _Offer:
         """At whichever output gains most: a fault may lie on the way to one that is not the worst."""
         return float(_change(self.before, self.after).max())
 
+    @property
+    def is_unconditional(self) -> bool:
+        return any(each.suspect.weight is Weight.ALWAYS for each in self.culprits)
+
+    @property
+    def is_worth_it(self) -> bool:
+        return self.is_unconditional or self.best_gain >= _WORTH_DB
+
 
 class _Ranking:
     def __init__(self, study: Study, plan: Plan) -> None:
@@ -80,7 +88,6 @@ class _Ranking:
         self._positions = [names.index(name) for name in self._outputs]
 
     def findings(self, culprits: Sequence[Culprit]) -> Job[list[Finding]]:
-        yield from part_of(whole_model(self._study, self._plan), 0, 1, 0)
         simulated = [each for each in culprits if each.fix.edits and each.suspect.weight is not Weight.UNSIMULATED]
         causes = list(dict.fromkeys(each.suspect.cause for each in simulated))
         offers: dict[_Offer, str] = {}
@@ -88,13 +95,10 @@ class _Ranking:
             offers |= yield from part_of(self._offers_for(cause, simulated), done, len(causes) + 1)
         # Faults of different kinds can mask each other too.
         kept = {each.suspect.cause for offer in offers for each in offer.culprits}
-        faults = [
-            each for each in simulated if each.suspect.cause in kept and each.suspect.weight is not Weight.BLEMISH
-        ]
+        faults = [each for each in simulated if each.suspect.cause in kept and each.is_serious]
         if len({each.suspect.cause for each in faults}) > 1:
             everything = yield from part_of(self._offer(faults), len(causes), len(causes) + 1)
-            rest = list(offers)
-            if (_change(np.max([each.after for each in rest], axis=0), everything.after) >= 3 * _WORTH_DB).any():
+            if _beyond(list(offers), everything) >= 3 * _WORTH_DB:
                 offers[everything] = yield from part_of(self._describe_group(everything), 1, 1, 0)
         ranked = sorted(offers, key=lambda offer: (-offer.gain, -offer.best_gain))
         return [
@@ -108,22 +112,23 @@ class _Ranking:
         singles = []
         for done, member in enumerate(members[:_PER_CAUSE]):
             singles.append((yield from part_of(self._offer([member]), done, _PER_CAUSE + 2)))
-        offers = {each: self._describe(each.culprits[0]) for each in singles if _is_worth_it(each)}
+        offers = {each: self._describe(each.culprits[0]) for each in singles if each.is_worth_it}
         group = yield from part_of(self._offer(members), _PER_CAUSE, _PER_CAUSE + 2)
-        beyond_singles = _change(np.max([each.after for each in singles], axis=0), group.after).max()
-        if len(members) > 1 and _is_worth_it(group) and (beyond_singles >= _WORTH_DB or not offers):
+        is_partial = _beyond(singles, group) >= _WORTH_DB or (len(members) > _PER_CAUSE and group.is_unconditional)
+        if len(members) > 1 and group.is_worth_it and (is_partial or not offers):
             offers[group] = yield from part_of(self._describe_group(group), 1, 1, 0)
-        others = [each for each in culprits if each not in members]
-        if not offers and others and any(each.suspect.weight is Weight.FAULT for each in members):
+        if offers:
+            return offers
+        text = self._describe(members[0]) + _others(members)
+        others = [each for each in culprits if each not in members and each.is_serious]
+        if others and members[0].is_serious:
             rest = yield from part_of(self._offer(others), 1, 1, 0)
-            everything = yield from part_of(self._offer(culprits), 1, 1, 0)
-            if (hidden := float(_change(rest.after, everything.after).max())) >= _WORTH_DB:
-                kin = f" {_others(members)} alike." * (len(members) > 1)
-                offers[group] = (
-                    f"{self._describe(members[0])}{kin} Other faults mask it: "
-                    f"once they are fixed, this fix gains {hidden:.1f} dB."
-                )
-        return offers
+            both = yield from part_of(self._offer([*others, *members]), 1, 1, 0)
+            if (hidden := float(_change(rest.after, both.after).max())) >= _WORTH_DB:
+                return {group: f"{text} Other faults mask it: once they are fixed, this fix gains {hidden:.1f} dB."}
+        if members[0].suspect.weight is Weight.BLEMISH and group.best_gain > -_WORTH_DB:
+            return {group: f"{text} Its share of the error is small, so the measured gain is within chance."}
+        return {}
 
     def _offer(self, culprits: Sequence[Culprit]) -> Job[_Offer]:
         sqnr = []
@@ -133,7 +138,7 @@ class _Ranking:
         return _Offer(culprits, *sqnr)
 
     def _describe(self, culprit: Culprit) -> str:
-        if culprit.suspect.weight is not Weight.FAULT:
+        if culprit.suspect.weight is Weight.ALWAYS:
             return culprit.suspect.evidence
         worst = int(culprit.harm.argmax())
         output = "the output" if len(self._outputs) == 1 else f"output {self._outputs[worst]}"
@@ -145,7 +150,7 @@ class _Ranking:
         worst = yield from self._offer(group.culprits[:1])
         verb = "mask each other" if worst.best_gain < group.best_gain / 2 else "add up"
         return (
-            f"{self._describe(group.culprits[0])} {_others(group.culprits)} at fault too, and these {verb}: fixing "
+            f"{self._describe(group.culprits[0])}{_others(group.culprits)} These faults {verb}: fixing "
             f"the worst alone gains {worst.best_gain:.1f} dB, and the group of {len(group.culprits)} "
             f"gains {group.best_gain:.1f} dB."
         )
@@ -167,11 +172,10 @@ class _Ranking:
         return Finding(suspect.name, suspect.stub, suspect.cause, message, fix, gain, edits, replaces)
 
 
-def _is_worth_it(offer: _Offer) -> bool:
-    weights = {each.suspect.weight for each in offer.culprits}
-    if Weight.ALWAYS in weights:
-        return True
-    return offer.best_gain >= _WORTH_DB or (Weight.BLEMISH in weights and offer.best_gain > 0)
+def _beyond(offers: Sequence[_Offer], group: _Offer) -> float:
+    """What the group gains over the best of `offers`: at any one output, or at the worst."""
+    table = np.array([[*offer.after, offer.after.min()] for offer in (*offers, group)])
+    return float(_change(table[:-1].max(0), table[-1]).max())
 
 
 def _change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
@@ -186,10 +190,12 @@ def _edits(culprits: Sequence[Culprit]) -> tuple[Edit, ...]:
 
 
 def _others(culprits: Sequence[Culprit]) -> str:
-    names = [each.suspect.name + " (weight)" * (each.suspect.stub == "weight") for each in culprits[1:]]
-    return f"{listing(names)} {'is' if len(names) == 1 else 'are'}"
+    """A sentence that names all but the first, each with its cause if that is another."""
+    cause = culprits[0].suspect.cause
+    names = [each.suspect.label + f" ({each.suspect.cause})" * (each.suspect.cause != cause) for each in culprits[1:]]
+    return f" Also at fault: {listing(names)}." if names else ""
 
 
 def _changes(culprits: Sequence[Culprit]) -> str:
-    kinds = Counter(edit.dtype or next(iter(edit.changes)).replace("_", " ") for edit in _edits(culprits))
+    kinds = Counter(edit.dtype or _WORDS.get(next(iter(edit.changes)), "a new range") for edit in _edits(culprits))
     return ", ".join(f"{kind} at {count} site{'s' * (count > 1)}" for kind, count in kinds.items())

@@ -6,7 +6,7 @@ from qwidget.backends.layout import Layout, Op, Site
 from qwidget.graph import kinds
 from qwidget.reports.advice.ranges import softmax_after
 from qwidget.reports.advice.survey import Breakdown
-from qwidget.reports.advice.suspects import Evidence, Fix, Suspect, Weight, called, listing, number
+from qwidget.reports.advice.suspects import Evidence, Fix, Suspect, Weight, called, listing, named, number
 from qwidget.simulation.recipe import Edit
 
 _REACHES = (1, 2, 4, 8)  # how many sites back a fix may go to keep an op from breaking down
@@ -28,29 +28,29 @@ def unfused(evidence: Evidence) -> Iterator[Suspect]:
     norm, layer = pairs[0]
     blocker, cure = _blocker(layout, norm, layer)
     text = (
-        f"The batch norm {norm.name} cannot fold into {layer.name}, because {blocker}. "
+        f"The batch norm {norm.name} cannot fold into {named(layer)}, because {blocker}. "
         "It runs as an op of its own, so its values are rounded twice instead of once."
     )
     if len(pairs) > 1:
-        text += f" Nor can {listing([other.name for other, _ in pairs[1:]])}."
+        text += f" Nor can {listing([named(other) for other, _ in pairs[1:]])}."
     yield Suspect("unfused", norm.name, "output", text, [Fix(cure)], sites, weight=Weight.BLEMISH)
 
 
 def _blocker(layout: Layout, norm: Op, layer: Op) -> tuple[str, str]:
-    if others := [name for name in layout.readers[layer.name] if name != norm.name]:
+    if others := [named(layout.op_named[name]) for name in layout.readers[layer.name] if name != norm.name]:
         return (
-            f"{listing(others)} also read{'s' * (len(others) == 1)} the output of {layer.name}",
-            f"Change the model so that {listing(others)} read{'s' * (len(others) == 1)} the output of {norm.name}, "
-            f"or a second call of {layer.name}.",
+            f"{listing(others)} also read{'s' * (len(others) == 1)} the output of {named(layer)}",
+            f"Change the model so that {listing(others)} read{'s' * (len(others) == 1)} the output of {named(norm)}, "
+            f"or a second call of {named(layer)}.",
         )
     if returned := [output.name for output in layout.outputs if output.op == layer.name]:
         return (
-            f"the model also returns the output of {layer.name}, as output {returned[0]}",
-            f"Change the model so that it does not return the output of {layer.name}.",
+            f"the model also returns the output of {named(layer)}, as output {returned[0]}",
+            f"Change the model so that it does not return the output of {named(layer)}.",
         )
     return (
         "it normalises with the batch's own statistics, or along another axis than the layer's channels",
-        f"Change the model so that {norm.name} keeps running statistics of the output channels of {layer.name}.",
+        f"Change the model so that {named(norm)} keeps running statistics of the output channels of {named(layer)}.",
     )
 
 
@@ -68,8 +68,8 @@ def non_finite(evidence: Evidence) -> Iterator[Suspect]:
 
     if found := first(survey.float_breakdowns):
         op, made = found
-        text = f"{op.name} is the first op to make {_made(made)} from inputs that hold none, already in float."
-        cure = f"Change the model or the data, so that the input of {op.name} stays where {op.op_type} is finite."
+        text = f"{named(op)} is the first op to make {_made(made)} from inputs that hold none, already in float."
+        cure = f"Change the model or the data, so that the input of {named(op)} stays where {op.op_type} is finite."
         yield Suspect("non_finite", op.name, "output", text, [Fix(cure)], weight=Weight.UNSIMULATED)
     new = {
         key: made
@@ -100,7 +100,7 @@ def _overflow(evidence: Evidence, op: Op, made: Breakdown) -> Suspect | None:
         return None
     dtype = plan.dtype(site)
     text = (
-        f"{op.name} is the first op to make {_made(made)}: its {site.stub} reaches {number(peaks[site])}, "
+        f"{named(op)} is the first op to make {_made(made)}: its {site.stub} reaches {number(peaks[site])}, "
         f"and {dtype.name} ends at {number(dtype.qmax)}."
     )
     names = listing([called(each) for each in peaks])
@@ -122,13 +122,13 @@ def _breakdown(evidence: Evidence, op: Op, made: Breakdown) -> Suspect:
         further = [site for site in _sites_before(plan.layout, op, reach) if plan.quantizer(site)]
         if len(further) > len(sites):
             sites = further
-            text = f"Keep {listing([called(site) for site in sites])} in float, or clamp the input of {op.name}."
+            text = f"Keep {listing([called(site) for site in sites])} in float, or clamp the input of {named(op)}."
             fixes.append(Fix(text, tuple(Edit(*site.id, dtype="fp32") for site in sites)))
     text = (
-        f"{op.name} is the first op to make {_made(made)} that the float model lacks: "
+        f"{named(op)} is the first op to make {_made(made)} that the float model lacks: "
         f"quantization moves its input to where {op.op_type} is not finite."
     )
-    fixes = fixes or [Fix(f"Guard {op.name} in the model with a clamp.")]
+    fixes = fixes or [Fix(f"Guard {named(op)} in the model with a clamp.")]
     return Suspect("non_finite", op.name, "output", text, fixes, sites, weight=Weight.ALWAYS)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qwidget.backends.layout import Site
+from qwidget.backends.layout import Op, Site
 from qwidget.numerics.quantizer import Part, Quantizer
 from qwidget.numerics.statistics import Statistics
 from qwidget.reports.advice.survey import Survey
@@ -22,7 +22,7 @@ class Weight(enum.Enum):
     """What it takes for a suspect to be reported."""
 
     FAULT = enum.auto()  # its fix gains a decibel, alone or with those that mask it
-    BLEMISH = enum.auto()  # it causes a few percent of the error, and its fix gains anything
+    BLEMISH = enum.auto()  # it causes a percent or more of the error; its gain may be lost in chance
     ALWAYS = enum.auto()  # nothing: the error at the outputs does not show its harm
     UNSIMULATED = enum.auto()  # nothing, and there is no gain to measure either
 
@@ -45,6 +45,11 @@ class Suspect:
     below_db: float = math.inf  # it counts only if its sites alone take an output below this
     explains: tuple[str, ...] = ()  # causes that only follow from this one
 
+    @property
+    def label(self) -> str:
+        site = next((each for each in self.sites if each.id == (self.name, self.stub)), None)
+        return self.name if site is None else named(site) if self.stub == "output" else called(site)
+
     @classmethod
     def at(cls, site: Site, cause: str, evidence: str, fixes: Sequence[Fix], **options: object) -> "Suspect":
         return cls(cause, site.name, site.stub, evidence, fixes, **{"sites": (site,), **options})  # type: ignore[arg-type]
@@ -63,6 +68,11 @@ class Evidence:
             if grid is not None and grid.dtype.scaled and seen is not None and seen.low <= seen.high:
                 yield site, grid, seen
 
+    def has_own_range(self, site: Site) -> bool:
+        """Whether the recipe sets the site's range, so that calibration does not."""
+        edit = self.plan.edits.get(site)
+        return edit is not None and (edit.scale is not None or edit.range is not None)
+
     def weights(self) -> Iterator[tuple[Site, Quantizer]]:
         """Each weight that has a scaled grid; a tied one once."""
         for site, twins in self.plan.layout.tied.items():
@@ -71,8 +81,14 @@ class Evidence:
                 yield site, grid
 
 
+def named(each: Op | Site) -> str:
+    """The name, for a sentence. A bare "2" from a Sequential becomes "linear 2"."""
+    op = each.op if isinstance(each, Site) else each
+    return f"{op.op_type} {each.name}" if each.name[0].isdigit() else each.name
+
+
 def called(site: Site) -> str:
-    return site.name if site.op.op_type == "input" else f"the {site.stub} of {site.name}"
+    return site.name if site.op.op_type == "input" else f"the {site.stub} of {named(site)}"
 
 
 def span(low: float, high: float) -> str:

@@ -9,13 +9,16 @@ import numpy as np
 from qwidget.backends.layout import Site
 from qwidget.jobs import Job, part_of
 from qwidget.reports.advice.harm import alone, harms, noise_at
-from qwidget.reports.advice.suspects import Fix, Suspect, Weight
+from qwidget.reports.advice.suspects import ORDINARY_DB, Fix, Suspect, Weight
+from qwidget.reports.error import whole_model
 from qwidget.simulation.plan import Plan
 from qwidget.simulation.setting import Setting
 from qwidget.simulation.study import Study
 
-_SHARE_OF_ALL = 0.02  # a blemish causes at least this much of an output's error
+_SHARE_OF_ALL = 0.01  # a blemish causes at least this much of an output's error
 _SHARE_OF_REST = 0.1  # a fault causes this much, next to the error of all sites that are not suspected
+_POOR = 10 ** (-30 / 10)
+_SHARE_OF_POOR = 0.08  # at an output that poor, a site with this share of the error is harmful too
 _AUDIBLE = 1e-8  # noise over signal; no smaller harm is worth a word
 _CURED = 10 ** (-28 / 10)
 _ESTIMATE_SLACK = 2.0
@@ -27,22 +30,34 @@ class Culprit:
     fix: Fix
     harm: np.ndarray  # noise over signal at each output, with its sites alone quantized
 
+    @property
+    def is_serious(self) -> bool:
+        """Whether it can mask other faults, or be masked by them."""
+        return self.suspect.weight is not Weight.BLEMISH or _is_beyond_ordinary(self.harm)
+
 
 def convict(study: Study, plan: Plan, suspects: Sequence[Suspect], outputs: Sequence[str]) -> Job[list[Culprit]]:
     """The suspects that matter, worst first, each with its fix. Of those at one site, one stays."""
     judged = [suspect for suspect in suspects if suspect.weight in (Weight.FAULT, Weight.BLEMISH)]
-    matter = yield from part_of(_those_that_matter(study, plan, judged, outputs), 0, 2)
+    whole = noise_at(study, (yield from part_of(whole_model(study, plan), 0, 2, 0)), outputs)
+    matter = yield from part_of(_those_that_matter(study, plan, judged, outputs, whole), 0, 2)
     kept = _unexplained([suspect for suspect in suspects if suspect in matter or suspect not in judged], matter)
     culprits = []
     for done, suspect in enumerate(kept):
         culprit = yield from part_of(_cure(study, plan, suspect, outputs), len(kept) + done, 2 * len(kept))
-        if suspect not in judged or _is_harmful(suspect, culprit.harm):
+        if suspect not in judged or _is_harmful(suspect, culprit.harm, whole):
             culprits.append(culprit)
+    covered = {edit.site for each in culprits if each.suspect.weight is Weight.ALWAYS for edit in each.fix.edits}
+    culprits = [
+        each
+        for each in culprits
+        if each.suspect not in judged or not covered.issuperset(site.id for site in each.suspect.sites)
+    ]
     return sorted(culprits, key=lambda culprit: -culprit.harm.max())
 
 
 def _those_that_matter(
-    study: Study, plan: Plan, suspects: Sequence[Suspect], outputs: Sequence[str]
+    study: Study, plan: Plan, suspects: Sequence[Suspect], outputs: Sequence[str], whole: np.ndarray
 ) -> Job[dict[Suspect, float]]:
     """Each with its largest harm, which may be an estimate."""
     if not suspects:
@@ -61,17 +76,27 @@ def _those_that_matter(
         return sum((found[site][parts[site].index(part)] for site in firsts), np.zeros(len(outputs)))
 
     harm = {suspect: total(suspect.sites, suspect.part) for suspect in suspects}
-    harmful = [suspect for suspect in suspects if _is_harmful(suspect, harm[suspect] * _ESTIMATE_SLACK)]
+    harmful = [suspect for suspect in suspects if _is_harmful(suspect, harm[suspect] * _ESTIMATE_SLACK, whole)]
     faulty = {tied[site][0] for suspect in harmful if suspect.weight is Weight.FAULT for site in suspect.sites}
     bars = {
         Weight.FAULT: _SHARE_OF_REST * total(site for site in parts if site not in faulty),
         Weight.BLEMISH: _SHARE_OF_ALL * total(parts),
     }
-    return {each: float(harm[each].max()) for each in harmful if (harm[each] > bars[each.weight]).any()}
+    return {
+        each: float(harm[each].max())
+        for each in harmful
+        if (harm[each] > bars[each.weight]).any()
+        or (_is_beyond_ordinary(harm[each]) and (harm[each] > bars[Weight.FAULT]).any())
+    }
 
 
-def _is_harmful(suspect: Suspect, harm: np.ndarray) -> bool:
-    return bool(harm.max() > max(10 ** (-suspect.below_db / 10), _AUDIBLE))
+def _is_beyond_ordinary(harm: np.ndarray) -> bool:
+    return bool(harm.max() > 10 ** (-ORDINARY_DB / 10))
+
+
+def _is_harmful(suspect: Suspect, harm: np.ndarray, whole: np.ndarray) -> bool:
+    stands_out = suspect.below_db >= ORDINARY_DB and ((whole > _POOR) & (harm > _SHARE_OF_POOR * whole)).any()
+    return bool(stands_out or harm.max() > max(10 ** (-suspect.below_db / 10), _AUDIBLE))
 
 
 def _unexplained(suspects: Sequence[Suspect], harm: dict[Suspect, float]) -> list[Suspect]:
@@ -102,7 +127,7 @@ def _cure(study: Study, plan: Plan, suspect: Suspect, outputs: Sequence[str]) ->
         left = float((yield from harm_under(plan.with_edits(fix.edits))).max())
         if left < least / 2:
             best, least = fix, left
-        if left <= min(_CURED, harm.max() / 2) or (left <= _CURED and harm.max() < 10 ** (-25 / 10)):
+        if left <= _CURED and (left <= harm.max() / 2 or suspect.weight is Weight.ALWAYS):
             best = fix
             break
     return Culprit(suspect, best, harm)

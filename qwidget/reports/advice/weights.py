@@ -20,6 +20,7 @@ from qwidget.reports.advice.suspects import (
     called,
     finer_dtypes,
     listing,
+    named,
     number,
     percent,
     span,
@@ -47,7 +48,7 @@ def channel_spread(evidence: Evidence) -> Iterator[Suspect]:
             f"but share one step of {number(step)}: {(live < 8 * step).sum()} of {len(peaks)} get under 8 steps, "
             f"and {(live < step / 2).sum()} round to zero whole."
         )
-        edit = Edit(*site.id, per_channel=True, observer=Observer() if _has_own_range(evidence, site) else None)
+        edit = Edit(*site.id, per_channel=True, observer=Observer() if evidence.has_own_range(site) else None)
         fix = Fix(f"Give {called(site)} a scale per channel.", (edit,))
         yield Suspect.at(site, "channel_spread", text, [fix], weight=Weight.BLEMISH)
 
@@ -98,7 +99,7 @@ def bias_overflow(evidence: Evidence) -> Iterator[Suspect]:
     found.sort(key=lambda each: -each[0])
     _, site, text, floor = found[0]
     fix = f"Put a floor of {number(floor)} on the scale of {called(site)}"
-    if others := [other.name for _, other, _, _ in found[1:]]:
+    if others := [named(other) for _, other, _, _ in found[1:]]:
         text += f" The same holds in {listing(others)}."
         fix += ", and likewise on the others"
     floors = {each: floor for _, each, _, floor in sorted(found, key=lambda each: each[3])}
@@ -127,7 +128,7 @@ def _overflow(evidence: Evidence, site: Site) -> tuple[float, Site, str, float] 
     worst = int(codes.argmax())
     more = f" {over.sum() - 1} more of its channels overflow too." * int(over.sum() > 1)
     text = (
-        f"Channel {worst} of {site.name} has a bias of {number(bias[worst])} and a weight scale of "
+        f"Channel {worst} of {named(site)} has a bias of {number(bias[worst])} and a weight scale of "
         f"{number(scales[worst])}. At an input scale of {number(input_scale)}, the bias needs the code "
         f"{number(codes[worst])}, and int32 ends at {number(_INT32)}.{more}"
     )
@@ -142,8 +143,3 @@ def _bias(evidence: Evidence, site: Site) -> Tensor | None:
     if len(node.inputs) < 3 or node.inputs[2] in tape.activations:
         return None
     return replay(tape, {}, want=[node.inputs[2]])[node.inputs[2]]
-
-
-def _has_own_range(evidence: Evidence, site: Site) -> bool:
-    edit = evidence.plan.edits.get(site)
-    return edit is not None and (edit.scale is not None or edit.range is not None)

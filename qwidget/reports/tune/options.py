@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from qwidget.backends.layout import Site
 from qwidget.jobs import Job, part_of
 from qwidget.numerics.dtypes import DTYPES, DType
+from qwidget.numerics.observers import Observer
 from qwidget.numerics.statistics import Statistics
 from qwidget.reports.advice.harm import alone, harms
 from qwidget.reports.advice.ranges import clips, mask_range, wider_range
@@ -50,17 +52,29 @@ def make_menu(study: Study, plan: Plan, request: Request) -> Job[Menu]:
 
 
 def _edits(plan: Plan, site: Site, dtypes: Sequence[DType], seen: Statistics | None) -> Iterator[Edit]:
+    """A mended range comes before the one it has, and so wins a tie."""
     now = plan.dtype(site)
     for dtype in dict.fromkeys([now, *_allowed(site, now, dtypes)]):
         name = None if dtype == now else dtype.name
-        grid = plan.quantizer(site, dtype)
-        if seen is not None and grid is not None and dtype.scaled:
-            if span := mask_range(plan.layout, site, seen):
-                yield Edit(*site.id, dtype=name, range=span)
-            elif clips(plan.quantizer(site) or grid, seen):
-                yield Edit(*site.id, dtype=name, range=wider_range(plan, site, seen, dtype))
+        if mend := _mend(plan, site, dtype, seen):
+            yield Edit(*site.id, dtype=name, **mend)
         if name is not None:
             yield Edit(*site.id, dtype=name)
+
+
+def _mend(plan: Plan, site: Site, dtype: DType, seen: Statistics | None) -> dict[str, Any]:
+    """The change that gives the site a better range at `dtype`, if its own clips or is set by a mask."""
+    grid = plan.quantizer(site, dtype)
+    if grid is None or not dtype.scaled:
+        return {}
+    if site.is_weight:
+        is_cut = site in plan.edits and clips(grid, plan.grids.calibration.statistics(site))
+        return {"observer": Observer()} if is_cut else {}
+    if seen is None:
+        return {}
+    if narrow := mask_range(plan.layout, site, seen):
+        return {"range": narrow}
+    return {"range": wider_range(plan, site, seen, dtype)} if clips(grid, seen) else {}
 
 
 def _allowed(site: Site, now: DType, dtypes: Sequence[DType]) -> Iterator[DType]:
