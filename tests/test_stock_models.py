@@ -1,11 +1,10 @@
-"""Stock architectures: small configurations of the hub's classes, and the two pretrained headline cases."""
+"""Small configurations of stock architectures. The notebook tests run the pretrained models."""
 
 import pytest
 import torch
 import transformers as hub
 
 import qwidget
-from qwidget.demos import pretrained
 
 ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 
@@ -72,12 +71,3 @@ def test_caches_stay_out_of_the_way_and_padding_can_be_left_out():
     error = (masked.quantized_model()(**batch).logits - model.eval()(**batch).logits).abs()
     assert masked.error().L1["logits"] == pytest.approx(error[batch["attention_mask"] == 1].mean().item(), rel=1e-3)
     assert masked.worst_inputs().set_index("sample").L1[1] == pytest.approx(error[1, :3].mean().item(), rel=1e-3)
-
-
-@pytest.mark.pretrained
-def test_resnet18_blames_the_weight_of_its_second_conv():
-    analysis = qwidget.analyze(pretrained.resnet18(), pretrained.photo_batches(2))
-    table = analysis.sensitivity(variants=[], method="auto")
-    assert len(table) == 52
-    assert (table.op_name[0], table.fake_stub_type[0]) == ("layer1.0.conv1", "weight")
-    assert analysis.error().SQNR["0"] == pytest.approx(27, abs=2)
