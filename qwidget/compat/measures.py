@@ -41,8 +41,10 @@ class Measure:
             return [math.nan]
         if not x.numel():
             return []
-        same = ~x.isfinite() & ((x == y) | (x.isnan() & y.isnan()))
-        rows = (torch.where(same, 0, each).reshape(len(x) if x.dim() > 1 else 1, -1).double() for each in (x, y))
+        if not x.sum().isfinite():  # the same infinity or NaN on both sides is no error
+            same = ~x.isfinite() & ((x == y) | (x.isnan() & y.isnan()))
+            x, y = torch.where(same, 0, x), torch.where(same, 0, y)
+        rows = (each.reshape(len(x) if x.dim() > 1 else 1, -1).double() for each in (x, y))
         return self.of_rows(*rows).tolist()
 
     def ranked(self, rows: Iterable[Row]) -> list[Row]:

@@ -155,6 +155,7 @@ def quantizers_off(model):
     for module in model.modules():
         if hasattr(module, "disable_fake_quant"):
             module.disable_fake_quant()
+            module.register_forward_hook(lambda _, args, result: result.clone())  # a new tensor, as when it is on
     return model
 
 
