@@ -1,5 +1,6 @@
 """Running the real model on an exporter's symbolic tensors, with each call under the key that it has on the tapes."""
 
+import builtins
 import contextlib
 import copy
 import functools
@@ -8,12 +9,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qwidget.graph import kinds
 from qwidget.graph.batches import Batch
 from qwidget.graph.recorder import Recorder, input_key
 from qwidget.graph.subject import Subject
 from qwidget.graph.tape import Call, Interceptor
 from qwidget.graph.tracer import Tracer
 from qwidget.graph.trees import Hole, put_together, take_apart
+
+
+class Lost(Exception):
+    """The model cannot run on symbolic tensors. The message is the path of the module that failed."""
 
 
 def follow(
@@ -33,8 +39,11 @@ def follow(
         tensors[batch.inputs[name]] = intercept(Call(input_key(name), "input", Tensor.clone, (Hole(0),), {}), [tensor])
     args, kwargs = put_together((batch.args, batch.kwargs), tensors)
     call = functools.partial(subject.forward, subject.model) if subject.forward and batch.is_raw else subject.root
-    with subject.borrowed(tracer.scoped), _attributes_restored(subject.modules), tracer:
-        result = call(*args, **kwargs)
+    try:
+        with subject.borrowed(tracer.scoped), _attributes_restored(subject.modules), _symbolic_len(), tracer:
+            result = call(*args, **kwargs)
+    except Exception as error:
+        raise Lost(tracer.failed_in) from error
     _, paths, results = take_apart(result)
     return {".".join(path) or "0": constants.get(id(x), x) for path, x in zip(paths, results, strict=True)}
 
@@ -52,12 +61,25 @@ class _Follower(Recorder):
         return self._constants.get(id(tensor), tensor)
 
     def record(self, func: Callable[..., Any], op_type: str, writes: bool, place: str, args: Any, kwargs: Any) -> Any:
+        if op_type in kinds.DETACHES and not writes:  # `.data` hides a tensor from the exporter
+            func = Tensor.detach
         call, originals = self.describe(func, op_type, writes, place, args, kwargs)
         operands = [self.frozen(tensor) for tensor in originals]
         result = self._intercept(call, list(operands))
         if call.writes is not None and isinstance(result, Tensor) and result is not operands[call.writes]:
             return operands[call.writes].copy_(result)
         return result
+
+
+@contextlib.contextmanager
+def _symbolic_len() -> Iterator[None]:
+    """Python turns the result of `len(x)` into a plain number, which would fix the batch size."""
+    plain = builtins.len
+    try:
+        builtins.len = lambda x: x.shape[0] if isinstance(x, Tensor) and x.dim() else plain(x)
+        yield
+    finally:
+        builtins.len = plain
 
 
 @contextlib.contextmanager

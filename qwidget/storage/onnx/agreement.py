@@ -5,12 +5,13 @@ given the simulation's own inputs, and then has to agree to within a step.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from qwidget.backends.layout import Op
 from qwidget.graph.batches import Batch
 from qwidget.graph.environment import drawing_from, measuring
 from qwidget.graph.tape import Call, Tap, tensors_in
@@ -20,7 +21,7 @@ from qwidget.simulation.injector import Injector
 from qwidget.simulation.plan import Plan
 from qwidget.simulation.simulator import Simulator
 from qwidget.storage.onnx.lowering import Lowered
-from qwidget.storage.onnx.runtime import Session, cut
+from qwidget.storage.onnx.runtime import Session, cut, has_integer_kernel
 
 
 class Simulated(NamedTuple):
@@ -56,22 +57,31 @@ class OpByOp:
         self._lowered, self._options = lowered, options
         self._taps: set[Tap] | None = None
         self._stands_for: dict[str, str] = {}
-        self.session: Session
+        self._session: Session
+        self._makers: dict[str, Tap] = {}
 
     def run(self, feed: Mapping[str, Tensor], simulated: Simulated) -> Simulated:
         names = {tap: self._lowered.values[tap] for tap in simulated.tensors}
         if names.keys() != self._taps:
             model, self._stands_for = cut(self._lowered.model, names.values())
-            self.session, self._taps = Session(model, **self._options), set(names)
-        # Where an op does nothing, two taps share a value; the first made it.
-        tensors = {name: simulated.tensors[tap] for tap, name in reversed(names.items())}
+            self._session, self._taps = Session(model, **self._options), set(names)
+        # Where an op does nothing, as dropout does, two taps share a value. The first made it.
+        self._makers = {name: tap for tap, name in reversed(names.items())}
+        tensors = {name: simulated.tensors[tap] for name, tap in self._makers.items()}
         given = {stand_in: tensors[name] for stand_in, name in self._stands_for.items()}
-        for value in self.session.kernels.input:  # a `squeeze()` also drops a batch axis of size 1, but only in torch
+        for value in self._session.kernels.input:  # a `squeeze()` also drops a batch axis of size 1, but only in torch
             if value.name in given and given[value.name].dim() != len(dims := value.type.tensor_type.shape.dim):
                 given[value.name] = given[value.name].reshape([dim.dim_value or 1 for dim in dims])
-        results = {**feed, **self.session.run({**feed, **given})}
+        results = {**feed, **self._session.run({**feed, **given})}
         outputs = {value.name: results[value.name] for value in self._lowered.model.graph.output}
-        return Simulated({tap: results[name] for tap, name in names.items()}, outputs)
+        found = {tap: (results if self._makers[name] == tap else tensors)[name] for tap, name in names.items()}
+        return Simulated(found, outputs)
+
+    def integer_kernels(self, ops: Iterable[Op]) -> set[Op]:
+        """Those of `ops` that the last run gave to an integer kernel."""
+        nodes = {name: node for node in self._session.kernels.node for name in node.output}
+        made = {tap: name for name, tap in self._makers.items()}
+        return {op for op in ops if op.result in made and has_integer_kernel(nodes, made[op.result], moves=op.moves)}
 
 
 def difference(expected: Tensor, found: Tensor, grid: Quantizer | None = None) -> float:

@@ -16,17 +16,18 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from qwidget.backends.layout import Op, Site
+from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError
 from qwidget.graph import kinds
 from qwidget.graph.batches import Batch
 from qwidget.graph.environment import drawing_from, measuring
 from qwidget.graph.kinds import Kind
 from qwidget.graph.subject import Subject
-from qwidget.graph.symbolic import follow
-from qwidget.graph.tape import Call, Tap, map_arguments
+from qwidget.graph.symbolic import Lost, follow
+from qwidget.graph.tape import Call, Tap, Tape, map_arguments
 from qwidget.simulation.simulator import Simulator
 from qwidget.storage.onnx.axes import Extent, specimen
+from qwidget.storage.onnx.biases import Fold, folds
 
 OPSET = 21  # the first with 4-bit and 16-bit QuantizeLinear
 DOMAIN = "qwidget"
@@ -44,6 +45,7 @@ class Capture(NamedTuple):
     taps: list[Tap]
     inputs: list[str]  # the batch's names for the graph's inputs
     outputs: list[str]
+    folds: dict[str, Fold]
 
 
 def capture(simulator: Simulator, extents: Sequence[Extent]) -> Capture:
@@ -58,9 +60,11 @@ def capture(simulator: Simulator, extents: Sequence[Extent]) -> Capture:
 def _export(simulator: Simulator, extents: Sequence[Extent]) -> Capture:
     subject = simulator.subject
     batch = specimen(simulator.examples[0].batch, extents)
-    run = _Run(simulator, batch)
+    with measuring(subject.device):
+        folded = folds(simulator)
+    run = _Run(simulator, batch, _Marker(simulator, folded))
     free = {axis for extent in extents for axis in extent.axes}
-    tensors = {name: batch.tensors[index].contiguous() for name, index in batch.inputs.items()}
+    tensors = {name: _portable(batch.tensors[index]).contiguous() for name, index in batch.inputs.items()}
     auto = torch.export.Dim.AUTO
     shapes = [{axis: auto for axis in range(x.dim()) if (name, axis) in free} for name, x in tensors.items()]
     try:
@@ -74,8 +78,8 @@ def _export(simulator: Simulator, extents: Sequence[Extent]) -> Capture:
                 verbose=False,
             )
     except Exception as error:
-        cause = run.failure or _root_cause(error)
-        raise _explain(simulator, cause, run.marker.last if run.failure else None) from cause
+        failure = run.failure or error
+        raise _explain(simulator, failure, run.marker.running) from failure
     assert program is not None
     if missed := [site for site in simulator.layout.sites if site.tap not in run.marker.taps]:
         raise Inexpressible(
@@ -83,32 +87,36 @@ def _export(simulator: Simulator, extents: Sequence[Extent]) -> Capture:
             f"{_listed([f'the {site.stub} of {site.name}' for site in missed])}. "
             "Analyse only batches that take the path to deploy."
         )
-    return Capture(ir.to_proto(program.model), list(run.marker.taps), list(tensors), run.outputs)
+    return Capture(ir.to_proto(program.model), list(run.marker.taps), list(tensors), run.outputs, folded)
 
 
 class _Marker:
     """The interceptor that puts in the placeholders."""
 
-    def __init__(self, simulator: Simulator) -> None:
+    def __init__(self, simulator: Simulator, folds: dict[str, Fold]) -> None:
         layout, graph = simulator.layout, simulator.graph
         self.taps: dict[Tap, int] = {}
-        self.last: Call | None = None
+        self.running: Call | None = None
         self._graph = graph
         self._sites: dict[str, list[Site]] = {}
         for site in layout.sites:
             self._sites.setdefault(site.tap.key, []).append(site)
-        self._folded = {site.folds for site in layout.sites}
-        # A placeholder is a copy, so a write through a view behind one would be lost.
-        writes_through_views = any(node.kind is Kind.ALIAS for tape in graph.tapes for node in tape.nodes)
+        self._folds = folds
+        self._folded = {key for fold in folds.values() for key in fold.keys}
         ops = [op for op in layout.ops if op.result]
-        self._results = {
-            op.result for op in ops if not (writes_through_views and op.moves and not graph.find(op.keys[-1])[1].fresh)
-        }
+        # A placeholder is a copy, so a later write to the memory behind one would be lost.
+        written = {key for tape in graph.tapes for key in _views_written_later(tape)}
+        self._results = {op.result for op in ops if op.keys[-1] not in written}
         self._results |= {site.tap for site in layout.sites if site.tap.is_result}
         self._relus = {op.keys[-1]: op.result for op in ops if op.fused and op.fused_types[-1] in kinds.RELUS}
 
     def __call__(self, call: Call, operands: list[Tensor]) -> Any:
-        self.last = call
+        self.running = call
+        result = self._intercept(call, operands)
+        self.running = None
+        return result
+
+    def _intercept(self, call: Call, operands: list[Tensor]) -> Any:
         if call.key in self._graph.names or call.key in self._sites:
             return self._mark_results(call, operands[0] if call.key in self._folded else self._run(call, operands))
         tape, node = next(self._graph.appearances(call.key), (None, None))
@@ -117,20 +125,15 @@ class _Marker:
         return call.run(operands)
 
     def _run(self, call: Call, operands: list[Tensor]) -> Any:
-        bias = None
         if relu := self._relus.get(call.key):
             operands[0] = self._placeholder(BEFORE_RELU, relu, operands[0])
         for site in self._sites.get(call.key, ()):
             if not site.tap.is_result:
-                operand = operands[site.tap.position]
-                if site.folds:
-                    tape, norm = self._graph.find(site.folds)
-                    channels = tape.values[norm.outputs[0]].shape[1]
-                    bias = self._placeholder(BIAS, site.tap, operand, (channels,))
                 kind, shape = (WEIGHT, site.shape) if site.is_weight else (ACTIVATION, None)
-                operands[site.tap.position] = self._placeholder(kind, site.tap, operand, shape)
-        if bias is None:
+                operands[site.tap.position] = self._placeholder(kind, site.tap, operands[site.tap.position], shape)
+        if call.key not in self._folds:
             return call.run(operands)
+        bias = self._placeholder(BIAS, Tap(call.key, 2, False), operands[1], self._folds[call.key].bias.shape)
         args, kwargs = call.fill(operands)
         return call.func(*args[:2], bias, *args[3:], **kwargs)
 
@@ -146,6 +149,22 @@ class _Marker:
 
     def _placeholder(self, kind: str, tap: Tap, like: Tensor, shape: Sequence[int] | None = None) -> Tensor:
         return _placeholder(kind, self.taps.setdefault(tap, len(self.taps)), like, shape)
+
+
+def _views_written_later(tape: Tape) -> list[str]:
+    memory: dict[int, int] = {}
+    last_write: dict[int, int] = {}
+    views = []
+    for position, node in enumerate(tape.nodes):
+        if node.inputs and (not node.fresh or node.kind is Kind.ALIAS):
+            source = node.inputs[node.call.writes or 0]
+            base = memory.get(source, source)
+            memory |= dict.fromkeys(node.outputs, base)
+            if node.call.writes is not None:
+                last_write[base] = position
+            elif node.kind is Kind.MOVE:
+                views.append((position, base))
+    return [tape.nodes[position].call.key for position, base in views if last_write.get(base, -1) > position]
 
 
 def _placeholder(kind: str, index: int, like: Tensor, shape: Sequence[int] | None = None) -> Tensor:
@@ -164,10 +183,10 @@ def _placeholder(kind: str, index: int, like: Tensor, shape: Sequence[int] | Non
 class _Run:
     """The exporter's one run of the model, and what came of it."""
 
-    def __init__(self, simulator: Simulator, batch: Batch) -> None:
-        self.marker = _Marker(simulator)
+    def __init__(self, simulator: Simulator, batch: Batch, marker: _Marker) -> None:
+        self.marker = marker
         self.outputs: list[str] = []
-        self.failure: Exception | None = None
+        self.failure: Lost | None = None
         self._subject, self._batch, self._has_run = simulator.subject, batch, False
 
     def __call__(self, tensors: list[Tensor], constants: dict[int, Tensor]) -> list[Tensor]:
@@ -177,7 +196,7 @@ class _Run:
         inputs = dict(zip(self._batch.inputs, tensors, strict=True))
         try:
             outputs = follow(self._subject, self._batch, inputs, constants, self.marker)
-        except Exception as error:
+        except Lost as error:
             self.failure = error
             raise
         self.outputs = list(outputs)
@@ -193,10 +212,15 @@ class _Exportable(nn.Module):
         self._names: dict[int, str] = {}
         for number, (key, held) in enumerate(list(subject.constants.items())):
             self._names[key] = f"{re.sub(r'[^0-9A-Za-z]', '_', held.name)}_{number}"
-            self.register_buffer(self._names[key], held.frozen)
+            self.register_buffer(self._names[key], _portable(held.frozen))
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         return self._run(tensors, {key: getattr(self, name) for key, name in self._names.items()})
+
+
+def _portable(tensor: Tensor) -> Tensor:
+    """ONNX Runtime has few kernels for these two."""
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float64) else tensor
 
 
 @contextlib.contextmanager
@@ -215,26 +239,28 @@ def _root_cause(error: BaseException) -> BaseException:
     return error if error.__cause__ is None else _root_cause(error.__cause__)
 
 
-def _explain(simulator: Simulator, cause: BaseException, last: Call | None) -> Inexpressible:
-    """`last` is the call at which tracing stopped; None if a later step failed."""
+def _explain(simulator: Simulator, failure: Exception, call: Call | None) -> Inexpressible:
+    """`call` is the one in which tracing stopped, if it stopped in one."""
     ops, graph = simulator.layout.ops, simulator.graph
-    text = next(iter(str(cause).strip().splitlines()), "")[:300]
+    text = next(iter(str(_root_cause(failure)).strip().splitlines()), "")[:300]
     cure = "Rewrite that step with ops that ONNX has, or use forward= to export the part before it."
-    culprits: list[Op] = [op for op in ops if last and last.key in op.keys]
-    if last is None:
+    if isinstance(failure, Lost):
+        culprits = [op for op in ops if call and call.key in op.keys]
+    else:
         culprits = [op for op in ops if re.search(rf"[.:]_?(linalg_|special_)?{op.op_type}\b", text)]
     if culprits:
         where = _listed([f"{op.name} ({op.op_type})" for op in culprits])
-    elif last and (found := next(graph.appearances(last.key), None)):
+    elif call and (found := next(graph.appearances(call.key), None)):
         tape, node = found
-        where = f"the call of {last.op_type} in {node.scope.path or 'the model'}"
+        where = f"the call of {call.op_type} in {node.scope.path or 'the model'}"
         sources = (tape.nodes[tape.producer[slot]].call.key for slot in node.inputs if slot in tape.producer)
         if names := [graph.names[key] for key in sources if key in graph.names]:
             where += f", on the result of {_listed(names)}"
         if node.kind in (Kind.GUARD, Kind.OPAQUE):
             text, cure = "it hands a tensor's values to Python", "Keep them in tensors, with torch.where for a branch."
     else:
-        where = "the model"
+        where = (isinstance(failure, Lost) and str(failure)) or "the model"
+        text = graph.tapes[0].obstacle or text
     return Inexpressible(f"ONNX cannot express {where}: {text.rstrip('.')}. {cure}")
 
 

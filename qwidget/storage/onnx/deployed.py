@@ -14,7 +14,7 @@ from qwidget.simulation.simulator import Simulator
 from qwidget.storage.onnx.agreement import OpByOp, difference, magnitude, simulate
 from qwidget.storage.onnx.capture import Inexpressible, capture
 from qwidget.storage.onnx.lowering import Lowered, lower
-from qwidget.storage.onnx.runtime import PRECISE, feed_for, has_integer_kernel
+from qwidget.storage.onnx.runtime import PRECISE, feed_for
 from qwidget.storage.onnx.writing import choices_of_axes
 
 GRAPH, KERNEL, _DEFAULT = "same_in_qatbc_qdiff", "same_in_intbc_qdiff", "default"
@@ -39,15 +39,13 @@ def fill(simulator: Simulator, plan: Plan, table: pd.DataFrame, batches: Sequenc
         expected = simulate(simulator, plan, lowered, batch)
         for column, runner in runners.items():
             found = runner.run(feed, expected)
-            makers = {name: node for node in runner.session.kernels.node for name in node.output}
-            for op in ops:
-                if op.result in found.tensors and (
-                    column == GRAPH or has_integer_kernel(makers, lowered.values[op.result], moves=op.moves)
-                ):
+            for op in ops if column == GRAPH else runner.integer_kernels(ops):
+                if op.result in found.tensors:
                     gap = _steps(plan, op, expected.tensors[op.result], found.tensors[op.result])
                     steps[column][op.name] = max(gap, steps[column].get(op.name, gap))
         yield Progress(done + 1, len(batches))
-    saturated = {name: gap for name, gap in steps[_DEFAULT].items() if gap > steps[KERNEL].get(name, 0) + 1}
+    gaps = {op.name: steps[_DEFAULT].get(op.name, 0) for op in ops}
+    saturated = {name: gap for name, gap in gaps.items() if gap > steps[KERNEL].get(name, 0) + 1}
     _warn_of_saturation(saturated)
     advice = [
         _with_hint(hint, saturated[op.name]) if op.name in saturated else hint

@@ -1,5 +1,6 @@
 """From a capture and a plan to a QDQ model."""
 
+import dataclasses
 import importlib.metadata
 from typing import NamedTuple
 
@@ -7,16 +8,20 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from qwidget.backends.layout import Site, SiteId
+from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError
+from qwidget.graph import kinds
 from qwidget.graph.tape import Tap
+from qwidget.numerics.dtypes import FP8, QINT4, QINT8, QUINT8
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.simulation.plan import Plan
 from qwidget.simulation.simulator import Simulator
+from qwidget.storage.onnx.biases import runtime_would_spoil
 from qwidget.storage.onnx.capture import ACTIVATION, BEFORE_RELU, BIAS, DOMAIN, OUTPUT, WEIGHT, Capture
 from qwidget.storage.onnx.qdq import Writer
 
 FORMAT_VERSION = 1
+_MOVES = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Gather", "Relu")
 _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 
 
@@ -33,6 +38,8 @@ def lower(simulator: Simulator, plan: Plan, captured: Capture) -> Lowered:
     for node in list(graph):
         if node.domain == DOMAIN:
             lowering.replace(node)
+        elif node.op_type in _MOVES:
+            lowering.carry_grid(node)
     graph.opset_imports.pop(DOMAIN, None)
     passes.RemoveUnusedNodesPass()(model)
     passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with the paths of the user's files
@@ -56,7 +63,7 @@ class _Lowering:
         self.values: dict[Tap, ir.Value] = {}
         self._simulator, self._plan, self._captured, self._graph = simulator, plan, captured, graph
         self._sites = {site.tap: site for site in plan.layout.sites}
-        self._ops = {op.result: op for op in plan.layout.ops}
+        self._owners: dict[ir.Value | None, Site] = {}  # of the grids that values lie on
         self._taken = {value.name for node in graph for value in node.outputs} | set(graph.initializers)
         self._weights: dict[object, ir.Value] = {}
 
@@ -70,27 +77,55 @@ class _Lowering:
             _rename(self._graph, result, self._captured.outputs[index])
             return
         tap = self._captured.taps[index]
-        site, op = self._sites.get(tap), self._ops.get(tap)
-        writer = Writer(self._graph, f"{site.name}/{site.stub}" if site else op.name if op else "", self._taken)
+        site = self._sites.get(tap)
+        writer = (
+            self._writer(site)
+            if site
+            else Writer(self._graph, self._simulator.graph.names.get(tap.key, ""), self._taken)
+        )
         if site and node.op_type == WEIGHT:
             result, source = self._weight(writer, site, result)
-        elif site and node.op_type == BIAS:
-            bias = self._simulator.weights.layer(site).folded_bias
-            assert bias is not None
-            source = writer.constant("bias", bias.cpu().double().numpy(), result.dtype or ir.DataType.FLOAT)
+        elif node.op_type == BIAS:
+            bias = self._captured.folds[tap.key].bias.cpu().double().numpy()
+            source = writer.constant("bias", bias, result.dtype or ir.DataType.FLOAT)
         elif site and node.op_type == BEFORE_RELU:
             # The same grid on both sides changes no value, and lets the op before run as an integer kernel.
-            if (grid := self._byte_grid(site.id)) and grid.zero_point > grid.qmin:
+            if (grid := self._byte_grid(site)) and grid.zero_point > grid.qmin and not self._needs_fence(site):
                 source = writer.activation(source, grid)
         elif site and (grid := self._plan.quantizer(site)):
-            source = writer.activation(source, grid, keep_infinities=self._meets_infinities(site))
-        elif op and op.moves and source not in self.values.values() and (grid := self._byte_grid(op.grid)):
-            # Runtimes look for a DequantizeLinear right before the op that reads a moved value.
-            source = writer.activation(source, grid)
+            source = self._activation(writer, site, grid, source)
+            self._owners[source] = site
         self._graph.insert_before(node, writer.nodes)
         ir.convenience.replace_all_uses_with(result, source)
         if node.op_type == ACTIVATION:
             self.values[tap] = source
+
+    def carry_grid(self, node: ir.Node) -> None:
+        """Repeat an 8-bit quantizer after a node that only moves values, so that their reader can fuse with it.
+
+        ONNX Runtime would do this itself, but at this opset it then rejects its own signed nodes.
+        """
+        site, moved = self._owners.get(node.inputs[0]), node.outputs[0]
+        if site and (grid := self._byte_grid(site)) and moved.dtype == ir.DataType.FLOAT:
+            readers, writer = list(moved.uses()), self._writer(site)
+            result = writer.activation(moved, grid)
+            self._graph.insert_after(node, writer.nodes)
+            for reader, position in readers:
+                reader.replace_input_with(position, result)
+            self._owners[result] = site
+
+    def _writer(self, site: Site) -> Writer:
+        return Writer(self._graph, f"{site.name}/{site.stub}", self._taken)
+
+    def _activation(self, writer: Writer, site: Site, grid: Quantizer, x: ir.Value) -> ir.Value:
+        # ONNX Runtime fuses 4-bit and fp8 quantizers into kernels that do not exist, or drops a relu before one.
+        is_isolated = grid.dtype in (QINT4, FP8)
+        if is_isolated or (grid.dtype.scaled and self._needs_fence(site)):
+            x = writer.fence(x)
+        elif (byte_grid := self._byte_grid(site)) and byte_grid.key != grid.key and site.tap.is_result:
+            x = writer.activation(x, byte_grid)  # an integer kernel first, and the narrower range after it
+        x = writer.activation(x, grid, keep_infinities=self._meets_infinities(site))
+        return writer.fence(x) if is_isolated else x
 
     def _weight(self, writer: Writer, site: Site, result: ir.Value) -> tuple[ir.Value, ir.Value]:
         """The value to replace and its replacement. A transposition is done now, not in every run."""
@@ -99,22 +134,30 @@ class _Lowering:
         if len(readers) == 1 and readers[0].op_type == "Transpose" and "perm" in readers[0].attributes:
             order, result = list(readers[0].attributes["perm"].as_ints()), readers[0].outputs[0]
         weight, grid = self._simulator.weights.tensor(site), self._plan.quantizer(site)
-        shared = site if site.folds else (site.tie or site, weight.shape, weight.stride())
+        # With x64quantprecision on, ONNX Runtime cannot load int8 codes that two products share.
+        alone = site.folds or (grid and grid.dtype == QINT8 and site.op.op_type in kinds.GEMMS)
+        shared = site if alone else (site.tie or site, weight.shape, weight.stride())
         key = shared, grid and grid.key, tuple(order)
         if key not in self._weights:
             assert result.dtype is not None
             self._weights[key] = writer.weight(weight, grid, result.dtype, order)
-        return result, self._weights[key]
+        # ONNX Runtime's MatMulNBits would round the other factor to 8 bits, whatever the recipe gives it.
+        left = site.op.products[0].left if site.op.products else None
+        is_raised = left is not None and self._byte_grid(self._plan.layout.by_id[left]) is None
+        fused = (
+            grid and grid.dtype.bits <= 8 and any(reader.op_type in ("MatMul", "Gemm") for reader in result.consumers())
+        )
+        return result, writer.fence(self._weights[key]) if is_raised and fused else self._weights[key]
 
-    def _byte_grid(self, owner: SiteId | None) -> Quantizer | None:
-        """The site's grid, if it is of the one kind that integer kernels take."""
-        if owner is None:
-            return None
-        site = self._plan.layout.by_id[owner]
+    def _byte_grid(self, site: Site) -> Quantizer | None:
+        """The site's grid with all 256 codes, if it is of the one kind that integer kernels take."""
         grid = self._plan.quantizer(site)
-        if grid is None or not grid.dtype.is_integer or grid.axis is not None or self._meets_infinities(site):
+        if grid is None or grid.dtype not in (QINT8, QUINT8) or grid.axis is not None or self._meets_infinities(site):
             return None
-        return grid if (grid.qmin, grid.qmax) == (grid.dtype.qmin, grid.dtype.qmax) and grid.dtype.bits == 8 else None
+        return dataclasses.replace(grid, qmin=grid.dtype.qmin, qmax=grid.dtype.qmax)
+
+    def _needs_fence(self, site: Site) -> bool:
+        return site.tap.is_result and runtime_would_spoil(self._simulator, self._plan, site.op, self._captured.folds)
 
     def _meets_infinities(self, site: Site) -> bool:
         """The simulation passes them through, as a mask needs; QuantizeLinear would saturate them."""

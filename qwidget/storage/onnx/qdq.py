@@ -64,6 +64,10 @@ class Writer:
             self.op("DequantizeLinear", [stored, *self._parameters(grid, axis)], _FLOAT, **_axis(axis)), dtype
         )
 
+    def fence(self, x: ir.Value) -> ir.Value:
+        """`x` unchanged, behind a node that no optimizer removes or fuses across."""
+        return self.op("Sum", [x], x.dtype or _FLOAT)
+
     def constant(self, role: str, array: np.ndarray, dtype: ir.DataType) -> ir.Value:
         tensor = ir.Tensor(np.asarray(array).astype(dtype.numpy(), order="C"), dtype, name=self._fresh(role))
         value = ir.Value(name=tensor.name, shape=tensor.shape, type=ir.TensorType(dtype), const_value=tensor)

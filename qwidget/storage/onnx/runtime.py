@@ -42,7 +42,10 @@ class Session:
             self.kernels = onnx.load(options.optimized_model_filepath).graph if inspect else model.graph
 
     def run(self, feed: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        arrays = {each.name: feed[each.name].detach().cpu().contiguous().numpy() for each in self._session.get_inputs()}
+        arrays = {}
+        for each in self._session.get_inputs():
+            x = feed[each.name].detach().cpu()
+            arrays[each.name] = (x.float() if each.type == "tensor(float)" else x).contiguous().numpy()
         try:
             results = self._session.run(None, arrays)
         except Exception as error:
@@ -54,7 +57,7 @@ class Session:
 def _rejected(error: Exception) -> Inexpressible:
     return Inexpressible(
         f"ONNX Runtime cannot run the exported graph: {str(error).strip()[:600]}\n"
-        "Give the site at that node another dtype, or rewrite the op. A 16-bit or 64-bit model may need model.float()."
+        "Give the site at that node another dtype, or rewrite the op."
     )
 
 
