@@ -1,0 +1,106 @@
+"""Each notebook runs in a fresh kernel, and a last cell checks what its prose claims."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+FOLDER = Path(__file__).parents[1] / "notebooks"
+PRETRAINED = ("resnet18", "distilbert")
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+CLAIMS = {
+    "quickstart": """
+assert analysis.error().SQNR.between(10, 12).all() and not analysis.recipe.edits
+hidden, mul = ranking.groupby("output", sort=False).head(1).itertuples()
+assert hidden.op_name == "class_head.hidden" and hidden.round_SQNR + 20 < min(hidden.clip_SQNR, hidden.qint16_SQNR)
+assert mul.op_name == "box_head.mul" and mul.clip_SQNR + 20 < mul.round_SQNR
+assert abs(mul.qint16_SQNR - mul.current_SQNR) < 0.2
+assert scripted.error().SQNR.min() > 30
+""",
+    "resnet18": """
+assert len(analysis.sites()) == 52 and 26 < before < 28
+assert (ranking.op_name[0], ranking.fake_stub_type[0]) == ("layer1.0.conv1", "weight") and ranking.exact[:8].all()
+assert ranking.current_SQNR[0] > before + 4 and after > before + 4
+assert not analysis.recipe.edits and not analysis.local_error().clipped_share.any()
+""",
+    "distilbert": """
+assert abs(sqnr[0]) < 2 and max(sqnr.values()) > 20
+assert ranking.op_name[0] == "distilbert.transformer.layer.4.add(1)"
+assert shares.zeroed_share.item() > 0.95 and shares.clipped_share.item() == 0
+assert 200 < 127 * analysis.sites().set_index("op_name").scale[ranking.op_name[0]] < 1000
+""",
+    "1-clipping-and-rounding": """
+assert at_4_bits["clipping alone"].is_monotonic_increasing and at_4_bits["clipping alone"][12] == float("inf")
+assert at_4_bits["rounding alone"].is_monotonic_decreasing
+assert (at_4_bits.both.idxmax(), at_8_bits.both.idxmax()) == (5, 10) and 10 < values.abs().max() < 12
+assert (at_8_bits - at_4_bits)["rounding alone"].between(22, 26).all()
+assert by_observer["mse"] > max(at_4_bits.both.max() - 0.2, by_observer["minmax"] + 4)
+""",
+    "2-int16-and-clipping": """
+assert abs(at_int16 - at_int8) < 0.1
+assert (ranking.clip_SQNR + 30 < ranking.round_SQNR)[:2].all() and shares.clipped_share.between(0.75, 0.85).all()
+assert table.int8["calibrated on loud"] > table.int16["calibrated on quiet"] + 30
+assert table.int16["calibrated on loud"] > table.int8["calibrated on loud"] + 30
+""",
+    "3-digits-accuracy": """
+assert abs(start.task_metric_float - accuracy(model(x_test), (x_test, y_test))) < 1e-6
+assert 0.95 < start.task_metric_float < 0.975 and start.task_metric < 0.4
+assert ranking.op_name[0] == "input.input" and ranking.round_SQNR[0] + 20 < ranking.clip_SQNR[0] and zeroed > 0.9
+assert ranking.current_task_metric[0] < 0.4 < 0.9 < ranking.current_task_metric[1:].min()
+assert x_train.abs().amax(0).argmax() % 8 in (0, 7)
+assert steps[0][0] > 0.9 and steps[2][0] > start.task_metric_float - 0.015 and steps[4][0] < steps[2][0] + 0.015
+assert steps[2][1] == analysis.cost()["weight_bytes"] == steps[4][1] / 2
+""",
+    "4-detector-concat": """
+assert healthy_looking.SQNR > 40 and in_float > 50 and at_int8 == 0 and 4.9 < step < 5.1
+assert (finding.op_name, finding.cause) == ("cat", "mixed_range_concat") and abs(at_int16 - in_float) <= 5
+assert split_error.SQNR.min() > 35 and analysis.sensitivity().op_name[0] != "cat"
+""",
+    "5-transformer-outliers": """
+assert 28 < healthy < 33 and 1 < broken < 5 and 0.5 < model.eval()(tokens).std() < 1.5
+assert set(worst.op_name[:6]) == {"layers.0.linear2", *analysis.sites().query("op_type == 'add'").op_name[1:]}
+assert worst.current_SQNR[5] + 20 < worst.current_SQNR[6] and (worst.zeroed_share[:6] > 0.5).all()
+assert (worst.SQNR[:6] > 30).all() and max(gains[:4]) < 1.5 and broken + gains[5] > healthy
+assert 0.03 < extra_bits < 0.05 and "group of 6" in analysis.advice().message[0]
+""",
+    "6-after-qat": """
+assert abs(after.task_metric - accuracy(prepared.eval().apply(tq.disable_observer)(x_test), (x_test, y_test))) < 1e-6
+assert before.task_metric + 0.08 < after.task_metric < after.task_metric_float - 0.04
+assert ranking.op_name[0] == "input.input" and ranking.current_SQNR[0] + 6 < ranking.current_SQNR[1]
+assert ranking.round_SQNR[0] + 20 < ranking.clip_SQNR[0]
+assert mended > (after.task_metric + after.task_metric_float) / 2
+""",
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.pretrained] * (name in PRETRAINED)) for name in CLAIMS]
+)
+def test_a_notebook_shows_what_it_says(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    notebook = nbformat.read(FOLDER / f"{name}.ipynb", as_version=4)
+    notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS[name]))
+    options = {"store_widget_state": False, "shutdown_kernel": "immediate"}
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}, **options).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any(WIDGET in output.get("data", {}) for output in outputs)
+
+
+def test_every_notebook_is_checked_and_uses_only_what_is_public():
+    assert {path.stem for path in FOLDER.glob("*.ipynb")} == CLAIMS.keys()
+    for name in CLAIMS:
+        text = "\n".join(cell.source for cell in nbformat.read(FOLDER / f"{name}.ipynb", as_version=4).cells)
+        assert not re.search(r"\._[a-z]|qwidget\.(?!demos\.)\w+\.\w+ import", text), name
+        assert set(re.findall(r"\]\((\S+)\.ipynb\)", text)) <= CLAIMS.keys()
+
+
+@pytest.mark.skipif(not (FOLDER.parent / ".git").exists(), reason="not a git checkout")
+def test_notebooks_are_committed_without_outputs():
+    """The files themselves may have some: `qwidget demo` opens one, and JupyterLab saves it."""
+    for name in CLAIMS:
+        staged = subprocess.check_output(["git", "show", f":./{name}.ipynb"], cwd=FOLDER, encoding="utf-8")
+        assert not any(cell.get("outputs") for cell in nbformat.reads(staged, as_version=4).cells), name
