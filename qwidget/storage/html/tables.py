@@ -30,8 +30,9 @@ _PLAIN: dict[str, Column] = {
     "flops": {"format": "count", "descending": True, "help": "Multiply-accumulates for one batch."},
     "flops_share": {"format": "percent", "descending": True},
     "max_qscale_diff": {"descending": True, "help": "ATOL in steps of the grid; about 0.5 is rounding alone."},
-    "advice": {"width": 380, "descending": True},
+    "advice": {"width": 220, "descending": True},
 }
+_WIDEST_NAME = 330  # pixels
 _BARS = {"current_SQNR": {}, "clip_SQNR": {"tone": "clip"}, "round_SQNR": {"tone": "round"}, "SQNR": {}}
 
 
@@ -63,6 +64,8 @@ def _column(name: str, cells: pd.Series) -> Column:
         meaning, style = _METRICS[metric]
         where = f"At the model's output, with {_VARIANTS.get(variant, f'only this site at {variant}')}."
         column |= style | {"help": f"{meaning}. {where if variant else 'At this op, with the whole model quantized.'}"}
+    if name == "op_name":
+        column["width"] = min(7 * int(max(map(len, cells), default=0)) + 24, _WIDEST_NAME)
     if name in _BARS:
         column |= {"bar": "sqnr", "width": 132, **_BARS[name]}
     return column | _PLAIN.get(name, {})

@@ -1,0 +1,209 @@
+import json
+import math
+import re
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+
+import qwidget
+from qwidget import QwidgetError
+from qwidget.storage.html import charts
+from tests.browser.jupyter import chromium
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "report-v1.json"
+HOSTILE = [
+    "</script><script>alert(1)</script>",
+    "<img src=x onerror=alert(1)>\"'",
+    "<!--<script>{{ 7 * 7 }}&amp;",
+    "</title></text></svg></pre><h1>, ${1}\\ 层",
+    "__proto__",
+]
+
+
+class Hostile(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in HOSTILE:
+            self.add_module(name, nn.Linear(4, 4))
+
+    def forward(self, x):
+        return {name: (x := layer(x)) for name, layer in self.named_children()}
+
+
+Hostile.__name__ = HOSTILE[3]
+
+
+def embedded(path):
+    found = re.search(r'<script type="application/json" id="qwidget-data">(.*?)</script>', path.read_text("utf-8"))
+    return json.loads(found[1], parse_constant=pytest.fail)
+
+
+def table_of(data, name):
+    return pd.DataFrame(data["tables"][name]["cells"])
+
+
+@pytest.fixture(scope="module")
+def report(analyze_small, tmp_path_factory):
+    analysis = analyze_small(calibration=torch.linspace(-0.2, 0.2, 64).view(4, 2, 8))
+    analysis.set_dtype("first", "qint16")
+    path = tmp_path_factory.mktemp("html") / "report.html"
+    analysis.to_html(path)
+    return analysis, path
+
+
+def test_it_holds_the_numbers_of_the_tables(report):
+    analysis, path = report
+    for name, expected in (("sensitivity", analysis.sensitivity()), ("layers", analysis.compare_per_layer())):
+        found = table_of(embedded(path), name)
+        assert list(found.op_name) == list(expected.op_name)
+        for column in expected.select_dtypes(float).dropna(axis=1, how="all"):
+            assert list(found[column].astype(float)) == pytest.approx(list(expected[column]), 1e-8, nan_ok=True)
+
+
+def test_its_data_keeps_all_that_version_1_had(report):
+    old, new = json.loads(SAMPLE.read_text()), embedded(report[1])
+    assert [new[key] for key in ("format", "version", "outputs")] == [
+        old[key] for key in ("format", "version", "outputs")
+    ]
+    for name in old["tables"]:
+        assert set(table_of(old, name)) <= set(table_of(new, name))
+
+
+def test_without_the_model_it_shows_what_was_saved(analyze_small, tmp_path):
+    analysis = analyze_small()
+    analysis.save(tmp_path / "a")
+    qwidget.load(tmp_path / "a").to_html(tmp_path / "a.html")
+    assert list(embedded(tmp_path / "a.html")["tables"]) == ["layers"]
+    assert "has no advice" in (tmp_path / "a.html").read_text("utf-8")
+
+    analysis.sensitivity(prefixes="conv")
+    analysis.save(tmp_path / "a")
+    opened = qwidget.load(tmp_path / "a")
+    opened.to_html(tmp_path / "a.html")
+    assert "Only 2 of the 10 sites" in (tmp_path / "a.html").read_text("utf-8")
+    assert set(table_of(embedded(tmp_path / "a.html"), "sensitivity").op_name) == {"conv"}
+
+
+@pytest.mark.parametrize(
+    ("forward", "options"),
+    [
+        (lambda model, x: x * 0, {}),
+        (lambda model, x: (x.log(), x.argmax()), {}),
+        (lambda model, x: x.tanh(), {"backend": "weight_only"}),
+        (lambda model, x: x[x > 0.001], {}),  # quantized, it selects fewer
+        (lambda model, x: x[x > 0.001] + torch.ones(2), {}),  # and then fails
+    ],
+)
+def test_degenerate_results_are_written_and_saved(forward, options, tmp_path):
+    analysis = qwidget.analyze(nn.Identity(), torch.tensor([0.0, 0.002, 5.0]), forward=forward, **options)
+    analysis.to_html(tmp_path / "a.html")
+    analysis.save(tmp_path / "a")
+    assert qwidget.load(tmp_path / "a").summary() == analysis.summary()
+    drawings = "".join(re.findall(r"(?s)<svg.*?</svg>", (tmp_path / "a.html").read_text("utf-8")))
+    assert not re.search(r'="[^"]*(nan|inf)', drawings)
+
+
+def test_a_failure_leaves_the_old_report(report, tmp_path, monkeypatch):
+    (tmp_path / "a.html").write_text("old")
+    with pytest.raises(QwidgetError, match="Unknown method"):
+        report[0].to_html(tmp_path / "a.html", method="quick")
+    with pytest.raises(QwidgetError, match="Could not write"):
+        report[0].to_html(tmp_path / "absent" / "a.html")
+    monkeypatch.setattr(charts, "trend", None)
+    with pytest.raises(TypeError):
+        report[0].to_html(tmp_path / "a.html")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_bars_and_lines_are_drawn_to_scale():
+    sweep = {"current_SQNR": [-math.inf, 20, 40, math.inf], "clip_SQNR": [math.nan, 20, math.inf, math.inf]}
+    sweep |= {"op_name": list("abcd"), "round_SQNR": [math.nan, 20, 40, math.inf]}
+    bars = charts.worst_bars(pd.DataFrame(sweep).assign(fake_stub_type="output", exact=True))
+    assert [(bar.length, bar.clipping) for bar in bars] == [(1, None), (1, 0.5), (pytest.approx(0.1), 0)]
+
+    trend = charts.trend("L1", pd.DataFrame({"op_name": list("abcd"), "L1": [0.01, 0, 0.1, 1]}), None)
+    heights = {label: height for height, label in trend.ticks}
+    assert [y for _, y, _ in trend.points] == pytest.approx([heights["0.01"], heights["0.1"], heights["1"]])
+    assert re.findall("[ML]", trend.now) == ["M", "M", "L"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a file offline, and fails if it asks for anything else, shows a dialog or throws."""
+    context, trouble = browser.new_context(offline=True, viewport={"width": 900, "height": 900}), []
+
+    def visit(path):
+        page = context.new_page()
+        page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
+        page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
+        page.on("pageerror", lambda error: trouble.append(error.message))
+        page.goto(path.as_uri())
+        return page
+
+    yield visit
+    context.close()
+    assert not trouble
+
+
+def column(page, table, key):
+    """The texts of a column, from top to bottom."""
+    script = """rows => rows.sort((a, b) => a.ariaRowIndex - b.ariaRowIndex)
+        .map(row => row.querySelector('[data-key="KEY"]').textContent)"""
+    return page.locator(f"#{table} [data-op]").evaluate_all(script.replace("KEY", key))
+
+
+@pytest.mark.browser
+def test_it_sorts_and_filters_offline(report, visit):
+    analysis, page = report[0], visit(report[1])
+    sweep, layers = analysis.sensitivity(), analysis.compare_per_layer()
+    assert f"{analysis.error().SQNR['logits']:.1f} dB" in page.inner_text("#summary")
+    assert analysis.advice().message[0] in page.inner_text("#advice")
+    assert (page.locator("#trends svg").count(), page.locator("#worst svg").count()) == (4, 2)
+    assert column(page, "sensitivity", "current_SQNR") == [
+        f"{x:.1f}".replace("inf", "∞") for x in sorted(sweep.current_SQNR)
+    ]
+
+    page.click("#layers [role=columnheader][data-key=L1]")
+    assert column(page, "layers", "op_name") == list(layers.sort_values("L1", ascending=False).op_name)
+    page.select_option("[name=output]", label="gate")
+    assert column(page, "sensitivity", "output") == ["gate"] * 10
+    page.fill(".qw-prefix input", "co, s")
+    assert set(column(page, "sensitivity", "op_name")) == {"conv", "second", "sigmoid"}
+    page.select_option("[name=type]", "relu")  # which is fused into the conv
+    assert column(page, "sensitivity", "op_name") == list(analysis.sensitivity(["co", "s"], "relu", "gate").op_name)
+    assert column(page, "layers", "op_name") == ["conv"]
+
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    colour = "getComputedStyle(document.querySelector('[data-op]')).color"
+    light = page.evaluate(colour)
+    page.emulate_media(color_scheme="dark")
+    assert (light, page.evaluate(colour)) == ("rgb(0, 0, 0)", "rgb(255, 255, 255)")
+
+
+@pytest.mark.browser
+def test_names_stay_text(visit, tmp_path):
+    torch.manual_seed(0)
+    data = torch.randn(8, 4)
+    analysis = qwidget.analyze(Hostile(), data, calibration=data / 8, backend=qwidget.Backend(HOSTILE[0]))
+    analysis.set_dtype(HOSTILE, "qint4", stub="weight")
+    analysis.to_html(tmp_path / "a.html", method="estimate")
+    page = visit(tmp_path / "a.html")
+    assert (page.locator("script").count(), page.locator("img").count()) == (3, 0)
+    assert page.locator("h1").all_text_contents() == [HOSTILE[3]]
+    assert page.locator("#summary bdi").all_text_contents() == HOSTILE
+    assert page.text_content("#recipe pre") == analysis.recipe.to_python()
+    assert page.locator("#advice article").count() == len(analysis.advice()) > 0
+    assert column(page, "layers", "op_name") == ["input.x", *HOSTILE]
+    for name in HOSTILE:
+        page.fill(".qw-prefix input", name)
+        page.select_option("[name=output]", label=name)
+        assert column(page, "sensitivity", "op_name") == column(page, "sensitivity", "output") == [name] * 2
