@@ -20,6 +20,8 @@ from qwidget.simulation.history import History
 from qwidget.simulation.intake import Options, open_study
 from qwidget.simulation.plan import Plan
 from qwidget.simulation.recipe import Recipe
+from qwidget.simulation.remote.dispatch import Remote
+from qwidget.simulation.remote.transport import transport_for
 from qwidget.storage.saved import archive
 from qwidget.storage.saved.document import open_saved
 from qwidget.storage.saved.resume import resume
@@ -81,12 +83,14 @@ def analyze(
     for name, function in (("forward", forward), ("task_metric", task_metric)):
         if function is not None and not callable(function):
             raise QwidgetError(f"{name} must be a function of two arguments; got {function!r}.")
+    transport = None if executor is None else transport_for(executor)
     with torch.inference_mode(False):
         subject = Subject(model, forward, device, recipe.expand)
     limit = parse_memory_limit(memory_limit, subject.device)
     options = Options(recipe, limit, max_batches, task_metric, padding_mask, baseline)
     with measuring(subject.device), drawing_from(None, subject.device):
         study = finish(open_study(subject, data, calibration, options), "Calibrating")
+    study.remote = transport and Remote(study, transport)
     return Analysis(study, History(Plan(study.layout, study.grids, recipe)))
 
 

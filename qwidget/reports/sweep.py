@@ -1,7 +1,8 @@
 """Sensitivity: the error at the model's outputs when one site alone is quantized."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,20 @@ import pandas as pd
 
 from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError, unknown
-from qwidget.jobs import Job, part_of
+from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics.metrics import ATOL, COSINE, L1, REDUCTIONS, SQNR, parse_metric
 from qwidget.reports import estimate
 from qwidget.reports.error import whole_model
 from qwidget.reports.sites import SITE_COLUMNS, identify
 from qwidget.reports.variants import DEFAULT_VARIANTS, WHOLE_MODEL, Variants, parse_variant
 from qwidget.simulation.plan import Plan
+from qwidget.simulation.remote.dispatch import Request
 from qwidget.simulation.replayer import SCRATCH_RUN
 from qwidget.simulation.selection import several
 from qwidget.simulation.study import Study
+
+Row = tuple[Site, Sequence[str]]
+"""A site, and some of its variants."""
 
 
 class Sweep:
@@ -84,9 +89,30 @@ class Sweep:
         passes = [group for group in (alone, *([variant] for variant in variants if variant in WHOLE_MODEL)) if group]
         work = [(site, group) for group in passes for site in sites if not self.is_measured(site, group)]
         done, total = 0, sum(len(group) for _, group in work)
+        if self.is_remote:
+            with contextlib.closing(self.measure_remotely(work)) as rows:
+                for row in rows:
+                    done += len(row[1]) if row else 0
+                    yield Progress(done, total)
+            return
         for site, group in work:
             yield from part_of(self.measure(site, group), done, total, len(group))
             done += len(group)
+
+    @property
+    def is_remote(self) -> bool:
+        return self.study.remote is not None and self.study.remote.is_usable
+
+    def measure_remotely(self, rows: Iterable[Row]) -> Generator[Row | None, None, None]:
+        """Measure on the executor. Yields each row as it finishes, and None while it waits."""
+
+        def request(site: Site, variants: Sequence[str]) -> Request[Row]:
+            missing = [variant for variant in variants if not self.is_measured(site, [variant])]
+            settings = [self.settings.setting(site, variant) for variant in missing]
+            return Request((site, variants), settings, alone=set(variants).isdisjoint(WHOLE_MODEL))
+
+        assert self.study.remote is not None
+        return self.study.remote.measure(self.study, (request(*row) for row in rows), self.metrics)
 
     def estimate(self, *, skip_measured: bool = True) -> Job[None]:
         """Estimate the single-site cells that lack a number, where gradients allow."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qwidget.backends.layout import Layout
 from qwidget.errors import QwidgetError
@@ -15,6 +15,9 @@ from qwidget.simulation.injector import Injector
 from qwidget.simulation.scoring import Judge, Score, Tally
 from qwidget.simulation.setting import BASELINE, FLOAT, Setting
 from qwidget.simulation.simulator import Simulator
+
+if TYPE_CHECKING:
+    from qwidget.simulation.remote.dispatch import Remote
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Study:
     failures: dict[str, None] = field(default_factory=dict)  # errors of the quantized model
     saved_fallbacks: tuple[str, ...] = ()  # those of the session that saved it
     fingerprint: Fingerprint | None = None  # taken when it is first saved
+    remote: "Remote | None" = None  # the executor that sweeps are spread over
 
     @property
     def simulator(self) -> Simulator:

@@ -1,0 +1,119 @@
+"""The two kinds of executor: how each takes an order, gets the study to a worker, and lets go of it."""
+
+import concurrent.futures
+import contextlib
+import io
+import os
+import shutil
+import sys
+import tempfile
+import threading
+import uuid
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+from qwidget.errors import QwidgetError
+from qwidget.simulation.remote import worker
+from qwidget.simulation.remote.worker import Order, Process, Ticket
+
+Pack = Callable[[IO[bytes]], None]
+
+
+class Pool:
+    """A `concurrent.futures` executor. It cannot address a worker, so each reads the study from one file."""
+
+    def __init__(self, executor: concurrent.futures.Executor) -> None:
+        self.ticket = Ticket(uuid.uuid4().hex)
+        self.shares_memory = isinstance(executor, concurrent.futures.ThreadPoolExecutor)
+        self._executor = executor
+        self._owed = 0  # orders that are to carry the study, for workers that cannot see the file
+
+    def slots(self) -> int:
+        return getattr(self._executor, "_max_workers", None) or os.cpu_count() or 1
+
+    def submit(self, order: Order) -> Any:
+        ticket = self.ticket
+        if self._owed and ticket.path:
+            ticket, self._owed = ticket._replace(payload=Path(ticket.path).read_bytes()), self._owed - 1
+        return self._executor.submit(worker.fulfil, ticket, order)
+
+    def supply(self, process: Process, ticket: Ticket, pack: Pack) -> None:
+        """`process` had no copy when it got an order under `ticket`."""
+        if ticket.path is not None:
+            self._owed += 1
+        elif self.ticket.path is None:
+            folder = tempfile.mkdtemp(prefix="qwidget-")
+            weakref.finalize(self, _remove, folder, os.getpid())
+            path = os.path.join(folder, "study")
+            with open(path, "wb") as file:
+                pack(file)
+            self.ticket = self.ticket._replace(path=path)
+
+
+class Dask:
+    def __init__(self, client: Any) -> None:
+        if client.asynchronous:
+            raise QwidgetError("An asynchronous Dask Client cannot be the executor. Make one with asynchronous=False.")
+        self.ticket = Ticket(uuid.uuid4().hex)
+        self.shares_memory = False
+        self._client = client
+        self._supplied: set[Process] = set()
+        weakref.finalize(self, _forget_everywhere, client, self.ticket.token, os.getpid()).atexit = False
+
+    def slots(self) -> int:
+        return max(sum(self._client.nthreads().values()), 1)
+
+    def submit(self, order: Order) -> Any:
+        # Not as arguments, which Dask would search for futures, and rebuild.
+        return self._client.submit(_Errand(self.ticket, order), key=f"qwidget-{uuid.uuid4().hex}")
+
+    def supply(self, process: Process, ticket: Ticket, pack: Pack) -> None:
+        """Not `scatter`: Dask drops copies that it thinks spare, and sends them again for the next task."""
+        if process in self._supplied:
+            return
+        lacking = {
+            address: found
+            for address, found in self._client.run(worker.this_process, on_error="ignore").items()
+            if found not in self._supplied and found != worker.this_process()
+        }
+        if lacking:
+            file = io.BytesIO()
+            pack(file)
+            payload = file.getvalue()
+            done = self._client.run(worker.receive, ticket.token, payload, workers=list(lacking), on_error="ignore")
+            self._supplied.update(lacking[address] for address in done)
+
+
+class _Errand:
+    def __init__(self, ticket: Ticket, order: Order) -> None:
+        self._ticket, self._order = ticket, order
+
+    def __call__(self) -> Any:
+        return worker.fulfil(self._ticket, self._order)
+
+
+def transport_for(executor: object) -> Pool | Dask:
+    if isinstance(executor, concurrent.futures.Executor):
+        return Pool(executor)
+    if isinstance(executor, getattr(sys.modules.get("distributed"), "Client", ())):
+        return Dask(executor)
+    raise QwidgetError(
+        f"executor is a Dask Client or a concurrent.futures executor, such as ProcessPoolExecutor(); got {executor!r}."
+    )
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # a forked worker inherits the finalizer
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _forget_everywhere(client: Any, token: str, owner: int) -> None:
+    def run() -> None:
+        with contextlib.suppress(Exception):  # the cluster may be gone
+            client.run(worker.forget, token, on_error="ignore")
+
+    # The garbage collector may be running on the client's own event loop, which must not wait for itself.
+    if os.getpid() == owner and client.status == "running":
+        threading.Thread(target=run, name="qwidget-forget", daemon=True).start()
