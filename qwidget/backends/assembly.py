@@ -115,7 +115,7 @@ def assemble(graph: Graph, ops: Sequence[Op], sites: Sequence[Site], gaps: Itera
 
     def owner(tap: Tap | None) -> SiteId | None:
         site = grid_owner(graph, tap, by_tap)
-        return site and site.id
+        return None if site is None else site.id
 
     finished = {}
     for op in ops:

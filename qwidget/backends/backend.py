@@ -160,7 +160,7 @@ _PYTORCH = Backend(
     activations="quint8",
     symmetric=False,
     fusions=(
-        *((layer, "batch_norm", "plain_relu") for layer in sorted(kinds.CONVOLUTIONS)),
+        *((layer, "batch_norm", "plain_relu") for layer in (*sorted(kinds.CONVOLUTIONS), "linear")),
         *((layer, "batch_norm") for layer in ("conv", "linear")),
         *((head, "plain_relu") for head in (*sorted(kinds.CONVOLUTIONS), "linear", "batch_norm", "add", "mul")),
     ),

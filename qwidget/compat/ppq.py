@@ -105,7 +105,7 @@ def _open(graph: Any, data: Any, collate_fn: Any, device: Any, steps: Any) -> tu
         data = data[:steps]
     if collate_fn is not None:
         is_one = isinstance(data, Tensor | np.ndarray | tuple | Mapping | str) or not isinstance(data, Iterable)
-        data = (collate_fn(batch) for batch in itertools.islice([data] if is_one else data, steps))
+        data = (collate_fn(batch) for batch in itertools.islice([data] if is_one else data, int(steps)))
     if isinstance(graph, nn.Module):
         analysis = analyze(graph, data, max_batches=int(steps), device=device)
         return analysis, analysis._study.simulator

@@ -1,5 +1,6 @@
 """A second model that gives the float numbers, for a model whose weights were trained since."""
 
+import math
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,6 +17,8 @@ from qwidget.graph.tape import Call, Interceptor, Tap, tensors_in
 from qwidget.graph.tracer import ModelFailed, Trace, trace
 from qwidget.numerics import metrics
 from qwidget.simulation.examples import Example
+
+_SAME_MODEL_DB = 100  # folding a batch norm changes the outputs by less than this
 
 
 class Baseline:
@@ -57,11 +60,13 @@ class Baseline:
     def notes(self, example: Example, layout: Layout) -> list[str]:
         """From the first batch: how far training alone moved the model, and which ops cannot be compared."""
         name = next((name for name in layout.main_outputs if name in example.outputs), None)
-        drift = metrics.evaluate(metrics.SQNR, example.outputs[name], example.unquantized[name]) if name else 0.0
-        notes = [
-            f"Float means the baseline. With nothing quantized the model is at {drift:.1f} dB from it (output {name}, "
-            "first batch), and every error includes that difference. To rank sites without it, leave baseline= out."
-        ]
+        drift = metrics.evaluate(metrics.SQNR, example.outputs[name], example.unquantized[name]) if name else math.inf
+        notes = ["Float means the baseline."]
+        if drift < _SAME_MODEL_DB:
+            notes[0] += (
+                f" With nothing quantized the model is at {drift:.1f} dB from it (output {name}, first batch), and "
+                "every error includes that difference. To rank sites without it, leave baseline= out."
+            )
         pairs = counterparts(example.tape, self._trace(example.batch, run_plainly).tape)
         if lost := [
             op.name for op in layout.ops if op.result and op.result.key in example.tape.index and op.result not in pairs

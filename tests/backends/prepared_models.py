@@ -101,6 +101,7 @@ def fx_ptq(model=None, example=None):
     fixed = {kind: each for kind, each in mapping.object_type_qconfigs.items() if "Fixed" in repr(each.activation)}
     mapping = tq.QConfigMapping().set_global(minmax_qconfig())
     mapping.object_type_qconfigs.update(fixed)
+    mapping.set_object_type(nn.ConvTranspose2d, tq.QConfig(tq.MinMaxObserver, tq.default_weight_observer))
     return quantize_fx.prepare_fx(copy.deepcopy(model or float_net()), mapping, (example,))
 
 

@@ -135,3 +135,14 @@ def test_a_layer_without_a_qconfig_stays_float_and_is_listed():
     analysis = qwidget.analyze(calibrated(tq.prepare(model), DATA), DATA)
     assert list(analysis.sites().op_name) == ["input.X", "module.0", "module.0"]
     assert list(analysis.coverage().op_name) == ["module.1"]
+
+
+def test_a_layer_that_qat_does_not_swap_keeps_its_float_weight_until_flipped():
+    model = tq.QuantWrapper(nn.ConvTranspose1d(6, 2, 1))
+    model.qconfig = tq.get_default_qat_qconfig("qnnpack")
+    model = calibrated(tq.prepare_qat(model), DATA)
+    analysis = qwidget.analyze(model, DATA)
+    assert list(analysis.sites()["dtype"]) == ["quint8", "fp32", "quint8"]
+    assert_is_own_forward(analysis, model)
+    analysis.set_dtype("module", "qint8", "weight")
+    assert analysis.sites().scale[1] == pytest.approx(model.module.weight.abs().max().item() / 127.5, rel=0.01)

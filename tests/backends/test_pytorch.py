@@ -47,7 +47,7 @@ class Branches(nn.Module):
         self.b.weight.data *= 6
         self.after = nn.Conv2d(4, 4, 1)
         self.up = nn.ConvTranspose2d(4, 4, 2)
-        self.norm = nn.BatchNorm2d(4)
+        self.norm, self.linear, self.norm1d = nn.BatchNorm2d(4), nn.Linear(4, 4), nn.BatchNorm1d(4)
         self.relu, self.relu6, self.softmax, self.tanh = nn.ReLU(), nn.ReLU6(), nn.Softmax(1), nn.Tanh()
         self.body = body
 
@@ -72,6 +72,8 @@ BODIES = {
     "float input": lambda m, x: m.a((x - 0.5) / 2),
     "leaky relu": lambda m, x: m.after(F.leaky_relu(m.a(x), 0.1)),
     "bilinear": lambda m, x: m.after(F.interpolate(m.a(x), scale_factor=2.0, mode="bilinear")),
+    "transposed, relu": lambda m, x: m.relu(m.up(m.a(x))),
+    "linear, norm, relu": lambda m, x: m.relu(m.norm1d(m.linear(m.a(x).mean((2, 3))))),
     "numbers": lambda m, x: m.after((m.a(x) + 3) * 0.5),
 }
 
@@ -93,12 +95,19 @@ def qnnpack():
     torch.backends.quantized.engine = before
 
 
+def is_observer(node):
+    return node.name.startswith("activation_post_process")
+
+
+def only_moves(node):
+    return node.name.startswith(("max_pool", "flatten")) or (node.name == "relu" and is_observer(node.args[0]))
+
+
 def observed_grids(prepared):
     """The scale and zero point after each op that computes, read from the prepared graph."""
     grids = []
     for node in prepared.graph.nodes:
-        is_observer = node.op == "call_module" and node.target.startswith("activation_post_process")
-        if is_observer and not node.args[0].name.startswith(("max_pool", "flatten")):
+        if is_observer(node) and not only_moves(node.args[0]):
             scale, zero_point = prepared.get_submodule(node.target).calculate_qparams()
             grids.append((scale.item(), zero_point.item()))
     return sorted(grids)

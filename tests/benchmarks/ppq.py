@@ -68,8 +68,10 @@ def with_ppqs_sites(analysis, graph, batch, expected):
     return errors
 
 
-def before_the_relu(analysis, names):
-    """Our accumulated error where PPQ takes it: after the batch norm, but before a fused relu."""
+def on_ppqs_tensors(analysis, names):
+    """Our accumulated error where PPQ takes it: before a fused relu, and on its 4,096 elements of each sample."""
+    from esp_ppq.utils.fetch import batch_random_fetch
+
     simulator, plan = analysis._study.simulator, analysis._plan
     keys = {plan.layout.op_named[name].keys[:2][-1]: name for name in names}
 
@@ -79,7 +81,7 @@ def before_the_relu(analysis, names):
         def watch(call, operands):
             result = injector(call, operands)
             if call.key in keys:
-                found[keys[call.key]] = result.flatten(1).clone()
+                found[keys[call.key]] = batch_random_fetch(result, 4096, seed=10086)
             return result
 
         simulator.run_model(simulator.examples[0], watch)
@@ -126,7 +128,7 @@ def main():
         }
         with torch.no_grad():
             same_sites = with_ppqs_sites(analysis, graph, batch, model(batch))
-            same_tensors = before_the_relu(analysis, same_sites)
+            same_tensors = on_ppqs_tensors(analysis, same_sites)
 
     print(f"ResNet-18, two calibration batches and one held out, each 8 x 112 px; one thread; F = {unit * 1e3:.0f} ms")
     print(f"{'noise over signal':34}{'Spearman':>9}{'top 5':>7}   ours / esp-ppq           worst op: esp-ppq, ours")
@@ -134,7 +136,7 @@ def main():
     agreement("layerwise", theirs["layerwise"], runs["layerwise"][1][1])
     agreement("layerwise, with esp-ppq's sites", theirs["layerwise"], same_sites)
     agreement("graphwise", theirs["graphwise"], runs["graphwise"][1][1])
-    agreement("graphwise, before the relu", theirs["graphwise"], same_tensors)
+    agreement("graphwise, on esp-ppq's tensors", theirs["graphwise"], same_tensors)
     print(f"\n{'CPU time per analysed op':34}{'esp-ppq':>9}{'ours':>9}")
     for call, pair in runs.items():
         print(f"{call:34}" + "".join(f"{seconds / len(errors) / unit:7.2f} F" for seconds, errors in pair))

@@ -50,7 +50,9 @@ def adapt(graph: Graph, preparation: Preparation, calibrated: Container[Tap]) ->
     for place in places:
         if place.head == place.marker:
             groups.append((place.head,))
-            names[place.head] = parent_of(markers[place.head]) or _QUANTIZE
+            source = graph.source(place.head, 0)
+            module = graph.find(source.key)[1].scope.path if source else ""
+            names[place.head] = place.holder or f"{module}.{_QUANTIZE}".lstrip(".")
     position = {key: index for index, key in enumerate(graph.keys)}
     groups.sort(key=lambda keys: position[keys[-1]])
     graph.rename(names)
