@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError
 from qwidget.widgets import tasks
+from qwidget.widgets.sheet import CAUSES
 from qwidget.widgets.sweeping import Sweeping
 
 if TYPE_CHECKING:
@@ -66,6 +67,11 @@ class Agenda:
         if self._sweeping.sheet is not self._session.sheet:
             self._sweeping = Sweeping(self._session, edited=())
         self.queue(*{task for name in fields for task in _AFTER_LOOKING[name]})
+
+    def scrolled(self) -> None:
+        session = self._session
+        if Task.TOP_ROWS not in session.worker.jobs and not session.sheet.measured(CAUSES)[session.on_screen].all():
+            self.queue(Task.TOP_ROWS)
 
     def run(self) -> None:
         """Queue whatever is not known yet."""

@@ -43,7 +43,7 @@ class Dashboard(ipywidgets.VBox):
     Attributes:
         prefixes, types, output_names: The filters, as lists. Each also takes one value. With no output
             names, the model's main outputs are shown.
-        metric: `"SQNR"`, `"L1"`, `"COSINE"`, `"ATOL"` or `"MSE"`.
+        metric: `"SQNR"`, `"L1"`, `"COSINE"`, `"ATOL"`, `"MSE"` or `"NSR"`.
         selected: A list of `(op_name, fake_stub_type)`. It also takes op names, for all their sites.
 
     >>> dashboard = analysis.widget(prefixes="layer1.")
@@ -95,8 +95,9 @@ class Dashboard(ipywidgets.VBox):
         super().__init__(children, _dom_classes=["qw-dashboard"])
         lifetime.register_weakly(self)
         # The table comes first, since a click waits for it, and the status last, to show any panel's failure.
-        panels = (tabs, headline, cause, header, controls, self._snapshot)
-        session.painters = [*(each.paint for each in panels), lifetime.weakly(self._mirror), status.paint]
+        session.painters = [each.paint for each in (tabs, headline, cause, header, controls, self._snapshot, status)]
+        session.on_view = lifetime.weakly(self._mirror)
+        self._mirror()
         with session.changing():
             session.agenda.run()
 

@@ -46,6 +46,7 @@ METRICS = {
         MetricStyle("COSINE", "Cosine similarity with float; 1 is a match.", "cosine", "cosine"),
         MetricStyle("ATOL", "The largest absolute difference from float."),
         MetricStyle("MSE", "The mean squared difference from float."),
+        MetricStyle("NSR", "Noise energy over signal energy."),
     )
 }
 

@@ -39,6 +39,7 @@ class Session:
         self.failure: tuple[str, Exception] | None = None
         self.on_screen: list[int] = []
         self.painters: list[Callable[[], None]] = []
+        self.on_view: Callable[[], None] = lambda: None  # outside the lock, since it runs the user's observers
         self.sheet = Sheet(self.layout, self.layout.main_outputs)
         self._apply_filters()
         self._pace = Pace()
@@ -69,18 +70,24 @@ class Session:
 
     def look(self, **changes: Any) -> None:
         """Change fields of the view."""
-        with self.changing():
+        with self.lock:
             before, self.view = self.view, dataclasses.replace(self.view, **changes)
             changed = {name for name in changes if getattr(before, name) != getattr(self.view, name)}
             if changed & {"prefixes", "types", "output_names"}:
                 self._apply_filters()
             self.agenda.view_changed(changed)
+            self.paint()
+        self.worker.start()
+        self.on_view()
 
     def select(self, keys: Iterable[RowKey]) -> None:
         self.look(selected=tuple((op, stub) for op, stub in keys))
 
     def scrolled(self, keys: Iterable[RowKey]) -> None:
         self.on_screen = [self.sheet.row_of[site] for site in self.sites_of(keys)]
+        with self.lock:
+            self.agenda.scrolled()
+        self.worker.start()
 
     def flip(self, keys: Iterable[RowKey], dtype: str) -> None:
         """Set the dtype of the sites as one edit. `qint8` stands for each site's own 8-bit grid."""

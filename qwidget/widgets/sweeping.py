@@ -1,5 +1,6 @@
 """The worker's part of the sweep: which row to measure next, and getting its numbers onto the sheet."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -28,8 +29,10 @@ class Sweeping:
         self._sweep = self._sweep_of(None)
 
     def edited_rows(self) -> Iterator[object]:
-        """The rows of a flip. Those of a flip of many wait their turn, so that the rest is not held up."""
-        for site in self._edited if len(self._edited) <= TOP else ():
+        """The rows of this flip and of the quick ones before it. Many rows are estimated first instead."""
+        stale = np.flatnonzero(self.sheet.states["current"] == State.STALE)
+        sites = dict.fromkeys([*self._edited, *(self.plan.layout.sites[row] for row in stale)])
+        for site in sites if len(sites) <= TOP else ():
             yield from self.measure(site, CAUSES)
 
     def read_all(self) -> Iterator[object]:
@@ -39,7 +42,7 @@ class Sweeping:
         for start in range(0, len(rows), _ROWS_PER_READ):
             for row in rows[start : start + _ROWS_PER_READ]:
                 self._read(self.plan.layout.sites[row], _COLUMNS)
-            yield
+            yield None
 
     def estimate(self) -> Iterator[object]:
         rows, states = self._session.rows, self.sheet.states["current"]
@@ -77,15 +80,28 @@ class Sweeping:
     ) -> Iterator[object]:
         """Choose afresh after each row, since its result and the user's scrolling both change what is next."""
         done = np.zeros(len(self.plan.layout.sites), bool)
-        while self._is_current():
+
+        def choose() -> Site | None:
             with self._session.lock:
+                if not self._is_current():
+                    return None
                 rows = np.concatenate(queues(self._session.ranking("current")))
             rows = rows[~(done | self.sheet.measured(variants))[rows]]
             if not rows.size:
-                return
+                return None
             done[rows[0]] = True
-            yield from self.measure(self.plan.layout.sites[rows[0]], variants)
-            yield
+            return self.plan.layout.sites[rows[0]]
+
+        while site := choose():
+            if self._sweep.is_remote:  # each worker that comes free takes the row that is most urgent by then
+                sites = itertools.chain([site], iter(choose, None))
+                for row in self._sweep.measure_remotely((each, variants) for each in sites):
+                    if row is not None:
+                        self._read(*row)
+                    yield None
+            else:
+                yield from self.measure(site, variants)
+                yield None
 
     def _worst_first(self, ranking: Ranking) -> list[np.ndarray]:
         return [ranking.rows[ranking.order]]

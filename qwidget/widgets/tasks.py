@@ -72,6 +72,6 @@ def tune(tuning: Tuning | None) -> Iterator[object]:
         while True:
             done, total = next(job)
             tuning.share = done / total
-            yield
+            yield None
     except StopIteration as stop:
         tuning.result = stop.value

@@ -6,9 +6,13 @@ interface State {
   snapshot_class: string;
 }
 
+// Moving a cell removes its view and makes another. The kernel must not drop the dashboard in between.
+const GRACE_MS = 3000;
+
 export default () => {
   // Counted here and not in the kernel, which never hears of the views that a page reload takes away.
   let views = 0;
+  let goneTimer: ReturnType<typeof setTimeout> | undefined;
   return {
     render({ model, el }: View<State>) {
       // The notebook keeps a static copy for readers with no kernel. A live view hides it.
@@ -18,10 +22,11 @@ export default () => {
         el.closest(".qw-dashboard")?.setAttribute("data-lm-suppress-shortcuts", "true"),
       );
       attached.observe(el);
+      clearTimeout(goneTimer);
       model.send({ views: ++views });
       return () => {
         attached.disconnect();
-        model.send({ views: --views });
+        if (--views === 0) goneTimer = setTimeout(() => model.send({ views }), GRACE_MS);
       };
     },
   };

@@ -38,7 +38,7 @@ class ChannelChart:
 
     def show(self, lows: ArrayLike, highs: ArrayLike, ends: tuple[float, float] | None) -> None:
         """`ends` is the range that all the channels share, if they do."""
-        lows, highs = np.nan_to_num(drawable([lows, highs]))
+        lows, highs = np.nan_to_num(drawable(np.array([lows, highs])))
         # Where there are more channels than pixels, a column spans its channels, so that no outlier is lost.
         starts = np.arange(0, len(lows), -(-len(lows) // MOST_COLUMNS))
         sides = np.repeat(np.append(starts, len(lows)), 2)[1:-1] - 0.5

@@ -46,7 +46,11 @@ def _same(old: object, new: np.ndarray) -> bool:
 
 def shortened(name: str, length: int) -> str:
     """The end of a name, which is the part that tells it from its neighbours."""
-    return name if len(name) <= length else "…" + name[1 - length :]
+    if len(name) <= length:
+        return name
+    end = name[-length:]
+    whole_parts = end.partition(".")[2]
+    return "…" + (whole_parts if len(whole_parts) >= length // 3 else end[1:])
 
 
 def named_axis(scale: bqplot.LinearScale, **options: object) -> bqplot.Axis:
@@ -77,7 +81,7 @@ def label_round_values(axis: bqplot.Axis, most: int = 5, tick_format: str | None
     least_step = (high - low) / most
     power = 10 ** np.floor(np.log10(least_step))
     step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least_step)
-    ticks = np.arange(np.ceil(low / step), np.floor(high / step) + 1) * step
+    ticks = np.arange(np.ceil(low / step), np.floor(high / step) + 1) * step + 0.0  # no negative zero
     assign(
         axis,
         tick_values=ticks,

@@ -1,5 +1,6 @@
 """A number along the model, op by op. Lines, since thousands of marks are slow to draw."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 
 import bqplot
@@ -22,7 +23,7 @@ from qwidget.widgets.charts.figure import (
 )
 
 MOST_DOTS = 60
-NAME_LENGTH = 17
+NAME_LENGTH = 13
 
 
 class TrendChart:
@@ -58,7 +59,7 @@ class TrendChart:
             self._brush.reset()
         self._ops = list(ops)
         places = np.arange(len(ops), dtype=np.float64)
-        line, compared = drawable([values, other])
+        line, compared = drawable(np.array([values, other]))
         dots = np.flatnonzero((chosen | (len(ops) == 1)) & ~np.isnan(line))[:MOST_DOTS]
         fit(self._scales["x"], places, margin=0.01)
         fit(self._scales["y"], line, compared)
@@ -67,7 +68,7 @@ class TrendChart:
         assign(self._dots, x=places[dots], y=line[dots])
         # Names stand mid-way along equal stretches, where they cannot run off either end.
         named = np.unique(((np.arange(self._ticks) + 0.5) * len(ops) / self._ticks).astype(int))[: len(ops)]
-        labels = {int(place): shortened(ops[place], NAME_LENGTH) for place in named}
+        labels = {int(place): shortened(_landmark(ops[place]), NAME_LENGTH) for place in named}
         assign(self._names, tick_values=named, tick_labels=labels, visible=bool(ops))
         label_round_values(self._values)
 
@@ -78,3 +79,9 @@ class TrendChart:
         ops = self._ops[max(0, int(np.ceil(min(ends)))) : max(0, int(max(ends)) + 1)]
         self._brushed = set(ops)
         self._on_brush(ops)
+
+
+def _landmark(op: str) -> str:
+    """The numbered block that an op is in, which says where in the model it is; or else its outermost module."""
+    block = re.match(r".*?\.\d+(?=\.)", op)
+    return block[0] if block else op.partition(".")[0] if op.count(".") == 1 else op

@@ -43,7 +43,7 @@ class Markup(anywidget.AnyWidget):
     html = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, css_class: str, on_action: Callable[..., None] = lambda *action: None) -> None:
-        super().__init__(_dom_classes=[css_class])
+        super().__init__(_dom_classes=css_class.split())
         self._on_action = on_action
         self.on_msg(self._receive)
 

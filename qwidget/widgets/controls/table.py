@@ -1,6 +1,7 @@
 """The sortable, virtualised table; `js/src/entries/table.ts` is its other half."""
 
 import json
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
@@ -51,6 +52,7 @@ class Table(anywidget.AnyWidget):
     ) -> None:
         super().__init__(label=label)
         self._on_select, self._on_flip, self._on_scroll = on_select, on_flip, on_scroll
+        self._updating = threading.Lock()
         self.on_msg(self._receive)
 
     def show(
@@ -59,17 +61,24 @@ class Table(anywidget.AnyWidget):
         texts: Mapping[str, Sequence[str]],
         values: Mapping[str, ArrayLike],
         states: Mapping[str, ArrayLike],
+        **traits: object,
     ) -> None:
         """Replace the rows. Numbers travel as binary, which is small and keeps NaN and infinity."""
-        with self.hold_sync():
-            self.texts = json.dumps({"keys": keys, "texts": texts}, separators=(",", ":")).encode()
-            self.numbers = {
-                key: {
-                    "values": np.asarray(column, "<f8").tobytes(),
-                    "states": np.full(len(keys), states.get(key, State.MEASURED), np.uint8).tobytes(),
-                }
-                for key, column in values.items()
+        numbers = {
+            key: {
+                "values": np.asarray(column, "<f8").tobytes(),
+                "states": np.full(len(keys), states.get(key, State.MEASURED), np.uint8).tobytes(),
             }
+            for key, column in values.items()
+        }
+        encoded = json.dumps({"keys": keys, "texts": texts}, separators=(",", ":")).encode()
+        self.update(texts=encoded, numbers=numbers, **traits)
+
+    def update(self, **traits: object) -> None:
+        """Set traits in one message. `hold_sync` alone would lose what another thread sets meanwhile."""
+        with self._updating, self.hold_sync():
+            for name, value in traits.items():
+                setattr(self, name, value)
 
     def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
         rows = [(op, stub) for op, stub in message["rows"]]
@@ -82,4 +91,4 @@ class Table(anywidget.AnyWidget):
             else:
                 self._on_flip(rows, message["dtype"])
         finally:
-            self.settled = message["ticket"]
+            self.update(settled=message["ticket"])

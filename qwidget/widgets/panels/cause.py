@@ -53,7 +53,9 @@ class Cause:
     def _from_advice(self, finding: Finding) -> list[str]:
         cause = _PHRASES.get(finding.cause, finding.cause.replace("_", " "))
         link = self._findings.link(finding.op_name, finding.fake_stub_type)
-        words = ["The main cause is ", tag("b", cause), " at ", link, f". {finding.fix}"]
+        before, named, after = finding.fix.partition(f" of {finding.op_name} ")
+        rest = [f". {before} of ", link, f" {after}"] if named else [" at ", link, f". {finding.fix}"]
+        words = ["The main cause is ", tag("b", cause), *rest]
         sentence = tag("p", *words, title=f"{finding.message} {finding.fix}")
         return [sentence, self._findings.apply(finding, "Apply fix")]
 

@@ -88,25 +88,29 @@ def layer_columns(style: MetricStyle) -> list[Column]:
         for model, name in (("base", "float"), ("analy", "quantized"))
     ]
     return [
-        _column("op_name", "op", "Ops come in execution order.", kind="name", width=150),
+        _column("op_name", "op", "Ops come in execution order.", kind="name", width=200),
         _column("dtype", "dtype", "The grid that the op's output lies on.", kind="text", width=62),
         _error(style, style.name, style.title, f"The op's output, quantized model against float. {style.help}"),
         _error(
             sqnr,
             "inherited_SQNR",
-            "inherited (dB)",
-            "The error that the op is handed: its SQNR if it ran in float on the quantized model's inputs.",
+            "inherited",
+            "The error that the op is handed: its SQNR in dB if it ran in float on the quantized model's inputs.",
         ),
-        _error(sqnr, "new_SQNR", "new (dB)", "The error that the op's own quantization adds, as an SQNR.", tone="new"),
+        _error(sqnr, "new_SQNR", "new", "The error that the op's own quantization adds, as an SQNR in dB.", tone="new"),
         *(
-            _error(other, other.name, other.title, other.help, bar=None, width=76, hidden=other.name == "MSE")
+            _error(other, other.name, other.title, other.help, bar=None, width=76, hidden=other.name in ("MSE", "NSR"))
             for other in METRICS.values()
             if other is not style
         ),
         _column(
-            "max_qscale_diff", "steps off", "ATOL in steps of the grid; about 0.5 is rounding alone.", descending=True
+            "max_qscale_diff",
+            "steps off",
+            "ATOL in steps of the grid; about 0.5 is rounding alone.",
+            descending=True,
+            hidden=True,
         ),
-        _column("advice", "advice", "What the numbers of this row suggest.", kind="text", width=220, descending=True),
+        _column("advice", "advice", "What the numbers of this row suggest.", kind="text", width=150, descending=True),
         _column("qscale", "scale", "The size of one step of the grid.", hidden=True),
         _column("mod_name", "module", "The module that the op runs in.", kind="text", width=150, hidden=True),
         _column("base_op_type", "float op", "The op in the float model.", kind="text", width=170, hidden=True),

@@ -38,7 +38,7 @@ class Headline:
 
 def _tile(figure: Figure) -> Html:
     name, value = tag("span.qw-figure-name", figure.name), tag("span.qw-figure-value", figure.value)
-    return tag("div.qw-stale" if figure.stale else "div", name, " ", value, " ", figure.aside, title=figure.help)
+    return tag("div.qw-stale" if figure.stale else "div", name, " ", value, " ", figure.aside, " ", title=figure.help)
 
 
 def figures(session: Session) -> list[Figure]:

@@ -11,7 +11,7 @@ from qwidget.widgets.session import Session
 class HistoryTab:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self.widget = Markup("qw-scroll", self._go_to)
+        self.widget = Markup("qw-scroll qw-history", self._go_to)
 
     def paint(self) -> None:
         session, style = self._session, self._session.style

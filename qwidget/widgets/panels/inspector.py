@@ -19,7 +19,7 @@ from qwidget.widgets.session import Session
 from qwidget.widgets.sheet import EVERY_DTYPE, Ranking
 from qwidget.widgets.view import keys_of_op
 
-MOST_NEIGHBOURS = 4
+MOST_NEIGHBOURS = 3
 _PARTS = {"clip": ("clipping", "clipped_share", "clipped"), "round": ("rounding", "zeroed_share", "rounded to 0")}
 
 
@@ -68,14 +68,15 @@ class Inspector:
         detail = site_detail(session.plan, site, statistics)
         grid = detail.quantizer if detail.quantizer and detail.quantizer.dtype.scaled else None
         source = "weights" if site.is_weight else "calibration data" if statistics is None else "evaluation data"
-        facts = f"{site.op.op_type} · {'×'.join(map(str, site.shape)) or 'scalar'}"
-        self._name.show(tag("b", site.name), f" {site.stub}", tag("p.qw-note", facts))
+        facts = f"{site.stub} of {site.op.op_type} · {'×'.join(map(str, site.shape)) or 'scalar'}"
+        self._name.show(tag("b", site.name), tag("p.qw-note", facts))
         edges, shares = detail.histogram()
+        has_values = detail.statistics.counts.any()  # a saved analysis may hold only a weight's range
         self._histogram.site = {
             "name": session.sheet.row_of[site],
             "source": source,
             "edges": edges.tolist(),
-            "counts": shares.tolist(),
+            "counts": (shares * has_values).tolist(),
             "grid": grid and self._describe(site, grid),
             "movable": session.editable,
         }
@@ -141,9 +142,9 @@ class Inspector:
     def _paint_links(self, detail: SiteDetail) -> None:
         parts = []
         for heading, ops in (("Fed by", detail.sources), ("Read by", detail.readers)):
-            links = [join([", " * bool(n), button("qw-link", op, op)]) for n, op in enumerate(ops[:MOST_NEIGHBOURS])]
-            more = f" and {len(ops) - MOST_NEIGHBOURS} more" if len(ops) > MOST_NEIGHBOURS else ""
-            parts += [tag("span.qw-note", heading), tag("span", *links, more)] if ops else []
+            links = [button("qw-link.qw-name", tag("bdi", op), op, title=op) for op in ops[:MOST_NEIGHBOURS]]
+            more = f"and {len(ops) - MOST_NEIGHBOURS} more" if len(ops) > MOST_NEIGHBOURS else ""
+            parts += [tag("span.qw-note", heading), tag("div", *links, more)] if ops else []
         self._links.show(*parts)
 
     def _range_dragged(self, row: int, low: float, high: float) -> None:
@@ -170,4 +171,4 @@ def _cell(ranking: Ranking, variant: str, *, unit: bool = False) -> Html:
     text = ranking.style.text(value) if unit else ranking.style.digits(value)
     if state == State.STALE:
         return tag("span.qw-stale", text)
-    return join([{State.ESTIMATE: f"≈{text}", State.FAILED: "fails", State.EMPTY: "…"}.get(state, text)])
+    return join([{State.ESTIMATE: f"≈{text}", State.FAILED: "fails", State.EMPTY: "–"}.get(state, text)])

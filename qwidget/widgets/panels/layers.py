@@ -9,7 +9,7 @@ from qwidget.widgets.controls.markup import Markup, button, tag
 from qwidget.widgets.controls.table import State, Table
 from qwidget.widgets.metrics import METRICS, MetricStyle
 from qwidget.widgets.panels.columns import layer_columns
-from qwidget.widgets.panels.parts import Changes, Inputs, TitledChart, line, stack
+from qwidget.widgets.panels.parts import Changes, TitledChart, line, set_visible, stack
 from qwidget.widgets.session import Session
 from qwidget.widgets.view import keys_of_op, ops_of_keys
 
@@ -32,7 +32,7 @@ def _is_stale(session: Session, batch: int | None) -> bool:
 class Trend:
     """One metric of the accumulated error along the model, with and without the edits."""
 
-    def __init__(self, session: Session, ticks: int = 3) -> None:
+    def __init__(self, session: Session, ticks: int = 4) -> None:
         self._session = session
         self._chart = TrendChart(lambda ops: _select_ops(session, ops), ticks)
         self._frame = TitledChart(self._chart.figure)
@@ -59,14 +59,16 @@ class Trend:
 class LayersTab:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._trends = [Trend(session, ticks=2) for _ in _TRENDS]
+        self._trends = [Trend(session, ticks=3) for _ in _TRENDS]
         self._table = Table("Error after each op", lambda keys: _select_ops(session, [op for op, _ in keys]))
         self._changes = Changes()
-        batches = [("all", None), *((str(index), index) for index in range(session.study.description.batches))]
-        self._batch = ipywidgets.Dropdown(description="Batch", options=batches, disabled=not session.editable)
-        self._inputs = Inputs()
-        self._inputs.watch(self._batch, lambda batch: session.look(batch=batch))
-        self._worst_input = Markup("qw-worst-input", lambda batch: setattr(self._batch, "value", batch))
+        self._table.add_class("qw-layers")
+        batches = ["all", *map(str, range(session.study.description.batches))]
+        self._batch = ipywidgets.Dropdown(description="Batch", options=batches)
+        self._batch.observe(lambda change: session.look(batch=change["new"] - 1 if change["new"] else None), "index")
+        self._can_choose = session.editable and session.study.description.batches > 1
+        set_visible(self._batch, self._can_choose)
+        self._worst_input = Markup("qw-worst-input", lambda batch: setattr(self._batch, "value", str(batch)))
         self.widget = stack(
             stack(*(trend.widget for trend in self._trends), css_class="qw-charts qw-trends"),
             line(self._batch, self._worst_input),
@@ -84,28 +86,33 @@ class LayersTab:
             return
         worst = found.value
         place = f"batch {worst['batch']}" + ("" if pd.isna(worst["sample"]) else f", sample {int(worst['sample'])}")
+        can_jump = self._can_choose and session.view.batch != worst["batch"]
         words = f"The worst input is {place}: {style.name} {style.text(worst[style.name])}. "
-        jump = button("qw-link", "Show its batch", int(worst["batch"])) if session.view.batch != worst["batch"] else ""
+        jump = button("qw-link", "Show its batch", int(worst["batch"])) if can_jump else ""
         self._worst_input.show(tag("span.qw-note" if found.plan is session.plan else "span.qw-stale", words, jump))
 
     def _paint_table(self) -> None:
         session, table, found = self._session, self._table, self._session.results.layers
         if not self._changes.among(found, session.plan, session.view):
             return
-        table.columns = columns = layer_columns(session.style)
+        columns = layer_columns(session.style)
         if found is None:
-            table.empty_text = "Not measured yet." if session.editable else "This table was not saved."
+            table.update(columns=columns, empty_text="Not measured yet." if session.editable else "Not saved.")
             return
-        table.empty_text = "No op matches all the filters."
         rows = _in_view(session, found.value.now)
         texts = {
-            column["key"]: rows[column["key"]].map(str, na_action="ignore").fillna("").tolist()
+            column["key"]: [str(cell) if isinstance(cell, str | tuple) else "" for cell in rows[column["key"]].tolist()]
             for column in columns
             if column.get("kind") == "text"
         }
         values = {column["key"]: rows[column["key"]] for column in columns if "kind" not in column}
         stale = _is_stale(session, session.view.batch)
-        with table.hold_sync():
-            table.selected = [(op, "") for op in ops_of_keys(session.layout, session.view.selected)]
-            keys = [(op, "") for op in rows.op_name.tolist()]
-            table.show(keys, texts, values, dict.fromkeys(values, State.STALE if stale else State.MEASURED))
+        table.show(
+            [(op, "") for op in rows.op_name.tolist()],
+            texts,
+            values,
+            dict.fromkeys(values, State.STALE if stale else State.MEASURED),
+            columns=columns,
+            selected=[(op, "") for op in ops_of_keys(session.layout, session.view.selected)],
+            empty_text="No op matches all the filters.",
+        )

@@ -1,5 +1,6 @@
 """Small pieces that several panels are built from."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -45,19 +46,22 @@ class Inputs:
     """Tells a user's change of a control from the panel's own: ipywidgets reports both alike."""
 
     def __init__(self) -> None:
-        self._setting = False
+        self._setter: int | None = None  # a thread
 
-    def watch(self, control: Any, on_input: Callable[[Any], None], trait: str = "value") -> Any:
-        control.observe(lambda change: None if self._setting else on_input(change["new"]), trait)
-        return control
+    def watch(self, control: Any, on_input: Callable[[Any], None]) -> None:
+        def changed(change: dict[str, Any]) -> None:
+            if self._setter != threading.get_ident():
+                on_input(change["new"])
+
+        control.observe(changed, "value")
 
     @contextmanager
     def quietly(self) -> Iterator[None]:
-        self._setting = True
+        self._setter = threading.get_ident()
         try:
             yield
         finally:
-            self._setting = False
+            self._setter = None
 
 
 class Changes:

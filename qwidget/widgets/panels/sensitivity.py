@@ -26,7 +26,10 @@ class SensitivityTab:
         self._flops = np.array([site.op.flops for site in sites], float)
         self._total_flops = max(sum(op.flops for op in session.layout.ops), 1)
         self._plan: Plan | None = None
+        self._dtypes: list[str] = []
+        self._edited = np.zeros(len(sites))
         self._table = Table("Sensitivity of each site", session.select, session.flip, session.scrolled)
+        self._table.add_class("qw-sites")
         self._table.editable = session.editable
         self._table.empty_text = "No site matches all the filters."
         self._bars = WorstSitesChart(session.select)
@@ -43,7 +46,7 @@ class SensitivityTab:
         )
         rankings.observe(lambda change: session.look(ranking=change["new"]), "value")
         grouping = ipywidgets.Checkbox(description="By module", tooltip="Group the rows by module", indent=False)
-        grouping.observe(lambda change: setattr(self._table, "grouped", change["new"]), "value")
+        grouping.observe(lambda change: self._table.update(grouped=change["new"]), "value")
         self.widget = stack(
             stack(self._worst.widget, self._trend.widget, css_class="qw-charts"),
             stack(
@@ -81,16 +84,14 @@ class SensitivityTab:
             "op_type": [sites[row].op.op_type for row in places],
             "output": ranking.outputs,
         }
-        with table.hold_sync():
-            table.columns = sensitivity_columns(
-                session.style,
-                by_gain=view.ranking == "gain",
-                several_outputs=len(session.outputs) > 1,
-                rare_dtypes=not set(self._dtypes) <= {*_BULK_DTYPES, "quint8"},
-            )
-            table.sort = worst_first(session.style, view.ranking)
-            table.selected = list(view.selected)
-            table.show([self._keys[row] for row in places], texts, values, states)
+        columns = sensitivity_columns(
+            session.style,
+            by_gain=view.ranking == "gain",
+            several_outputs=len(session.outputs) > 1,
+            rare_dtypes=not set(self._dtypes) <= {*_BULK_DTYPES, "quint8"},
+        )
+        keys, sort = [self._keys[row] for row in places], worst_first(session.style, view.ranking)
+        table.show(keys, texts, values, states, columns=columns, sort=sort, selected=list(view.selected))
 
     def _paint_bars(self, ranking: Ranking) -> None:
         session, style, by = self._session, ranking.style, self._session.view.ranking

@@ -1,0 +1,112 @@
+"""Stands in for the browser: reads what a dashboard sends to the page, and sends what a click would."""
+
+import html
+import itertools
+import json
+import re
+import threading
+
+import ipywidgets
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+import qwidget
+from qwidget.reports.sweep import Sweep
+from qwidget.widgets.controls.table import State
+
+HOSTILE_NAME = "<img src=x onerror=\"alert(1)\"> $a$ & 'b', c"
+
+
+class Screen:
+    def __init__(self, dashboard):
+        self.dashboard = dashboard
+        self._tickets = itertools.count(1)
+
+    def widgets(self, kind=ipywidgets.Widget):
+        found = [self.dashboard]
+        for widget in found:
+            found += getattr(widget, "children", ())
+        return [widget for widget in found if isinstance(widget, kind)]
+
+    def part(self, css_class):
+        return next(widget for widget in self.widgets() if css_class in widget._dom_classes)
+
+    def control(self, description):
+        return next(widget for widget in self.widgets() if getattr(widget, "description", None) == description)
+
+    def text(self, css_class):
+        return " ".join(html.unescape(re.sub("<[^>]*>", "", self.part(css_class).html)).split())
+
+    def click(self, css_class, label):
+        """Click the first button with this label in a piece of markup."""
+        markup = self.part(css_class)
+        action = re.search(rf'data-action="([^"]*)"[^>]*>(<\w+>)?{re.escape(label)}<', markup.html)[1]
+        markup._handle_custom_msg({"action": json.loads(html.unescape(action))}, [])
+
+    def open(self, title):
+        (tabs,) = self.widgets(ipywidgets.Tab)
+        tabs.selected_index = tabs.titles.index(title)
+        self.dashboard.wait()
+
+    def tell_table(self, event, *rows, **more):
+        message = {"event": event, "rows": [list(row) for row in rows], "ticket": next(self._tickets), **more}
+        self.part("qw-sites")._handle_custom_msg(message, [])
+
+    def flip(self, op, stub, dtype):
+        self.tell_table("flip", (op, stub), dtype=dtype)
+
+    def table(self, css_class="qw-sites"):
+        """The rows by (op, site). Each number column has a twin, `<column>_state`."""
+        table = self.part(css_class)
+        with table._updating:
+            texts, numbers = json.loads(table.texts), table.numbers
+        columns = dict(texts["texts"])
+        for key, column in numbers.items():
+            columns[key] = np.frombuffer(column["values"])
+            columns[f"{key}_state"] = [State(code).name for code in column["states"]]
+        return pd.DataFrame(columns, index=pd.MultiIndex.from_tuples(map(tuple, texts["keys"]), names=["op", "site"]))
+
+
+class Gate:
+    """Holds the sweep before each row beyond the first `rows`, until it is opened. Other tasks go on."""
+
+    def __init__(self, rows=0):
+        self.asked = []
+        self.reached, self._opened = threading.Event(), threading.Event()
+        self._measure = measure = Sweep.measure
+
+        def held(sweep, site, variants=None):
+            self.asked.append(site.id)
+            while len(self.asked) > rows and not self._opened.wait(0.01):
+                self.reached.set()
+                yield
+            yield from measure(sweep, site, variants)
+
+        Sweep.measure = held
+
+    def lift(self):
+        """Let rows through, and go on noting them."""
+        self._opened.set()
+
+    def open(self):
+        Sweep.measure = self._measure
+        self._opened.set()
+
+
+def hostile_analysis():
+    """An analysis whose op and output names would be markup if they were not escaped."""
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.add_module(HOSTILE_NAME, nn.Linear(8, 8))
+            self.last = nn.Linear(8, 8)
+
+        def forward(self, x):
+            hidden = self.get_submodule(HOSTILE_NAME)(x)
+            return {HOSTILE_NAME: self.last(hidden), "plain": hidden}
+
+    torch.manual_seed(0)
+    return qwidget.analyze(Model(), torch.randn(16, 8))

@@ -1,0 +1,146 @@
+"""The order of the work, what shows while it goes on, and what is left when it ends."""
+
+import gc
+import threading
+import weakref
+
+import pytest
+from ipywidgets.widgets.widget import _instances
+from pandas.testing import assert_frame_equal
+
+import qwidget
+from qwidget.reports import error
+from qwidget.reports.sweep import Sweep
+from qwidget.widgets.pace import BURST, Pace
+from tests.browser.jupyter import until
+from tests.widgets.screen import Screen
+
+ROUNDS = ("class_head.hidden", "output")
+
+
+def test_estimates_show_first_and_measuring_starts_at_the_top(analysis, gate, show):
+    screen = show(analysis, wait=False)
+    gate.reached.wait()
+    until(lambda: set(screen.table().current_state) == {"ESTIMATE"})
+    assert gate.asked == [screen.table().current.idxmin()]
+    assert "By the estimate" in screen.text("qw-cause")
+    with pytest.raises(qwidget.QwidgetError, match="still at work"):
+        screen.dashboard.wait(timeout=0)
+    gate.open()
+    screen.dashboard.wait()
+    assert set(screen.table().current_state) == {"MEASURED"}
+
+
+def test_rows_on_screen_are_measured_ahead_of_their_rank(analysis, gate, show):
+    screen = show(analysis, wait=False)
+    gate.reached.wait()
+    until(lambda: set(screen.table().current_state) == {"ESTIMATE"})
+    least = screen.table().current.idxmax()
+    screen.tell_table("scroll", least)
+    gate.lift()
+    screen.dashboard.wait()
+    order = list(dict.fromkeys(gate.asked))
+    assert order.index(least) < len(order) - 3
+
+
+def test_a_flip_goes_ahead_of_the_queue_and_old_numbers_look_stale(analysis, gate, show):
+    screen = show(analysis, wait=False)
+    gate.reached.wait()
+    screen.flip("stem.0", "weight", "qint4")
+    until(lambda: gate.asked[-1] == ("stem.0", "weight"))
+    until(lambda: "qw-stale" not in screen.part("qw-headline").html)
+    assert f"{analysis.error().SQNR['logits']:.1f} dB" in screen.text("qw-headline")
+    states = screen.table().current_state
+    assert states[states == "STALE"].index.tolist() == [("stem.0", "weight")]
+
+
+def test_a_late_result_does_not_overwrite_a_newer_one(analysis, screen, monkeypatch):
+    entered, proceed, measure = threading.Event(), threading.Event(), Sweep.measure
+
+    def slow(sweep, site, variants=None):
+        list(measure(sweep, site, variants))
+        entered.set()
+        proceed.wait()
+        yield from ()
+
+    before = screen.table(), screen.text("qw-headline")
+    monkeypatch.setattr(Sweep, "measure", slow)
+    screen.flip(*ROUNDS, "qint4")
+    entered.wait()
+    analysis.undo()
+    proceed.set()
+    screen.dashboard.wait()
+    assert_frame_equal(screen.table().filter(regex="^(?!restored|gain)"), before[0].filter(regex="^(?!restored|gain)"))
+    assert screen.text("qw-headline") == before[1]
+
+
+def test_stop_keeps_the_sweep_stopped_until_rerun(analysis, gate, show):
+    screen = show(analysis, wait=False)
+    gate.reached.wait()
+    screen.control("Stop").click()
+    screen.dashboard.wait()
+    gate.open()
+    screen.flip(*ROUNDS, "qint16")
+    screen.dashboard.wait()
+    assert screen.text("qw-progress").startswith("Stopped")
+    assert screen.table().current_state[ROUNDS] == "MEASURED"
+    assert "ESTIMATE" in set(screen.table().current_state)
+    screen.control("Re-run").click()
+    screen.dashboard.wait()
+    assert screen.text("qw-progress") == "17/17 exact"
+
+
+def test_a_failure_shows_and_the_other_work_goes_on(analysis, show, monkeypatch):
+    def broken(*arguments):
+        raise MemoryError("out of memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(error, "whole_model", broken)
+        screen = show(analysis)
+    assert "MemoryError: out of memory" in screen.text("qw-notice")
+    assert screen.text("qw-progress") == "17/17 exact"
+    screen.control("Re-run").click()
+    screen.dashboard.wait()
+    assert " dB" in screen.text("qw-headline")
+
+
+def test_without_background_no_thread_is_started(analysis, show, monkeypatch):
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: pytest.fail("a thread"))
+    screen = show(analysis, wait=False, background=False)
+    screen.flip(*ROUNDS, "qint16")
+    assert screen.text("qw-progress") == "17/17 exact"
+
+
+def test_an_edit_shows_in_every_dashboard(analysis, screen, show):
+    other = show(analysis, metric="L1")
+    screen.flip(*ROUNDS, "fp16")
+    other.dashboard.wait()
+    assert other.table().dtype[ROUNDS] == "fp16"
+
+
+@pytest.mark.parametrize("mid_sweep", [True, False])
+def test_dropping_an_analysis_frees_it_with_its_widgets_and_its_thread(gate, mid_sweep):
+    gc.collect()
+    widgets, threads = set(_instances), set(threading.enumerate())
+    analysis = qwidget.demo()
+    dashboard, study = analysis.widget(), weakref.ref(analysis._study)
+    gate.reached.wait()
+    (worker,) = (thread for thread in set(threading.enumerate()) - threads if thread.name == "qwidget-worker")
+    if not mid_sweep:
+        gate.open()
+        Screen(dashboard).open("Per layer")
+    del analysis, dashboard
+    worker.join(60)
+    gc.collect()
+    assert (worker.is_alive(), study(), set(_instances) - widgets) == (False, None, set())
+
+
+def test_a_flood_of_news_is_held_to_the_pace(monkeypatch):
+    monkeypatch.setattr("time.monotonic", lambda: 0.0)
+    pace, paints = Pace(), 0
+    assert not pace.is_due(news=False)
+    for _ in range(100):
+        if pace.is_due(news=True):
+            with pace.painting():
+                paints += 1
+    assert paints == BURST
