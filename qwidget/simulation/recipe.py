@@ -102,6 +102,7 @@ _PARSERS = {
     "per_channel": _flag,
     "symmetric": _flag,
     "min_scale": _scale,
+    "op_type": lambda _, value: str(value).strip().lower() or None,
 }
 
 

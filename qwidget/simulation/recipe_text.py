@@ -56,7 +56,7 @@ def from_document(document: Any) -> Recipe:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise QwidgetError(f'This is not a qwidget recipe: it lacks "format": "{FORMAT}".')
     version = document.get("version")
-    if isinstance(version, bool) or not isinstance(version, int) or version < 1:
+    if isinstance(version, bool) or not isinstance(version, int | float) or version < 1 or version % 1:
         raise QwidgetError(f'The recipe\'s "version" must be a whole number, such as {VERSION}; got {version!r}.')
     if version > VERSION:
         raise QwidgetError(
@@ -96,10 +96,12 @@ def _parse(text: str | bytes) -> Any:
         # From bytes, `json` works out UTF-8, -16 or -32 and drops a byte-order mark.
         return json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise QwidgetError("The recipe is empty. Write one with analysis.recipe.save(path).") from error
         line = error.doc.split("\n")[error.lineno - 1].strip()[:100]
         raise QwidgetError(
             f"The recipe is not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}): {line!r}. "
-            "Look for a missing or extra comma, or a file that was cut short."
+            "Look for a missing or extra comma, a comment (JSON has none), or a file that was cut short."
         ) from error
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise QwidgetError(f"The recipe is not readable JSON ({error}). Save it as UTF-8 text.") from error

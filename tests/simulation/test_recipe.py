@@ -113,6 +113,7 @@ def test_the_sample_of_version_1_reads_and_applies():
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: text.encode("utf-16-be"),
         lambda text: text.replace("qint16", "INT16").replace("weight", " Weight").replace('"op"', '"Op"').encode(),
+        lambda text: text.replace("linear", "Linear ").replace('"version": 1', '"version": 1.0').encode(),
         lambda text: json.dumps(json.loads(text), indent="\t", sort_keys=True).encode(),
     ],
 )
@@ -120,6 +121,7 @@ def test_how_an_editor_saves_it_changes_nothing(resave, tmp_path):
     (tmp_path / "recipe.json").write_bytes(resave(SAMPLE.read_text()))
     assert Recipe.load(tmp_path / "recipe.json") == Recipe.load(SAMPLE)
     assert Recipe.from_json("\ufeff" + SAMPLE.read_text()) == Recipe.load(SAMPLE)
+    assert Recipe.load(tmp_path / "recipe.json").to_json() == SAMPLE.read_text()
 
 
 def with_second_edit(entry):
@@ -169,6 +171,7 @@ def test_a_mistake_names_its_entry(fields, words):
         (SAMPLE.read_text().replace('"symmetric"', '"symetric"', 1), "Unknown backend 'symetric'"),
         (SAMPLE.read_text().replace('"symmetric"', '{"activation": "int8"}', 1), "backend field 'activation'"),
         (SAMPLE.read_text().replace('"edits"', '"edit"'), "Unknown recipe key 'edit'"),
+        (b"", "is empty"),
         ('{"name": "a package"}', "not a qwidget recipe"),
         ("[" * 100_000, "not readable JSON"),
         ('{"é": 1}'.encode("cp1252"), "UTF-8"),

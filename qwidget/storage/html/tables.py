@@ -7,7 +7,7 @@ import pandas as pd
 
 Column = dict[str, Any]
 
-_METRICS = {
+_METRICS: dict[str, tuple[str, Column]] = {
     "SQNR": ("Signal over noise in dB; higher is better", {"format": "db"}),
     "L1": ("The mean absolute difference", {"descending": True}),
     "COSINE": ("Cosine similarity; 1 is a match", {"format": "cosine"}),

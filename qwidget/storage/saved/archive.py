@@ -72,9 +72,10 @@ def read(path: PathLike) -> Document:
 
 @contextlib.contextmanager
 def refusing_damage(path: PathLike, *more: type[Exception]) -> Iterator[None]:
+    signs: tuple[type[Exception], ...] = (*_DAMAGE, *more)
     try:
         yield
-    except (*_DAMAGE, *more) as error:
+    except signs as error:
         raise QwidgetError(
             f"{path} is damaged or cut short ({str(error)[:200]}). Copy it again, or save the analysis again."
         ) from error
