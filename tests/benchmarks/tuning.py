@@ -67,9 +67,8 @@ def run(name):
             f"{len(analysis.recipe.edits):7}{sqnr(fresh):7.1f} dB{passes:6.0f} F",
             flush=True,
         )
-    print(
-        f"  {'to reach':<12}{case.target:6.1f} dB{case.most_growth:11.2%}{'':7}{case.least_unseen:7.1f} dB{MOST_PASSES:6} F"
-    )
+    bounds = f"{case.target:6.1f} dB{case.most_growth:11.2%}{'':7}{case.least_unseen:7.1f} dB{MOST_PASSES:6} F"
+    print(f"  {'bounds':<12}{bounds}")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 A builder returns an analysis. With `faulty=False` it returns the healthy twin.
 """
 
+import itertools
 import math
 from collections import defaultdict
 
@@ -52,7 +53,7 @@ def uniform(*shape, count=2):
 
 
 def mlp(*widths, activation=nn.ReLU):
-    layers = [layer for pair in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(*pair), activation())]
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), activation())]
     return nn.Sequential(*layers[:-1])
 
 

@@ -257,6 +257,32 @@ def test_the_recipe_holds_on_unseen_data():
     assert worst(qwidget.analyze(model, normal(128, 16), calibration=calibration, recipe=result.recipe)) > 38
 
 
+def test_a_margin_is_taken_only_where_it_is_nearly_free():
+    def tuned(ballast):
+        main = mlp(*[4] * 8, activation=nn.Identity)
+        for layer in main[::2]:
+            nn.init.orthogonal_(layer.weight)
+        model = Net(lambda m, x: m.main(x) + 1e-6 * m.side(x), main=main, side=mlp(4, ballast, ballast, 4))
+        analysis = qwidget.analyze(model, normal(128, 4))
+        target = worst(analysis) + 7
+        result = analysis.tune({"SQNR": target})
+        steps = result.steps
+        assert result.cost <= 1.0025 * steps[steps.met & ~steps.lucky].cost.min()
+        return worst(analysis) - target
+
+    assert tuned(4) < 2 < 3 < tuned(256)
+
+
+def test_a_recipe_that_meets_the_target_by_luck_is_passed_over(analysis):
+    first = analysis.tune({"SQNR": 30})
+    reached = worst(analysis)
+    analysis.reset()
+    result = analysis.tune({"SQNR": reached - 1e-6})
+    assert result.met
+    assert result.cost > first.cost
+    assert not result.steps[result.steps.chosen].lucky.item()
+
+
 def test_a_model_without_gradients_is_measured_instead():
     model = Net(lambda m, x: (m.body(x) * 1000).round(), body=spiked())
     analysis = qwidget.analyze(model, normal(32, 16))

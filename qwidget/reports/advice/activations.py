@@ -121,13 +121,14 @@ def mixed_range_concat(evidence: Evidence) -> Iterator[Suspect]:
         sqnr = SQNR.of(sums)
         if sqnr >= _BLURRED_DB or max(map(abs, seen.range)) < _UNEQUAL_BRANCHES * max(map(abs, small.range)):
             continue
+        whole = SQNR.of(pool([each for _, each in branches.values()]))
         source = graph.source(tap.key, tap.position)
         op = next((op for op in plan.layout.ops if source and source.key in op.keys), None)
         text = (
-            f"{named(site)} joins values in {span(*seen.range)} on one grid, with a step of {number(float(grid.scale))}. "
+            f"{named(site)} joins values in {span(*seen.range)} on one grid, in steps of {number(float(grid.scale))}. "
             f"That {'erases' if sqnr < _ERASED_DB else 'blurs'} branch {tap.position} "
-            f"({named(op) if op else 'a constant'}), which spans {span(*small.range)}: its SQNR is {sqnr:.1f} dB, "
-            f"while that of the whole tensor is {SQNR.of(pool([each for _, each in branches.values()])):.1f} dB."
+            f"({named(op) if op else 'a constant'}), which spans {span(*small.range)}: "
+            f"its own SQNR is {sqnr:.1f} dB, while that of the whole tensor is {whole:.1f} dB."
         )
         sharing = [each for each in plan.layout.sites if each is site or (each.tap in site.observes)]
         fixes = finer_dtypes(plan, sharing)

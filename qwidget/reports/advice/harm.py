@@ -24,8 +24,10 @@ def alone(plan: Plan, site: Site, edit: Edit | None = None, part: Part = "both")
     """The site and its tied twins alone, after `edit`. It spares building a whole plan for each."""
     now = plan.edits.get(site)
     if edit is not None:
-        cleared = dict.fromkeys(("range", "scale", "scale_dtype", "observer") if edit.range or edit.observer else ())
-        now = dataclasses.replace(now or Edit(*site.id), **(cleared | edit.changes))
+        changes = edit.changes
+        if edit.range or edit.observer:
+            changes = dict.fromkeys(("range", "scale", "scale_dtype", "observer")) | changes
+        now = dataclasses.replace(now or Edit(*site.id), **changes)
     dtype = DTYPES[now.dtype] if now and now.dtype else site.dtype
     return Setting.of((twin, plan.grids.quantizer(twin, now, dtype, part)) for twin in plan.layout.tied[site])
 

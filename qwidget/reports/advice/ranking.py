@@ -148,7 +148,11 @@ class _Ranking:
 
     def _describe_group(self, group: _Offer) -> Job[str]:
         worst = yield from self._offer(group.culprits[:1])
-        verb = "mask each other" if worst.best_gain < group.best_gain / 2 else "add up"
+        verb = (
+            "mask each other"
+            if worst.best_gain < min(group.best_gain / 2, group.best_gain - 3 * _WORTH_DB)
+            else "add up"
+        )
         return (
             f"{self._describe(group.culprits[0])}{_others(group.culprits)} These faults {verb}: fixing "
             f"the worst alone gains {worst.best_gain:.1f} dB, and the group of {len(group.culprits)} "

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from qwidget.backends.layout import Layout, Op, Site
 from qwidget.graph import kinds
+from qwidget.numerics.dtypes import FP16
 from qwidget.reports.advice.ranges import softmax_after
 from qwidget.reports.advice.survey import Breakdown
 from qwidget.reports.advice.suspects import Evidence, Fix, Suspect, Weight, called, listing, named, number
@@ -82,7 +83,7 @@ def non_finite(evidence: Evidence) -> Iterator[Suspect]:
 
 def _is_mask(evidence: Evidence, op: Op) -> bool:
     seen = [evidence.survey.statistics.get(site) for site in evidence.plan.layout.sites_of[op]]
-    overflows_upward = any(each and each.high > 65504 for each in seen)
+    overflows_upward = any(each and each.high > FP16.qmax for each in seen)
     return not overflows_upward and softmax_after(evidence.plan.layout, op) is not None
 
 
@@ -95,9 +96,10 @@ def _overflow(evidence: Evidence, op: Op, made: Breakdown) -> Suspect | None:
             seen = plan.grids.calibration.statistics(site) if site.is_weight else evidence.survey.statistics.get(site)
             if seen and (peak := max(map(abs, seen.range))) > grid.dtype.qmax:
                 peaks[site] = peak
-    site = next((each for each in peaks if each.op is op), None)
-    if site is None:
+    own = [each for each in peaks if each.op is op]
+    if not own:
         return None
+    site = own[0]
     dtype = plan.dtype(site)
     text = (
         f"{named(op)} is the first op to make {_made(made)}: its {site.stub} reaches {number(peaks[site])}, "
@@ -117,7 +119,8 @@ def _overflow(evidence: Evidence, op: Op, made: Breakdown) -> Suspect | None:
 def _breakdown(evidence: Evidence, op: Op, made: Breakdown) -> Suspect:
     """Where rounding pushed an operand to a value that the op cannot take, such as zero for a logarithm."""
     plan = evidence.plan
-    fixes, sites = [], []
+    fixes: list[Fix] = []
+    sites: list[Site] = []
     for reach in (*_REACHES, len(plan.layout.ops)):
         further = [site for site in _sites_before(plan.layout, op, reach) if plan.quantizer(site)]
         if len(further) > len(sites):
@@ -148,4 +151,4 @@ def _sites_before(layout: Layout, op: Op, reach: int) -> list[Site]:
 
 
 def _made(made: Breakdown) -> str:
-    return f"{'NaN' if made.is_nan else 'infinities'} ({made.count} value{'s' * (made.count > 1)})"
+    return f"{'NaN' if made.is_nan else 'infinities'} ({made.values} value{'s' * (made.values > 1)})"

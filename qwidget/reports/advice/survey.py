@@ -27,7 +27,7 @@ class Breakdown(NamedTuple):
     """Values that a call made non-finite, although its operands were not."""
 
     is_nan: bool  # or else infinite
-    count: int
+    values: int
 
 
 @dataclass
@@ -126,8 +126,8 @@ def _watching(intercept: Interceptor, keys: Collection[str], found: dict[str, Br
                 made = Breakdown(False, infinities)
             else:
                 return result
-            earlier = found.get(call.key, made._replace(count=0))
-            found[call.key] = earlier._replace(count=earlier.count + made.count * (made.is_nan == earlier.is_nan))
+            earlier = found.get(call.key, made._replace(values=0))
+            found[call.key] = earlier._replace(values=earlier.values + made.values * (made.is_nan == earlier.is_nan))
         return result
 
     return watch

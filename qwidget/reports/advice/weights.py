@@ -28,7 +28,7 @@ from qwidget.reports.advice.suspects import (
 from qwidget.simulation.recipe import Edit
 
 _SPREAD = 16.0  # the largest channel over the smallest: that one has lost four bits
-_LONG_TAIL = 20.0  # a channel's peak over the median magnitude; about 6 for a Gaussian
+_LONG_TAIL = 10.0  # a channel's peak over the median magnitude; about 5 for a Gaussian
 _SAMPLE = 1 << 20
 _INT32 = 2.0**31 - 1
 

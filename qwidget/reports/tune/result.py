@@ -21,7 +21,7 @@ class Step:
     sqnr: float  # of the worst chosen output
     measured: Mapping[Goal, float]
     affordable: bool
-    lucky: frozenset[Goal] = frozenset()  # met, but no longer when the rounding is re-rolled
+    lucky: Mapping[Goal, float] = field(default_factory=dict)  # met, but not with the rounding re-rolled: that value
 
     @property
     def missed(self) -> list[Goal]:

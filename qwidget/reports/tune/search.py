@@ -6,7 +6,6 @@ the allowance of error that the solver is given, and they move it in steps too c
 
 import dataclasses
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics.metrics import SQNR, TASK
 from qwidget.reports import sites
 from qwidget.reports.error import rerolled, whole_model
+from qwidget.reports.tune.bracket import Bracket
 from qwidget.reports.tune.options import make_menu
 from qwidget.reports.tune.request import Goal, Request
 from qwidget.reports.tune.result import Step, TuneResult, make_result
@@ -24,49 +24,13 @@ from qwidget.simulation.scoring import Score
 from qwidget.simulation.study import Study
 
 _ROUNDS = 12
-_RESOLUTION_DB = 0.5
-_MARGIN_DB = 0.25  # aim this far beyond the target
-_BEYOND_CHANCE_DB = 4.0  # a target that is met by this much needs no second look
-_NUDGES = (1e-3, 3e-3)
+_SLACK_DB = 0.05  # an allowance of exactly the least error may round to less
+_SAFETY_DB = (6.0, 4.5, 3.0)  # margins for data that the search did not see,
+_NEARLY_FREE = 0.0025  # taken if they add no more than this share to the cost
+_MANY_SITES = 8
+_BEYOND_CHANCE_DB = 8.0  # a target that is met by this much needs no second look
+_NUDGES = (1e-3, 2e-3, 3e-3, 4e-3)  # all widen the ranges: a narrower one would clip
 _WAYPOINTS = (0.25, 0.5, 0.75)
-
-
-@dataclass
-class _Bracket:
-    """Allowances for one output, in dB of noise over signal: the target lies between `safe` and `unsafe`."""
-
-    finest: float
-    coarsest: float
-    safe: float = -math.inf
-    unsafe: float = math.inf
-    guess: float = math.nan  # where the last measurement puts the target
-
-    def note(self, allowed: float, predicted: float, excess: float, holds: bool) -> None:
-        if holds:
-            self.safe = max(self.safe, allowed)
-        else:
-            self.unsafe = min(self.unsafe, predicted)
-        if self.safe > self.unsafe:  # chance, or another output's doing: believe the failure
-            self.safe = -math.inf
-        self.guess = predicted - excess - _MARGIN_DB
-
-    @property
-    def is_settled(self) -> bool:
-        return self.unsafe - self.safe < 2 * _RESOLUTION_DB or self.safe >= self.coarsest or self.is_hopeless
-
-    @property
-    def is_hopeless(self) -> bool:
-        return self.unsafe <= self.finest
-
-    def next(self) -> float:
-        if self.is_settled:
-            return max(self.safe, self.finest)
-        low, high = max(self.safe + _RESOLUTION_DB, self.finest), min(self.unsafe - _RESOLUTION_DB, self.coarsest)
-        if self.guess <= high and (self.guess >= self.safe or self.unsafe == math.inf):
-            return max(self.guess, low)
-        if self.guess > high and (self.unsafe == math.inf or self.guess < self.unsafe + _RESOLUTION_DB):
-            return max(high, self.finest)
-        return (low + high) / 2 if high - low > 2 * _RESOLUTION_DB else low
 
 
 class Tuner:
@@ -76,6 +40,7 @@ class Tuner:
         self.study, self.plan, self.request = study, plan, request
         self.steps: list[Step] = []
         self._choices: dict[Plan, Choice] = {}
+        self._safer: Step | None = None
         self._positions = {output.name: position for position, output in enumerate(plan.layout.outputs)}
 
     @property
@@ -100,20 +65,23 @@ class Tuner:
                 yield from part_of(self._reach_target(solver, first), 70, 100, 20)
             if request.budget is not None and not (request.goals and any(step.met for step in self.steps)):
                 yield from part_of(self._spend_budget(solver, request.budget), 90, 100, 5)
-            yield from part_of(self._fill_curve(solver, first), 95, 100, 5)
+            yield from part_of(self._fill_curve(solver, first), 95, 100, 3)
+            yield from part_of(self._add_safety(solver), 98, 100, 2)
         best = min(self.steps, key=self._rank)
         return make_result(self.steps, best, request.cost, None if best.met else self._reason(best))
 
     def _reach_target(self, solver: Solver, choice: Choice) -> Job[None]:
         finest, coarsest = solver.predict(solver.finest), solver.predict(solver.cheapest)
-        brackets = [_Bracket(low + 0.05, max(low, high) + 0.05) for low, high in zip(finest, coarsest, strict=True)]
+        brackets = [
+            Bracket(low + _SLACK_DB, max(low, high) + _SLACK_DB) for low, high in zip(finest, coarsest, strict=True)
+        ]
         step, allowance = self.steps[0], solver.predict(choice)
         for done in range(_ROUNDS):
             for output, bracket, allowed, predicted in zip(
                 self.request.outputs, brackets, allowance, solver.predict(choice), strict=True
             ):
                 goals = [goal for goal in step.measured if goal.output == output]
-                excess = float(np.max([goal.excess_db(step.measured[goal]) for goal in goals]))
+                excess = float(np.max([goal.excess_db(step.lucky.get(goal, step.measured[goal])) for goal in goals]))
                 bracket.note(allowed, predicted, excess, {*step.missed, *step.lucky}.isdisjoint(goals))
             if done and all(bracket.is_settled for bracket in brackets):
                 break
@@ -121,25 +89,41 @@ class Tuner:
             choice = solver.solve(allowance)
             step = yield from part_of(self._try(choice), done, _ROUNDS)
         if all(step.missed for step in self.steps):
-            yield from part_of(self._try(solver.solve(finest + 0.05)), 1, 1, 0)
+            yield from part_of(self._try(solver.solve(finest + _SLACK_DB)), 1, 1, 0)
 
     def _spend_budget(self, solver: Solver, budget: float) -> Job[None]:
         """Bisect on the allowance, which takes no run of the model. The outputs keep the balance of the target."""
-        reached = min((step for step in self.steps if not step.missed), key=lambda step: step.cost, default=None)
-        has_balance = self.request.goals and reached is not None
-        shape = solver.predict(self._choices[reached.plan]) if has_balance and reached else 0.0
-        choice = solver.cheapest
-        low = float(np.min(solver.predict(solver.finest) - shape))
-        high = float(np.max(solver.predict(choice) - shape)) + 0.1
-        while high - low > 0.02 and self._cost(self._plan_of(solver.cheapest)) <= budget:
+        reached = [step for step in self.steps if step.measured and not step.missed]
+        balance = solver.predict(self._choices[min(reached, key=lambda step: step.cost).plan]) if reached else 0.0
+        choice, finest = solver.cheapest, solver.predict(solver.finest) + _SLACK_DB
+        low, high = float(np.min(finest - balance)), float(np.max(solver.predict(choice) - balance)) + 2 * _SLACK_DB
+        can_afford = self._cost(self._plan_of(choice)) <= budget
+        while can_afford and high - low > _SLACK_DB / 2:
             middle = (low + high) / 2
-            proposal = solver.solve(np.maximum(shape + middle, solver.predict(solver.finest) + 0.05))
+            proposal = solver.solve(np.maximum(balance + middle, finest))
             if self._cost(self._plan_of(proposal)) <= budget:
                 choice, high = proposal, middle
             else:
                 low = middle
             yield Progress(0, 1)
         yield from self._try(choice)
+
+    def _add_safety(self, solver: Solver) -> Job[None]:
+        """Many choices made on a few samples suit those samples best, so take a margin where it is nearly free."""
+        best = min(self.steps, key=self._rank)
+        excess = np.max([goal.excess_db(value) for goal, value in best.measured.items()] or [-math.inf])
+        if not best.met or best.changed < _MANY_SITES or excess < -_BEYOND_CHANCE_DB:
+            return
+        before = sites.cost(best.plan)
+        for margin in _SAFETY_DB:
+            allowance = solver.predict(self._choices[best.plan]) - margin
+            choice = solver.solve(allowance)
+            after = sites.cost(self._plan_of(choice))
+            is_free = all(after[kind] <= before[kind] * (1 + _NEARLY_FREE) for kind in (self.request.cost, "bits"))
+            if is_free and (solver.predict(choice) <= allowance + _SLACK_DB).all():
+                step = yield from self._try(choice)
+                self._safer = step if step.met and not step.lucky else None
+                return
 
     def _fill_curve(self, solver: Solver, first: Choice) -> Job[None]:
         """Measure a few recipes between the start and the best, for those who would settle for less."""
@@ -179,14 +163,15 @@ class Tuner:
         yield Progress(1, 1)
         return step
 
-    def _met_by_luck(self, step: Step) -> Job[frozenset[Goal]]:
-        """The goals that the median of three rolls of the rounding misses."""
-        doubted = {goal for goal, value in step.measured.items() if not goal.excess_db(value) < -_BEYOND_CHANCE_DB}
-        for nudge in _NUDGES:
-            if doubted:
-                score = yield from self.study.measure(rerolled(step.plan.setting, nudge), self.request.metrics)
-                doubted = {goal for goal in doubted if goal.shortfall(self._value(score, goal)) > 0}
-        return frozenset(doubted)
+    def _met_by_luck(self, step: Step) -> Job[dict[Goal, float]]:
+        """The goals that another roll of the rounding misses. The more chaotic the model, the more margin this asks."""
+        close = [goal for goal, value in step.measured.items() if not goal.excess_db(value) < -_BEYOND_CHANCE_DB]
+        for done, nudge in enumerate(_NUDGES if close else ()):
+            job = self.study.measure(rerolled(step.plan.setting, nudge), self.request.metrics)
+            score = yield from part_of(job, done, len(_NUDGES))
+            if missed := {goal: value for goal in close if goal.shortfall(value := self._value(score, goal)) > 0}:
+                return missed
+        return {}
 
     def _value(self, score: Score, goal: Goal) -> float:
         return float(score.of(goal.metric)[self._positions[goal.output]])
@@ -198,7 +183,7 @@ class Tuner:
         if not step.measured:
             return 0, noise, step.cost
         if step.met:
-            return bool(step.lucky), step.cost, step.changed > 0, noise
+            return -1 if step is self._safer else bool(step.lucky), step.cost, step.changed > 0, noise
         shortfall = sum(goal.shortfall(step.measured[goal]) / _unit(goal) for goal in step.missed)
         return 2, shortfall, step.cost, noise
 

@@ -28,11 +28,11 @@ class Solver:
         numbers = itertools.count()
         self._columns = {site: [next(numbers) for _ in options] for site, options in menu.items()}
         self._noise = np.array([option.noise for option in self._options]).T
-        self._rules = [(dict.fromkeys(columns, 1.0), 1.0) for columns in self._columns.values()]
+        # "At least one" option comes to the same as "exactly one", at which HiGHS prints a stray line now and then.
+        self._rules = [(dict.fromkeys(columns, 1.0), 1.0, np.inf) for columns in self._columns.values()]
         self._prices = self._price_list(cost)
-        self._one_each = LinearConstraint(
-            self._matrix([rule for rule, _ in self._rules]), *[[total for _, total in self._rules]] * 2
-        )
+        rows, least, most = zip(*self._rules, strict=True)
+        self._structure = LinearConstraint(self._matrix(rows), least, most)
 
     @property
     def finest(self) -> Choice:
@@ -60,7 +60,7 @@ class Solver:
             self._prices,
             integrality=np.r_[np.ones(size), np.zeros(pairs)],
             bounds=Bounds(0, np.r_[fits, np.ones(pairs)]),
-            constraints=[self._one_each, LinearConstraint(np.pad(shares * fits, ((0, 0), (0, pairs))), ub=1)],
+            constraints=[self._structure, LinearConstraint(np.pad(shares * fits, ((0, 0), (0, pairs))), ub=1)],
             options=dict(_LIMITS),
         )
         if found.x is None:
@@ -75,7 +75,7 @@ class Solver:
         else:
             counts = [cost == "bits" or site.is_weight for site, row in self._menu.items() for _ in row]
             prices = bits * counts
-        unit = prices[prices > 0].min(initial=np.inf) if prices.any() else 1.0
+        unit = prices[prices > 0].min() if prices.any() else 1.0
         prices = prices / max(unit, prices.max() * 1e-6)
         # Among equals, fewer bits and then fewer edits.
         edits = np.array([option.edit is not None for option in self._options])
@@ -100,7 +100,7 @@ class Solver:
         numbers = first + np.arange(prices.size).reshape(prices.shape)
         for site, lines in ((left, numbers), (right, numbers.T)):
             for column, line in zip(self._columns[site], lines.tolist(), strict=True):
-                self._rules.append((dict.fromkeys(line, 1.0) | {column: -1.0}, 0.0))
+                self._rules.append((dict.fromkeys(line, 1.0) | {column: -1.0}, 0.0, 0.0))
         return list(prices.ravel())
 
     def _owner(self, site: SiteId | None) -> Site | None:
