@@ -2,20 +2,19 @@
 
 import builtins
 import contextlib
-import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from qwidget.graph import kinds
 from qwidget.graph.batches import Batch
-from qwidget.graph.recorder import Recorder, input_key
+from qwidget.graph.recorder import Recorder
 from qwidget.graph.subject import Subject
-from qwidget.graph.tape import Call, Interceptor
+from qwidget.graph.tape import Interceptor, tensors_in
 from qwidget.graph.tracer import Tracer
-from qwidget.graph.trees import Hole, put_together, take_apart
+from qwidget.graph.trees import put_together, take_apart
 
 
 class Lost(Exception):
@@ -31,16 +30,17 @@ def follow(
 ) -> dict[str, Tensor]:
     """The model's outputs by name, for a batch like `batch` that holds `inputs`.
 
-    `constants` stand in for `subject.constants`. Nothing is recorded, and no size is read.
+    `constants` stand in for `subject.constants`. No size is read, so all of them stay symbolic.
     """
-    tracer = _SymbolicTracer(subject, _Follower(subject, intercept, constants))
+    follower = _Follower(subject, intercept, constants)
+    tracer = _SymbolicTracer(subject, follower)
     tensors = list(batch.tensors)
     for name, tensor in inputs.items():
-        tensors[batch.inputs[name]] = intercept(Call(input_key(name), "input", Tensor.clone, (Hole(0),), {}), [tensor])
+        tensors[batch.inputs[name]] = follower.enter_input(name, tensor)
     args, kwargs = put_together((batch.args, batch.kwargs), tensors)
     call = functools.partial(subject.forward, subject.model) if subject.forward and batch.is_raw else subject.root
     try:
-        with subject.borrowed(tracer.scoped), _attributes_restored(subject.modules), _symbolic_len(), tracer:
+        with subject.borrowed(tracer.scoped), _symbolic_len(), tracer:
             result = call(*args, **kwargs)
     except Exception as error:
         raise Lost(tracer.failed_in) from error
@@ -64,10 +64,13 @@ class _Follower(Recorder):
         if op_type in kinds.DETACHES and not writes:  # `.data` hides a tensor from the exporter
             func = Tensor.detach
         call, originals = self.describe(func, op_type, writes, place, args, kwargs)
+        inputs = tuple(self.slot_of(tensor) for tensor in originals)
         operands = [self.frozen(tensor) for tensor in originals]
         result = self._intercept(call, list(operands))
         if call.writes is not None and isinstance(result, Tensor) and result is not operands[call.writes]:
-            return operands[call.writes].copy_(result)
+            result = operands[call.writes].copy_(result)
+        # Later keys depend on where a weight came from. Writes are the exporter's to follow.
+        self._append(call, kinds.kind_of(call, len(operands)), inputs, tensors_in(result))
         return result
 
 
@@ -80,25 +83,3 @@ def _symbolic_len() -> Iterator[None]:
         yield
     finally:
         builtins.len = plain
-
-
-@contextlib.contextmanager
-def _attributes_restored(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """A symbolic size or tensor that a forward pass stored in its module would break the next real one."""
-    attributes = [(vars(module), dict(vars(module))) for module in modules]
-    containers = [
-        (value, copy.copy(value))
-        for _, before in attributes
-        for value in before.values()
-        if type(value) in (list, dict)
-    ]
-    try:
-        yield
-    finally:
-        for container, before in (*attributes, *containers):
-            if isinstance(container, list):
-                container[:] = before
-            else:
-                for key in container.keys() - before.keys():
-                    del container[key]
-                container.update(before)

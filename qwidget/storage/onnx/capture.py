@@ -117,8 +117,10 @@ class _Marker:
         return result
 
     def _intercept(self, call: Call, operands: list[Tensor]) -> Any:
+        if call.key in self._folded:
+            return self._mark_results(call, operands[0])
         if call.key in self._graph.names or call.key in self._sites:
-            return self._mark_results(call, operands[0] if call.key in self._folded else self._run(call, operands))
+            return self._mark_results(call, self._run(call, operands))
         tape, node = next(self._graph.appearances(call.key), (None, None))
         if tape and node and node.kind is Kind.GUARD and tape.activations.isdisjoint(node.inputs):
             return node.expected  # such as `self.temperature.item()`, which a symbolic tensor cannot answer

@@ -40,6 +40,8 @@ def lower(simulator: Simulator, plan: Plan, captured: Capture) -> Lowered:
             lowering.replace(node)
         elif node.op_type in _MOVES:
             lowering.carry_grid(node)
+        elif node.op_type == "MatMul":
+            lowering.unshare_factor(node)
     graph.opset_imports.pop(DOMAIN, None)
     passes.RemoveUnusedNodesPass()(model)
     passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with the paths of the user's files
@@ -114,13 +116,25 @@ class _Lowering:
                 reader.replace_input_with(position, result)
             self._owners[result] = site
 
+    def unshare_factor(self, node: ir.Node) -> None:
+        """ONNX Runtime leaves an int8 value signed if it has several readers, and a product with it then saturates."""
+        factor = node.inputs[1]
+        site = self._owners.get(factor)
+        grid = site and self._byte_grid(site)
+        if factor and site and grid and grid.dtype == QINT8 and len(factor.uses()) > 1:
+            writer = self._writer(site)
+            node.replace_input_with(1, writer.activation(writer.fence(factor), grid))
+            self._graph.insert_before(node, writer.nodes)
+
     def _writer(self, site: Site) -> Writer:
         return Writer(self._graph, f"{site.name}/{site.stub}", self._taken)
 
     def _activation(self, writer: Writer, site: Site, grid: Quantizer, x: ir.Value) -> ir.Value:
         # ONNX Runtime fuses 4-bit and fp8 quantizers into kernels that do not exist, or drops a relu before one.
         is_isolated = grid.dtype in (QINT4, FP8)
-        if is_isolated or (grid.dtype.scaled and self._needs_fence(site)):
+        # It also merges two quantizers in a row into a third.
+        earlier = (owner := self._owners.get(x)) and self._plan.quantizer(owner)
+        if is_isolated or (grid.dtype.scaled and ((earlier and earlier.key != grid.key) or self._needs_fence(site))):
             x = writer.fence(x)
         elif (byte_grid := self._byte_grid(site)) and byte_grid.key != grid.key and site.tap.is_result:
             x = writer.activation(x, byte_grid)  # an integer kernel first, and the narrower range after it

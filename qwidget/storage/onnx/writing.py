@@ -23,8 +23,10 @@ from qwidget.storage.onnx.lowering import Lowered, lower
 from qwidget.storage.onnx.runtime import PRECISE, Session, feed_for
 
 _FLOAT_SLACK = 1e-3  # of a tensor's largest value; two libraries' float32 kernels differ by far less
-_NOTABLE_DB = 3.0
-_FLOAT_NOISE_DB = 70.0
+_SATURATION_DB = 3.0
+_DRIFT_DB = 6.0  # a few values that round the other way can move the error of a small output by less
+_AMPLE_DB = 50.0
+_AS_WRITTEN = "graph_optimization_level=ORT_DISABLE_ALL"
 
 
 def write(simulator: Simulator, plan: Plan, path: PathLike) -> Job[None]:
@@ -129,24 +131,21 @@ def _optimizer_caveats(simulator: Simulator, plan: Plan, lowered: Lowered) -> Jo
         return min((value for value in values if not math.isnan(value)), default=math.inf)
 
     written = sqnr(optimized=False)
-    floor = min(written - _NOTABLE_DB, _FLOAT_NOISE_DB)
     yield Progress(1, 3)
     try:
-        default = sqnr(optimized=True, precise=False)
+        precise = sqnr(optimized=True)
         yield Progress(2, 3)
-        precise = default if default >= floor else sqnr(optimized=True)
+        default = sqnr(optimized=True, precise=False)
     except Inexpressible as error:
-        cause = error.__cause__
-        return [f"ONNX Runtime runs this file only with graph_optimization_level=ORT_DISABLE_ALL. Otherwise: {cause}"]
-    if default >= floor:
-        return []
+        return [
+            f"ONNX Runtime's optimizer fails on this file, so run it with {_AS_WRITTEN}. It says: {error.__cause__}"
+        ]
     found = f"on this CPU, ONNX Runtime's default settings give an SQNR of {default:.1f} dB on the first batch"
-    if precise >= floor:
+    if precise < min(written - _DRIFT_DB, _AMPLE_DB):
+        return [f"{found}, and {_AS_WRITTEN} {written:.1f} dB. compare_per_layer(deployed=True) shows each kernel."]
+    if default < min(precise - _SATURATION_DB, _AMPLE_DB):
         return [
             f"{found}, as its 8-bit products saturate. It is {precise:.1f} dB with "
             f"SessionOptions.add_session_config_entry({PRECISE!r}, '1')."
         ]
-    return [
-        f"{found}, and {written:.1f} dB with graph_optimization_level=ORT_DISABLE_ALL. "
-        "compare_per_layer(deployed=True) shows which kernel differs."
-    ]
+    return []
