@@ -30,6 +30,13 @@ if TYPE_CHECKING:
     from qwidget.analysis import Analysis
 
 
+class _Setting(traitlets.TraitType):
+    """A trait that takes whatever its parser does. `traitlets.Any` would let None by unparsed."""
+
+    def validate(self, obj: "Dashboard", value: Any) -> Any:
+        return _as_trait(PARSERS[str(self.name)](obj._session.layout, value))
+
+
 class Dashboard(ipywidgets.VBox):
     """The interactive view of an analysis. It starts its work at once, shown or not, and results stream in.
 
@@ -51,11 +58,11 @@ class Dashboard(ipywidgets.VBox):
     >>> dashboard.wait()
     """
 
-    prefixes = traitlets.Any()
-    types = traitlets.Any()
-    output_names = traitlets.Any()
-    metric = traitlets.Any()
-    selected = traitlets.Any()
+    prefixes = _Setting()
+    types = _Setting()
+    output_names = _Setting()
+    metric = _Setting()
+    selected = _Setting()
 
     def __init__(self, analysis: "Analysis", *, background: bool | None = None, **filters: Any) -> None:
         layout = analysis._study.layout
@@ -122,10 +129,6 @@ class Dashboard(ipywidgets.VBox):
             self._outputs.release()
             super().close()
             lifetime.close_all([self.layout, self.children, self._pages])
-
-    @traitlets.validate(*PARSERS)
-    def _parse(self, proposal: Any) -> Any:
-        return _as_trait(PARSERS[proposal["trait"].name](self._session.layout, proposal["value"]))
 
     @traitlets.observe(*PARSERS)
     def _trait_changed(self, change: Any) -> None:

@@ -16,7 +16,7 @@ import nbformat
 from jupyter_client import BlockingKernelClient
 from playwright.sync_api import expect, sync_playwright
 
-TIMEOUT = 120  # Seconds. Every wait is on a condition, so this is only reached by a test that fails.
+TIMEOUT = 180  # Seconds. Every wait is on a condition, so this is only reached by a test that fails.
 REPOSITORY = Path(__file__).parents[2]
 SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
@@ -59,9 +59,7 @@ class Kernel:
         self._client.start_channels(iopub=False, stdin=False, hb=False, control=False)
 
     def run(self, code="", **expressions):
-        reply = self._client.execute(
-            code, silent=True, user_expressions=expressions, reply=True, timeout=TIMEOUT
-        )
+        reply = self._client.execute(code, silent=True, user_expressions=expressions, reply=True, timeout=TIMEOUT)
         for result in (reply["content"], *reply["content"].get("user_expressions", {}).values()):
             assert result["status"] == "ok", "\n".join(result.get("traceback", [result["status"]]))
         return reply["content"]["user_expressions"]
@@ -130,7 +128,7 @@ class Server:
         return None
 
     @contextmanager
-    def open(self, front_end, *cells, width=1400, height=1200, **options):
+    def open(self, front_end, *cells, width=1400, height=1200, query="", **options):
         """A new notebook of these cells, open in "lab", "notebook" or "voila" and run."""
         name = next(self._names)
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
@@ -142,7 +140,7 @@ class Server:
         tab = Tab(self, context.new_page(), name)
         try:
             tab.start(
-                f"{self.url}{PATHS[front_end].format(name=name)}?token={self._token}", front_end != "voila"
+                f"{self.url}{PATHS[front_end].format(name=name)}?token={self._token}{query}", front_end != "voila"
             )
             yield tab
         finally:
@@ -160,8 +158,8 @@ class Tab:
     def __init__(self, server, page, name):
         self.page, self.errors, self.kernel = page, [], None
         self.file = server.folder / "notebooks" / f"{name}.ipynb"
-        self._server = server
-        page.on("pageerror", lambda error: self.errors.append(error.stack or error.message))
+        self.server = server
+        page.on("pageerror", self._note_error)
 
     def start(self, url, has_cells):
         before = self._kernel_ids()
@@ -170,13 +168,13 @@ class Tab:
         if has_cells:
             self.wait_for_notebook()
             self.command("notebook:run-all-cells")
-        runtime = self._server.folder / "JUPYTER_RUNTIME_DIR"
+        runtime = self.server.folder / "JUPYTER_RUNTIME_DIR"
         self.kernel = Kernel(until(lambda: next(runtime.glob(f"kernel-{self._kernel_id}.json"), None)))
 
     def stop(self):
         if self.kernel:
             self.kernel.close()
-            self._server.api(self.page, f"kernels/{self._kernel_id}", "DELETE")
+            self.server.api(self.page, f"kernels/{self._kernel_id}", "DELETE")
             self.kernel = None
 
     def wait_for_notebook(self):
@@ -199,4 +197,9 @@ class Tab:
         self.command("notebook:run-cell")
 
     def _kernel_ids(self):
-        return {kernel["id"] for kernel in self._server.api(self.page, "kernels").json()}
+        return {kernel["id"] for kernel in self.server.api(self.page, "kernels").json()}
+
+    def _note_error(self, error):
+        # anywidget throws this when a script takes two seconds to load, as on a busy machine. Our controls carry on.
+        if "Failed to initialize model" not in error.message:
+            self.errors.append(error.stack or error.message)

@@ -37,13 +37,13 @@ class Screen:
         return next(widget for widget in self.widgets() if getattr(widget, "description", None) == description)
 
     def text(self, css_class):
-        return " ".join(html.unescape(re.sub("<[^>]*>", "", self.part(css_class).html)).split())
+        return " ".join(html.unescape(re.sub("<[^>]*>", "", self.part(css_class).state.html)).split())
 
     def click(self, css_class, label):
         """Click the first button with this label in a piece of markup."""
         markup = self.part(css_class)
-        action = re.search(rf'data-action="([^"]*)"[^>]*>(<\w+>)?{re.escape(label)}<', markup.html)[1]
-        markup._handle_custom_msg({"action": json.loads(html.unescape(action))}, [])
+        action = re.search(rf'data-action="([^"]*)"[^>]*>(<\w+>)?{re.escape(label)}<', markup.state.html)[1]
+        markup.receive({"action": json.loads(html.unescape(action))})
 
     def open(self, title):
         (tabs,) = self.widgets(ipywidgets.Tab)
@@ -52,7 +52,7 @@ class Screen:
 
     def tell_table(self, event, *rows, **more):
         message = {"event": event, "rows": [list(row) for row in rows], "ticket": next(self._tickets), **more}
-        self.part("qw-sites")._handle_custom_msg(message, [])
+        self.part("qw-sites").receive(message)
 
     def flip(self, op, stub, dtype):
         self.tell_table("flip", (op, stub), dtype=dtype)
@@ -61,7 +61,7 @@ class Screen:
         """The rows by (op, site). Each number column has a twin, `<column>_state`."""
         table = self.part(css_class)
         with table._updating:
-            texts, numbers = json.loads(table.texts), table.numbers
+            texts, numbers = json.loads(table.state.texts), table.state.numbers
         columns = dict(texts["texts"])
         for key, column in numbers.items():
             columns[key] = np.frombuffer(column["values"])

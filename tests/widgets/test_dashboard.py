@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import qwidget
+from qwidget.widgets.controls.markup import Markup
 from tests.widgets.screen import HOSTILE_NAME, hostile_analysis
 
 ROUNDS, CLIPS = ("class_head.hidden", "output"), ("box_head.mul", "output")
@@ -41,14 +42,14 @@ def test_the_headline_gives_the_error_and_its_change(analysis, screen):
     screen.dashboard.wait()
     after = analysis.error().SQNR["logits"]
     assert f"logits · SQNR {after:.1f} dB +{after - before:.1f} " in screen.text("qw-headline")
-    assert "qw-better" in screen.part("qw-headline").html
+    assert "qw-better" in screen.part("qw-headline").state.html
 
 
 def test_a_change_that_chance_could_make_is_called_noise(screen):
     screen.flip("block.conv2", "weight", "qint16")
     screen.dashboard.wait()
     assert "within noise" in screen.text("qw-headline")
-    assert "qw-better" not in screen.part("qw-headline").html
+    assert "qw-better" not in screen.part("qw-headline").state.html
 
 
 def test_gain_is_what_making_the_site_float_gives(analysis, show):
@@ -103,6 +104,8 @@ def test_the_selection_is_shared_with_python(screen):
     screen.dashboard.selected = "block.conv1"
     assert seen == [[CLIPS], [("block.conv1", "weight"), ("block.conv1", "output")]]
     assert screen.text("qw-site-name").startswith("block.conv1")
+    screen.dashboard.selected = None
+    assert screen.dashboard.selected == []
 
 
 def test_flipping_all_that_is_filtered_is_one_undo_step(analysis, show):
@@ -127,10 +130,10 @@ def test_the_inspector_shows_clipping_and_a_drag_cures_it(analysis, screen):
     screen.dashboard.wait()
     share = analysis.local_error(prefixes=CLIPS[0]).clipped_share.item()
     assert f"{share:.1%} clipped" in screen.text("qw-facts")
-    (histogram,) = (widget for widget in screen.widgets() if widget.has_trait("site"))
-    reach = max(np.abs(histogram.site["edges"]))
-    assert reach > 2 * histogram.site["grid"]["high"]
-    histogram._handle_custom_msg({"name": histogram.site["name"], "range": [-5, 5]}, [])
+    histogram = screen.part("qw-range")
+    reach = max(np.abs(histogram.state.site["edges"]))
+    assert reach > 2 * histogram.state.site["grid"]["high"]
+    histogram.receive({"name": histogram.state.site["name"], "range": [-5, 5]})
     screen.dashboard.wait()
     assert analysis.recipe.edits[0].range == (-5, 5)
     assert "0.0% clipped" in screen.text("qw-facts")
@@ -224,7 +227,7 @@ def test_names_are_escaped_everywhere(show):
     screen.flip(HOSTILE_NAME, "weight", "qint4")
     for tab in ("Advice", "History"):
         screen.open(tab)
-    pages = [widget.html for widget in screen.widgets() if widget.has_trait("html")]
+    pages = [widget.state.html for widget in screen.widgets(Markup)]
     pages.append(screen.dashboard._repr_mimebundle_()["text/html"])
     assert sum("&lt;img" in page for page in pages) >= 4
     assert not any("<img" in page for page in pages)

@@ -3,12 +3,14 @@
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from ipywidgets.widgets.widget import _instances
 from pandas.testing import assert_frame_equal
 
 import qwidget
+from qwidget.demos.planted import demo_model_and_data
 from qwidget.reports import error
 from qwidget.reports.sweep import Sweep
 from qwidget.widgets.pace import BURST, Pace
@@ -48,7 +50,7 @@ def test_a_flip_goes_ahead_of_the_queue_and_old_numbers_look_stale(analysis, gat
     gate.reached.wait()
     screen.flip("stem.0", "weight", "qint4")
     until(lambda: gate.asked[-1] == ("stem.0", "weight"))
-    until(lambda: "qw-stale" not in screen.part("qw-headline").html)
+    until(lambda: "qw-stale" not in screen.part("qw-headline").state.html)
     assert f"{analysis.error().SQNR['logits']:.1f} dB" in screen.text("qw-headline")
     states = screen.table().current_state
     assert states[states == "STALE"].index.tolist() == [("stem.0", "weight")]
@@ -144,3 +146,19 @@ def test_a_flood_of_news_is_held_to_the_pace(monkeypatch):
             with pace.painting():
                 paints += 1
     assert paints == BURST
+
+
+def test_rows_from_an_executor_stream_into_the_same_table(screen, show):
+    class CountingPool(ThreadPoolExecutor):
+        orders = 0
+
+        def submit(self, *arguments, **options):
+            self.orders += 1
+            return super().submit(*arguments, **options)
+
+    model, data, calibration = demo_model_and_data()
+    with CountingPool(2) as pool:
+        remote = show(qwidget.analyze(model, data, calibration=calibration, executor=pool))
+    assert pool.orders >= len(screen.table())
+    columns = ["current", "clip", "qint16", "cumulative", "current_state", "cumulative_state"]
+    assert_frame_equal(remote.table()[columns], screen.table()[columns])

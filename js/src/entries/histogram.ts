@@ -2,7 +2,7 @@
 import { element, setAttribute, setText } from "../dom";
 import { formatNumber } from "../format";
 import { type Grid, type Histogram, clippedShare, moveEnd, stepOf } from "../histogram/tradeoff";
-import { type View, watch } from "../model";
+import { type View, control, watch } from "../model";
 
 interface State {
   site: (Histogram & { name: number; source: string; grid: Grid | null; movable: boolean }) | null;
@@ -175,4 +175,4 @@ function render({ model, el }: View<State>) {
   });
 }
 
-export default { render };
+export default control(render);

@@ -1,6 +1,6 @@
 /** HTML from the kernel whose buttons report clicks; `qwidget/widgets/controls/markup.py` is its other half. */
 import { element } from "../dom";
-import { type View, watch } from "../model";
+import { type View, control, watch } from "../model";
 
 const COPIED_MS = 1500;
 
@@ -57,4 +57,4 @@ function render({ model, el }: View<{ html: string }>) {
   };
 }
 
-export default { render };
+export default control(render);

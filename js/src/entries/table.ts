@@ -1,5 +1,5 @@
 /** The table as an anywidget; `qwidget/widgets/controls/table.py` is its other half. */
-import { type View, bytesOf, watch } from "../model";
+import { type View, bytesOf, control, watch } from "../model";
 import { type Column, Data, type Numbers, type RowKey, type Sort } from "../table/data";
 import { Table } from "../table/table";
 
@@ -88,4 +88,4 @@ function render({ model, el }: View<State>) {
   };
 }
 
-export default { render };
+export default control(render);

@@ -53,9 +53,10 @@ def shortened(name: str, length: int) -> str:
     return "…" + (whole_parts if len(whole_parts) >= length // 3 else end[1:])
 
 
-def named_axis(scale: bqplot.LinearScale, **options: object) -> bqplot.Axis:
-    """An axis for `tick_labels`. Without a format of its own, bqplot replaces them by numbers when it rescales."""
-    return bqplot.Axis(scale=scale, grid_lines="none", tick_format="d", **options)
+def labels(x: bqplot.LinearScale, y: bqplot.LinearScale, **options: object) -> bqplot.Label:
+    """Text that may lie in the margin. Names go here: an axis's `tick_labels` can be redrawn with the old ones."""
+    style = {"colors": [TEXT], "default_size": 11, "font_weight": "normal", "apply_clip": False}
+    return bqplot.Label(scales={"x": x, "y": y}, **style, **options)
 
 
 def linear_scales() -> dict[str, bqplot.LinearScale]:
@@ -82,8 +83,5 @@ def label_round_values(axis: bqplot.Axis, most: int = 5, tick_format: str | None
     power = 10 ** np.floor(np.log10(least_step))
     step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least_step)
     ticks = np.arange(np.ceil(low / step), np.floor(high / step) + 1) * step + 0.0  # no negative zero
-    assign(
-        axis,
-        tick_values=ticks,
-        tick_format=tick_format or (".7~r" if step >= 1e-5 and max(-low, high) < 1e5 else ".3~e"),
-    )
+    axis.tick_format = tick_format or (".7~r" if step >= 1e-5 and max(-low, high) < 1e5 else ".3~e")
+    assign(axis, tick_values=ticks)

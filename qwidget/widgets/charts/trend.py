@@ -17,8 +17,8 @@ from qwidget.widgets.charts.figure import (
     figure,
     fit,
     label_round_values,
+    labels,
     linear_scales,
-    named_axis,
     shortened,
 )
 
@@ -37,9 +37,10 @@ class TrendChart:
         self._other = bqplot.Lines(scales=scales, colors=[FAINT], line_style="dashed", stroke_width=1.25)
         self._line = bqplot.Lines(scales=scales, colors=[ERROR], stroke_width=1.75)
         self._dots = bqplot.Scatter(scales=scales, colors=[ACCENT], default_size=36, apply_clip=False)
-        self._names = named_axis(scales["x"])
+        self._names = labels(scales["x"], linear_scales()["y"], y_offset=14, align="middle")
+        self._marks = bqplot.Axis(scale=scales["x"], grid_lines="none", tick_style={"display": "none"})
         self._values = bqplot.Axis(scale=scales["y"], side="left")
-        self.figure = figure([self._other, self._line, self._dots], [self._names, self._values], left=48)
+        self.figure = figure([self._other, self._line, self._dots, self._names], [self._marks, self._values], left=48)
         self.figure.interaction = self._brush = BrushIntervalSelector(scale=scales["x"], color=ACCENT)
         self._brush.observe(self._brush_moved, ["brushing", "selected"])
 
@@ -68,8 +69,9 @@ class TrendChart:
         assign(self._dots, x=places[dots], y=line[dots])
         # Names stand mid-way along equal stretches, where they cannot run off either end.
         named = np.unique(((np.arange(self._ticks) + 0.5) * len(ops) / self._ticks).astype(int))[: len(ops)]
-        labels = {int(place): shortened(_landmark(ops[place]), NAME_LENGTH) for place in named}
-        assign(self._names, tick_values=named, tick_labels=labels, visible=bool(ops))
+        names = [shortened(_landmark(ops[place]), NAME_LENGTH) for place in named]
+        assign(self._names, x=named, y=0 * named, text=np.array(names, str))
+        assign(self._marks, tick_values=named, visible=bool(ops))
         label_round_values(self._values)
 
     def _brush_moved(self, _change: object) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import bqplot
 import numpy as np
 
-from qwidget.widgets.charts.figure import CLIP, ERROR, ROUND, TEXT, assign, drawable, figure, named_axis, shortened
+from qwidget.widgets.charts.figure import CLIP, ERROR, ROUND, assign, drawable, figure, labels, shortened
 from qwidget.widgets.controls.table import RowKey
 
 SLOTS = 8
@@ -37,19 +37,9 @@ class WorstSitesChart:
         self._bands = bqplot.Bars(y=np.full(SLOTS, 1.2), colors=["var(--qw-accent)"], padding=0, **shared)
         self._bands.opacities = [0.0] * SLOTS
         self._bands.on_element_click(self._clicked)
-        self._labels = bqplot.Label(
-            x=np.zeros(SLOTS),
-            y=slots,
-            text=np.array([""] * SLOTS),
-            scales={"x": lengths, "y": places},
-            colors=[TEXT],
-            default_size=11,
-            font_weight="normal",
-            x_offset=5,
-            apply_clip=False,
-        )
-        self._names = named_axis(places, side="left", tick_values=slots)
-        self.figure = figure([self._bars, self._labels, self._bands], [self._names], left=200, right=36, bottom=6)
+        self._values = labels(lengths, places, x_offset=5)
+        self._names = labels(lengths, places, x_offset=-8, align="end")
+        self.figure = figure([self._bars, self._values, self._names, self._bands], [], left=200, right=36, bottom=6)
 
     def show(self, bars: Sequence[SiteBar], selected: Collection[RowKey]) -> None:
         self._keys = [bar.key for bar in bars]
@@ -59,11 +49,12 @@ class WorstSitesChart:
         lengths = np.nan_to_num(drawable(np.minimum(lengths / longest, 1)))
         shares = np.array([bar.clip_share for bar in bars] + [0.0] * spare)
         parts = np.nan_to_num([shares, 1 - shares, np.isnan(shares)]) * lengths
-        names = [shortened(f"{op} · {stub}", NAME_LENGTH) for op, stub in self._keys] + [" "] * spare
+        names = [shortened(f"{op} · {stub}", NAME_LENGTH) for op, stub in self._keys]
         opacities = [1.0 if bar.measured else 0.45 for bar in bars] + [0.0] * spare
         assign(self._bars, y=parts, opacities=opacities)
-        assign(self._labels, x=lengths, text=np.array([bar.label for bar in bars] + [""] * spare))
-        assign(self._names, tick_labels=dict(enumerate(names)))
+        slots = np.arange(len(bars))
+        assign(self._values, x=lengths[slots], y=slots, text=np.array([bar.label for bar in bars], str))
+        assign(self._names, x=0 * slots, y=slots, text=np.array(names, str))
         assign(self._bands, opacities=[0.16 * (key in selected) for key in self._keys] + [0.0] * spare)
 
     def _clicked(self, _mark: object, event: dict) -> None:

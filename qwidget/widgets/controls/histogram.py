@@ -6,26 +6,27 @@ It is not a bqplot figure because its handles must take the keyboard, and follow
 from collections.abc import Callable
 from typing import Any
 
-import anywidget
+import ipywidgets
 import traitlets
 
-from qwidget.widgets.controls import bundle
+from qwidget.widgets.controls.control import Control, bundle
 
 
-class Histogram(anywidget.AnyWidget):
-    _esm = bundle("histogram.js")
-
+class HistogramState(ipywidgets.Widget):
     site = traitlets.Dict(default_value=None, allow_none=True).tag(sync=True)
     settled = traitlets.Int(0).tag(sync=True)
 
+
+class Histogram(Control):
+    _esm = bundle("histogram.js")
+
     def __init__(self, on_range: Callable[[Any, float, float], None]) -> None:
         """`on_range` gets the `name` of the site that was on show, and the ends that were chosen."""
-        super().__init__()
+        super().__init__(HistogramState(), "qw-range")
         self._on_range = on_range
-        self.on_msg(self._receive)
 
-    def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
+    def receive(self, message: dict[str, Any]) -> None:
         try:
             self._on_range(message["name"], *message["range"])
         finally:
-            self.settled += 1
+            self.update(settled=self.state.settled + 1)

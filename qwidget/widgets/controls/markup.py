@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from html import escape
 from typing import Any
 
-import anywidget
+import ipywidgets
 import traitlets
 
-from qwidget.widgets.controls import bundle
+from qwidget.widgets.controls.control import Control, bundle
 
 
 class Html(str):
@@ -35,20 +35,21 @@ def button(classes: str, label: str, *action: object, **attributes: object) -> H
     return tag(f"button.{classes}", label, type="button", data_action=json.dumps(action), **attributes)
 
 
-class Markup(anywidget.AnyWidget):
+class MarkupState(ipywidgets.Widget):
+    html = traitlets.Unicode().tag(sync=True)
+
+
+class Markup(Control):
     """For content whose length varies: widgets made while a page reloads would break ipywidgets' registry."""
 
     _esm = bundle("markup.js")
 
-    html = traitlets.Unicode().tag(sync=True)
-
     def __init__(self, css_class: str, on_action: Callable[..., None] = lambda *action: None) -> None:
-        super().__init__(_dom_classes=css_class.split())
+        super().__init__(MarkupState(), css_class)
         self._on_action = on_action
-        self.on_msg(self._receive)
 
     def show(self, *parts: str) -> None:
-        self.html = join(parts)
+        self.update(html=join(parts))
 
-    def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
+    def receive(self, message: dict[str, Any]) -> None:
         self._on_action(*message["action"])

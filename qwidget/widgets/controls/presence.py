@@ -5,7 +5,7 @@ from collections.abc import Callable
 import anywidget
 import traitlets
 
-from qwidget.widgets.controls import bundle
+from qwidget.widgets.controls.control import bundle
 
 
 class Presence(anywidget.AnyWidget):

@@ -1,17 +1,16 @@
 """The sortable, virtualised table; `js/src/entries/table.ts` is its other half."""
 
 import json
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
-import anywidget
+import ipywidgets
 import numpy as np
 import traitlets
 from numpy.typing import ArrayLike
 
-from qwidget.widgets.controls import bundle
+from qwidget.widgets.controls.control import Control, bundle
 
 RowKey = tuple[str, str]
 """An op's name and its site's kind; the kind is empty in a row that stands for the whole op."""
@@ -27,10 +26,8 @@ class State(IntEnum):
     EMPTY = 4
 
 
-class Table(anywidget.AnyWidget):
+class TableState(ipywidgets.Widget):
     """Columns are described by the dicts that `Column` in `js/src/table/data.ts` defines."""
-
-    _esm = bundle("table.js")
 
     label = traitlets.Unicode().tag(sync=True)
     empty_text = traitlets.Unicode().tag(sync=True)
@@ -43,17 +40,20 @@ class Table(anywidget.AnyWidget):
     selected: traitlets.List[RowKey] = traitlets.List().tag(sync=True)
     settled = traitlets.Int(0).tag(sync=True)
 
+
+class Table(Control):
+    _esm = bundle("table.js")
+
     def __init__(
         self,
         label: str,
+        css_class: str,
         on_select: Callable[[list[RowKey]], None],
         on_flip: Callable[[list[RowKey], str], None] = lambda rows, dtype: None,
         on_scroll: Callable[[list[RowKey]], None] = lambda rows: None,
     ) -> None:
-        super().__init__(label=label)
+        super().__init__(TableState(label=label), css_class)
         self._on_select, self._on_flip, self._on_scroll = on_select, on_flip, on_scroll
-        self._updating = threading.Lock()
-        self.on_msg(self._receive)
 
     def show(
         self,
@@ -74,13 +74,7 @@ class Table(anywidget.AnyWidget):
         encoded = json.dumps({"keys": keys, "texts": texts}, separators=(",", ":")).encode()
         self.update(texts=encoded, numbers=numbers, **traits)
 
-    def update(self, **traits: object) -> None:
-        """Set traits in one message. `hold_sync` alone would lose what another thread sets meanwhile."""
-        with self._updating, self.hold_sync():
-            for name, value in traits.items():
-                setattr(self, name, value)
-
-    def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
+    def receive(self, message: dict[str, Any]) -> None:
         rows = [(op, stub) for op, stub in message["rows"]]
         if message["event"] == "scroll":
             self._on_scroll(rows)

@@ -72,7 +72,7 @@ class Inspector:
         self._name.show(tag("b", site.name), tag("p.qw-note", facts))
         edges, shares = detail.histogram()
         has_values = detail.statistics.counts.any()  # a saved analysis may hold only a weight's range
-        self._histogram.site = {
+        shown = {
             "name": session.sheet.row_of[site],
             "source": source,
             "edges": edges.tolist(),
@@ -80,6 +80,7 @@ class Inspector:
             "grid": grid and self._describe(site, grid),
             "movable": session.editable,
         }
+        self._histogram.update(site=shown)
         channels = detail.statistics.channel_range
         set_visible(self._channels.widget, channels is not None)
         if channels is not None:

@@ -60,9 +60,10 @@ class LayersTab:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._trends = [Trend(session, ticks=3) for _ in _TRENDS]
-        self._table = Table("Error after each op", lambda keys: _select_ops(session, [op for op, _ in keys]))
+        self._table = Table(
+            "Error after each op", "qw-layers", lambda keys: _select_ops(session, [op for op, _ in keys])
+        )
         self._changes = Changes()
-        self._table.add_class("qw-layers")
         batches = ["all", *map(str, range(session.study.description.batches))]
         self._batch = ipywidgets.Dropdown(description="Batch", options=batches)
         self._batch.observe(lambda change: session.look(batch=change["new"] - 1 if change["new"] else None), "index")

@@ -28,10 +28,8 @@ class SensitivityTab:
         self._plan: Plan | None = None
         self._dtypes: list[str] = []
         self._edited = np.zeros(len(sites))
-        self._table = Table("Sensitivity of each site", session.select, session.flip, session.scrolled)
-        self._table.add_class("qw-sites")
-        self._table.editable = session.editable
-        self._table.empty_text = "No site matches all the filters."
+        self._table = Table("Sensitivity of each site", "qw-sites", session.select, session.flip, session.scrolled)
+        self._table.update(editable=session.editable, empty_text="No site matches all the filters.")
         self._bars = WorstSitesChart(session.select)
         self._worst = TitledChart(self._bars.figure)
         self._trend = Trend(session)

@@ -1,0 +1,113 @@
+"""The dashboard on a model with 3,000 sites while its sweep runs, in JupyterLab under headless Chromium.
+
+Times are wall-clock, taken in the page from the input event to the frame that shows the answer. The browser, the
+server and the kernel share the machine, so other work on it slows them.
+"""
+
+import os
+import statistics
+import tempfile
+
+from playwright.sync_api import expect
+from torch import nn
+
+from tests.browser.jupyter import Server, chromium
+
+BLOCKS = 600  # of five sites each
+REPEATS = 10
+CLICK_TARGET_MS = 300
+
+CELL = """import torch, qwidget
+from tests.benchmarks.dashboard import deep_model
+torch.manual_seed(0)
+analysis = qwidget.analyze(deep_model(), torch.randn(8, 16))
+analysis"""
+
+# Resolves to the time from the next event to the frame in which the condition first holds.
+STOPWATCH = """([event, condition]) => {
+    const holds = new Function("table", `return ${condition}`), table = document.querySelector(".qw-table");
+    window.elapsed = new Promise((resolve) => addEventListener(event, ({ timeStamp }) => {
+        const look = () => (holds(table) ? resolve(performance.now() - timeStamp) : requestAnimationFrame(look));
+        requestAnimationFrame(look);
+    }, { capture: true, once: true }));
+}"""
+
+SCROLL = """async () => {
+    const grid = document.querySelector(".qw-grid"), frames = [];
+    for (let last = await new Promise(requestAnimationFrame); frames.length < 200; ) {
+        grid.scrollTop += 60;
+        const now = await new Promise(requestAnimationFrame);
+        frames.push(now - last);
+        last = now;
+    }
+    return frames;
+}"""
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(16, 16), nn.Linear(16, 16)
+        self.down.weight.data /= 10
+        self.down.bias.data /= 10
+
+    def forward(self, x):
+        return x + self.down(self.up(x).relu())
+
+
+def deep_model():
+    return nn.Sequential(*(Block() for _ in range(BLOCKS))).eval()
+
+
+def time_of(page, act, condition, event="click"):
+    page.evaluate(STOPWATCH, [event, condition])
+    act()
+    return page.evaluate("window.elapsed")
+
+
+def measure(page):
+    times = {name: [] for name in ("flip", "select", "sort", "filter")}
+    rows = page.locator("[role=row][data-op]")
+    page.locator(".qw-body").hover(position={"x": 20, "y": 10})
+    for place in range(REPEATS):
+        op, stub = (rows.nth(place).get_attribute(name) for name in ("data-op", "data-stub"))
+        row = f"[data-op='{op}'][data-stub={stub}]"
+        flip = f"{row} [data-dtype=qint16]"
+        times["flip"].append(
+            time_of(page, page.locator(flip).click, f'table.querySelector("{flip}[aria-pressed=true]")')
+        )
+        inspected = f'document.querySelector(".qw-site-name").textContent.startsWith("{op}{stub} of")'
+        times["select"].append(time_of(page, page.locator(f"{row} .qw-cell-name").click, inspected))
+    for repeat in range(REPEATS):
+        heading = f"[role=columnheader][data-key={('op_name', 'round')[repeat % 2]}]"
+        times["sort"].append(time_of(page, page.locator(heading).click, f'table.querySelector("{heading}[aria-sort]")'))
+    times["scroll, per frame"] = page.evaluate(SCROLL)
+    box = page.locator(".qw-prefix input")
+    for repeat in range(REPEATS):
+        prefix, count = ("", "3,001") if repeat % 2 else ("1", "555")
+        shown = f'table.querySelector(".qw-footer").textContent.startsWith("{count} rows")'
+        times["filter"].append(time_of(page, lambda prefix=prefix: box.fill(prefix), shown, "input"))
+    return times
+
+
+def main():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        chromium() as browser,
+        Server(folder, browser) as server,
+        server.open("lab", CELL) as tab,
+    ):
+        expect(tab.page.locator("[data-key=current][data-state=measured]").first).to_be_visible()
+        times = measure(tab.page)
+        running = tab.page.locator(".qw-busy").is_visible()
+        flipped = tab.kernel.value("len(analysis.recipe.edits)")
+    load = f", load average {os.getloadavg()[0]:.1f}" if hasattr(os, "getloadavg") else ""
+    print(f"{5 * BLOCKS + 1:,} sites, {os.cpu_count()} cores{load}. Sweep still running at the end: {running}.")
+    print(f"{flipped} of {REPEATS} flips reached the recipe. A click should show within {CLICK_TARGET_MS} ms.")
+    print(f"{'ms':<18}{'median':>8}{'worst':>8}")
+    for name, values in times.items():
+        print(f"{name:<18}{statistics.median(values):>8.0f}{max(values):>8.0f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,258 @@
+"""Every test runs in JupyterLab, Notebook 7 and Voila, unless it needs cells."""
+
+import json
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.jupyter import until
+from tests.widgets.screen import HOSTILE_NAME
+
+pytestmark = pytest.mark.browser
+
+ROUNDS, CLIPS = "class_head.hidden", "box_head.mul"
+EDITS = "[(edit.op, edit.stub, edit.dtype) for edit in analysis.recipe.edits]"
+# anywidget gives a script two seconds to load. This makes them pass at once, as on a very busy machine.
+SLOW_PAGE = """const timeout = AbortSignal.timeout.bind(AbortSignal);
+AbortSignal.timeout = (ms) => timeout(ms == 2000 ? 0 : ms);"""
+HOLD_A_SWEEP = """from tests.widgets.screen import Gate
+gate = Gate(rows=3)
+held = qwidget.demo()
+held"""
+
+
+def row(within, op, stub="output"):
+    return within.locator(f"[role=row][data-op='{op}'][data-stub={stub}]")
+
+
+def dtype_button(within, op, dtype):
+    return row(within, op).locator(f"button[data-dtype={dtype}]")
+
+
+def press(page, name):
+    page.locator(".qw-dashboard").get_by_role("button", name=name, exact=True).first.click()
+
+
+def open_tab(page, name):
+    page.locator(".qw-dashboard").get_by_role("tab", name=name).click()
+
+
+def drag(page, start, end):
+    page.mouse.move(*start)
+    page.mouse.down()
+    page.mouse.move(*end, steps=4)
+    page.mouse.up()
+
+
+def point(locator, across=0.5, down=0.5):
+    locator.scroll_into_view_if_needed()
+    box = locator.bounding_box()
+    return box["x"] + across * box["width"], box["y"] + down * box["height"]
+
+
+def needs_cells(tab):
+    if "/voila/" in tab.page.url:
+        pytest.skip("Voila has no cells to run, and starts a new kernel on each load")
+
+
+def test_a_click_flips_the_recipe_and_the_copied_code_repeats_it(tab):
+    page, kernel = tab.page, tab.kernel
+    expect(page.locator("[role=row][data-op]").first).to_have_attribute("data-op", ROUNDS)
+    dtype_button(page, ROUNDS, "qint16").click()
+    expect(dtype_button(page, ROUNDS, "qint16")).to_have_attribute("aria-pressed", "true")
+    assert kernel.value(EDITS) == [(ROUNDS, "output", "qint16")]
+    expect(page.locator(".qw-headline")).to_contain_text(f"{kernel.value('analysis.error().SQNR.tolist()')[0]:.1f} dB")
+
+    expect(page.locator(".qw-copy button")).to_have_attribute("data-copy", re.compile(ROUNDS))
+    press(page, "Copy as Python")
+    code = until(lambda: page.evaluate("navigator.clipboard.readText()"))
+    kernel.run(f"fresh = qwidget.demo(); exec({code!r}, {{'analysis': fresh}})")
+    assert kernel.value("fresh.recipe == analysis.recipe")
+
+
+def test_rows_stay_under_the_pointer_through_rapid_flips_and_undo(tab):
+    page, kernel = tab.page, tab.kernel
+    ops = [ROUNDS, CLIPS, "box_head.size", "block.add"]
+    for place in [point(dtype_button(page, op, "qint16")) for op in ops]:
+        page.mouse.click(*place)
+    kernel.until(f"len({EDITS}) == 4")
+    assert {op for op, _, _ in kernel.value(EDITS)} == set(ops)
+    for _ in range(3):
+        press(page, "Undo")
+    kernel.until(f"{EDITS} == [({ROUNDS!r}, 'output', 'qint16')]")
+    expect(dtype_button(page, CLIPS, "qint8")).to_have_attribute("aria-pressed", "true")
+    expect(page.locator(".qw-pending")).to_have_count(0)
+    expect(page.locator(".qw-headline")).to_contain_text(f"{kernel.value('analysis.error().SQNR.tolist()')[0]:.1f} dB")
+    expect(page.locator("[role=row][data-op]").first).to_have_attribute("data-op", CLIPS)
+
+
+def test_filters_charts_and_the_table_share_one_selection(tab):
+    page, kernel = tab.page, tab.kernel
+    worst, trend = (page.locator(".qw-charts .qw-figure .plotarea_events").nth(n) for n in (0, 1))
+    expect(page.locator(".qw-charts").first).to_contain_text(CLIPS)
+    page.mouse.click(*point(worst, down=1.5 / 8))
+    expect(row(page, CLIPS)).to_have_attribute("aria-selected", "true")
+    expect(page.locator(".qw-site-name")).to_contain_text(CLIPS)
+
+    page.locator(".qw-prefix input").fill("block.")
+    expect(page.locator("[role=row][data-op]")).to_have_count(5)
+    drag(page, point(trend, 0.3), point(trend, 0.999))
+    expect(page.locator(".qw-bulk")).to_contain_text("3 selected")
+    assert {op for op, _ in kernel.value("dashboard.selected")} == {"block.conv2", "block.add"}
+    page.locator(".qw-bulk").get_by_text("f16").click()
+    kernel.until(f"len({EDITS}) == 3")
+
+
+def test_everything_in_a_row_works_from_the_keyboard(tab):
+    page, kernel = tab.page, tab.kernel
+    page.get_by_role("grid").first.focus()
+    for key in ("Home", "ArrowDown", "ArrowRight", "Enter"):
+        page.keyboard.press(key)
+    kernel.until(f"{EDITS} == [({CLIPS!r}, 'output', 'qint16')]")
+    assert kernel.value("dashboard.selected") == [(CLIPS, "output")]
+    expect(page.locator(".qw-site-name")).to_contain_text(CLIPS)
+    page.get_by_role("slider", name="high end").focus()
+    page.keyboard.press("ArrowRight")
+    kernel.until("analysis.recipe.edits[0].range is not None")
+    page.locator(".qw-dashboard").get_by_role("button", name="Reset").press("Enter")
+    kernel.until(f"not {EDITS}")
+
+
+def test_dragging_the_range_cures_clipping(tab):
+    page, kernel = tab.page, tab.kernel
+    row(page, CLIPS).get_by_text(CLIPS).click()
+    expect(page.locator(".qw-facts")).to_contain_text("3.9% clipped")
+    drag(page, point(page.get_by_role("slider", name="high end")), point(page.locator(".qw-plot"), 0.99))
+    expect(page.locator(".qw-facts")).to_contain_text("0.0% clipped")
+    assert kernel.value("analysis.error().SQNR['boxes'].item()") > 25
+
+
+def test_a_point_on_the_tuning_curve_is_applied_and_history_takes_it_back(tab):
+    page, kernel = tab.page, tab.kernel
+    open_tab(page, "Tune")
+    press(page, "Tune")
+    expect(page.locator(".qw-verdict")).to_contain_text("Target met")
+    dots = page.locator(".qw-tuning .dot")
+    expect(dots).to_have_count(page.locator(".qw-tuning tbody tr").count() + 1)  # and the ring on the current one
+    dots.last.click()
+    kernel.until(f"bool({EDITS})")
+    open_tab(page, "History")
+    press(page, "Start")
+    kernel.until(f"not {EDITS}")
+
+
+def test_two_views_of_one_analysis_agree(tab):
+    page, kernel = tab.page, tab.kernel
+    kernel.run("slot.children = [dashboard, analysis.widget(prefixes='class_head')]")
+    views = page.locator(".qw-dashboard")
+    dtype_button(views.nth(2), ROUNDS, "qint4").click()
+    for number in range(3):
+        expect(dtype_button(views.nth(number), ROUNDS, "qint4")).to_have_attribute("aria-pressed", "true")
+
+
+def test_a_failure_in_the_worker_shows_until_a_rerun_succeeds(tab):
+    page, kernel = tab.page, tab.kernel
+    kernel.run("from unittest import mock\nbroken = mock.patch('qwidget.reports.error.whole_model', lambda *_: 1 / 0)")
+    kernel.run("broken.start()")
+    try:
+        dtype_button(page, ROUNDS, "fp16").click()
+        expect(page.locator(".qw-notice").get_by_role("alert")).to_contain_text("ZeroDivisionError")
+    finally:
+        kernel.run("dashboard.wait(); broken.stop()")
+    press(page, "Re-run")
+    expect(page.locator(".qw-notice")).to_be_hidden()
+    expect(page.locator(".qw-headline .qw-better")).to_be_visible()
+
+
+def test_names_stay_text(tab):
+    page, kernel = tab.page, tab.kernel
+    kernel.run("from tests.widgets.screen import HOSTILE_NAME, hostile_analysis")
+    kernel.run("slot.children = [hostile_analysis().widget(selected=HOSTILE_NAME)]")
+    view = page.locator(".qw-dashboard").nth(1)
+    expect(view.locator(".qw-site-name b")).to_have_text(HOSTILE_NAME)
+    expect(view.get_by_role("grid").get_by_text(HOSTILE_NAME).first).to_be_visible()
+    expect(view.locator("img, mjx-container")).to_have_count(0)
+
+
+def test_nothing_overflows_a_900_px_window(tab):
+    page, size = tab.page, tab.page.viewport_size
+    page.set_viewport_size({"width": 900, "height": size["height"]})
+    fits = """() => {
+        const root = document.querySelector(".qw-dashboard"), edge = root.getBoundingClientRect().right;
+        const parts = root.querySelectorAll(".qw-figure, .qw-table, .qw-inspector, .jupyter-button, select, input");
+        return edge <= 900 && [...parts].every((part) => part.getBoundingClientRect().right <= edge);
+    }"""
+    try:
+        for name in ("Per layer", "Advice", "Sensitivity"):
+            open_tab(page, name)
+            page.wait_for_function(fits)
+        dtype_button(page, ROUNDS, "qint16").click()
+        tab.kernel.until(f"bool({EDITS})")
+    finally:
+        page.set_viewport_size(size)
+
+
+def test_the_colours_follow_the_dark_theme(tab):
+    page = tab.page
+    is_dark = """() => {
+        const red = (selector, property) => {
+            const canvas = document.createElement("canvas").getContext("2d");
+            canvas.fillStyle = getComputedStyle(document.querySelector(selector))[property];
+            canvas.fillRect(0, 0, 1, 1);
+            return canvas.getImageData(0, 0, 1, 1).data[0];
+        };
+        const text = [red(".qw-cell-name", "color"), red(".qw-figure .label", "fill")];
+        return red(".qw-row", "backgroundColor") < 80 && Math.min(...text) > 150;
+    }"""
+    page.locator(".qw-figure .label").first.wait_for()
+    assert not page.evaluate(is_dark)
+    if "/voila/" in page.url:  # Its theme is fixed when the page loads.
+        with tab.server.open("voila", "import qwidget; qwidget.demo()", query="&theme=dark") as dark:
+            dark.page.locator(".qw-figure .label").first.wait_for()
+            dark.page.wait_for_function(is_dark)
+        return
+    page.emulate_media(color_scheme="dark")
+    page.wait_for_function(is_dark)
+    page.emulate_media(color_scheme="light")
+    page.wait_for_function(f"!({is_dark})()")
+
+
+def test_a_reload_in_mid_sweep_loses_nothing_and_a_rerun_cell_stops_the_sweep(tab):
+    needs_cells(tab)
+    page, kernel = tab.page, tab.kernel
+    view = page.locator(".qw-dashboard").nth(1)
+    tab.run_cell(1, HOLD_A_SWEEP)
+    try:
+        expect(view.locator(".qw-progress")).to_contain_text("3/17 exact")
+        tab.command("docmanager:save")
+        page.add_init_script(SLOW_PAGE)
+        page.reload()
+        tab.wait_for_notebook()
+        expect(view.locator(".qw-progress")).to_contain_text("3/17 exact")
+        expect(view.locator("[data-key=current][data-state=estimate]").first).to_be_visible()
+        dtype_button(view, ROUNDS, "qint16").click()
+        expect(view.locator(".qw-headline .qw-change").first).to_be_visible()
+
+        workers = "sum(thread.name == 'qwidget-worker' for thread in __import__('threading').enumerate())"
+        assert kernel.value(workers) == 1
+        tab.run_cell(1, "slot")
+        kernel.until(f"{workers} == 0")
+    finally:
+        kernel.run("gate.open()")
+
+
+def test_a_saved_notebook_shows_the_summary_and_top_rows_without_a_kernel(tab):
+    needs_cells(tab)
+    page = tab.page
+    snapshot = page.locator(".qw-snapshot").first
+    expect(snapshot.locator("tbody tr").first).to_contain_text(ROUNDS)
+    expect(snapshot).to_be_hidden()
+    tab.command("docmanager:save")
+    outputs = json.loads(tab.file.read_text())["cells"][0]["outputs"]
+    (saved,) = ("".join(output["data"]["text/html"]) for output in outputs if "text/html" in output["data"])
+    reader = page.context.new_page()
+    reader.set_content(saved)
+    expect(reader.get_by_text("logits · SQNR 10.7 dB")).to_be_visible()
+    expect(reader.get_by_role("row").nth(2)).to_contain_text(CLIPS)
+    reader.close()
