@@ -1,5 +1,6 @@
 """The cost of tune's recipes, beside promoting in rank order. Run: python -m tests.benchmarks.tuning [case ...]"""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -48,27 +49,32 @@ def run(name):
     start = qwidget.analyze(model, tuning, calibration=calibration)
     bits = start.cost()["bits"]
     print(f"\n{name}: {sqnr(start):.1f} dB at int8; the target is {case.target} dB")
-    print(f"  {'':<12}{'SQNR':>9}{'more bits':>11}{'edits':>7}{'unseen':>10}{'time':>8}")
+    print(f"  {'':<24}{'SQNR':>9}{'more bits':>11}{'edits':>7}{'unseen':>10}{'time':>8}")
 
     def unit():
         return sum(forward_time(model, batch, 3) for batch in tuning)
 
-    for label, method in (
-        ("tune", lambda analysis: analysis.tune({"SQNR": case.target}, dtypes=["qint16"], cost="bits")),
-        ("rank order", lambda analysis: promote_in_rank_order(analysis, case.target)),
+    def tune(analysis, target):
+        analysis.tune({"SQNR": target}, dtypes=["qint16"], cost="bits")
+
+    # No flip cures clipping, so rank order also gets a run in which calibration has seen the tuning data.
+    for label, method, seen in (
+        ("tune", tune, calibration),
+        ("rank order", promote_in_rank_order, calibration),
+        ("rank order, no clipping", promote_in_rank_order, calibration + tuning),
     ):
-        analysis = qwidget.analyze(model, tuning, calibration=calibration)  # nothing is cached
+        analysis = qwidget.analyze(model, tuning, calibration=seen)  # nothing is cached
         before = unit()
-        seconds, _ = timed(lambda method=method, analysis=analysis: method(analysis))
+        seconds, _ = timed(functools.partial(method, analysis, case.target))
         passes = seconds / ((before + unit()) / 2)
-        fresh = qwidget.analyze(model, unseen, calibration=calibration, recipe=analysis.recipe)
+        fresh = qwidget.analyze(model, unseen, calibration=seen, recipe=analysis.recipe)
         print(
-            f"  {label:<12}{sqnr(analysis):6.1f} dB{analysis.cost()['bits'] / bits - 1:11.2%}"
+            f"  {label:<24}{sqnr(analysis):6.1f} dB{analysis.cost()['bits'] / bits - 1:11.2%}"
             f"{len(analysis.recipe.edits):7}{sqnr(fresh):7.1f} dB{passes:6.0f} F",
             flush=True,
         )
     bounds = f"{case.target:6.1f} dB{case.most_growth:11.2%}{'':7}{case.least_unseen:7.1f} dB{MOST_PASSES:6} F"
-    print(f"  {'bounds':<12}{bounds}")
+    print(f"  {'bounds':<24}{bounds}")
 
 
 if __name__ == "__main__":
