@@ -41,8 +41,12 @@ def overwrite(written: Tensor, stale: Tensor, written_at: Geometry, stale_at: Ge
     return memory.as_strided(*stale_at).clone()
 
 
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 def storage_of(tensor: Tensor) -> int:
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if not is_dense(tensor):
         return id(tensor)
     return int(tensor.untyped_storage()._cdata)
 

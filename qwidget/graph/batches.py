@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from qwidget.errors import QwidgetError
+from qwidget.graph.aliases import is_dense
 from qwidget.graph.subject import Subject
 from qwidget.graph.trees import Hole, Path, map_leaves, put_together, take_apart
 
@@ -106,7 +107,7 @@ def bound_batch(
     left_over: Iterable[str] = (),
 ) -> Batch:
     """The batch for the call `model(*args, **kwargs)`."""
-    named = _name_arguments(subject.signature, args, kwargs)
+    named = name_arguments(subject.signature, args, kwargs)
     inputs: dict[str, int] = {}
 
     def note(path: Path, hole: Hole) -> Hole:
@@ -167,7 +168,7 @@ def _bind(
     return tuple(batch[:taken]), {}, [f"item {index}" for index in range(taken, len(batch))]
 
 
-def _name_arguments(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def name_arguments(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Every argument by its parameter's name, in the signature's order."""
     names = [parameter.name for parameter in _positional(signature)]
     rest = _variadic(signature, _Parameter.VAR_POSITIONAL) or "args"
@@ -198,5 +199,5 @@ def sample_axis(shape: tuple[int, ...], samples: int) -> int | None:
 def _refuse_nan(batch: Batch) -> None:
     for name, index in batch.inputs.items():
         tensor = batch.tensors[index]
-        if tensor.is_floating_point() and tensor.isnan().any():
+        if tensor.is_floating_point() and is_dense(tensor) and tensor.isnan().any():
             raise QwidgetError(f"The input {name!r} of {batch.label} holds NaN. Clean that batch or leave it out.")

@@ -61,6 +61,8 @@ _FILLS = _words("""
     zeros_like ones_like full_like empty_like rand_like randn_like randint_like
     new_zeros new_ones new_full new_empty new_tensor
 """)
+_RANDOM = _words("rand randn randint randperm rand_like randn_like randint_like normal uniform bernoulli multinomial")
+RESIZINGS = CASTS | _words("view reshape expand broadcast_to repeat tile")
 _OWN = {"input": Kind.INPUT, "overwrite": Kind.ALIAS, "quantizer_marker": Kind.MARKER}
 # Their second operand only lends its shape or dtype.
 BORROWS_METADATA = _words("to type_as view_as reshape_as expand_as")
@@ -72,6 +74,7 @@ MATMULS = _words("matmul mm bmm addmm baddbmm mv einsum")
 GEMMS = AFFINE | MATMULS
 LOOKUPS = _words("embedding embedding_bag")
 RECURRENT = _words("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+WEIGHTED = GEMMS | LOOKUPS | RECURRENT
 ATTENTION = "scaled_dot_product_attention"
 BATCH_NORM = "batch_norm"
 UNFOLDINGS = (("div", BATCH_NORM), ("div", "add", BATCH_NORM))  # what follows a layer in torch's QAT fusion
@@ -139,7 +142,7 @@ def kind_of(call: "Call", operands: int) -> Kind:
     op_type = call.op_type
     if op_type in _OWN:
         return _OWN[op_type]
-    if op_type in _FILLS:
+    if op_type in _FILLS and operands < 2:  # a second operand gives the values
         return Kind.FILL
     moves = (
         op_type in _MOVES
@@ -149,6 +152,13 @@ def kind_of(call: "Call", operands: int) -> Kind:
         or (op_type == "pad" and not call.argument(3, "value"))  # zero is on every grid
     )
     return Kind.MOVE if moves else Kind.COMPUTE
+
+
+def makes_activation(call: "Call", kind: Kind) -> bool:
+    """Whether the result is no constant even if the operands are: a layer's, such as a position embedding, or noise."""
+    op_type = call.op_type
+    is_random = op_type in _RANDOM or (op_type in DROPOUTS and kind is Kind.COMPUTE)
+    return kind in (Kind.INPUT, Kind.OPAQUE) or op_type in AFFINE or op_type in LOOKUPS or is_random
 
 
 def is_training(call: "Call") -> bool:

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from qwidget.graph import kinds
-from qwidget.graph.aliases import Bindings, Geometry, overwrite, storage_of, version_of
+from qwidget.graph.aliases import Bindings, Geometry, is_dense, overwrite, storage_of, version_of
 from qwidget.graph.kinds import Kind
+from qwidget.graph.origins import Origins
 from qwidget.graph.subject import Subject
 from qwidget.graph.tape import Call, Interceptor, Node, Scope, Tape, Value, map_arguments, tensors_in
 from qwidget.graph.trees import Hole
@@ -38,6 +40,7 @@ class Recorder:
         self.scope = Scope()
         self._subject, self._intercept = subject, intercept
         self._bindings = Bindings()
+        self._origins = Origins()
         self._calls: Counter[str] = Counter()
         self._strangers: dict[int, weakref.ref[Tensor]] = {}
         self._held: dict[int, Tensor] = {}  # tensors that outlive the pass, by storage
@@ -51,6 +54,19 @@ class Recorder:
     def enter_input(self, name: str, tensor: Tensor) -> Tensor:
         """The tensor that the model is to receive for this input. The model may change it."""
         self.tape.inputs[name] = source = self._new_slot(tensor)
+        return self._input(name, source, tensor)
+
+    def adopt_input(self, name: str, tensor: Tensor) -> Tensor:
+        """Count a float tensor as an input if the user's `forward` made it from an array or a list."""
+        if not tensor.is_floating_point() or name in self.tape.inputs or self._calls[input_key(name)]:
+            return tensor
+        source = self.slot_of(tensor)
+        if source not in self._origins:
+            return tensor
+        self._calls[input_key(name)] += 1
+        return self._input(name, source, self.frozen(tensor))
+
+    def _input(self, name: str, source: int, tensor: Tensor) -> Tensor:
         call = Call(input_key(name), "input", _unchanged, (Hole(0),), {})
         result: Tensor = self._intercept(call, [tensor.clone()])
         self._append(call, Kind.INPUT, (source,), [result], fresh=False)
@@ -73,17 +89,19 @@ class Recorder:
         op_type = kinds.refine_name(op_type, args, kwargs)
         target = kwargs.get("out") or ((writes or kwargs.get("inplace")) and args and args[0])
         written = target.index if isinstance(target, Hole) else None
-        call = Call(
-            self._key(op_type, place),
-            op_type,
-            setitem if op_type == "setitem" else func,
-            args,
-            kwargs,
-            written,
-        )
-        return call, originals
+        if op_type in kinds.WEIGHTED:
+            key = self.weighted_key(self._line(op_type, place), op_type, originals)
+        else:
+            key = self._key(op_type, place)
+        return Call(key, op_type, setitem if op_type == "setitem" else func, args, kwargs, written), originals
+
+    def weighted_key(self, line: str, op_type: str, operands: list[Tensor]) -> str:
+        """`line|weights|number`: a loop over experts makes an op for each, whichever of them a batch uses."""
+        return self._numbered(f"{line}|{self._origins.of_weights(op_type, [self.slot_of(x) for x in operands])}")
 
     def record(self, func: Callable[..., Any], op_type: str, writes: bool, place: str, args: Any, kwargs: Any) -> Any:
+        if op_type == "getitem" and self._picks_a_weight(*args):
+            args = args[0], self.record(Tensor.item, "item", False, place, args[1:], {})
         call, originals = self.describe(func, op_type, writes, place, args, kwargs)
         op_type, written = call.op_type, call.writes
         inputs = tuple(self.slot_of(tensor) for tensor in originals)
@@ -110,6 +128,12 @@ class Recorder:
             self._record_escape(call, inputs, operands, result)
         return result
 
+    def _picks_a_weight(self, stack: Tensor, index: Any) -> bool:
+        """As in `experts[chosen]`. With the index read as a number, each expert's matrix is a weight of its own."""
+        held = self._subject.constants.get(id(stack))
+        is_stack = held is not None and held.is_parameter and stack.dim() > 2
+        return is_stack and isinstance(index, Tensor) and not index.dim() and index.dtype in (torch.int64, torch.int32)
+
     def record_unseen(self, name: str, operands: list[Tensor], result: Any) -> None:
         """Note a step that ran outside Python, so that its operands count as read."""
         self.give_up(f"{self._where} runs code that cannot be traced")
@@ -130,6 +154,7 @@ class Recorder:
         if slot is None:
             slot = self._new_slot(tensor)
             self._held[storage_of(tensor)] = tensor
+            self._origins.add_constant(slot, held)
             if held is None:
                 self._strangers[slot] = weakref.ref(tensor)
             else:
@@ -180,12 +205,18 @@ class Recorder:
         return self.scope.path or "the model"
 
     def _key(self, op_type: str, place: str) -> str:
-        key = f"{self.scope.path}|{self.scope.call}|{op_type}|{place}"
+        return self._numbered(self._line(op_type, place))
+
+    def _line(self, op_type: str, place: str) -> str:
+        return f"{self.scope.path}|{self.scope.call}|{op_type}|{place}"
+
+    def _numbered(self, key: str) -> str:
         self._calls[key] += 1
         return f"{key}|{self._calls[key]}"
 
     def _new_slot(self, tensor: Tensor) -> int:
-        self.tape.values.append(Value(() if tensor.is_nested else tuple(tensor.shape), tensor.dtype))
+        shape = () if tensor.is_nested else tuple(tensor.shape)
+        self.tape.values.append(Value(shape, tensor.dtype, tensor.device, is_dense(tensor)))
         return len(self.tape.values) - 1
 
     def _append(self, call: Call, kind: Kind, inputs: tuple[int, ...], results: list[Tensor], **details: Any) -> None:
@@ -193,6 +224,7 @@ class Recorder:
         for tensor, slot in zip(results, outputs, strict=True):
             self._bindings.bind(tensor, slot)
         self.tape.nodes.append(Node(call, kind, self.scope, inputs, outputs, **details))
+        self._origins.add_node(self.tape.nodes[-1])
 
 
 def _by_position(op_type: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], Any]:

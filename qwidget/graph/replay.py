@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from qwidget.graph.kinds import Kind
@@ -33,12 +34,13 @@ def replay(
 
     `known` holds values of an earlier run, the batch at least; it is never changed. The nodes at the
     positions in `redo` now behave differently, and `patches` replaces the values of some slots. All that
-    lies downstream of those is computed again, and so is any needed value that `known` lacks.
+    lies downstream of those is computed again, and so is any needed value that `known` lacks. Values that
+    are made from constants alone, such as a computed weight, need nothing to be known.
     """
     patches = patches or {}
     wanted = set(tape.outputs.values() if want is None else want)
     end = len(tape.nodes) if want is None else max((tape.producer.get(slot, -1) for slot in want), default=-1) + 1
-    values = dict(known)
+    values = dict(known) if known or want is None else _stand_ins(tape, wanted)
     stale = _forget_downstream(tape, values, redo, patches, end)
     # Stale nodes that no output needs still run in a whole pass: Python may have read their value or shape.
     steps = _schedule(tape, values, wanted | set(keep), stale if want is None else set(), end)
@@ -59,6 +61,24 @@ def replay(
             if last_use[slot] == position and slot not in keep and slot not in wanted:
                 values.pop(slot, None)
     return {slot: tape.constants[slot].frozen for slot in wanted if slot in tape.constants} | values
+
+
+def _stand_ins(tape: Tape, wanted: set[int]) -> Values:
+    """Zeros for the activations that only lend their shape or dtype to constants, as in `weight.type_as(x)`."""
+    if not tape.activations.isdisjoint(wanted):
+        return {}
+    found: Values = {}
+    pending, seen = list(wanted), set(wanted)
+    while pending:
+        slot = pending.pop()
+        if slot in tape.activations:
+            value = tape.values[slot]
+            found[slot] = torch.zeros((), dtype=value.dtype, device=value.device).expand(value.shape)
+        elif slot in tape.producer:
+            sources = set(tape.nodes[tape.producer[slot]].inputs) - seen
+            pending += sources
+            seen |= sources
+    return found
 
 
 def _forget_downstream(

@@ -14,11 +14,10 @@ from torch import Tensor, nn
 
 from qwidget.errors import QwidgetError
 from qwidget.graph.programs import traceable_forward
+from qwidget.graph.states import ModuleState, set_training
 
 Forward = Callable[..., Any]
 
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
-_ABSENT = object()
 # One lock for all, since two analyses may share a model or a part of one.
 _BORROWING = threading.RLock()
 
@@ -59,7 +58,7 @@ class Subject:
         self.float_dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.get_default_dtype())
         self.stand_ins: dict[nn.Module, Forward] = {}  # forward methods to run in place of a module's own
         self.constants: dict[int, Constant] = {}
-        self._states = {module: _state(module) for module in self.modules}
+        self._states = {module: ModuleState(module) for module in self.modules}
         for module, path in self.modules.items():
             if isinstance(module, torch.fx.GraphModule) and "forward" not in vars(module):
                 self.stand_ins[module] = traceable_forward(module, path)
@@ -83,17 +82,17 @@ class Subject:
     def borrowed(self, wrap: Callable[[nn.Module, Forward], Forward]) -> Iterator[None]:
         """The model in eval mode and as it was at the start, with each forward method wrapped."""
         with _BORROWING, _compilers_off():
-            before = {module: _state(module) for module in self.modules}
+            before = [ModuleState(module) for module in self.modules]
             try:
                 for module, state in self._states.items():
-                    _restore(module, state)
-                    _set_training(module, False)
+                    state.restore()
+                    set_training(module, False)
                     forward = self.stand_ins.get(module, module.forward)
                     vars(module)["forward"] = functools.update_wrapper(wrap(module, forward), forward, updated=())
                     vars(module)["_compiled_call_impl"] = None
                 for wrapper in self.model.modules():
                     if wrapper not in self.modules:
-                        before[wrapper] = _state(wrapper)
+                        before.append(ModuleState(wrapper))
                         vars(wrapper)["forward"] = _unwrap(wrapper)
                 yield
             finally:
@@ -104,43 +103,9 @@ class Subject:
                     raise
 
 
-def _state(module: nn.Module) -> dict[str, Any]:
-    """What a borrower or a forward pass may change, and must not."""
-    attributes = vars(module)
-    state: dict[str, Any] = {
-        name: value for name, value in attributes.items() if value is None or isinstance(value, Tensor)
-    }
-    state |= {name: attributes.get(name, _ABSENT) for name in ("forward", "_compiled_call_impl")}
-    state |= {name: dict(attributes[name]) for name in _REGISTRIES if isinstance(attributes.get(name), dict)}
-    return state | {"training": getattr(module, "training", False)}
-
-
-def _restore(module: nn.Module, state: dict[str, Any]) -> None:
-    attributes = vars(module)
-    for name in [name for name, value in attributes.items() if isinstance(value, Tensor) and name not in state]:
-        del attributes[name]
-    for name, value in state.items():
-        if name == "training":
-            _set_training(module, value)
-        elif value is _ABSENT:
-            attributes.pop(name, None)
-        elif name in _REGISTRIES:
-            if [(k, id(v)) for k, v in attributes[name].items()] != [(k, id(v)) for k, v in value.items()]:
-                attributes[name].clear()
-                attributes[name].update(value)
-        elif value is not None or name == "_compiled_call_impl" or isinstance(attributes.get(name), Tensor):
-            attributes[name] = value
-
-
-def _restore_all(states: dict[nn.Module, dict[str, Any]]) -> None:
-    for module, state in states.items():
-        _restore(module, state)
-
-
-def _set_training(module: nn.Module, training: bool) -> None:
-    # Not `train()`, which a model may override to rewrite its weights.
-    if getattr(module, "training", training) != training:
-        module.training = training
+def _restore_all(states: list[ModuleState]) -> None:
+    for state in states:
+        state.restore()
 
 
 def _unwrap(module: nn.Module) -> nn.Module:

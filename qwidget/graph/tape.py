@@ -85,6 +85,8 @@ class Tap(NamedTuple):
 class Value(NamedTuple):
     shape: Shape
     dtype: torch.dtype
+    device: torch.device
+    is_dense: bool
 
 
 @dataclass(frozen=True)
@@ -146,11 +148,8 @@ class Tape:
         """The slots that are not merely computed from parameters and other constants."""
         found = {slot for slot in range(len(self.values)) if slot not in self.constants} - self.producer.keys()
         for node in self.nodes:
-            if node.kind is Kind.FILL:
-                continue
-            # A layer is an op even on a constant input, as a position embedding is.
-            is_layer = node.call.op_type in kinds.AFFINE | kinds.LOOKUPS
-            if is_layer or node.kind is Kind.OPAQUE or not found.isdisjoint(self.data_inputs(node)):
+            reads_one = node.kind is not Kind.FILL and not found.isdisjoint(self.data_inputs(node))
+            if reads_one or kinds.makes_activation(node.call, node.kind):
                 found.update(node.outputs)
         return frozenset(found)
 
@@ -174,7 +173,8 @@ class Tape:
         return {name: values[slot] for name, slot in self.outputs.items()}
 
     def is_float(self, slot: int) -> bool:
-        return self.values[slot].dtype.is_floating_point
+        """Whether it can be quantized, which a sparse or nested tensor cannot."""
+        return self.values[slot].dtype.is_floating_point and self.values[slot].is_dense
 
     def slot(self, tap: Tap) -> int | None:
         """The slot that `tap` names, or None if this pass did not make the call."""

@@ -19,7 +19,7 @@ from torch.utils import _python_dispatch
 
 from qwidget.errors import QwidgetError
 from qwidget.graph import kinds
-from qwidget.graph.batches import Batch
+from qwidget.graph.batches import Batch, name_arguments
 from qwidget.graph.decompositions import decompositions, scaled_dot_product_attention
 from qwidget.graph.programs import enter_scope
 from qwidget.graph.recorder import Recorder
@@ -111,6 +111,8 @@ class Tracer(TorchFunctionMode):
             outer = self._recorder.scope
             if module is self._subject.root:
                 self._name_inputs(args, kwargs)
+                if self._subject.forward is not None:
+                    args, kwargs = self._adopt_inputs(args, kwargs)
             self._recorder.scope = Scope(path, self._module_calls[path], _classes(type(module)), self._is_leaf(module))
             self._module_calls[path] += 1
             try:
@@ -133,6 +135,14 @@ class Tracer(TorchFunctionMode):
                 if id(value) in self.input_names:
                     self._recorder.tape.input_names.setdefault(self.input_names[id(value)], name)
 
+    def _adopt_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        def adopt(name: str, value: Any) -> Any:
+            return self._recorder.adopt_input(name, value) if isinstance(value, Tensor) else value
+
+        names = name_arguments(self._subject.signature, args, {})
+        with torch._C.DisableTorchFunction(), self.unwatched():
+            return tuple(map(adopt, names, args)), {name: adopt(name, value) for name, value in kwargs.items()}
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is enter_scope:
             self._recorder.scope = Scope(*args)
@@ -146,6 +156,9 @@ class Tracer(TorchFunctionMode):
             if writes:  # such as requires_grad_, which must not reach the model's own tensors
                 return func(*args, **kwargs) if self._recorder.frozen(args[0]) is args[0] else args[0]
             return func(*map_arguments(args, Tensor, self._recorder.frozen), **kwargs)
+        if torch._C._are_functorch_transforms_active():  # inside vmap; the watcher sees the kernels
+            args, kwargs = map_arguments((args, kwargs), Tensor, self._recorder.frozen)
+            return func(*args, **kwargs)
         # With a dispatch mode on, torch picks other kernels, and so other bits.
         with self.unwatched():
             if op_type in kinds.METADATA:

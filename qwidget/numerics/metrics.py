@@ -52,6 +52,8 @@ def compare_on_device(x: Tensor, y: Tensor, *, top1: bool = False, kl: bool = Fa
         return sums.fill_(math.nan)
     if not x.numel():
         return sums
+    if x.layout != torch.strided or x.is_complex():
+        x, y = (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in (x.to_dense(), y.to_dense()))
     flat_x, flat_y = x.reshape(-1), y.reshape(-1)
     sums[:7] = _finite_sums(flat_x, flat_y) if x.is_cpu else math.nan
     if not x.is_cpu or not sums.isfinite().all():

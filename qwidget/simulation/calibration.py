@@ -10,6 +10,7 @@ from qwidget.backends.backend import Backend
 from qwidget.backends.layout import Layout, Site, SiteId
 from qwidget.errors import QwidgetError
 from qwidget.graph import kinds
+from qwidget.graph.aliases import is_dense
 from qwidget.graph.kinds import Kind
 from qwidget.graph.subject import Subject
 from qwidget.graph.tape import Call, Tap, tensors_in
@@ -53,7 +54,7 @@ class Collector:
         return result
 
     def _read(self, tap: Tap, tensor: Tensor) -> None:
-        if tensor.is_floating_point() and not tensor.is_sparse and not tensor.is_nested:
+        if tensor.is_floating_point() and is_dense(tensor) and not tensor.is_meta:
             axis = None if tensor.dim() < 2 else 1 if self._channels_first else -1
             self._pending.append((tap, Reading(tensor, axis)))
             if tensor.is_cpu or len(self._pending) >= _READINGS_PER_TRANSFER:

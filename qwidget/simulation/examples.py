@@ -74,9 +74,7 @@ class Examples:
         return [example.batch.size for example in self._examples]
 
     def append(self, example: Example) -> None:
-        size = sum(
-            tensor.nbytes for tensor in (*example.batch.tensors, *example.outputs.values(), *example.own.values())
-        )
+        size = sum(map(_bytes, (*example.batch.tensors, *example.outputs.values(), *example.own.values())))
         if self.size + size <= self._limit:
             self.size += size
         else:
@@ -98,3 +96,10 @@ class Examples:
             self._folder = Path(tempfile.mkdtemp(prefix="qwidget-"))
             weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         return self._folder / f"{index}.pt"
+
+
+def _bytes(tensor: Tensor) -> int:
+    if tensor.layout == torch.strided:
+        return tensor.nbytes
+    entries = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    return entries.nbytes + entries.numel() * tensor.dim() * torch.int64.itemsize

@@ -59,6 +59,8 @@ class Injector:
                 operands[site.tap.position] = _quantize(quantizer, operands[site.tap.position])
             elif looks_up_rows(call) and operands[0].is_cpu:  # elsewhere, reading the ids would wait for the device
                 return _quantized_rows(call, operands, quantizer)
+            elif operands[site.tap.position].shape != site.shape:  # it is spread over a batch of another size
+                operands[site.tap.position] = quantizer(operands[site.tap.position])
             else:
                 operands[site.tap.position], bias = self.layer(site)
         if bias is None:
@@ -72,7 +74,11 @@ def looks_up_rows(call: Call) -> bool:
 
 
 def _quantize(quantizer: Quantizer | None, x: Tensor) -> Tensor:
-    return quantizer(x) if quantizer is not None and x.is_floating_point() else x
+    if quantizer is None or not x.is_floating_point():
+        return x
+    if x.requires_grad and torch.is_grad_enabled():  # the model takes gradients itself; they pass straight through
+        return quantizer(x.detach()) + (x - x.detach()).nan_to_num()
+    return quantizer(x)
 
 
 def _quantized_rows(call: Call, operands: list[Tensor], quantizer: Quantizer) -> Tensor:

@@ -1,12 +1,16 @@
 """A module that runs a plan on new inputs."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 from torch import nn
 
 from qwidget.graph.batches import Batch, bound_batch, make_batch
 from qwidget.graph.environment import measuring
+from qwidget.graph.graph import Graph
+from qwidget.graph.kinds import Kind
+from qwidget.graph.tape import Tape
 from qwidget.graph.tracer import trace
 from qwidget.graph.trees import put_together, take_apart
 from qwidget.simulation.injector import Injector
@@ -21,22 +25,38 @@ class QuantizedModel(nn.Module):
         super().__init__()
         self._subject = simulator.subject
         self._injector = Injector(simulator.weights, setting)
+        self._known = frozenset(simulator.graph.keys)
         tape = simulator.graph.tapes[0]
         self._read = {
             name for name, slot in tape.inputs.items() if tape.readers[tape.nodes[tape.readers[slot][0]].outputs[0]]
         }
+        self._takes_tensors = bool(tape.inputs)
         self._batch_names = {parameter: name for name, parameter in tape.input_names.items()}
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with measuring(self._subject.device):
             traced = trace(self._subject, self._batch(args, kwargs), self._injector)
+        self._warn_of_new_ops(traced.tape)
         return put_together(traced.skeleton, list(traced.outputs.values()))
+
+    def _warn_of_new_ops(self, tape: Tape) -> None:
+        if self._known.issuperset(tape.index):
+            return
+        graph = Graph([tape])
+        new = {key: graph.find(key)[1] for key in graph.names if key not in self._known}
+        if names := [graph.names[k] for k, n in new.items() if n.kind is Kind.COMPUTE and tape.is_float(n.outputs[0])]:
+            warnings.warn(
+                f"qwidget: this input reaches ops that no analysed batch did, and they run in float: "
+                f"{', '.join(names[:3])}{', ...' * (len(names) > 3)}. Calibrate on data that takes this path.",
+                stacklevel=1,
+            )
 
     def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         if self._subject.forward is not None and len(args) == 1 and not kwargs:
             batch = make_batch(self._subject, args[0], "the batch")
-            if self._read <= batch.inputs.keys():  # it is shaped like the batches that `forward` was given
+            # Is it shaped like the batches that `forward` was given?
+            if self._read <= batch.inputs.keys() and (self._takes_tensors or not batch.tensors):
                 return batch
         skeleton, _, tensors = take_apart((args, kwargs))
         tensors = [tensor.detach().to(self._subject.device) for tensor in tensors]
