@@ -155,6 +155,8 @@ def _share_ranges(graph: Graph, sites: list[Site], backend: Backend) -> list[Sit
         if _shares_range(graph, site.op, backend):
             key = site.op.keys[0]
             if (first := grid_owner(graph, Tap(key, 0, False), by_tap)) is not None:
+                if leader[first].preset is not None and not _is_among(site.op.op_type, backend.shared_ops):
+                    continue  # as in `sigmoid(x) * 640`, whose kernel moves the fixed grid along with the values
                 # An input that was moved on its way here is quantized again; the output's range covers that.
                 others = (graph.source(key, position) for position in range(len(graph.find(key)[1].inputs)))
                 leader |= dict.fromkeys([site, *(by_tap[tap] for tap in others if tap in by_tap)], leader[first])

@@ -185,3 +185,11 @@ def test_fixed_parameters_ignore_calibration_and_survive_a_flip(function, scale,
     analysis.set_dtype(last.op_name, "qint8")
     last = analysis.sites().iloc[-1]
     assert (last.scale, last.zero_point) == (1 / scale, zero_point - 128)
+
+
+def test_a_number_times_a_fixed_grid_does_not_clip():
+    torch.manual_seed(0)
+    model, x = Branches(lambda m, x: torch.sigmoid(m.a(x)) * 640).eval(), torch.randn(4, 3, 6, 6)
+    real = quantize_fx.convert_fx(calibrated(fx_ptq(copy.deepcopy(model), x), [x]))(x)
+    simulated = qwidget.analyze(model, x, backend="pytorch").quantized_model()(x)
+    assert (simulated - real).abs().max() <= 2 * 640 / 256
