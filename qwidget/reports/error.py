@@ -20,7 +20,7 @@ from qwidget.simulation.setting import Setting
 from qwidget.simulation.study import Study
 
 _SHOWN = (metrics.L1, metrics.ATOL, metrics.MSE, metrics.COSINE, metrics.SQNR)
-_NUDGES = (-3e-3, -1e-3, 1e-3, 3e-3)
+NUDGES = (1e-3, 2e-3, 3e-3, 4e-3)  # all widen the ranges: a narrower one would clip
 
 
 def whole_model(study: Study, plan: Plan, wanted: Sequence[Metric] = ()) -> Job[Score]:
@@ -60,9 +60,9 @@ def noise(study: Study, plan: Plan, metric: Metric) -> Job[np.ndarray]:
     difference between two such runs.
     """
     values = [(yield from whole_model(study, plan, [metric])).of(metric)]
-    for done, nudge in enumerate(_NUDGES):
+    for done, nudge in enumerate(NUDGES):
         setting = rerolled(plan.setting, nudge)
-        values.append((yield from part_of(study.measure(setting, [metric]), done, len(_NUDGES))).of(metric))
+        values.append((yield from part_of(study.measure(setting, [metric]), done, len(NUDGES))).of(metric))
     with np.errstate(invalid="ignore"):
         return np.nan_to_num(2 * math.sqrt(2) * np.std(values, axis=0, ddof=1))
 

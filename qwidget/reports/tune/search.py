@@ -12,7 +12,7 @@ import numpy as np
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics.metrics import SQNR, TASK
 from qwidget.reports import sites
-from qwidget.reports.error import rerolled, whole_model
+from qwidget.reports.error import NUDGES, rerolled, whole_model
 from qwidget.reports.tune.bracket import Bracket
 from qwidget.reports.tune.options import make_menu
 from qwidget.reports.tune.request import Goal, Request
@@ -29,7 +29,6 @@ _SAFETY_DB = (6.0, 4.5, 3.0)  # margins for data that the search did not see,
 _NEARLY_FREE = 0.0025  # taken if they add no more than this share to the cost
 _MANY_SITES = 8
 _BEYOND_CHANCE_DB = 8.0  # a target that is met by this much needs no second look
-_NUDGES = (1e-3, 2e-3, 3e-3, 4e-3)  # all widen the ranges: a narrower one would clip
 _WAYPOINTS = (0.25, 0.5, 0.75)
 
 
@@ -166,9 +165,9 @@ class Tuner:
     def _met_by_luck(self, step: Step) -> Job[dict[Goal, float]]:
         """The goals that another roll of the rounding misses. The more chaotic the model, the more margin this asks."""
         close = [goal for goal, value in step.measured.items() if not goal.excess_db(value) < -_BEYOND_CHANCE_DB]
-        for done, nudge in enumerate(_NUDGES if close else ()):
+        for done, nudge in enumerate(NUDGES if close else ()):
             job = self.study.measure(rerolled(step.plan.setting, nudge), self.request.metrics)
-            score = yield from part_of(job, done, len(_NUDGES))
+            score = yield from part_of(job, done, len(NUDGES))
             if missed := {goal: value for goal in close if goal.shortfall(value := self._value(score, goal)) > 0}:
                 return missed
         return {}
