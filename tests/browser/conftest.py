@@ -37,6 +37,8 @@ def tab(opened):
     expect(opened.page.locator(".qw-dashboard")).to_have_count(1)
     expect(opened.page.get_by_role("button", name="Undo", exact=True)).to_be_disabled()
     expect(opened.page.locator("[role=row][aria-selected=true]")).to_have_count(0)
+    expect(opened.page.locator(".qw-sites [data-op]").first).to_have_attribute("data-op", "class_head.hidden")
+    expect(opened.page.locator(".qw-sites :is(.qw-edited, [data-state=stale])")).to_have_count(0)
     opened.errors.clear()
     yield opened
     assert not opened.errors

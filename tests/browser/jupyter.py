@@ -200,6 +200,6 @@ class Tab:
         return {kernel["id"] for kernel in self.server.api(self.page, "kernels").json()}
 
     def _note_error(self, error):
-        # anywidget throws this when a script takes two seconds to load, as on a busy machine. Our controls carry on.
-        if "Failed to initialize model" not in error.message:
-            self.errors.append(error.stack or error.message)
+        """Keep the errors of our scripts, which load from blobs, and of bqplot. Jupyter has a few of its own."""
+        if "blob:" in (error.stack or "") or "bqplot" in (error.stack or ""):
+            self.errors.append(error.stack)

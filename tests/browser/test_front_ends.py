@@ -133,8 +133,8 @@ def test_a_point_on_the_tuning_curve_is_applied_and_history_takes_it_back(tab):
     open_tab(page, "Tune")
     press(page, "Tune")
     expect(page.locator(".qw-verdict")).to_contain_text("Target met")
-    dots = page.locator(".qw-tuning .dot")
-    expect(dots).to_have_count(page.locator(".qw-tuning tbody tr").count() + 1)  # and the ring on the current one
+    dots, steps = page.locator(".qw-tuning .dot"), kernel.value("len(dashboard._session.results.tuning.tuner.steps)")
+    expect(dots).to_have_count(steps + 1)  # and the ring on the current one
     dots.last.click()
     kernel.until(f"bool({EDITS})")
     open_tab(page, "History")

@@ -86,7 +86,8 @@ function render({ model, el }: View<State>) {
     const path = outline(site, x);
     for (const bins of [clipped!, kept!]) setAttribute(bins, "d", path);
     const half = grid ? stepOf(grid) / 2 : 0;
-    const [from, to] = grid ? [x(grid.low - half), x(grid.high + half)] : [0, 100];
+    const from = grid && smallest < grid.low - half ? x(grid.low - half) : 0;
+    const to = grid && largest > grid.high + half ? x(grid.high + half) : 100;
     kept!.style.clipPath = `inset(0 ${100 - to}% 0 ${from}%) view-box`;
     const gridCaption = grid ? drawGrid(grid) : "";
     if (!grid) setAttribute(lines!, "d", null);

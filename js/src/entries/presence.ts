@@ -17,15 +17,17 @@ export default () => {
     render({ model, el }: View<State>) {
       // The notebook keeps a static copy for readers with no kernel. A live view hides it.
       el.append(element("style", "", {}, `.${model.get("snapshot_class")} { display: none; }`));
-      // Without this JupyterLab takes the arrow keys, and letters typed on a button edit the notebook.
-      const attached = new ResizeObserver(() =>
-        el.closest(".qw-dashboard")?.setAttribute("data-lm-suppress-shortcuts", "true"),
-      );
-      attached.observe(el);
+      // Without this Jupyter takes the arrow keys and Enter, and letters typed on a button edit the notebook.
+      const keepKeys = ({ target }: Event) => {
+        if (target instanceof Element && el.closest(".qw-dashboard")?.contains(target)) {
+          target.setAttribute("data-lm-suppress-shortcuts", "true");
+        }
+      };
+      document.addEventListener("focusin", keepKeys, true);
       clearTimeout(goneTimer);
       model.send({ views: ++views });
       return () => {
-        attached.disconnect();
+        document.removeEventListener("focusin", keepKeys, true);
         if (--views === 0) goneTimer = setTimeout(() => model.send({ views }), GRACE_MS);
       };
     },

@@ -59,8 +59,12 @@ def labels(x: bqplot.LinearScale, y: bqplot.LinearScale, **options: object) -> b
     return bqplot.Label(scales={"x": x, "y": y}, **style, **options)
 
 
+def unit_scale() -> bqplot.LinearScale:
+    return bqplot.LinearScale(min=0, max=1, allow_padding=False)
+
+
 def linear_scales() -> dict[str, bqplot.LinearScale]:
-    return {axis: bqplot.LinearScale(min=0, max=1, allow_padding=False) for axis in "xy"}
+    return {"x": unit_scale(), "y": unit_scale()}
 
 
 def figure(

@@ -20,6 +20,7 @@ from qwidget.widgets.charts.figure import (
     labels,
     linear_scales,
     shortened,
+    unit_scale,
 )
 
 MOST_DOTS = 60
@@ -37,7 +38,7 @@ class TrendChart:
         self._other = bqplot.Lines(scales=scales, colors=[FAINT], line_style="dashed", stroke_width=1.25)
         self._line = bqplot.Lines(scales=scales, colors=[ERROR], stroke_width=1.75)
         self._dots = bqplot.Scatter(scales=scales, colors=[ACCENT], default_size=36, apply_clip=False)
-        self._names = labels(scales["x"], linear_scales()["y"], y_offset=14, align="middle")
+        self._names = labels(scales["x"], unit_scale(), y_offset=14, align="middle")
         self._marks = bqplot.Axis(scale=scales["x"], grid_lines="none", tick_style={"display": "none"})
         self._values = bqplot.Axis(scale=scales["y"], side="left")
         self.figure = figure([self._other, self._line, self._dots, self._names], [self._marks, self._values], left=48)

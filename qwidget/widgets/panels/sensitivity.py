@@ -101,7 +101,7 @@ class SensitivityTab:
             key, length = self._keys[ranking.rows[place]], max(ranking.sizes[place], 0)
             bars.append(SiteBar(key, length, shares[place], label, states[place] in (State.MEASURED, State.FAILED)))
         self._bars.show(bars, set(session.view.selected))
-        title = "Worst sites, each quantized alone"
+        title = "Worst sites, each alone"
         if by == "gain":
             title = "Gain from fixing one site"
             if noise := session.results.noise.get(session.plan):
