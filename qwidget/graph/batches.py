@@ -63,15 +63,18 @@ class BatchReader:
         return min(_length(self._data) or 32, self._limit or 1 << 30)
 
     def __iter__(self) -> Iterator[Batch]:
-        data = self._data
+        data, filled = self._data, 0
         for raw in itertools.islice(data, self._limit):
             label = f"batch {self.count}" if self.name == "data" else f"{self.name} batch {self.count}"
             batch = make_batch(self._subject, raw, label, from_loader=isinstance(data, DataLoader))
             _refuse_nan(batch)
             self.count += 1
+            filled += not batch.tensors or any(tensor.numel() for tensor in batch.tensors)
             yield batch
         if not self.count:
             raise QwidgetError(f"`{self.name}` holds no batches. Pass at least one; a generator can only be read once.")
+        if not filled:
+            raise QwidgetError(f"Every batch of `{self.name}` is empty. Pass at least one sample.")
         self.truncated = self.count == self._limit and _length(data) != self.count
 
 

@@ -46,13 +46,16 @@ def measuring(device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
-        stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
-        torch.set_grad_enabled(False)
         if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
         if device.type == "cuda":
             stack.enter_context(_NO_TF32)
-        yield
+        had_gradients = torch.is_grad_enabled()
+        try:  # no Python frame lies between the `finally` and the switch, so no interrupt can
+            torch._C._set_grad_enabled(False)
+            yield
+        finally:
+            torch._C._set_grad_enabled(had_gradients)
 
 
 class RandomState:

@@ -90,14 +90,9 @@ class Recorder:
         target = kwargs.get("out") or ((writes or kwargs.get("inplace")) and args and args[0])
         written = target.index if isinstance(target, Hole) else None
         if op_type in kinds.WEIGHTED:
-            key = self.weighted_key(self._line(op_type, place), op_type, originals)
-        else:
-            key = self._key(op_type, place)
+            place += f"|{self._origins.of_weights(op_type, [self.slot_of(tensor) for tensor in originals])}"
+        key = self._key(op_type, place)
         return Call(key, op_type, setitem if op_type == "setitem" else func, args, kwargs, written), originals
-
-    def weighted_key(self, line: str, op_type: str, operands: list[Tensor]) -> str:
-        """`line|weights|number`: a loop over experts makes an op for each, whichever of them a batch uses."""
-        return self._numbered(f"{line}|{self._origins.of_weights(op_type, [self.slot_of(x) for x in operands])}")
 
     def record(self, func: Callable[..., Any], op_type: str, writes: bool, place: str, args: Any, kwargs: Any) -> Any:
         if op_type == "getitem" and self._picks_a_weight(*args):
@@ -205,12 +200,7 @@ class Recorder:
         return self.scope.path or "the model"
 
     def _key(self, op_type: str, place: str) -> str:
-        return self._numbered(self._line(op_type, place))
-
-    def _line(self, op_type: str, place: str) -> str:
-        return f"{self.scope.path}|{self.scope.call}|{op_type}|{place}"
-
-    def _numbered(self, key: str) -> str:
+        key = f"{self.scope.path}|{self.scope.call}|{op_type}|{place}"
         self._calls[key] += 1
         return f"{key}|{self._calls[key]}"
 

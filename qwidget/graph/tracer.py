@@ -21,6 +21,7 @@ from qwidget.errors import QwidgetError
 from qwidget.graph import kinds
 from qwidget.graph.batches import Batch, name_arguments
 from qwidget.graph.decompositions import decompositions, scaled_dot_product_attention
+from qwidget.graph.interrupts import HeldInterrupt
 from qwidget.graph.programs import enter_scope
 from qwidget.graph.recorder import Recorder
 from qwidget.graph.replay import run_plainly
@@ -54,7 +55,7 @@ def trace(subject: Subject, batch: Batch, intercept: Interceptor = run_plainly) 
     args, kwargs = put_together((batch.args, batch.kwargs), tensors)
     call = functools.partial(subject.forward, subject.model) if subject.forward and batch.is_raw else subject.root
     try:
-        with subject.borrowed(tracer.scoped), tracer.active():
+        with tracer.interrupt, subject.borrowed(tracer.scoped), tracer.active():
             result = call(*args, **kwargs)
         skeleton, paths, results = take_apart(result)
         names = [".".join(path) or "0" for path in paths]
@@ -82,6 +83,7 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.input_names: dict[int, str] = {}
         self.failed_in = ""
+        self.interrupt = HeldInterrupt()
         self._subject, self._recorder = subject, recorder
         self._watcher = _Watcher(recorder)
         self._decompositions = decompositions(subject.expand)
@@ -144,6 +146,7 @@ class Tracer(TorchFunctionMode):
             return tuple(map(adopt, names, args)), {name: adopt(name, value) for name, value in kwargs.items()}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.interrupt.release()
         if func is enter_scope:
             self._recorder.scope = Scope(*args)
             return None

@@ -35,7 +35,10 @@ def map_leaves(tree: Any, leaf: type | tuple[type, ...], change: Callable[[Path,
         ancestors.remove(id(node))
         return node if all(new[key] is old[key] for key in old) else _rebuild(node, new)
 
-    return visit(tree, ())
+    try:
+        return visit(tree, ())
+    finally:
+        del visit  # it refers to itself, and would keep what `change` holds alive until a garbage collection
 
 
 def take_apart(tree: Any) -> tuple[Any, list[Path], list[Tensor]]:

@@ -137,7 +137,9 @@ def _nothing_to_edit(
         return QwidgetError(f"None of the ops that match {pattern!r} has a site. See sites() for those that do.")
     op = layout.op_named[pattern]
     if op.result is None:
-        return QwidgetError(f"{pattern} makes integers or booleans, which are never quantized.")
+        return QwidgetError(
+            f"{pattern} makes integers, booleans, complex or sparse tensors, which are never quantized."
+        )
     if op.moves and op.grid is not None:
         return QwidgetError(
             f"{pattern} only moves values, so it has no site: it keeps the grid of {op.grid.name}. "
