@@ -24,6 +24,8 @@ def place(graph: Graph, backend: Backend, calibrated: Container[Tap]) -> Layout:
     gaps: list[Gap] = []
     for op in ops:
         if op.result is None or op.moves:
+            if reason := _what_cannot_have_a_site(graph, op):
+                gaps.append(Gap(op.name, op.op_type, reason))
             continue
         if _is_among(op.op_type, backend.float_ops):
             gaps.append(Gap(op.name, op.op_type, f"the {backend.name} backend runs it in float"))
@@ -124,6 +126,17 @@ def _what_stays_float(graph: Graph, op: Op, backend: Backend, wanted: list[Site]
         for name in tape.parameters.get(slot, ())
     ]
     return f"it uses {', '.join(names)} as a float constant, not as a weight" if names else None
+
+
+def _what_cannot_have_a_site(graph: Graph, op: Op) -> str | None:
+    tape, node = graph.find(op.keys[0])
+    if op.result is not None:
+        names = ", ".join(tape.parameters.get(node.inputs[0], ())) if node.inputs else ""
+        return f"it picks values from {names}, which is not a weight and stays float" if names else None
+    dtype = tape.values[node.outputs[0]].dtype
+    if not op.moves and (dtype.is_complex or dtype.is_floating_point):
+        return f"its result is {'complex' if dtype.is_complex else 'sparse or nested'}, so it stays float"
+    return None
 
 
 def _is_among(op_type: str, families: Iterable[str]) -> bool:
