@@ -22,23 +22,22 @@ class Hole:
 
 def map_leaves(tree: Any, leaf: type | tuple[type, ...], change: Callable[[Path, Any], Any]) -> Any:
     """A copy of `tree` with each `leaf` changed. Parts that hold no leaf are shared with the original."""
-    ancestors: set[int] = set()
+    return _visit(tree, (), leaf, change, set())
 
-    def visit(node: Any, path: Path) -> Any:
-        if isinstance(node, leaf):
-            return change(path, node)
-        if isinstance(node, _ATOMS) or id(node) in ancestors:
-            return node
-        ancestors.add(id(node))
-        old = _children(node)
-        new = {key: visit(child, (*path, str(key))) for key, child in old.items()}
-        ancestors.remove(id(node))
-        return node if all(new[key] is old[key] for key in old) else _rebuild(node, new)
 
-    try:
-        return visit(tree, ())
-    finally:
-        del visit  # it refers to itself, and would keep what `change` holds alive until a garbage collection
+# Not a closure: one that calls itself is a cycle, and keeps its tensors until a garbage collection.
+def _visit(
+    node: Any, path: Path, leaf: type | tuple[type, ...], change: Callable[[Path, Any], Any], ancestors: set[int]
+) -> Any:
+    if isinstance(node, leaf):
+        return change(path, node)
+    if isinstance(node, _ATOMS) or id(node) in ancestors:
+        return node
+    ancestors.add(id(node))
+    old = _children(node)
+    new = {key: _visit(child, (*path, str(key)), leaf, change, ancestors) for key, child in old.items()}
+    ancestors.remove(id(node))
+    return node if all(new[key] is old[key] for key in old) else _rebuild(node, new)
 
 
 def take_apart(tree: Any) -> tuple[Any, list[Path], list[Tensor]]:

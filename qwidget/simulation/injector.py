@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwidget.backends.layout import Site
+from qwidget.errors import QwidgetError
 from qwidget.graph import kinds
 from qwidget.graph.tape import Call, map_arguments
 from qwidget.numerics.quantizer import Quantizer
@@ -76,6 +77,11 @@ def looks_up_rows(call: Call) -> bool:
 def _quantize(quantizer: Quantizer | None, x: Tensor) -> Tensor:
     if quantizer is None or not x.is_floating_point():
         return x
+    if quantizer.axis is not None and quantizer.scale.size not in (1, x.shape[quantizer.axis]):
+        raise QwidgetError(
+            f"A site has scales for {quantizer.scale.size} channels on axis {quantizer.axis}, but this batch gives it "
+            f"the shape {tuple(x.shape)}. Configure it with per_channel=False."
+        )
     if x.requires_grad and torch.is_grad_enabled():  # the model takes gradients itself; they pass straight through
         return quantizer(x.detach()) + (x - x.detach()).nan_to_num()
     return quantizer(x)

@@ -92,6 +92,13 @@ def test_calibration_on_no_samples_is_refused():
         qwidget.analyze(nn.Linear(6, 2), zoo.rows(), calibration=zoo.rows(0))
 
 
+def test_per_channel_scales_refuse_another_number_of_channels():
+    analysis = qwidget.analyze(nn.Tanh(), zoo.rows())
+    analysis.configure("tanh", stub="output", per_channel=True)
+    with pytest.raises(qwidget.QwidgetError, match="scales for 6 channels"):
+        analysis.quantized_model()(torch.randn(4, 7))
+
+
 def test_batches_are_freed_without_a_garbage_collection():
     seen = []
     model = Wired(lambda m, x: seen.append(weakref.ref(x)) or x * 2)
