@@ -208,6 +208,19 @@ def test_the_model_is_left_as_it_was_and_later_training_is_ignored(path):
     assert_simulated(analysis, path, zoo.rows(5).double())
 
 
+def test_under_forward_labels_are_no_inputs_and_arrays_are_refused(path):
+    torch.manual_seed(0)
+    model = nn.Linear(6, 3)
+    batches = [(torch.randn(size, length, 6), torch.zeros(size)) for size, length in ((4, 5), (4, 9), (1, 3))]
+    analysis = qwidget.analyze(model, batches, forward=lambda model, batch: model(batch[0]))
+    analysis.export_onnx(path)
+    x = torch.randn(2, 7, 6)
+    assert sqnr(analysis.quantized_model()((x, torch.zeros(2))), run(path, optimized=False, input=x)["0"]) > 45
+    analysis = qwidget.analyze(model, x.numpy(), forward=lambda model, batch: model(torch.tensor(batch)))
+    with pytest.raises(qwidget.QwidgetError, match="Convert the batches to tensors"):
+        analysis.export_onnx(path)
+
+
 def test_a_model_that_fixes_its_batch_size_says_so(path):
     analysis = qwidget.analyze(zoo.Wired(lambda m, x: m.a(x.view(4, 6)), a=nn.Linear(6, 6)), zoo.rows())
     with pytest.warns(UserWarning, match=r"only these shapes: x \(4, 6\)"):

@@ -66,14 +66,15 @@ def specimen(batch: Batch, extents: Sequence[Extent]) -> Batch:
 
 
 def probes(simulator: Simulator, extents: Sequence[Extent]) -> Iterator[Batch]:
-    """The first batch, one that takes each other path or has the most unlike shapes, and resized ones."""
+    """The first two batches, some with other shapes, one for each other path, and resized ones."""
     examples = simulator.examples
     first = examples[0].batch
     yield first
     seen = [examples.tape(0)]
     for index in range(1, len(examples)):
         tape = examples.tape(index)
-        if all(tape is not other for other in seen) and (len(seen) < 3 or not any(map(tape.same_path, seen))):
+        is_new = all(tape is not other for other in seen)
+        if index == 1 or (is_new and (len(seen) < 4 or not any(map(tape.same_path, seen)))):
             seen.append(tape)
             yield examples[index].batch
     for extent in extents:

@@ -1,7 +1,6 @@
 """From a capture and a plan to a QDQ model."""
 
 import dataclasses
-import importlib.metadata
 from typing import NamedTuple
 
 import onnx
@@ -11,6 +10,7 @@ from onnx_ir.passes import common as passes
 from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError
 from qwidget.graph import kinds
+from qwidget.graph.recorder import input_key
 from qwidget.graph.tape import Tap
 from qwidget.numerics.dtypes import FP8, QINT4, QINT8, QUINT8
 from qwidget.numerics.quantizer import Quantizer
@@ -53,7 +53,7 @@ def lower(simulator: Simulator, plan: Plan, captured: Capture) -> Lowered:
         )
     inputs = _name_inputs(simulator, captured, graph)
     _name_axes(graph)
-    model.producer_name, model.producer_version = "qwidget", importlib.metadata.version("qwidget")
+    model.producer_name, model.producer_version = "qwidget", None
     model.metadata_props.update({"qwidget.format": str(FORMAT_VERSION), "qwidget.recipe": plan.recipe.to_json()})
     alive = {value for node in graph for value in node.outputs} | set(graph.inputs)
     values = {tap: str(value.name) for tap, value in lowering.values.items() if value in alive}
@@ -190,6 +190,12 @@ def _name_inputs(simulator: Simulator, captured: Capture, graph: ir.Graph) -> di
             name = f"input.{name}"
         _rename(graph, value, name)
         names[given] = name
+    made = {tap.key for tap in captured.taps if simulator.graph.find(tap.key)[1].kind is kinds.Kind.INPUT}
+    if not names or made - {input_key(given) for given in captured.inputs}:
+        raise QwidgetError(
+            "The model's inputs are not tensors in the batch (forward= makes them from arrays, lists or text), so the "
+            "file would hold this batch as a constant. Convert the batches to tensors before analyze."
+        )
     return names
 
 
