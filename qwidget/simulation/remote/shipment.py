@@ -1,7 +1,9 @@
 """What a worker needs in order to measure, as one stream of pickles, and the study that it builds from that."""
 
+import contextlib
 import dataclasses
 import functools
+import importlib
 import io
 import pickle
 from typing import IO, Any
@@ -32,11 +34,9 @@ class _TapesOnly(Simulator):
 
 @functools.cache
 def _pickler() -> type[pickle.Pickler]:
-    base: Any
-    try:
-        from cloudpickle import Pickler as base
-    except ImportError:
-        base = pickle.Pickler
+    base: Any = pickle.Pickler
+    with contextlib.suppress(ImportError):
+        base = importlib.import_module("cloudpickle").Pickler
 
     class Pickler(base):
         def reducer_override(self, value: Any) -> Any:

@@ -72,7 +72,7 @@ class _Lowering:
     def replace(self, node: ir.Node) -> None:
         index, source, result = node.attributes["index"].as_int(), node.inputs[0], node.outputs[0]
         assert source is not None
-        source.dtype, source.shape = source.dtype or result.dtype, source.shape or result.shape
+        source.type, source.shape = source.type or result.type, source.shape or result.shape
         if node.op_type == OUTPUT:
             node.domain, node.op_type, node.version = "", "Identity", None
             node.attributes.clear()

@@ -98,11 +98,11 @@ def _disagreements(plan: Plan, expected: Simulated, found: Simulated) -> Iterato
     for tap, x in expected.tensors.items():
         site = sites.get(tap)
         # Indices are fed but not compared: quantization makes ties, which either side may break its own way.
-        if x.is_floating_point() and not _agree(x, found.tensors[tap], site and plan.quantizer(site)):
+        if x.is_floating_point() and not _agree(x, found.tensors[tap], plan.quantizer(site) if site else None):
             yield f"the {site.stub} of {site.name}" if site else f"the result of {ops[tap].name}"
     for name in dict.fromkeys([*expected.outputs, *found.outputs]):
-        x, y = expected.outputs.get(name), found.outputs.get(name)
-        if x is None or y is None or not _agree(x, y, None):
+        is_in_both = name in expected.outputs and name in found.outputs
+        if not is_in_both or not _agree(expected.outputs[name], found.outputs[name], None):
             yield f"the output {name!r}"
 
 
