@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -77,7 +78,7 @@ def analyze(
     """
     recipe = _starting_recipe(recipe, backend, observer, expand)
     if max_batches is not None and (
-        isinstance(max_batches, bool) or not isinstance(max_batches, int) or max_batches < 1
+        isinstance(max_batches, bool) or not isinstance(max_batches, int | np.integer) or max_batches < 1
     ):
         raise QwidgetError(f"max_batches is a positive whole number, or None for all; got {max_batches!r}.")
     for name, function in (("forward", forward), ("task_metric", task_metric)):

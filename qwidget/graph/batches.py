@@ -87,7 +87,7 @@ def _length(data: Any) -> int | None:
 
 def make_batch(subject: Subject, raw: Any, label: str, *, from_loader: bool = False) -> Batch:
     if subject.forward is None:
-        raw = map_leaves(raw, np.ndarray, lambda _, array: _from_numpy(array, subject.float_dtype))
+        raw = with_tensors(raw, subject)
     else:  # the user's function expects arrays to stay arrays
         raw = map_leaves(raw, np.ndarray, lambda _, array: array.copy())
     skeleton, paths, tensors = take_apart(raw)
@@ -179,6 +179,11 @@ def name_arguments(signature: inspect.Signature, args: tuple[Any, ...], kwargs: 
     order = {name: index for index, name in enumerate(signature.parameters)}
     keys = sorted(kwargs, key=lambda key: (order.get(key, len(order)), str(key)))
     return dict(zip(names, args, strict=False)) | {str(key): kwargs[key] for key in keys}
+
+
+def with_tensors(tree: Any, subject: Subject) -> Any:
+    """Arrays become tensors, and float ones take the model's float dtype."""
+    return map_leaves(tree, np.ndarray, lambda _, array: _from_numpy(array, subject.float_dtype))
 
 
 def _from_numpy(array: np.ndarray, float_dtype: torch.dtype) -> Any:

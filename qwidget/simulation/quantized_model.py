@@ -1,12 +1,13 @@
 """A module that runs a plan on new inputs."""
 
+import copy
 import dataclasses
 import warnings
 from typing import Any
 
 from torch import nn
 
-from qwidget.graph.batches import Batch, bound_batch, make_batch
+from qwidget.graph.batches import Batch, bound_batch, make_batch, with_tensors
 from qwidget.graph.environment import measuring
 from qwidget.graph.graph import Graph
 from qwidget.graph.kinds import Kind
@@ -40,6 +41,13 @@ class QuantizedModel(nn.Module):
         self._warn_of_new_ops(traced.tape)
         return put_together(traced.skeleton, list(traced.outputs.values()))
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedModel":
+        """Copies share the frozen weights and the recipe, which never change."""
+        memo.update({id(self._subject): self._subject, id(self._injector): self._injector})
+        twin = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
     def _warn_of_new_ops(self, tape: Tape) -> None:
         if self._known.issuperset(tape.index):
             return
@@ -58,7 +66,7 @@ class QuantizedModel(nn.Module):
             # Is it shaped like the batches that `forward` was given?
             if self._read <= batch.inputs.keys() and (self._takes_tensors or not batch.tensors):
                 return batch
-        skeleton, _, tensors = take_apart((args, kwargs))
+        skeleton, _, tensors = take_apart(with_tensors((args, kwargs), self._subject))
         tensors = [tensor.detach().to(self._subject.device) for tensor in tensors]
         batch = bound_batch(self._subject, "the input", tensors, skeleton, *skeleton)
         inputs = {self._batch_names.get(name, name): index for name, index in batch.inputs.items()}

@@ -1,5 +1,6 @@
 """Data as people bring it."""
 
+import copy
 import itertools
 from collections import namedtuple
 
@@ -126,3 +127,8 @@ def test_bad_data_is_refused_and_the_model_is_untouched(model, data, message):
         qwidget.analyze(model, data)
     assert isinstance(caught.value.__cause__, RuntimeError) == ("rejected" in message)
     assert all(module.training and "forward" not in vars(module) for module in model.modules())
+
+
+def test_the_quantized_model_takes_arrays_and_can_be_copied(model):
+    quantized = qwidget.analyze(model, iter([(X, Y)]), max_batches=np.int64(2)).quantized_model()
+    assert torch.equal(copy.deepcopy(quantized)(X.numpy(), y=Y.double().numpy()), quantized(X, Y))
