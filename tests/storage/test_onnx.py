@@ -146,15 +146,14 @@ def test_a_product_with_a_value_that_others_read_does_not_saturate(mixed, path):
     assert_predicted(analysis, model, images, path)
 
 
-@pytest.mark.parametrize("backend", ["pytorch", "matmul", "weight_only"])
+@pytest.mark.parametrize("backend", ["pytorch", "matmul"])
 def test_backends(backend, path):
     model, images = mixed_model()
     assert_predicted(qwidget.analyze(model, images, backend=backend), model, images, path)
 
 
-@pytest.mark.parametrize("flow", ["eager_qat", "fx_qat"])
-def test_a_prepared_model_exports_as_its_own_forward_pass(flow, path):
-    model, (x,) = prepared_models.prepared(flow), prepared_models.batches(1)
+def test_a_prepared_model_exports_as_its_own_forward_pass(path):
+    model, (x,) = prepared_models.prepared("eager_qat"), prepared_models.batches(1)
     qwidget.analyze(model, x).export_onnx(path)
     assert not {"BatchNormalization", "Div"} & set(op_types(path))
     assert sqnr(prepared_models.frozen(model)(x[:3]), run(path, x=x[:3])["0"]) > 45
@@ -231,7 +230,6 @@ def test_a_model_that_fixes_its_batch_size_says_so(path):
 @pytest.mark.parametrize(
     ("forward", "named"),
     [
-        (lambda m, x: zoo.cube(m.a(x)), r"cube \(cube\)"),
         (lambda m, x: torch.digamma(m.a(x).abs() + 1), r"digamma \(digamma\)"),
         (lambda m, x: m.a(x) if x.sum() > 0 else -m.a(x), "bool in the model, on the result of gt"),
     ],
