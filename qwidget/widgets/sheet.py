@@ -93,8 +93,12 @@ class Ranking:
         # A measured NaN means that quantizing the site breaks the model, which is as bad as it gets.
         broken = (sheet.states[by][rows] == State.MEASURED)[:, None] & (by != "gain")
         sizes = np.where(np.isnan(sizes), np.where(broken, np.inf, -np.inf), sizes)
-        self._places = places[sizes.argmax(axis=1)]
-        self.sizes = sizes.max(axis=1)
+        # An output that the site does not feed shows no error and no gain. It must not win a tie.
+        errors = (style.error_size(sheet.values[each][rows, self._metric][:, places]) for each in ("current", "qint8"))
+        unfed = np.all([error == 0 for error in errors], axis=0)
+        chosen = np.where(unfed, -np.inf, sizes).argmax(axis=1)
+        self._places = places[chosen]
+        self.sizes = sizes[np.arange(len(rows)), chosen]
         self.order = np.argsort(-self.sizes, kind="stable")
         """Positions in `rows`, worst first."""
         self.known = int(np.sum(self.sizes > -np.inf))

@@ -34,6 +34,9 @@ def test_every_column_matches_the_report_after_a_flip(screen, metric):
 
 def test_each_row_is_read_at_its_worst_output(screen):
     assert screen.table().nsmallest(2, "current").output.to_dict() == {ROUNDS: "logits", CLIPS: "boxes"}
+    screen.flip(*CLIPS, "fp32")
+    screen.dashboard.wait()
+    assert screen.table().output[CLIPS] == "boxes"
 
 
 def test_the_headline_gives_the_error_and_its_change(analysis, screen):
@@ -231,3 +234,10 @@ def test_names_are_escaped_everywhere(show):
     pages.append(screen.dashboard._repr_mimebundle_()["text/html"])
     assert sum("&lt;img" in page for page in pages) >= 4
     assert not any("<img" in page for page in pages)
+
+
+@pytest.mark.parametrize(("output", "fix"), [("logits", "Try int16"), ("boxes", "Try a wider range")])
+def test_the_sweep_alone_offers_a_fix_that_works(analysis, show, monkeypatch, output, fix):
+    monkeypatch.setattr("qwidget.widgets.tasks.advise", lambda session, plan: iter(()))
+    show(analysis, output_names=output).click("qw-cause", fix)
+    assert analysis.error().SQNR[output] > 30

@@ -4,6 +4,7 @@ import { type Column, type Data, errorSize } from "./data";
 import type { Line } from "./order";
 import type { TableState } from "./state";
 
+export const ROW_HEIGHT = 26;
 const DTYPE_BUTTONS = { qint4: "4", qint8: "8", qint16: "16", fp16: "f16", fp32: "f32" };
 
 const STATE_NOTES = {
@@ -50,7 +51,7 @@ export class RowView {
     setAttribute(node, "aria-expanded", isRow ? null : String(state.isOpen(line.module!)));
     setAttribute(node, "aria-selected", String(state.isSelected(line)));
     setAttribute(node, "aria-rowindex", String(place + 2));
-    node.style.setProperty("--qw-place", String(place));
+    node.style.top = `${place * ROW_HEIGHT}px`;
     for (const cell of this.cells) cell(line, context);
   }
 }

@@ -3,10 +3,9 @@ import { type Column, type Data, type RowKey, type Sort, idOf, longestBar } from
 import { columnChoices, headings, markSorted, tracksOf } from "./header";
 import { listen } from "./input";
 import type { Line } from "./order";
-import { RowView } from "./row";
+import { ROW_HEIGHT, RowView } from "./row";
 import { TableState } from "./state";
 
-export const ROW_HEIGHT = 26;
 const SPARE_ROWS = 8;
 let tablesMade = 0;
 
@@ -51,7 +50,7 @@ export class Table {
     this.grid.append(this.header, this.body);
     this.root.style.setProperty("--qw-row-height", `${ROW_HEIGHT}px`);
     this.root.append(this.grid, this.empty, element("div", "qw-footer", {}, this.count, this.resort, menu));
-    this.grid.addEventListener("scroll", () => this.draw());
+    this.grid.addEventListener("scroll", () => this.draw("new rows"));
     this.resort.addEventListener("click", () => this.setSort(this.state.sort));
     menu.addEventListener("keydown", (event) => event.key === "Escape" && (menu.open = false));
     this.grid.addEventListener("pointerdown", () => (menu.open = false));
@@ -125,14 +124,15 @@ export class Table {
     return this.views.get(line.id)?.node;
   }
 
-  draw(): void {
+  /** Scrolling changes no row that is drawn already, so it only asks for the new ones. */
+  draw(what: "all" | "new rows" = "all"): void {
     const { state, grid } = this;
     const { lines } = state;
     this.body.style.height = `${lines.length * ROW_HEIGHT}px`;
     const top = Math.floor(grid.scrollTop / ROW_HEIGHT);
     const bottom = top + Math.ceil(grid.clientHeight / ROW_HEIGHT);
     const first = Math.max(0, top - SPARE_ROWS);
-    this.drawLines(lines.slice(first, bottom + SPARE_ROWS), first);
+    this.drawLines(lines.slice(first, bottom + SPARE_ROWS), first, what === "all");
     markSorted(this.header, state);
     setAttribute(grid, "aria-rowcount", String(lines.length + 1));
     this.root.classList.toggle("qw-grouped", state.isGrouped);
@@ -143,7 +143,7 @@ export class Table {
     this.events.scroll?.(state.keysOf(lines.slice(top, bottom).filter((line) => line.module === undefined)));
   }
 
-  private drawLines(lines: Line[], first: number): void {
+  private drawLines(lines: Line[], first: number, refresh: boolean): void {
     const { state, views, editable, pending, longestBar } = this;
     const wanted = new Set(lines.map((line) => line.id));
     for (const [id, { node }] of views) {
@@ -159,8 +159,9 @@ export class Table {
     let next = this.body.firstChild;
     lines.forEach((line, offset) => {
       const view = views.get(line.id) ?? new RowView(state.shownColumns);
+      if (refresh || !views.has(line.id))
+        view.update(line, first + offset, { state, editable, pending, longestBar });
       views.set(line.id, view);
-      view.update(line, first + offset, { state, editable, pending, longestBar });
       setAttribute(view.node, "id", line.id === state.active ? this.name : null);
       if (view.node === next) next = next.nextSibling;
       else this.body.insertBefore(view.node, next);

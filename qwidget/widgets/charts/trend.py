@@ -24,6 +24,7 @@ from qwidget.widgets.charts.figure import (
 )
 
 MOST_DOTS = 60
+MOST_STRETCHES = 200
 NAME_LENGTH = 13
 
 
@@ -65,8 +66,10 @@ class TrendChart:
         dots = np.flatnonzero((chosen | (len(ops) == 1)) & ~np.isnan(line))[:MOST_DOTS]
         fit(self._scales["x"], places, margin=0.01)
         fit(self._scales["y"], line, compared)
-        assign(self._line, x=places, y=line, opacities=[0.35 if stale else 1.0])
-        assign(self._other, x=places, y=compared)
+        for mark, series in ((self._line, line), (self._other, compared)):
+            kept = _outline(series)
+            assign(mark, x=places[kept], y=series[kept])
+        assign(self._line, opacities=[0.35 if stale else 1.0])
         assign(self._dots, x=places[dots], y=line[dots])
         # Names stand mid-way along equal stretches, where they cannot run off either end.
         named = np.unique(((np.arange(self._ticks) + 0.5) * len(ops) / self._ticks).astype(int))[: len(ops)]
@@ -82,6 +85,15 @@ class TrendChart:
         ops = self._ops[max(0, int(np.ceil(min(ends)))) : max(0, int(max(ends)) + 1)]
         self._brushed = set(ops)
         self._on_brush(ops)
+
+
+def _outline(values: np.ndarray) -> np.ndarray:
+    """The positions of the lowest and the highest value in each stretch, so that thinning loses no spike."""
+    known = np.flatnonzero(~np.isnan(values))
+    if len(known) <= 2 * MOST_STRETCHES:
+        return np.arange(len(values) if len(known) else 0)
+    stretches = np.array_split(known, MOST_STRETCHES)
+    return np.unique([part[pick(values[part])] for part in stretches for pick in (np.argmin, np.argmax)])
 
 
 def _landmark(op: str) -> str:

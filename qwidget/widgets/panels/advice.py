@@ -1,6 +1,7 @@
 """The Advice tab: each finding with its evidence, its fix and the gain that was measured for it."""
 
 import math
+from typing import Any
 
 from qwidget.reports.advice import Finding
 from qwidget.widgets.agenda import Task
@@ -41,16 +42,14 @@ class Findings:
             return Html()
         return button("qw-button.qw-primary", label, "apply", self._offered.setdefault(finding, len(self._offered)))
 
-    def act(self, action: str, subject: int | list[str]) -> None:
+    def act(self, action: str, subject: Any) -> None:
         session = self._session
-        if isinstance(subject, int):
+        if action == "apply":
             finding = list(self._offered)[subject]
             with session.editing():
                 session.history.edit(finding.applied_to, finding.label)
-        elif action == "inspect":
-            session.look(selected=((subject[0], subject[1]),), tab=SENSITIVITY)
         else:
-            session.flip([(subject[0], subject[1])], action)
+            session.look(selected=(tuple(subject),), tab=SENSITIVITY)
 
 
 class AdviceTab:
@@ -69,7 +68,7 @@ class AdviceTab:
         elif hidden := len(session.results.advice.value if session.results.advice else ()) - len(shown):
             note = f"The filters hide {counted(hidden, 'finding')}."
         else:
-            note = "" if shown else "Nothing stands out: the error is ordinary rounding. Tune can trade cost for less."
+            note = "" if shown else "Nothing stands out: the error is ordinary rounding. Tune can lower it, at a cost."
         self.widget.show(*map(self._card, shown), tag("p.qw-note" if shown else "p.qw-blank", note) if note else "")
 
     def _card(self, finding: Finding) -> Html:

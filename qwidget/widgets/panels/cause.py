@@ -1,9 +1,12 @@
 """The sentence under the headline: the main cause of the error, and its fix."""
 
+from typing import Any
+
 import numpy as np
 
 from qwidget.backends.layout import Site
 from qwidget.reports.advice import Finding
+from qwidget.simulation.recipe import Edit
 from qwidget.widgets.controls.markup import Markup, button, tag
 from qwidget.widgets.controls.table import State
 from qwidget.widgets.panels.advice import Findings
@@ -28,7 +31,7 @@ class Cause:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._findings = Findings(session)
-        self.widget = Markup("qw-cause", self._findings.act)
+        self.widget = Markup("qw-cause", self._act)
 
     def paint(self) -> None:
         session = self._session
@@ -71,8 +74,22 @@ class Cause:
         scope = "" if ranking.known == len(self._session.layout.sites) else " among these"
         sentence = [f"{opening} largest error{scope} comes from ", tag("b", verb), f" the {site.stub} of ", link, "."]
         if verb == "clipping":
-            sentence.append(" More bits will not help: drag its range wider in the inspector.")
+            sentence.append(" It needs a wider range; more bits will not help.")
         parts: list[str] = [tag("p.qw-stale" if state == State.STALE else "p", *sentence)]
         if verb == "rounding" and self._session.editable and self._session.plan.dtype(site).bits < 16:
-            parts.append(button("qw-button.qw-primary", "Try int16", "qint16", site.id))
+            parts.append(button("qw-button.qw-primary", "Try int16", "flip", site.id))
+        if verb == "clipping" and site in self._session.results.statistics:
+            parts.append(button("qw-button.qw-primary", "Try a wider range", "widen", site.id))
         return parts
+
+    def _act(self, action: str, subject: Any) -> None:
+        session = self._session
+        if action == "flip":
+            session.flip([subject], "qint16")
+        elif action == "widen":
+            with session.editing():
+                (site,) = session.sites_of([subject])
+                seen = session.results.statistics[site].merge(session.study.grids.calibration.statistics(site))
+                session.edit([Edit(*site.id, range=seen.range)])
+        else:
+            self._findings.act(action, subject)

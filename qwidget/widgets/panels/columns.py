@@ -41,7 +41,7 @@ def sensitivity_columns(style: MetricStyle, *, by_gain: bool, several_outputs: b
     ]
     return [
         _column("op_name", "op", "The op that the site belongs to.", kind="name", width=124),
-        _column("stub", "site", "What is quantized: the op's output, its weight or its input.", kind="text", width=56),
+        _column("stub", "site", "The op's output, its weight or its input.", kind="text", width=56),
         _column(
             "dtype",
             "dtype",
