@@ -24,8 +24,8 @@ def summary(study: Study, plan: Plan) -> str:
     if description.is_prepared:
         scheme = "prepared, with its own quantizers"
     lines = [
-        f"{description.model}: {scheme}, "
-        f"{_count(len(plan.layout.sites), 'site')}{f' ({dtypes})' if dtypes else ''}, {_count(len(recipe.edits), 'edit')}",
+        f"{description.model}: {scheme}, {_count(len(plan.layout.sites), 'site')}"
+        f"{f' ({dtypes})' if dtypes else ''}, {_count(len(recipe.edits), 'edit')}",
         f"{_count(description.batches, 'batch', 'batches')}, {_count(description.samples, 'sample')}, "
         f"called as {description.binding}",
         *_error_lines(study, plan),

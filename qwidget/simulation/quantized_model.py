@@ -13,7 +13,7 @@ from qwidget.graph.graph import Graph
 from qwidget.graph.kinds import Kind
 from qwidget.graph.tape import Tape
 from qwidget.graph.tracer import trace
-from qwidget.graph.trees import put_together, take_apart
+from qwidget.graph.trees import Hole, put_together, take_apart
 from qwidget.simulation.injector import Injector
 from qwidget.simulation.setting import Setting
 from qwidget.simulation.simulator import Simulator
@@ -32,6 +32,7 @@ class QuantizedModel(nn.Module):
             name for name, slot in tape.inputs.items() if tape.readers[tape.nodes[tape.readers[slot][0]].outputs[0]]
         }
         self._takes_tensors = bool(tape.inputs)
+        self._takes_one_tensor = isinstance(simulator.examples[0].batch.skeleton, Hole)
         self._batch_names = {parameter: name for name, parameter in tape.input_names.items()}
         self.eval()
 
@@ -64,7 +65,8 @@ class QuantizedModel(nn.Module):
         if self._subject.forward is not None and len(args) == 1 and not kwargs:
             batch = make_batch(self._subject, args[0], "the batch")
             # Is it shaped like the batches that `forward` was given?
-            if self._read <= batch.inputs.keys() and (self._takes_tensors or not batch.tensors):
+            same_kind = isinstance(batch.skeleton, Hole) == self._takes_one_tensor
+            if same_kind and self._read <= batch.inputs.keys() and (self._takes_tensors or not batch.tensors):
                 return batch
         skeleton, _, tensors = take_apart(with_tensors((args, kwargs), self._subject))
         tensors = [tensor.detach().to(self._subject.device) for tensor in tensors]

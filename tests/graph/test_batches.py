@@ -132,3 +132,8 @@ def test_bad_data_is_refused_and_the_model_is_untouched(model, data, message):
 def test_the_quantized_model_takes_arrays_and_can_be_copied(model):
     quantized = qwidget.analyze(model, iter([(X, Y)]), max_batches=np.int64(2)).quantized_model()
     assert torch.equal(copy.deepcopy(quantized)(X.numpy(), y=Y.double().numpy()), quantized(X, Y))
+
+
+def test_the_quantized_model_tells_a_tensor_from_a_batch_that_holds_it(model):
+    quantized = qwidget.analyze(model.a, (X, LABELS), forward=lambda m, batch: m(batch[0])).quantized_model()
+    assert torch.equal(quantized(X), quantized((X, LABELS)))
