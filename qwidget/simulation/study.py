@@ -47,7 +47,7 @@ class Study:
     doubtful: set[int] = field(default_factory=set)  # the keys of estimates that may be far off
     reports: dict[Hashable, Any] = field(default_factory=dict)  # other small results
     failures: dict[str, None] = field(default_factory=dict)  # errors of the quantized model
-    saved_fallbacks: tuple[str, ...] = ()  # those of the session that saved it
+    saved_fallbacks: tuple[str, ...] = ()  # those known when it was saved
     fingerprint: Fingerprint | None = None  # taken when it is first saved
     remote: "Remote | None" = None  # the executor that sweeps are spread over
 

@@ -169,7 +169,7 @@ class _Ranking:
         first, edits = culprits[0], _edits(culprits)
         fix = first.fix.text
         if len(culprits) > 1:
-            fix = f"{fix} Mend the rest of the group of {len(culprits)} in the same step: {_changes(culprits[1:])}."
+            fix = f"{fix} In the same step, give {_changes(culprits[1:])}."
         edited = {edit.site for edit in edits}
         replaces = tuple(edit for edit in self._plan.recipe.edits if edit.site in edited)
         suspect = first.suspect
@@ -202,4 +202,6 @@ def _others(culprits: Sequence[Culprit]) -> str:
 
 def _changes(culprits: Sequence[Culprit]) -> str:
     kinds = Counter(edit.dtype or _WORDS.get(next(iter(edit.changes)), "a new range") for edit in _edits(culprits))
-    return ", ".join(f"{kind} at {count} site{'s' * (count > 1)}" for kind, count in kinds.items())
+    return " and ".join(
+        f"{kind.removeprefix('q')} to {count} more site{'s' * (count > 1)}" for kind, count in kinds.items()
+    )
