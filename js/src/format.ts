@@ -29,3 +29,9 @@ function magnitude(value: number, format: Format): string {
       return value >= 100 ? value.toFixed(0) : value.toPrecision(3);
   }
 }
+
+/** A long name up to the number of its block, and the rest. That number must survive shortening. */
+export function splitAtBlock(name: string): [string, string] {
+  const block = /^.{4,}\.\d+\.(?=.)/s.exec(name)?.[0] ?? "";
+  return [block, name.slice(block.length)];
+}

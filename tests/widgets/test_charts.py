@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from qwidget.widgets.charts.figure import shortened
 from qwidget.widgets.charts.trend import TrendChart
 from qwidget.widgets.charts.worst import SiteBar, WorstSitesChart
 from qwidget.widgets.lifetime import close_all
@@ -37,3 +38,8 @@ def test_bars_are_split_by_cause_and_an_infinite_one_does_not_flatten_the_rest()
     chart.show([SiteBar((f"op{size}", "output"), size, share, "", True) for size, share in sizes], ())
     close_all([chart.figure])
     assert chart.figure.marks[0].y.T[:3].tolist() == [[0, 0, 1], [0.25, 0.75, 0], [0, 0.5, 0]]
+
+
+def test_a_shortened_name_keeps_the_number_of_its_block():
+    assert shortened("bert.encoder.layer.11.attention.output.LayerNorm", 22) == "…11…output.LayerNorm"
+    assert shortened("bert.encoder.layer.11.add", 22) == "…encoder.layer.11.add"

@@ -1,5 +1,5 @@
 import { element, setAttribute, setText } from "../dom";
-import { formatNumber } from "../format";
+import { formatNumber, splitAtBlock } from "../format";
 import { type Column, type Data, errorSize } from "./data";
 import type { Line } from "./order";
 import type { TableState } from "./state";
@@ -63,13 +63,16 @@ function sharedText(data: Data, key: string, rows: number[]): string {
 }
 
 function nameCell(node: HTMLElement, column: Column): Cell {
-  const name = element("bdi");
+  const [head, tail] = [element("bdi"), element("bdi")];
+  const parts = [element("span", "qw-name", {}, head), element("span", "qw-name", {}, tail)];
   const count = element("span", "qw-count");
-  node.append(element("span", "qw-name", {}, name), count);
+  node.append(element("span", "qw-name-parts", {}, ...parts), count);
   return (line, { state }) => {
     const isRow = line.module === undefined;
     const text = isRow ? state.data.text(column.key, line.rows[0]!) : line.module || "(top level)";
-    setText(name, text);
+    const [block, rest] = splitAtBlock(text);
+    setText(head, block);
+    setText(tail, rest);
     setText(count, isRow ? "" : String(line.rows.length));
     setAttribute(node, "title", text);
   };

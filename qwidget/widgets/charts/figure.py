@@ -1,5 +1,6 @@
 """What the charts share: colours, the frame, and the one place where values are made safe to draw."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,9 +46,11 @@ def _same(old: object, new: np.ndarray) -> bool:
 
 
 def shortened(name: str, length: int) -> str:
-    """The end of a name, which is the part that tells it from its neighbours."""
+    """The end of a name and the number of its block, which are the parts that tell it from its neighbours."""
     if len(name) <= length:
         return name
+    if (block := re.fullmatch(r".*\.(\d+)\.(.+)", name)) and len(block[1]) + len(block[2]) + 2 > length > 12:
+        return f"…{block[1]}…{block[2][len(block[1]) + 3 - length :].lstrip('.')}"
     end = name[-length:]
     whole_parts = end.partition(".")[2]
     return "…" + (whole_parts if len(whole_parts) >= length // 3 else end[1:])
