@@ -11,6 +11,7 @@ import numpy as np
 from qwidget.backends.layout import Site, SiteId
 from qwidget.errors import QwidgetError
 from qwidget.simulation.history import History
+from qwidget.simulation.plan import Plan
 from qwidget.simulation.recipe import Edit, describe_edits
 from qwidget.simulation.selection import select_ops, select_outputs, select_sites
 from qwidget.simulation.study import Study
@@ -96,15 +97,18 @@ class Session:
             unsigned = {site for site in sites if dtype == "qint8" and site.dtype.name == "quint8"}
             self.edit([Edit(*site.id, dtype="quint8" if site in unsigned else dtype) for site in sites])
 
-    def edit(self, edits: Sequence[Edit], label: str | None = None) -> None:
-        self.history.edit(lambda plan: plan.with_edits(edits), label or describe_edits(edits))
+    def edit(self, edits: Sequence[Edit]) -> None:
+        self.revise(lambda plan: plan.with_edits(edits), describe_edits(edits))
+
+    def revise(self, change: Callable[[Plan], Plan], label: str) -> None:
+        if not self.editable:
+            raise QwidgetError("This analysis has no model. Use qwidget.load(path, model, data) to edit it.")
+        self.history.edit(change, label)
 
     @contextmanager
     def editing(self) -> Iterator[None]:
         """For a click that changes the recipe. Its error shows in the dashboard, since no cell would show it."""
         try:
-            if not self.editable:
-                raise QwidgetError("This analysis has no model. Use qwidget.load(path, model, data) to edit it.")
             yield
         except Exception as error:
             self.fail("The edit was refused", error)

@@ -43,7 +43,7 @@ class Snapshot:
             return {"text/html": self._html(), "text/plain": self._text()}
 
     def _text(self) -> str:
-        return " · ".join(f"{each.name} {each.value}" for each in figures(self._session) if not each.stale)
+        return "; ".join(f"{each.name} {each.value}" for each in figures(self._session) if not each.stale)
 
     def _html(self) -> Html:
         session = self._session

@@ -47,7 +47,7 @@ class Findings:
         if action == "apply":
             finding = list(self._offered)[subject]
             with session.editing():
-                session.history.edit(finding.applied_to, finding.label)
+                session.revise(finding.applied_to, finding.label)
         else:
             session.look(selected=(tuple(subject),), tab=SENSITIVITY)
 

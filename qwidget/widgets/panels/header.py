@@ -43,7 +43,7 @@ class Header:
             action()
 
     def _restart(self) -> None:
-        self._session.history.edit(lambda plan: plan.start, "Reset")
+        self._session.revise(lambda plan: plan.start, "Reset")
 
 
 def title(session: Session) -> Html:

@@ -118,7 +118,7 @@ class TuneTab:
         with session.editing():
             if tuning := session.results.tuning:
                 step = tuning.tuner.steps[index]
-                session.history.edit(lambda _: step.plan, f"{tuning.tuner.request.label} ({_label(step)})")
+                session.revise(lambda _: step.plan, f"{tuning.tuner.request.label} ({_label(step)})")
 
 
 def _extra(step: Step, steps: list[Step]) -> float:
