@@ -113,10 +113,10 @@ def test_batches_are_freed_without_a_garbage_collection():
 def test_an_interrupt_while_torch_switches_modes_is_not_lost(monkeypatch):
     handler, push = signal.getsignal(signal.SIGINT), torch.utils._python_dispatch._push_mode
 
-    def interrupted(mode):
+    def interrupted(*args, **kwargs):
         monkeypatch.undo()
         signal.getsignal(signal.SIGINT)(signal.SIGINT, sys._getframe(1))
-        push(mode)
+        push(*args, **kwargs)
 
     def run(m, x):
         monkeypatch.setattr(torch.utils._python_dispatch, "_push_mode", interrupted)
