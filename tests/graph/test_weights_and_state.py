@@ -110,13 +110,15 @@ def test_batches_are_freed_without_a_garbage_collection():
         gc.enable()
 
 
-def test_an_interrupt_while_torch_switches_modes_is_not_lost(monkeypatch):
-    handler, push = signal.getsignal(signal.SIGINT), torch.utils._python_dispatch._push_mode
+def test_an_interrupt_while_torch_switches_modes_is_not_lost(monkeypatch, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores SIGINT
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+    handler, push = signal.default_int_handler, torch.utils._python_dispatch._push_mode
 
-    def interrupted(*args, **kwargs):
+    def interrupted(mode):
         monkeypatch.undo()
         signal.getsignal(signal.SIGINT)(signal.SIGINT, sys._getframe(1))
-        push(*args, **kwargs)
+        push(mode)
 
     def run(m, x):
         monkeypatch.setattr(torch.utils._python_dispatch, "_push_mode", interrupted)
