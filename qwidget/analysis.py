@@ -71,12 +71,7 @@ class Analysis:
         return pd.Series(sites.cost(self._plan), name="cost")
 
     def compare_per_layer(
-        self,
-        prefixes: Names = None,
-        types: Types = None,
-        *,
-        batch: int | str | None = None,
-        deployed: bool = False,
+        self, prefixes: Names = None, types: Types = None, *, batch: int | str | None = None, deployed: bool = False
     ) -> pd.DataFrame:
         """Accumulated error: each op's output in the quantized model against float, in execution order.
 

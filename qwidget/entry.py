@@ -91,7 +91,7 @@ def analyze(
     options = Options(recipe, limit, max_batches, task_metric, padding_mask, baseline)
     with measuring(subject.device), drawing_from(None, subject.device):
         study = finish(open_study(subject, data, calibration, options), "Calibrating")
-    study.remote = transport and Remote(study, transport)
+    study.remote = None if transport is None else Remote(study, transport)
     return Analysis(study, History(Plan(study.layout, study.grids, recipe)))
 
 

@@ -88,10 +88,7 @@ def _worst_batch(study: Study, plan: Plan) -> Job[int]:
             study.judge.pair(example, name, outputs) for name in plan.layout.main_outputs if name in example.outputs
         ]
         errors.append(
-            max(
-                (math.inf if pair is None else metrics.evaluate(metrics.L1, *pair) for pair in pairs),
-                default=0,
-            )
+            max((math.inf if pair is None else metrics.evaluate(metrics.L1, *pair) for pair in pairs), default=0)
         )
         yield Progress(0, 1)
     return int(np.argmax(errors))

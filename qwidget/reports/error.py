@@ -45,10 +45,7 @@ def error_table(study: Study, score: Score) -> pd.DataFrame:
         if any(applies):
             columns[metric.name] = column(metric, applies)
     if score.has([metrics.TASK]) and (baseline := study.known(study.reference.key, [metrics.TASK])):
-        columns["task_metric"], columns["task_metric_float"] = (
-            score.of(metrics.TASK),
-            baseline.of(metrics.TASK),
-        )
+        columns["task_metric"], columns["task_metric_float"] = (score.of(metrics.TASK), baseline.of(metrics.TASK))
     return pd.DataFrame(columns, index=pd.Index([output.name for output in outputs], name="output"))
 
 

@@ -38,10 +38,7 @@ class _Reading:
             return [math.nan] * len(LOCAL_COLUMNS)
         table = torch.stack(self.parts).cpu().numpy()
         sums = metrics.pool([Sums(*row) for row in table[:, :-2].tolist()])
-        return [
-            *(metric.of(sums) for metric in _SHOWN),
-            *(table[:, -2:].sum(0) / max(sums.elements, 1)).tolist(),
-        ]
+        return [*(metric.of(sums) for metric in _SHOWN), *(table[:, -2:].sum(0) / max(sums.elements, 1)).tolist()]
 
 
 def local_error(study: Study, plan: Plan, sites: Sequence[Site]) -> Job[pd.DataFrame]:

@@ -29,17 +29,7 @@ def sites_table(plan: Plan) -> pd.DataFrame:
             scale, zero_point = (each.copy() if each.ndim else each.item() for each in (grid.scale, grid.zero_point))
         details = {"scale": scale, "zero_point": zero_point, "shape": site.shape, "flops": site.op.flops}
         rows.append(identify(plan, site) | {"fused": site.op.fused} | details)
-    columns = [
-        "op_name",
-        "op_type",
-        "fake_stub_type",
-        "fused",
-        "dtype",
-        "scale",
-        "zero_point",
-        "shape",
-        "flops",
-    ]
+    columns = ["op_name", "op_type", "fake_stub_type", "fused", "dtype", "scale", "zero_point", "shape", "flops"]
     return pd.DataFrame(rows, columns=columns)
 
 

@@ -54,10 +54,7 @@ class History:
             plan = change(self.plan)
             if plan.recipe == self.plan.recipe:
                 return
-            self.entries, self.position = (
-                [*self.entries[: self.position + 1], Entry(plan, label)],
-                self.position + 1,
-            )
+            self.entries, self.position = ([*self.entries[: self.position + 1], Entry(plan, label)], self.position + 1)
             self.revision += 1
         self._announce()
 

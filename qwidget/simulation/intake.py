@@ -49,10 +49,7 @@ def open_study(subject: Subject, data: Any, calibration: Any, options: Options) 
     recipe = options.recipe
     evaluation = BatchReader(subject, data, "data", options.max_batches)
     separate = calibration is not None and calibration is not data
-    readers = [
-        evaluation,
-        *([BatchReader(subject, calibration, "calibration", options.max_batches)] * separate),
-    ]
+    readers = [evaluation, *([BatchReader(subject, calibration, "calibration", options.max_batches)] * separate)]
     preparation = Preparation(subject)
     is_prepared = bool(preparation.quantizers)
     baseline = None if options.baseline is None else Baseline(options.baseline, subject)
@@ -63,11 +60,7 @@ def open_study(subject: Subject, data: Any, calibration: Any, options: Options) 
     for reader in readers:
         for batch in reader:
             example = _run(
-                subject,
-                batch,
-                collector if reader is readers[-1] else run_plainly,
-                tapes,
-                reader is evaluation,
+                subject, batch, collector if reader is readers[-1] else run_plainly, tapes, reader is evaluation
             )
             if reader is evaluation:
                 examples.append(_against(baseline, example))
