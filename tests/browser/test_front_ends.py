@@ -51,6 +51,21 @@ def point(locator, across=0.5, down=0.5):
     return box["x"] + across * box["width"], box["y"] + down * box["height"]
 
 
+def reload(tab, dashboards):
+    """Reload, and again if the widget manager gave up on a model just as it arrived.
+
+    It polls for two seconds and does not look a last time. A model that the kernel really lost fails every try.
+    """
+    lost = tab.page.get_by_text("model not found")
+    for _ in range(5):
+        tab.page.reload()
+        tab.wait_for_notebook()
+        expect(tab.page.locator(".qw-dashboard").or_(lost)).to_have_count(dashboards)
+        if not lost.count():
+            return
+    pytest.fail("The page does not find the dashboard's model")
+
+
 def needs_cells(tab):
     if "/voila/" in tab.page.url:
         pytest.skip("Voila has no cells to run, and starts a new kernel on each load")
@@ -227,8 +242,7 @@ def test_a_reload_in_mid_sweep_loses_nothing_and_a_rerun_cell_stops_the_sweep(ta
         expect(view.locator(".qw-progress")).to_contain_text("3/17 exact")
         tab.command("docmanager:save")
         page.add_init_script(SLOW_PAGE)
-        page.reload()
-        tab.wait_for_notebook()
+        reload(tab, dashboards=2)
         expect(view.locator(".qw-progress")).to_contain_text("3/17 exact")
         expect(view.locator("[data-key=current][data-state=estimate]").first).to_be_visible()
         dtype_button(view, ROUNDS, "qint16").click()
