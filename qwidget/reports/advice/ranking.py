@@ -148,15 +148,12 @@ class _Ranking:
 
     def _describe_group(self, group: _Offer) -> Job[str]:
         worst = yield from self._offer(group.culprits[:1])
-        verb = (
-            "mask each other"
-            if worst.best_gain < min(group.best_gain / 2, group.best_gain - 3 * _WORTH_DB)
-            else "add up"
-        )
+        # The gain that the table shows, unless the faults lie on the way to another output than the worst.
+        alone, together = (worst.gain, group.gain) if group.gain >= _WORTH_DB else (worst.best_gain, group.best_gain)
+        verb = "mask each other" if alone < min(together / 2, together - 3 * _WORTH_DB) else "add up"
         return (
             f"{self._describe(group.culprits[0])}{_others(group.culprits)} These faults {verb}: fixing "
-            f"the worst alone gains {worst.best_gain:.1f} dB, and the group of {len(group.culprits)} "
-            f"gains {group.best_gain:.1f} dB."
+            f"the worst alone gains {alone:.1f} dB, and the group of {len(group.culprits)} gains {together:.1f} dB."
         )
 
     def _elsewhere(self, offer: _Offer) -> str:
