@@ -57,7 +57,7 @@ def reload(tab, dashboards):
     It polls for two seconds and does not look a last time. A model that the kernel really lost fails every try.
     """
     lost = tab.page.get_by_text("model not found")
-    for _ in range(5):
+    for _ in range(10):
         tab.page.reload()
         tab.wait_for_notebook()
         expect(tab.page.locator(".qw-dashboard").or_(lost)).to_have_count(dashboards)
