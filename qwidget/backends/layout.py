@@ -1,6 +1,7 @@
 """The ops and sites of a model under a backend, as plain data that needs no model."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -141,6 +142,11 @@ class Layout:
         for site in self.sites:
             groups.setdefault(site.tie or site, []).append(site)
         return {site: groups[site.tie or site] for site in self.sites}
+
+    def output_positions(self, names: Iterable[str]) -> list[int]:
+        """Where these outputs stand in a score."""
+        known = [output.name for output in self.outputs]
+        return [known.index(name) for name in names]
 
     @property
     def float_outputs(self) -> list[str]:

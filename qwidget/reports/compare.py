@@ -178,8 +178,7 @@ def _quantized_type(plan: Plan, op: Op) -> str:
 def _hints(plan: Plan, site: Site, grid: Quantizer, low: float, high: float) -> list[str]:
     hints = []
     step = float(grid.scale.max())
-    edit = plan.edits.get(site)
-    symmetric = site.symmetric if edit is None or edit.symmetric is None else edit.symmetric
+    symmetric = plan.is_symmetric(site)
     if grid.dtype.scaled and (high > grid.high.max() + step or low < grid.low.min() - step):
         if symmetric or not grid.dtype.is_integer:
             scale = max(abs(low), abs(high)) / (grid.qmax - int(grid.zero_point.max()))

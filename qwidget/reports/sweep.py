@@ -56,8 +56,7 @@ class Sweep:
             raise QwidgetError("Two metrics have the same name. Define each with `def`, under a name of its own.")
         self.ranking = SQNR if SQNR in self.metrics else self.metrics[0]
         self.settings = Variants(plan, freeze_indices)
-        names = [output.name for output in plan.layout.outputs]
-        self._output_positions = [names.index(name) for name in self.outputs]
+        self._output_positions = plan.layout.output_positions(self.outputs)
 
     def is_measured(self, site: Site, variants: Sequence[str] | None = None) -> bool:
         keys = (self.settings.key(site, variant) for variant in variants or self.variants)

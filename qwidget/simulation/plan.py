@@ -37,6 +37,10 @@ class Plan:
         edit = self.edits.get(site)
         return DTYPES[edit.dtype] if edit and edit.dtype else site.dtype
 
+    def is_symmetric(self, site: Site) -> bool:
+        edit = self.edits.get(site)
+        return site.symmetric if edit is None or edit.symmetric is None else edit.symmetric
+
     def quantizer(self, site: Site, dtype: DType | None = None, part: Part = "both") -> Quantizer | None:
         """The site's quantizer, or the one it would have at `dtype`. None means float."""
         return self.grids.quantizer(site, self.edits.get(site), dtype or self.dtype(site), part)
@@ -53,11 +57,8 @@ class Plan:
         """This plan with the choices of `edits` laid over its own. It is the one path by which recipes change."""
         merged = dict(self.edits)
         for edit in edits:
-            changes = edit.changes
-            if changes.keys() & {"range", "scale", "observer"}:
-                changes = dict.fromkeys(("range", "scale", "scale_dtype", "observer")) | changes
             for site in self.layout.tied[_site_of(self.layout, edit)]:
-                merged[site] = dataclasses.replace(merged.get(site) or Edit(*site.id), **changes)
+                merged[site] = (merged.get(site) or Edit(*site.id)).with_choices(edit)
         return self.with_recipe(dataclasses.replace(self.recipe, edits=tuple(merged.values())))
 
     @cached_property

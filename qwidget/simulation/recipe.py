@@ -57,6 +57,13 @@ class Edit:
         names = (each.name for each in dataclasses.fields(self) if each.name not in ("op", "stub", "op_type"))
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
+    def with_choices(self, later: "Edit") -> "Edit":
+        """This edit with the choices of `later` laid over it. A range, a scale and an observer replace one another."""
+        changes = later.changes
+        if changes.keys() & {"range", "scale", "observer"}:
+            changes = dict.fromkeys(("range", "scale", "scale_dtype", "observer")) | changes
+        return dataclasses.replace(self, **changes)
+
 
 def parse_stub(stub: object) -> str:
     if (name := str(stub).strip().lower()) not in STUBS:

@@ -37,8 +37,7 @@ class Sheet:
         self.states = {variant: np.full(shape[0], State.EMPTY, np.uint8) for variant in VARIANTS}
         self.states["gain"] = self.states["restored"]
         self.doubtful = np.zeros(shape[0], bool)
-        names = [output.name for output in layout.outputs]
-        self._positions = [names.index(name) for name in outputs]
+        self._positions = layout.output_positions(outputs)
 
     def outdate(self, edited: Iterable[Site]) -> None:
         """Mark what an edit of these sites may have changed."""

@@ -1,6 +1,5 @@
 """The error that sites cause at the outputs when they alone are quantized."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -24,18 +23,14 @@ def alone(plan: Plan, site: Site, edit: Edit | None = None, part: Part = "both")
     """The site and its tied twins alone, after `edit`. It spares building a whole plan for each."""
     now = plan.edits.get(site)
     if edit is not None:
-        changes = edit.changes
-        if edit.range or edit.observer:
-            changes = dict.fromkeys(("range", "scale", "scale_dtype", "observer")) | changes
-        now = dataclasses.replace(now or Edit(*site.id), **changes)
+        now = (now or Edit(*site.id)).with_choices(edit)
     dtype = DTYPES[now.dtype] if now and now.dtype else site.dtype
     return Setting.of((twin, plan.grids.quantizer(twin, now, dtype, part)) for twin in plan.layout.tied[site])
 
 
 def noise_at(study: Study, score: Score, outputs: Sequence[str]) -> np.ndarray:
     """Noise over signal at each of `outputs`, finite. One that no evaluation batch gives has none."""
-    names = [output.name for output in study.layout.outputs]
-    values = score.of(NSR)[[names.index(name) for name in outputs]]
+    values = score.of(NSR)[study.layout.output_positions(outputs)]
     return np.minimum(np.nan_to_num(values, nan=_RUINED), _RUINED)
 
 

@@ -84,8 +84,7 @@ class _Ranking:
     def __init__(self, study: Study, plan: Plan) -> None:
         self._study, self._plan = study, plan
         self._outputs = plan.layout.main_outputs
-        names = [output.name for output in plan.layout.outputs]
-        self._positions = [names.index(name) for name in self._outputs]
+        self._positions = plan.layout.output_positions(self._outputs)
 
     def findings(self, culprits: Sequence[Culprit]) -> Job[list[Finding]]:
         simulated = [each for each in culprits if each.fix.edits and each.suspect.weight is not Weight.UNSIMULATED]

@@ -59,8 +59,8 @@ def compute_text(plan: Plan) -> str:
 
 def worst_outputs(session: Session, score: Score) -> list[int]:
     """The positions in a score of the outputs in view, worst first."""
-    names, metric = [output.name for output in session.layout.outputs], parse_metric(session.view.metric)
-    positions = np.array([names.index(name) for name in session.outputs])
+    metric = parse_metric(session.view.metric)
+    positions = np.array(session.layout.output_positions(session.outputs))
     return positions[np.argsort(-metric.badness(score.of(metric)[positions]), kind="stable")].tolist()
 
 

@@ -92,13 +92,11 @@ class Inspector:
 
     def _describe(self, site: Site, grid: Quantizer) -> dict[str, Any]:
         """The grid as the histogram draws it. Of many channels, it is the widest."""
-        edit = self._session.plan.edits.get(site)
-        symmetric = site.symmetric if edit is None or edit.symmetric is None else edit.symmetric
         return {
             "low": float(grid.low.min()),
             "high": float(grid.high.max()),
             "levels": int(grid.qmax - grid.qmin + 1) if grid.dtype.is_integer and grid.axis is None else 0,
-            "symmetric": symmetric or not grid.dtype.is_integer,
+            "symmetric": self._session.plan.is_symmetric(site) or not grid.dtype.is_integer,
         }
 
     def _paint_controls(self, site: Site, grid: Quantizer | None, *, has_channels: bool) -> None:

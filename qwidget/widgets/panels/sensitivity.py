@@ -105,8 +105,7 @@ class SensitivityTab:
         if by == "gain":
             title = "Gain from fixing one site"
             if noise := session.results.noise.get(session.plan):
-                names = [output.name for output in session.layout.outputs]
-                bound = max(noise[style.name][names.index(name)] for name in session.outputs)
+                bound = max(noise[style.name][at] for at in session.layout.output_positions(session.outputs))
                 title += f" (noise ±{style.text(bound)})"
         self._worst.name(title, clip="clipping", round="rounding")
 
