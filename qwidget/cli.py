@@ -18,6 +18,7 @@ from qwidget.backends.backend import BACKENDS
 from qwidget.demos.planted import demo
 from qwidget.entry import analyze, load
 from qwidget.errors import QwidgetError, unknown
+from qwidget.files import parse_target
 from qwidget.jobs import finish
 from qwidget.numerics.metrics import parse_metric
 from qwidget.numerics.observers import OBSERVERS
@@ -134,9 +135,7 @@ def _show(arguments: argparse.Namespace) -> int:
 def _report(arguments: argparse.Namespace) -> int:
     flags = {"backend": arguments.backend, "observer": arguments.observer}
     flags["recipe"] = None if arguments.recipe is None else Recipe.load(arguments.recipe)
-    for path in filter(None, (arguments.output, arguments.save)):
-        if not Path(path).expanduser().parent.is_dir():
-            raise QwidgetError(f"The folder for {path} does not exist. Create it first.")
+    _check_files(arguments)
     options = _analyze_arguments(arguments.function) | {name: value for name, value in flags.items() if value}
     analysis = analyze(**options)
     goals = [goal for target in arguments.fail_under for goal in parse_request(analysis._study, target).goals]
@@ -146,6 +145,13 @@ def _report(arguments: argparse.Namespace) -> int:
     _say(f"{analysis.summary()}\n\nWrote {' and '.join(filter(None, (arguments.output, arguments.save)))}.")
     verdicts = [_check(analysis, goal) for goal in goals]
     return OK if all(verdicts) else MISSED
+
+
+def _check_files(arguments: argparse.Namespace) -> None:
+    taken: dict[Path, str] = {}
+    for flag, path in (("--recipe", arguments.recipe), ("-o", arguments.output), ("--save", arguments.save)):
+        if path is not None and (other := taken.setdefault(parse_target(path).resolve(), flag)) != flag:
+            raise QwidgetError(f"{other} and {flag} both name {path}, which would be overwritten. Change one.")
 
 
 def _limit(text: str) -> dict[str, Any]:

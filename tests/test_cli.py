@@ -139,6 +139,8 @@ def test_the_function_may_bring_calibration_and_keywords(run):
         ("report subjects:pair --recipe absent.json", 2, "absent.json"),
         ("report subjects:pair --backend npu", 2, "weight_only"),
         ("report subjects:pair -o absent/report.html", 2, "folder"),
+        ("report subjects:fails -o .", 2, "is a folder"),
+        ("report subjects:pair --save ./report.html", 2, "-o and --save both"),
         ("report subjects:pair --fail-under 30", 2, "SQNR=30"),
         ("report subjects:pair --fail-under SQNR=nan", 2, "SQNR=30"),
         ("report subjects:pair --fail-under SNR=30", 2, "Unknown metric"),

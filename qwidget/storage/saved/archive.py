@@ -5,14 +5,13 @@ import math
 import zipfile
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
 from qwidget.errors import QwidgetError
-from qwidget.files import PathLike, replacing
+from qwidget.files import PathLike, parse_path, replacing
 from qwidget.storage.saved.schema import FORMAT, VERSION, Count, Document, Header, Shape
 
 _DOCUMENT, _ARRAYS = "analysis.json", "arrays.bin"
@@ -55,7 +54,7 @@ def write(path: PathLike, document: Document) -> None:
 
 def read(path: PathLike) -> Document:
     try:
-        with Path(path).expanduser().open("rb") as file, refusing_damage(path):
+        with parse_path(path).open("rb") as file, refusing_damage(path):
             if file.read(4) != b"PK\3\4":
                 raise _foreign(path)
             if file.seek(0, 2) > sum(LIMITS.values()):

@@ -3,7 +3,7 @@
 import dataclasses
 
 from qwidget.errors import QwidgetError
-from qwidget.files import PathLike
+from qwidget.files import PathLike, parse_target
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics.observers import parse_observer
 from qwidget.reports.compare import compare_per_layer
@@ -22,6 +22,7 @@ from qwidget.storage.saved.results import read_results, results_record
 
 
 def save(study: Study, history: History, path: PathLike) -> Job[None]:
+    parse_target(path)
     entries, position = history.snapshot()
     if study.live is not None:
         yield from part_of(_work_out_basics(study, entries[position].plan), 0, 2)
