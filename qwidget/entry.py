@@ -1,5 +1,6 @@
 """Where an analysis comes from: a model and its data, or a saved file."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from qwidget.analysis import Analysis
-from qwidget.backends.backend import Backend
+from qwidget.backends.backend import BACKENDS, Backend
 from qwidget.errors import QwidgetError, unknown
 from qwidget.files import PathLike
 from qwidget.graph.environment import drawing_from, measuring
@@ -20,7 +21,7 @@ from qwidget.simulation.cache import parse_memory_limit
 from qwidget.simulation.history import History
 from qwidget.simulation.intake import Options, open_study
 from qwidget.simulation.plan import Plan
-from qwidget.simulation.recipe import Recipe
+from qwidget.simulation.recipe import PREPARED, Recipe
 from qwidget.simulation.remote.dispatch import Remote
 from qwidget.simulation.remote.transport import transport_for
 from qwidget.storage.saved import archive
@@ -88,9 +89,17 @@ def analyze(
     with torch.inference_mode(False):
         subject = Subject(model, forward, device, recipe.expand)
     limit = parse_memory_limit(memory_limit, subject.device)
-    options = Options(recipe, limit, max_batches, task_metric, padding_mask, baseline)
+    placing = dataclasses.replace(recipe, backend=BACKENDS["symmetric"]) if recipe.backend == PREPARED else recipe
+    options = Options(placing, limit, max_batches, task_metric, padding_mask, baseline)
     with measuring(subject.device), drawing_from(None, subject.device):
         study = finish(open_study(subject, data, calibration, options), "Calibrating")
+    if study.description.is_prepared:
+        recipe = dataclasses.replace(recipe, backend=PREPARED)
+    elif recipe.backend == PREPARED:
+        raise QwidgetError(
+            "The recipe was made for a prepared model, and this one holds no quantizers. "
+            'Pass the prepared model, or name a "backend" in the recipe to make the same edits on top of that.'
+        )
     study.remote = None if transport is None else Remote(study, transport)
     return Analysis(study, History(Plan(study.layout, study.grids, recipe)))
 

@@ -19,8 +19,13 @@ class Plan:
     def __init__(self, layout: Layout, grids: Grids, recipe: Recipe) -> None:
         self.layout, self.grids = layout, grids
         self.edits: dict[Site, Edit] = {}
+        named: dict[Site, Edit] = {}
         for edit in recipe.edits:
             site = _site_of(layout, edit)
+            if (other := named.setdefault(site, edit)).changes != edit.changes:
+                raise QwidgetError(
+                    f"The recipe edits {other.op!r} and {edit.op!r}, which are one op with one {site.stub}. Merge them."
+                )
             for twin in layout.tied[site]:
                 tidy = _tidy(twin, edit)
                 if self.edits.setdefault(twin, tidy) != tidy:
@@ -74,10 +79,16 @@ def _site_of(layout: Layout, edit: Edit) -> Site:
     cure = "Was the recipe made for another model?"
     if site is None:
         names = (each.name for each in layout.sites if each.stub == edit.stub)
+        if (op := layout.op_named.get(edit.op)) is not None:
+            stubs = ", ".join(sorted({each.stub for each in layout.sites_of[op]})) or "none"
+            cure = f"The op is there, and its sites are: {stubs}. Was the recipe made for another backend or model?"
+        elif "*" in edit.op:
+            cure = "A recipe takes no globs: give this one to set_dtype or configure, and save the recipe again."
         raise QwidgetError(
             f"The recipe edits a site that this model lacks. {unknown(f'{edit.stub} site', edit.op, names)} {cure}"
         )
-    if edit.op_type not in (None, site.op.op_type):
+    member_types = site.op.fused_types if edit.op in site.op.fused else ()
+    if edit.op_type not in (None, site.op.op_type, *member_types):
         raise QwidgetError(
             f"The recipe edits {edit.op!r} as a {edit.op_type}, but here it is a {site.op.op_type}. {cure}"
         )
@@ -86,7 +97,8 @@ def _site_of(layout: Layout, edit: Edit) -> Site:
 
 def _tidy(site: Site, edit: Edit) -> Edit:
     """The edit for this site, less what the backend would choose anyway, so that equal plans have equal recipes."""
-    default_granularity = site.per_channel and edit.range is None and edit.scale is None
+    # A range or a scale makes a site per tensor only while it stands, so that is no reason to forget the choice.
+    is_default_granularity = edit.per_channel == site.per_channel and not (edit.per_channel and edit.range)
     if edit.scale is not None and edit.per_channel:
         raise QwidgetError(f"One scale cannot be per channel. Give the {site.stub} of {site.name} a range instead.")
     dtype = edit.dtype or site.dtype.name
@@ -96,6 +108,6 @@ def _tidy(site: Site, edit: Edit) -> Edit:
         op_type=site.op.op_type,
         dtype=None if dtype == site.dtype.name and edit.scale is None else dtype,  # a scale needs its dtype
         scale_dtype=None if edit.scale is None else edit.scale_dtype or dtype,
-        per_channel=None if edit.per_channel == default_granularity else edit.per_channel,
+        per_channel=None if is_default_granularity else edit.per_channel,
         symmetric=None if edit.symmetric == site.symmetric else edit.symmetric,
     )

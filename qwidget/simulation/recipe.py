@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,21 @@ import numpy as np
 from qwidget.backends.backend import Backend, parse_backend
 from qwidget.backends.layout import STUBS, SiteId
 from qwidget.errors import QwidgetError, unknown
-from qwidget.files import PathLike, replacing
+from qwidget.files import PathLike, parse_path, replacing
 from qwidget.graph.decompositions import EXPANDABLE
 from qwidget.numerics.dtypes import parse_dtype
 from qwidget.numerics.observers import Observer, ObserverSpec, parse_observer
 
 _LARGEST = float(np.finfo(np.float32).max)
 _LARGEST_FILE = 16 << 20
+
+
+class _OwnQuantizers(Backend):
+    """A class of its own, so that it equals no backend that a user gave the same name."""
+
+
+PREPARED = _OwnQuantizers("prepared")
+"""The backend in the recipe of a prepared model, whose edits lie on top of that model's own quantizers."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +150,8 @@ class Recipe:
         expand: str | Iterable[str] = (),
         edits: Iterable[Edit] = (),
     ) -> None:
-        object.__setattr__(self, "backend", parse_backend(backend))
+        is_prepared = isinstance(backend, str) and backend.strip().lower() == PREPARED.name
+        object.__setattr__(self, "backend", PREPARED if is_prepared else parse_backend(backend))
         object.__setattr__(self, "observer", parse_observer(observer).spec)
         object.__setattr__(self, "expand", parse_expand(expand))
         object.__setattr__(self, "edits", tuple(sorted((e for e in edits if e.changes), key=lambda edit: edit.site)))
@@ -182,10 +190,12 @@ class Recipe:
         >>> recipe = qwidget.Recipe.load("recipe.json")
         """
         try:
-            with Path(path).expanduser().open("rb") as file:
+            with parse_path(path).open("rb") as file:
                 content = file.read(_LARGEST_FILE + 1)
         except OSError as error:
             raise QwidgetError(f"Could not read the recipe {path}: {error.strerror}. Check the path.") from error
+        if content.startswith(b"PK\3\4"):
+            raise QwidgetError(f"{path} is not a recipe. If it is a saved analysis, use qwidget.load(path).recipe.")
         if len(content) > _LARGEST_FILE:
             raise QwidgetError(
                 f"{path} is over {_LARGEST_FILE >> 20} MiB, the limit for a recipe. Is it the right file?"

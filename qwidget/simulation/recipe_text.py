@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from qwidget.backends.backend import BACKENDS, Backend, differences
 from qwidget.backends.layout import STUBS
 from qwidget.errors import QwidgetError, unknown
 from qwidget.numerics.observers import Observer
-from qwidget.simulation.recipe import Edit, Recipe
+from qwidget.simulation.recipe import PREPARED, Edit, Recipe
 
 FORMAT = "qwidget-recipe"
 VERSION = 1
@@ -21,7 +22,7 @@ def _plain_changes(edit: Edit) -> dict[str, Any]:
 
 
 def _is_built_in(backend: Backend) -> bool:
-    return BACKENDS.get(backend.name) == backend
+    return backend in (PREPARED, BACKENDS.get(backend.name))
 
 
 def to_entry(edit: Edit) -> dict[str, Any]:
@@ -42,13 +43,26 @@ def to_document(recipe: Recipe) -> dict[str, Any]:
 
 
 def write_json(recipe: Recipe) -> str:
-    head = to_document(recipe)
-    edits = ",".join(f"\n    {json.dumps(entry, ensure_ascii=False)}" for entry in head.pop("edits"))
-    lines = [f'  "{key}": {json.dumps(value, ensure_ascii=False)},' for key, value in head.items()]
-    return "\n".join(["{", *lines, f'  "edits": [{edits}\n  ]' if edits else '  "edits": []', "}", ""])
+    """A line for each edit, and for each field of a custom backend."""
+
+    def line(value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False)
+
+    def block(lines: Iterable[str], brackets: str, indent: str = "  ") -> str:
+        inside = ",".join(f"\n{indent}  {each}" for each in lines)
+        return f"{brackets[0]}{inside}\n{indent}{brackets[1]}" if inside else brackets
+
+    document = to_document(recipe)
+    texts = {key: line(value) for key, value in document.items()}
+    texts["edits"] = block(map(line, document["edits"]), "[]")
+    if isinstance(document["backend"], dict):
+        texts["backend"] = block((f'"{key}": {line(value)}' for key, value in document["backend"].items()), "{}")
+    return block((f'"{key}": {text}' for key, text in texts.items()), "{}", indent="") + "\n"
 
 
 def read_json(text: str | bytes) -> Recipe:
+    if not isinstance(text, str | bytes | bytearray) or (isinstance(text, str) and text.lower().endswith(".json")):
+        raise QwidgetError(f"from_json takes the JSON text; got {text!r:.100}. For a file, use Recipe.load(path).")
     return from_document(_parse(text))
 
 
@@ -66,8 +80,7 @@ def from_document(document: Any) -> Recipe:
     _check_keys(document, _KEYS, "recipe key")
     backend = document.get("backend", "symmetric")
     if isinstance(backend, dict):
-        _check_keys(backend, [field.name for field in dataclasses.fields(Backend)], "backend field")
-        backend = Backend(**backend)
+        backend = _backend_of(backend)
     entries, expand = document.get("edits", []), document.get("expand", [])
     if not isinstance(entries, list) or not isinstance(expand, list | str):
         raise QwidgetError('The recipe\'s "edits" and "expand" must be lists, in square brackets.')
@@ -80,6 +93,12 @@ def from_document(document: Any) -> Recipe:
             )
         edits[edit.site] = number, edit
     return Recipe(backend, document.get("observer", "minmax"), expand, (edit for _, edit in edits.values()))
+
+
+def _backend_of(fields: dict[str, Any]) -> Backend:
+    """Under the name of a built-in backend, the fields that are left out are that one's."""
+    _check_keys(fields, [field.name for field in dataclasses.fields(Backend)], "backend field")
+    return dataclasses.replace(BACKENDS.get(str(fields.get("name")).strip().lower(), Backend()), **fields)
 
 
 def _parse(text: str | bytes) -> Any:
@@ -133,11 +152,12 @@ def from_entry(entry: Any, number: int) -> Edit:
 def write_python(recipe: Recipe) -> str:
     backend = recipe.backend
     fields = ", ".join(f"{name}={value!r}" for name, value in differences(backend).items())
-    options = [f"backend={backend.name!r}" if _is_built_in(backend) else f"backend=qwidget.Backend({fields})"]
+    named = f"backend={backend.name!r}" if _is_built_in(backend) else f"backend=qwidget.Backend({fields})"
+    options = ["prepared_model", "data"] if backend == PREPARED else ["model", "data", named]
     options.append(f"observer={recipe.observer!r}")
     if recipe.expand:
         options.append(f"expand={recipe.expand!r}")
-    lines = [f"# analysis = qwidget.analyze(model, data, {', '.join(options)})"]
+    lines = [f"# analysis = qwidget.analyze({', '.join(options)})"]
     for edit in recipe.edits:
         changes = _plain_changes(edit)
         dtype = changes.pop("dtype", None)

@@ -11,6 +11,7 @@ from torch import nn
 
 import qwidget
 from qwidget import Backend, QwidgetError, Recipe
+from tests.backends import prepared_models
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "recipe-v1.json"
 ODD = ["q\"); raise SystemExit('x", "a[0]*", "line\nbreak\u2028\\", "层 é"]
@@ -172,6 +173,8 @@ def test_a_mistake_names_its_entry(fields, words):
         (SAMPLE.read_text().replace('"symmetric"', '{"activation": "int8"}', 1), "backend field 'activation'"),
         (SAMPLE.read_text().replace('"edits"', '"edit"'), "Unknown recipe key 'edit'"),
         (b"", "is empty"),
+        ("recipe.json", "Recipe.load(path)"),
+        (Path("recipe"), "Recipe.load(path)"),
         ('{"name": "a package"}', "not a qwidget recipe"),
         ("[" * 100_000, "not readable JSON"),
         ('{"é": 1}'.encode("cp1252"), "UTF-8"),
@@ -186,6 +189,8 @@ def test_a_broken_file_is_refused_with_its_cause(text, words):
 def test_loading_names_the_file_and_has_a_limit(tmp_path):
     with pytest.raises(QwidgetError, match=r"absent\.json"):
         Recipe.load(tmp_path / "absent.json")
+    with pytest.raises(QwidgetError, match="saved analysis"):
+        Recipe.load(SAMPLE.with_name("analysis-v1.qwidget"))
     with (tmp_path / "huge.json").open("wb") as file:
         file.truncate(17 << 20)
     with pytest.raises(QwidgetError, match="over 16 MiB"):
@@ -199,3 +204,60 @@ def test_a_recipe_for_another_model_is_refused(subject):
     same_names = nn.Sequential(nn.Conv1d(4, 8, 1), nn.ReLU(), nn.Conv1d(8, 2, 1))
     with pytest.raises(QwidgetError, match=r"as a linear, but here it is a conv1d.*another model"):
         qwidget.analyze(same_names, torch.ones(2, 4, 3), recipe=recipe)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_prepared_models_recipe_says_so_and_fits_no_float_model(tmp_path):
+    model, plain, data = prepared_models.prepared("fx_qat"), prepared_models.float_net(), prepared_models.batches(1)
+    analysis = qwidget.analyze(model, data)
+    analysis.set_dtype("fc", "qint16")
+    assert json.loads(analysis.recipe.to_json())["backend"] == "prepared"
+    recipe = Recipe.from_json(analysis.recipe.to_json())
+    assert qwidget.analyze(model, data, recipe=recipe).summary() == analysis.summary()
+    names = {"qwidget": qwidget, "prepared_model": model, "data": data}
+    exec(recipe.to_python().removeprefix("# "), names)
+    analysis.save(tmp_path / "a")
+    assert names["analysis"].recipe == qwidget.load(tmp_path / "a").recipe == recipe
+    with pytest.raises(QwidgetError, match="made for a prepared model"):
+        qwidget.analyze(plain, data, recipe=recipe)
+
+    before_preparing = qwidget.analyze(plain, data, backend=Backend("prepared"))
+    before_preparing.set_dtype("fc", "qint16")
+    assert Recipe.from_json(before_preparing.recipe.to_json()) == before_preparing.recipe != recipe
+    assert qwidget.analyze(model, data, recipe=before_preparing.recipe).recipe == recipe
+
+
+def by_hand(**keys):
+    return Recipe.from_json(json.dumps({"format": "qwidget-recipe", "version": 1, **keys}))
+
+
+def test_a_backend_under_a_built_in_name_starts_from_that_one():
+    backend = by_hand(backend={"name": "pytorch", "per_channel": False}).backend
+    assert (backend.activations, backend.symmetric, backend.per_channel) == ("quint8", False, False)
+    assert by_hand(backend={"name": "mine", "per_channel": False}).backend == Backend("mine", per_channel=False)
+    for each in (backend, Backend("pytorch")):
+        assert Recipe.from_json(Recipe(each).to_json()).backend == each
+    assert '\n    "per_channel": false,\n' in Recipe(backend).to_json()
+
+
+@pytest.mark.parametrize(
+    ("edits", "words"),
+    [
+        ([{"op": "block.*"}], "takes no globs"),
+        ([{"op": "pool"}], "its sites are: none"),
+        ([{"op": "gate", "stub": "weight"}], "its sites are: output"),
+        ([{"op": "block.conv"}, {"op": "block.bn", "op_type": "batch_norm", "range": 2}], "are one op"),
+    ],
+)
+def test_an_edit_by_hand_that_fits_no_site_is_told_why(edits, words):
+    recipe = by_hand(edits=[{"stub": "output", "dtype": "int16", **edit} for edit in edits])
+    with pytest.raises(QwidgetError, match=words):
+        qwidget.analyze(prepared_models.float_net(), prepared_models.batches(1), recipe=recipe)
+
+
+@pytest.mark.parametrize("passing", [{"range": 1.0}, {"scale": 0.01}])
+def test_per_tensor_outlives_a_range_that_is_replaced(passing):
+    analysis = qwidget.analyze(nn.Sequential(nn.Linear(4, 3)), torch.ones(2, 4))
+    for change in ({"per_channel": False}, passing, {"observer": "mse"}):
+        analysis.configure("0", stub="weight", **change)
+    assert isinstance(analysis.sites().query("fake_stub_type == 'weight'").scale.item(), float)
