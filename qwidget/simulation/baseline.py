@@ -15,6 +15,7 @@ from qwidget.graph.replay import run_plainly
 from qwidget.graph.subject import Subject
 from qwidget.graph.tape import Call, Interceptor, Tap, tensors_in
 from qwidget.graph.tracer import ModelFailed, Trace, trace
+from qwidget.graph.turns import turn
 from qwidget.numerics import metrics
 from qwidget.simulation.examples import Example
 
@@ -79,7 +80,7 @@ class Baseline:
 
     def _trace(self, batch: Batch, intercept: Interceptor) -> Trace:
         try:
-            with drawing_from(None, self.subject.device):
+            with turn(), drawing_from(None, self.subject.device):
                 return trace(self.subject, batch, intercept)
         except ModelFailed as error:
             cause = error.__cause__

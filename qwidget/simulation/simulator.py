@@ -16,6 +16,7 @@ from qwidget.graph.replay import Values, replay, run_plainly
 from qwidget.graph.subject import Subject
 from qwidget.graph.tape import Call, Interceptor, Tap, Tape, tensors_in
 from qwidget.graph.tracer import trace
+from qwidget.graph.turns import turn
 from qwidget.simulation.baseline import Baseline
 from qwidget.simulation.cache import Cache
 from qwidget.simulation.examples import Example, Examples
@@ -41,6 +42,7 @@ class Simulator:
         self.replayer = Replayer(layout, cache)
         self.weights = Weights(graph, cache)
         self.baseline: Baseline | None = None
+        self._repeated: set[int] = set()  # the tapes that cannot be replayed, once the model has been run again
 
     def outputs(self, index: int, example: Example, setting: Setting, *, remember: str | None = None) -> Outputs:
         """The outputs for batch `index`. `remember` names the kind of run to cache this one as."""
@@ -125,23 +127,42 @@ class Simulator:
                     result = replay(tape, values, redo=[tape.index[op.keys[0]]], want=[slot])[slot]
                 yield op.result, result
 
+    def watch(self, index: int, setting: Setting, intercept: Interceptor) -> None:
+        """Pass each call of batch `index` once through `intercept`, which must compute it as `setting` does."""
+        example = self.examples[index]
+        with measuring(self.subject.device):
+            # A replay that diverged half way would have shown some calls twice, so it is tried unwatched first.
+            injector = Injector(self.weights, setting)
+            if self.can_replay(index) and (
+                not setting.quantizers or self._replayed(index, example, injector, remember=RECIPE_RUN) is not None
+            ):
+                replay(example.tape, example.inputs, intercept, redo=range(len(example.tape.nodes)))
+            else:
+                self.run_model(example, intercept)
+
     def run_model(self, example: Example, intercept: Interceptor) -> Outputs:
         """Run the real model, with the random draws that it made in the float run."""
         draws = drawing_from(example.draws, self.subject.device) if example.draws else contextlib.nullcontext()
-        with draws:
+        with turn(), draws:
             return trace(self.subject, example.batch, intercept).outputs
 
     def can_replay(self, index: int) -> bool:
         """Whether the tape of this batch is known to reproduce the real model. The first call checks."""
-        verdict = self.replayer.verdict(self.examples.tape(index))
+        tape = self.examples.tape(index)
+        verdict = self.replayer.verdict(tape)
         if verdict is None:
-            example = self.examples[index]
             with measuring(self.subject.device):
-                verdict = self.replayer.check(index, example)
-                if not verdict and not agree(example.unquantized, self.run_model(example, run_plainly)):
-                    self.replayer.fallbacks[_UNREPEATABLE] = None
-                    warnings.warn(f"qwidget: {_UNREPEATABLE}.", stacklevel=2)
+                verdict = self.replayer.check(index, self.examples[index])
+        if not verdict and id(tape) not in self._repeated:
+            self._check_repeatable(self.examples[index])
+            self._repeated.add(id(tape))
         return verdict
+
+    def _check_repeatable(self, example: Example) -> None:
+        with measuring(self.subject.device):
+            if not agree(example.unquantized, self.run_model(example, run_plainly)):
+                self.replayer.fallbacks[_UNREPEATABLE] = None
+                warnings.warn(f"qwidget: {_UNREPEATABLE}.", stacklevel=3)
 
     def _source(self, tape: Tape, site: Site, values: Values) -> Tensor | None:
         """The float tensor that a site quantizes, where it is at hand."""

@@ -45,7 +45,7 @@ class Session:
         self._apply_filters()
         self._pace = Pace()
         self._background = background
-        self.worker = Worker(self._stepped, self._job_failed, background=background)
+        self.worker = Worker(self._stepped, self._job_failed, background=background, on_delay=self.paint)
         self.agenda = Agenda(self)
         history.listen(self._recipe_changed)
 

@@ -1,11 +1,15 @@
 """Runs the dashboard's jobs a step at a time, the most urgent first."""
 
 import atexit
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Generic, TypeVar
+
+from qwidget.graph import turns
+from qwidget.widgets.pauses import PAUSES, Withdrawn
 
 Job = TypeVar("Job", bound=IntEnum)
 _FINISHED = object()
@@ -17,6 +21,7 @@ class Worker(Generic[Job]):
 
     With `background`, a thread takes the steps and ends when there are none; without, `start` takes them.
     `on_step(finished)` follows every step, and a step that raises ends its job in `on_failure`.
+    A step of that thread that needs the real model calls `on_delay`, and waits, until the user's code pauses.
     """
 
     def __init__(
@@ -25,13 +30,17 @@ class Worker(Generic[Job]):
         on_failure: Callable[[Job, Exception], None],
         *,
         background: bool,
+        on_delay: Callable[[], None] = lambda: None,
     ) -> None:
-        self._on_step, self._on_failure = on_step, on_failure
+        self.is_delayed = False
+        self._on_step, self._on_failure, self._on_delay = on_step, on_failure, on_delay
         self._background = background
         self._jobs: dict[Job, Iterator[object]] = {}
         self._runner: threading.Thread | None = None
         self._changed = threading.Condition()
         _workers.add(self)
+        if background:
+            PAUSES.follow_cells()
 
     @property
     def jobs(self) -> list[Job]:
@@ -43,12 +52,14 @@ class Worker(Generic[Job]):
         """Queue the steps in place of any that the job has left."""
         with self._changed:
             self._jobs[job] = steps
+        PAUSES.wake()
 
     def cancel(self, *jobs: Job) -> None:
         """Drop the jobs, or all of them. A step that is under way finishes."""
         with self._changed:
             for job in jobs or list(self._jobs):
                 self._jobs.pop(job, None)
+        PAUSES.wake()
 
     def start(self) -> None:
         with self._changed:
@@ -64,7 +75,7 @@ class Worker(Generic[Job]):
     def wait(self, timeout: float | None = None) -> bool:
         """Block until there is nothing to do, and say whether that came in time."""
         self.start()
-        with self._changed:
+        with PAUSES.waiting(), self._changed:
             return self._changed.wait_for(lambda: self._runner is None, timeout)
 
     def _run(self) -> None:
@@ -85,14 +96,27 @@ class Worker(Generic[Job]):
             job = min(self._jobs)
             steps = self._jobs[job]
         try:
-            finished = next(steps, _FINISHED) is _FINISHED
+            with turns.asking(lambda: self._in_a_pause(job, steps)) if self._background else contextlib.nullcontext():
+                finished = next(steps, _FINISHED) is _FINISHED
             if finished:
                 self._retire(job, steps)
             self._on_step(finished)
+        except Withdrawn:
+            self.is_delayed = False
         except Exception as error:
             self._retire(job, steps)
             self._on_failure(job, error)
         return True
+
+    @contextlib.contextmanager
+    def _in_a_pause(self, job: Job, steps: Iterator[object]) -> Iterator[None]:
+        with PAUSES.run(lambda: self._jobs.get(job) is steps, self._note_delay):
+            self.is_delayed = False
+            yield
+
+    def _note_delay(self) -> None:
+        self.is_delayed = True
+        self._on_delay()
 
     def _retire(self, job: Job, steps: Iterator[object]) -> None:
         with self._changed:

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from qwidget.backends.layout import Site
 from qwidget.graph import kinds
-from qwidget.graph.environment import measuring
 from qwidget.graph.tape import Call, Interceptor, Tap, tensors_in
 from qwidget.graph.tracer import ModelFailed
 from qwidget.jobs import Job, Progress, part_of
@@ -20,6 +19,7 @@ from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.statistics import Reading, Statistics
 from qwidget.simulation.injector import Injector
 from qwidget.simulation.plan import Plan
+from qwidget.simulation.setting import FLOAT, Setting
 from qwidget.simulation.study import Study
 
 
@@ -87,25 +87,24 @@ class _Reader:
 def site_statistics(study: Study) -> Job[dict[Site, Statistics]]:
     """The float values at every activation site that the evaluation data reaches."""
     reader = _Reader(study, None)
-    yield from _run_all(study, reader)
+    yield from _run_all(study, FLOAT, reader)
     return reader.survey.statistics
 
 
 def survey(study: Study, plan: Plan) -> Job[Survey]:
     reader = _Reader(study, plan)
     found, keys = reader.survey, {key for op in plan.layout.ops for key in op.keys}
-    yield from part_of(_run_all(study, _watching(reader, keys, found.float_breakdowns)), 0, 2)
+    yield from part_of(_run_all(study, FLOAT, _watching(reader, keys, found.float_breakdowns)), 0, 2)
     injector = Injector(study.simulator.weights, plan.setting)
-    yield from part_of(_run_all(study, _watching(injector, keys, found.quantized_breakdowns)), 1, 2)
+    yield from part_of(_run_all(study, plan.setting, _watching(injector, keys, found.quantized_breakdowns)), 1, 2)
     return found
 
 
-def _run_all(study: Study, intercept: Interceptor) -> Job[None]:
-    """The real model runs, because a replay that diverged half way would have shown some tensors twice."""
+def _run_all(study: Study, setting: Setting, intercept: Interceptor) -> Job[None]:
     simulator = study.simulator
     for index in range(len(simulator.examples)):
-        with measuring(simulator.subject.device), contextlib.suppress(ModelFailed):  # the summary reports that
-            simulator.run_model(simulator.examples[index], intercept)
+        with contextlib.suppress(ModelFailed):  # the summary reports that
+            simulator.watch(index, setting, intercept)
         yield Progress(index + 1, len(simulator.examples))
 
 

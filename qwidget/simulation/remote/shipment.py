@@ -13,23 +13,13 @@ from torch import nn
 from qwidget.errors import QwidgetError
 from qwidget.graph import pickling
 from qwidget.graph.subject import Subject
-from qwidget.graph.tape import Interceptor
 from qwidget.numerics.observers import Observer
 from qwidget.simulation.cache import Cache
 from qwidget.simulation.calibration import Calibration
 from qwidget.simulation.examples import Example, Examples
 from qwidget.simulation.grids import Grids
-from qwidget.simulation.simulator import Outputs, Simulator
+from qwidget.simulation.simulator import Simulator
 from qwidget.simulation.study import Study
-
-
-class NeedsModel(Exception):
-    """A replay will not do for this run, so only the process that has the model can measure it."""
-
-
-class _TapesOnly(Simulator):
-    def run_model(self, example: Example, intercept: Interceptor) -> Outputs:
-        raise NeedsModel
 
 
 @functools.cache
@@ -100,7 +90,7 @@ def unpack(file: IO[bytes]) -> Study:
         batch, number, outputs, own = pickle.load(file)
         batch = dataclasses.replace(batch, skeleton=given)
         examples.append(Example(batch, graph.tapes[number], outputs, returned, own=own))
-    subject = Subject(nn.Identity(), device=device)
-    simulator = _TapesOnly(subject, graph, judge.layout, examples, Cache(limit - examples.size))
+    subject = Subject(nn.Identity(), device=device)  # never run: a worker declines what needs the real model
+    simulator = Simulator(subject, graph, judge.layout, examples, Cache(limit - examples.size))
     grids = Grids(Calibration({}, None), Observer())  # every order brings its own quantizers
     return Study(judge.layout, grids, dataclasses.replace(judge, task_metric=task_metric), description, simulator)

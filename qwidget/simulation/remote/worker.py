@@ -11,16 +11,17 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
 
 from qwidget.errors import QwidgetError
+from qwidget.graph import turns
 from qwidget.jobs import Job, finish
 from qwidget.numerics.metrics import Metric
 from qwidget.numerics.quantizer import Quantizer
-from qwidget.simulation.remote.shipment import NeedsModel, unpack
+from qwidget.simulation.remote.shipment import unpack
 from qwidget.simulation.replayer import SCRATCH_RUN
 from qwidget.simulation.setting import Setting
 from qwidget.simulation.study import Study
@@ -33,6 +34,10 @@ HOME: "weakref.WeakValueDictionary[tuple[str, Process], Study]" = weakref.WeakVa
 _copies: dict[str, Study | bytes] = {}
 _unpacking = threading.Lock()
 _SECONDS_BETWEEN_LOOKS = 0.5
+
+
+class NeedsModel(Exception):
+    """A replay will not do for this run, so only the thread that ordered it can measure it."""
 
 
 class Order(NamedTuple):
@@ -81,7 +86,7 @@ def forget(token: str) -> None:
 
 def fulfil(ticket: Ticket, order: Order) -> Measured | Missing | Declined:
     study = HOME.get((ticket.token, this_process()))
-    with contextlib.nullcontext() if study else _own_threads():
+    with contextlib.nullcontext() if study else _own_threads(), turns.asking(_decline):
         study = study or _copy(ticket)
         if study is None:
             return Missing(this_process())
@@ -89,11 +94,16 @@ def fulfil(ticket: Ticket, order: Order) -> Measured | Missing | Declined:
             for index in range(len(study.simulator.examples)):
                 study.simulator.can_replay(index)
         except NeedsModel:
-            return Declined("a worker's float results differ from those of this process")
+            return Declined("a worker's replay differs from the real model's float results")
         try:
             return _measure(dataclasses.replace(study, scores={}, failures={}), order)
         except NeedsModel:
             return Declined(None)
+
+
+def _decline() -> NoReturn:
+    """Even a thread leaves the real model to the one that ordered the work, which knows when it is free."""
+    raise NeedsModel
 
 
 def measure(study: Study, settings: Sequence[Setting], metrics: Sequence[Metric], alone: bool) -> Job[None]:

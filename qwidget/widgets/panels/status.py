@@ -30,7 +30,8 @@ class Status:
             columns = {*main, *CAUSES, *OTHER_DTYPES, "cumulative", "tuned_cumulative"}
             share = sum(sheet.measured([each])[rows].sum() for each in columns) / max(len(columns) * len(rows), 1)
             meter = tag("span.qw-meter", tag("span", style=f"width: {share:.0%}"))
-            self._progress.show(tag("span.qw-busy", jobs[0].label), " ", meter, " ", tag("span", words))
+            doing = "Waiting for the cell" if session.worker.is_delayed else jobs[0].label
+            self._progress.show(tag("span.qw-busy", doing), " ", meter, " ", tag("span", words))
         else:
             self._progress.show(tag("span.qw-idle", f"Stopped · {words}" if session.agenda.stopped else words))
         self.notice.show(_failure(*session.failure) if session.failure else "")
