@@ -32,15 +32,18 @@ class CostCurve:
         """`on_click` gets the point's position in the sequence that was shown."""
         self._scales = scales = linear_scales()
         self._drawn: list[int] = []
-        self._target = bqplot.Lines(scales=scales, colors=[CLIP], line_style="dashed", stroke_width=1.25)
+        self._limit = bqplot.Lines(scales=scales, colors=[CLIP], line_style="dashed", stroke_width=1.25)
         self._front = bqplot.Lines(scales=scales, colors=[FAINT], stroke_width=1.25)
         self._ring = bqplot.Scatter(scales=scales, colors=[ACCENT], fill=False, default_size=330, apply_clip=False)
         self._points = bqplot.Scatter(scales=scales, default_size=110, apply_clip=False)
         self._points.on_element_click(lambda _, event: on_click(self._drawn[event["data"]["index"]]))
         self._axes = [bqplot.Axis(scale=scales["x"]), bqplot.Axis(scale=scales["y"], side="left")]
-        self.figure = figure([self._target, self._front, self._ring, self._points], self._axes, left=48)
+        self.figure = figure([self._limit, self._front, self._ring, self._points], self._axes, left=48)
 
-    def show(self, points: Sequence[Point], target: float, *, higher_is_better: bool) -> None:
+    def show(
+        self, points: Sequence[Point], *, higher_is_better: bool, target: float = np.nan, budget: float = np.nan
+    ) -> None:
+        """A dashed line marks the `target` value or else the `budget`, which is an extra cost."""
         costs = np.array([point.extra_cost for point in points], float)
         values = drawable([*(point.value for point in points), target])[:-1]
         self._drawn = drawn = np.flatnonzero(~np.isnan(values)).tolist()
@@ -50,11 +53,14 @@ class CostCurve:
             if not front or merit[index] > merit[front[-1]]:
                 front.append(index)
         current = [index for index in drawn if points[index].current]
-        fit(self._scales["x"], costs, margin=0.05)
+        fit(self._scales["x"], costs, [budget], margin=0.05)
         fit(self._scales["y"], values, [target], margin=0.08)
-        ends = np.array([self._scales["x"].min, self._scales["x"].max])
+        across, up = (np.array([self._scales[axis].min, self._scales[axis].max]) for axis in "xy")
         colours = [ACCENT if points[index].met else ERROR for index in drawn]
-        assign(self._target, x=ends, y=drawable([target, target]))
+        if np.isnan(budget):
+            assign(self._limit, x=across, y=drawable([target, target]))
+        else:
+            assign(self._limit, x=np.full(2, budget), y=up)
         assign(self._front, x=costs[front], y=values[front])
         assign(self._ring, x=costs[current], y=values[current])
         assign(self._points, x=costs[drawn], y=values[drawn], colors=colours or [ERROR])

@@ -1,16 +1,17 @@
-"""The Tune tab: name a target, watch the curve of cost against error grow, and click the recipe to take."""
+"""The Tune tab: name a target or a budget, watch the curve of cost against error grow, and click a recipe."""
 
 import math
 
 import ipywidgets
 
+from qwidget.errors import QwidgetError
 from qwidget.numerics.metrics import parse_metric
-from qwidget.reports.tune import Step, Tuner, parse_request
+from qwidget.reports.tune import Request, Step, Tuner, parse_request
 from qwidget.widgets.agenda import Task
 from qwidget.widgets.charts.curve import CostCurve, Point
 from qwidget.widgets.controls.markup import Markup, button, tag
 from qwidget.widgets.metrics import METRICS, MetricStyle, number_text
-from qwidget.widgets.panels.headline import worst_outputs
+from qwidget.widgets.panels.headline import cost_of, worst_outputs
 from qwidget.widgets.panels.parts import TitledChart, counted, line, listing, push_button, set_visible, stack
 from qwidget.widgets.results import Tuning
 from qwidget.widgets.session import Session
@@ -18,8 +19,8 @@ from qwidget.widgets.session import Session
 _COSTS = {"bits": "bits", "weight_bytes": "weight bytes", "bops": "compute"}
 _DTYPES = {"int16": ("qint16",), "int16, int4": ("qint16", "qint4"), "int16, fp16": ("qint16", "fp16")}
 _INTRODUCTION = (
-    "Tune looks for the cheapest recipe that meets a target. It raises dtypes and mends ranges, "
-    "and measures every recipe that it proposes. Nothing changes until you pick one."
+    "Tune looks for the cheapest recipe that meets a target, or the best within a budget. It raises dtypes and "
+    "mends ranges, and measures every recipe that it proposes. Nothing changes until you pick one."
 )
 
 
@@ -28,6 +29,8 @@ class TuneTab:
         self._session = session
         self._target_metric: str | None = None
         self._target = ipywidgets.FloatText(continuous_update=True, _dom_classes=["qw-target"])
+        self._budget = ipywidgets.FloatText(10, continuous_update=True, _dom_classes=["qw-budget"])
+        self._aim = ipywidgets.Dropdown(description="Tune to", options=[("a target", "target"), ("a budget", "budget")])
         self._cost = ipywidgets.Dropdown(description="Cost", options=[(text, name) for name, text in _COSTS.items()])
         self._dtypes = ipywidgets.Dropdown(description="May use", options=list(_DTYPES.items()))
         self._start = push_button("Tune", "Search from the current recipe", self._tune, "qw-primary")
@@ -36,27 +39,37 @@ class TuneTab:
         self._curve = CostCurve(self._apply)
         self._frame = TitledChart(self._curve.figure)
         self._found = stack(self._frame.widget, self._list, css_class="qw-split qw-tuning")
-        controls = line(self._target, self._cost, self._dtypes, self._start, css_class="qw-filters")
+        for control in (self._aim, self._cost):
+            control.observe(lambda _: session.paint(), "value")
+        inputs = self._aim, self._target, self._budget, self._cost, self._dtypes
+        controls = line(*inputs, self._start, css_class="qw-filters")
         self.widget = stack(controls, self._verdict, self._found)
 
     def paint(self) -> None:
         session, tuning = self._session, self._session.results.tuning
         self._suggest_target()
+        set_visible(self._target, self._aim.value == "target")
+        set_visible(self._budget, self._aim.value == "budget")
+        self._budget.description = f"Extra {_COSTS[self._cost.value]} (%) ≤"
         steps = list(tuning.tuner.steps) if tuning else []
         set_visible(self._found, bool(steps))
         if tuning is None:
             self._verdict.show(tag("p.qw-blank", _INTRODUCTION if session.editable else "Tuning needs the model."))
             return
         request = tuning.tuner.request
-        goal, cost = request.goals[0], _COSTS[request.cost]
-        style = METRICS[goal.metric.name]
+        cost, style = _COSTS[request.cost], METRICS[request.goals[0].metric.name if request.goals else "SQNR"]
         points = [
-            Point(_extra(step, steps), step.values[style.name], step.met, step.plan.recipe == session.plan.recipe)
+            Point(_extra(step.cost, tuning), step.values[style.name], step.met, step.plan.recipe == session.plan.recipe)
             for step in steps
         ]
         self._paint_verdict(tuning, steps, style)
-        self._frame.name(f"{style.title} against extra {cost}", met="meets it", limit="target")
-        self._curve.show(points, goal.limit, higher_is_better=style.higher_is_better)
+        title = f"{style.title} against extra {cost}"
+        if request.budget is None:
+            self._frame.name(title, limit="target", met="meets it")
+            self._curve.show(points, higher_is_better=style.higher_is_better, target=request.goals[0].limit)
+        else:
+            self._frame.name(title, limit="budget", met="within it")
+            self._curve.show(points, higher_is_better=style.higher_is_better, budget=_extra(request.budget, tuning))
         order = sorted(range(len(steps)), key=lambda index: steps[index].cost)
         rows = [
             [
@@ -70,18 +83,24 @@ class TuneTab:
         self._list.show(listing(["recipe", cost, style.name], rows, current))
 
     def _paint_verdict(self, tuning: Tuning, steps: list[Step], style: MetricStyle) -> None:
-        session, best = self._session, tuning.tuner.best
+        session, best, request = self._session, tuning.tuner.best, tuning.tuner.request
         running = Task.TUNE in session.worker.jobs
         if best is None or best not in steps:
             self._verdict.show(tag("p.qw-note", "Searching…" if running else "Stopped before any result."))
             return
+        reason = ""
         if tuning.result is None:
             opening = f"Searching, {tuning.share:.0%} done. So far:" if running else "Stopped. The best so far:"
-        else:
+        elif request.goals:
             opening = "Target met:" if best.met else "Target not met. The nearest:"
-        extra = number_text(_extra(best, steps), ".2%", "+")
-        words = f" {style.text(best.values[style.name])} for {extra} {_COSTS[tuning.tuner.request.cost]}"
-        reason = tuning.result.reason if tuning.result and tuning.result.reason else ""
+            reason = tuning.result.reason or ""
+        else:
+            opening = "The best within the budget:" if best.met else "Nothing is within the budget. The cheapest:"
+            can_lower = any(dtype.bits < 8 for dtype in request.dtypes)
+            reason = "" if best.met or can_lower else "Allow int4 for cheaper recipes."
+        extra = number_text(_extra(best.cost, tuning), ".2%", "+")
+        where = "" if set(request.outputs) == set(session.layout.main_outputs) else f" at {', '.join(request.outputs)}"
+        words = f" {style.text(best.values[style.name])}{where} for {extra} {_COSTS[request.cost]}"
         applied = best.plan.recipe == session.plan.recipe
         self._verdict.show(
             tag("p", tag("b", opening), f"{words}, with {counted(best.changed, 'site')} changed. {reason}"),
@@ -91,7 +110,7 @@ class TuneTab:
     def _suggest_target(self) -> None:
         """A tenth of today's error energy, once for each metric, so that Tune can be pressed at once."""
         session, style, found = self._session, self._session.style, self._session.results.score
-        self._target.description = f"Target {style.title} {'≥' if style.higher_is_better else '≤'}"
+        self._target.description = f"{style.title} {'≥' if style.higher_is_better else '≤'}"
         if found is None or style.name == self._target_metric:
             return
         self._target_metric = style.name
@@ -106,12 +125,18 @@ class TuneTab:
     def _tune(self) -> None:
         session = self._session
         with session.editing(), session.changing():
-            target, outputs = {session.view.metric: self._target.value}, session.outputs
-            request = parse_request(
-                session.study, target, dtypes=self._dtypes.value, cost=self._cost.value, output_names=outputs
-            )
-            session.results.tuning = Tuning(Tuner(session.study, session.plan, request))
+            session.results.tuning = Tuning(Tuner(session.study, session.plan, self._request()))
             session.agenda.queue(Task.TUNE)
+
+    def _request(self) -> Request:
+        session, cost = self._session, self._cost.value
+        options = {"dtypes": self._dtypes.value, "cost": cost, "output_names": session.outputs}
+        if self._aim.value == "target":
+            return parse_request(session.study, {session.view.metric: self._target.value}, **options)
+        budget = cost_of(session.plan)[cost] * (1 + self._budget.value / 100)
+        if not budget > 0:
+            raise QwidgetError(f"That budget leaves no {_COSTS[cost]}. Raise it, or choose another cost.")
+        return parse_request(session.study, budget=budget, **options)
 
     def _apply(self, index: int) -> None:
         session = self._session
@@ -121,8 +146,10 @@ class TuneTab:
                 session.revise(lambda _: step.plan, f"{tuning.tuner.request.label} ({_label(step)})")
 
 
-def _extra(step: Step, steps: list[Step]) -> float:
-    return step.cost / steps[0].cost - 1 if steps[0].cost else 0.0
+def _extra(cost: float, tuning: Tuning) -> float:
+    """As a share of the cost of the recipe that the search began with."""
+    start = cost_of(tuning.tuner.plan)[tuning.tuner.request.cost]
+    return cost / start - 1 if start else 0.0
 
 
 def _label(step: Step) -> str:
