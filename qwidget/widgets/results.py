@@ -30,6 +30,11 @@ class Layers(NamedTuple):
     batch: int | None
 
 
+class WorstInput(NamedTuple):
+    row: pd.Series
+    outputs: list[str]  # those that were looked at
+
+
 @dataclass
 class Tuning:
     """A search and how far it has come. Its steps are whole recipes, so a later edit does not outdate them."""
@@ -46,7 +51,7 @@ class Results:
     score: Found[Score] | None = None
     noise: WeakKeyDictionary[Plan, dict[str, np.ndarray]] = field(default_factory=WeakKeyDictionary)  # by metric
     layers: Found[Layers] | None = None
-    worst_input: Found[pd.Series] | None = None
+    worst_input: Found[WorstInput] | None = None
     advice: Found[list[Finding]] | None = None
     tuning: Tuning | None = None
     shares: dict[Site, Found[pd.Series]] = field(default_factory=dict)

@@ -8,7 +8,7 @@ from qwidget.reports import compare, detail, error, local
 from qwidget.reports.advice import advice
 from qwidget.simulation.plan import Plan
 from qwidget.widgets.metrics import METRICS
-from qwidget.widgets.results import Found, Layers, Tuning
+from qwidget.widgets.results import Found, Layers, Tuning, WorstInput
 from qwidget.widgets.sheet import CAUSES, EVERY_DTYPE
 from qwidget.widgets.sweeping import Sweeping
 from qwidget.widgets.view import HISTORY, PER_LAYER, View
@@ -42,8 +42,9 @@ def layers(session: "Session", plan: Plan, view: View) -> Iterator[object]:
         before = yield from compare.compare_per_layer(study, plan.start, batch)
         results.layers = Found(plan, Layers(now, before, batch))
     if in_full:
-        samples = yield from error.sample_errors(study, plan, parse_metric(view.metric), session.outputs)
-        results.worst_input = Found(plan, samples.iloc[0]) if len(samples) else None
+        outputs = session.outputs
+        samples = yield from error.sample_errors(study, plan, parse_metric(view.metric), outputs)
+        results.worst_input = Found(plan, WorstInput(samples.iloc[0], outputs)) if len(samples) else None
 
 
 def inspect(session: "Session", sweeping: Sweeping) -> Iterator[object]:

@@ -53,7 +53,9 @@ def _output_names(layout: Layout, value: Any) -> tuple[str, ...]:
 
 
 def _metric(_layout: Layout, value: Any) -> str:
-    if (name := str(value).strip().upper()) not in METRICS:
+    if (name := str(value).strip().upper()) == "KL":
+        raise QwidgetError('The dashboard has no KL. Rank by it with analysis.sensitivity(metrics="KL").')
+    if name not in METRICS:
         raise unknown("dashboard metric", value, METRICS)
     return name
 

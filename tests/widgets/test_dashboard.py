@@ -97,6 +97,8 @@ def test_unknown_names_are_refused(analysis, name):
 def test_a_refused_trait_keeps_its_value(screen):
     with pytest.raises(qwidget.QwidgetError, match="SQNR"):
         screen.dashboard.metric = "SNQR"
+    with pytest.raises(qwidget.QwidgetError, match="sensitivity"):
+        screen.dashboard.metric = "kl"
     assert screen.dashboard.metric == "SQNR"
 
 
@@ -144,6 +146,17 @@ def test_the_inspector_shows_clipping_and_a_drag_cures_it(analysis, screen):
     assert str(analysis.recipe.edits[0].observer) == "mse"
 
 
+def test_a_dtype_in_the_inspector_goes_to_the_site_that_was_on_show(analysis, screen):
+    dtypes = screen.part("qw-each-dtype")
+    seen = dtypes.state.html
+    screen.flip(*ROUNDS, "fp32")
+    screen.dashboard.wait()
+    assert screen.text("qw-site-name").startswith(CLIPS[0])
+    dtypes.state.html = seen
+    screen.click("qw-each-dtype", "int16")
+    assert [(edit.op, edit.dtype) for edit in analysis.recipe.edits] == [(ROUNDS[0], "qint16")]
+
+
 def test_the_per_layer_tab_jumps_to_the_worst_input(analysis, screen):
     screen.dashboard.metric = "L1"
     screen.open("Per layer")
@@ -152,6 +165,15 @@ def test_the_per_layer_tab_jumps_to_the_worst_input(analysis, screen):
     batch = int(analysis.worst_inputs(1).batch.item())
     np.testing.assert_allclose(screen.table("qw-layers").L1, qwidget.demo().compare_per_layer(batch=batch).L1)
     assert screen.table("qw-layers").new_SQNR.notna().all()
+
+
+def test_the_worst_input_of_another_output_is_not_left_on_show(analysis, screen):
+    screen.open("Per layer")
+    worst = analysis.worst_inputs(1, metric="SQNR").output.item()
+    assert f" at {worst}." in screen.text("qw-worst-input")
+    screen.control("Stop").click()
+    screen.dashboard.output_names = {"logits", "boxes"} - {worst}
+    assert screen.text("qw-worst-input") == ""
 
 
 def test_advice_is_applied_and_history_goes_back(analysis, screen):
@@ -174,6 +196,34 @@ def test_tuning_changes_nothing_until_a_recipe_is_picked(analysis, screen):
     assert not analysis.recipe.edits
     screen.click("qw-verdict", "Apply")
     assert analysis.error().SQNR.min() >= 25
+
+
+def tune_to_budget(screen, percent):
+    screen.open("Tune")
+    screen.control("Tune to").value = "budget"
+    screen.part("qw-budget").value = percent
+    screen.control("Tune").click()
+    screen.dashboard.wait()
+
+
+def test_a_budget_is_a_share_of_the_current_cost(analysis, screen):
+    screen.flip("stem.0", "output", "qint16")
+    start = analysis.cost()["bits"]
+    tune_to_budget(screen, 5)
+    screen.click("qw-verdict", "Apply")
+    bits, sqnr = analysis.cost()["bits"], analysis.error().SQNR.min()
+    assert bits <= 1.05 * start
+    assert sqnr > 25
+    assert f"The best within the budget: {sqnr:.1f} dB for {bits / start - 1:+.2%} bits" in screen.text("qw-verdict")
+
+
+def test_a_budget_that_cannot_be_kept_says_why(screen):
+    tune_to_budget(screen, -20)
+    assert screen.text("qw-verdict").startswith("Nothing is within the budget")
+    assert "Allow int4" in screen.text("qw-verdict")
+    tune_to_budget(screen, -100)
+    assert "leaves no bits" in screen.text("qw-notice")
+    screen.click("qw-notice", "Dismiss")
 
 
 def test_a_saved_analysis_opens_read_only(analysis, screen, show, tmp_path):

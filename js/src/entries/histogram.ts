@@ -170,7 +170,8 @@ function render({ model, el }: View<State>) {
   let settled = model.get("settled");
   return watch(model, ["site", "settled"], () => {
     const answered = settled !== model.get("settled") && !dragging && keyTimer === undefined;
-    if (answered || name !== model.get("site")?.name) draft = null;
+    // With nothing selected, another site may become the worst in mid-drag. The drag must not edit that one.
+    if (answered || name !== model.get("site")?.name) [draft, dragging] = [null, false];
     [name, settled] = [model.get("site")?.name, model.get("settled")];
     draw();
   });

@@ -30,6 +30,11 @@ def tag(selector: str, *children: str, **attributes: object) -> Html:
     return Html(f"<{name}{written}>{join(children)}</{name}>")
 
 
+def breakable(name: str) -> Html:
+    """A dotted name that wraps after a dot."""
+    return Html(escape(name).replace(".", ".<wbr>"))
+
+
 def button(classes: str, label: str, *action: object, **attributes: object) -> Html:
     """A button whose click calls the `Markup`'s handler with `action` as its arguments."""
     return tag(f"button.{classes}", label, type="button", data_action=json.dumps(action), **attributes)

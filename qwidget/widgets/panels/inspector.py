@@ -11,8 +11,8 @@ from qwidget.reports.detail import SiteDetail, site_detail
 from qwidget.simulation.recipe import Edit
 from qwidget.widgets.charts.channels import ChannelChart
 from qwidget.widgets.controls.histogram import Histogram
-from qwidget.widgets.controls.markup import Html, Markup, button, join, tag
-from qwidget.widgets.controls.table import State
+from qwidget.widgets.controls.markup import Html, Markup, breakable, button, join, tag
+from qwidget.widgets.controls.table import RowKey, State
 from qwidget.widgets.metrics import share_text
 from qwidget.widgets.panels.parts import Changes, Inputs, TitledChart, choose, line, set_visible, stack
 from qwidget.widgets.session import Session
@@ -69,7 +69,7 @@ class Inspector:
         grid = detail.quantizer if detail.quantizer and detail.quantizer.dtype.scaled else None
         source = "weights" if site.is_weight else "calibration data" if statistics is None else "evaluation data"
         facts = f"{site.stub} of {site.op.op_type} · {'×'.join(map(str, site.shape)) or 'scalar'}"
-        self._name.show(tag("b", site.name), tag("p.qw-note", facts))
+        self._name.show(tag("b", breakable(site.name)), tag("p.qw-note", facts))
         edges, shares = detail.histogram()
         has_values = detail.statistics.counts.any()  # a saved analysis may hold only a weight's range
         shown = {
@@ -129,6 +129,7 @@ class Inspector:
                 button(
                     "qw-button",
                     join([tag("b", dtype.removeprefix("q")), " ", tag("span", _cell(ranking, dtype))]),
+                    site.id,
                     dtype,
                     title=f"{style.title} with only this site quantized, at {dtype}. Click to use it.",
                     aria_current="true" if dtype == current else None,
@@ -152,10 +153,10 @@ class Inspector:
         ends = float(f"{low:.4g}"), float(f"{high:.4g}")  # a pixel is no finer, and the recipe stays readable
         self._edit(site, range=ends, per_channel=True if grid and grid.axis is not None else None)
 
-    def _dtype_picked(self, dtype: str) -> None:
-        if site := self._site:
-            self._session.select([site.id])
-            self._session.flip([site.id], dtype)
+    def _dtype_picked(self, key: RowKey, dtype: str) -> None:
+        """The click names its site, since another may have become the worst while it was on its way."""
+        self._session.select([key])
+        self._session.flip([key], dtype)
 
     def _edit(self, site: Site | None, **changes: Any) -> None:
         """The site is selected first: an unselected one would leave the inspector as it stops being the worst."""

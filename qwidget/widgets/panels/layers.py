@@ -82,13 +82,14 @@ class LayersTab:
         for trend, name in zip(self._trends, _TRENDS, strict=True):
             trend.paint(METRICS[name], session.view.batch, title="{}")
         found, style = session.results.worst_input, session.style
-        if found is None or style.name not in found.value:
+        if found is None or style.name not in found.value.row or found.value.outputs != session.outputs:
             self._worst_input.show()
             return
-        worst = found.value
+        worst = found.value.row
         place = f"batch {worst['batch']}" + ("" if pd.isna(worst["sample"]) else f", sample {int(worst['sample'])}")
         can_jump = self._can_choose and session.view.batch != worst["batch"]
-        words = f"The worst input is {place}: {style.name} {style.text(worst[style.name])}. "
+        where = f" at {worst['output']}" if len(session.layout.float_outputs) > 1 else ""
+        words = f"The worst input is {place}: {style.name} {style.text(worst[style.name])}{where}. "
         jump = button("qw-link", "Show its batch", int(worst["batch"])) if can_jump else ""
         self._worst_input.show(tag("span.qw-note" if found.plan is session.plan else "span.qw-stale", words, jump))
 
