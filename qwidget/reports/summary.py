@@ -41,7 +41,7 @@ def notes(study: Study) -> list[str]:
     found = list(study.description.notes)
     if gaps := study.layout.gaps:
         names = ", ".join(gap.op_name for gap in gaps[:_GAPS_NAMED]) + ", ..." * (len(gaps) > _GAPS_NAMED)
-        found.append(f"Not analysed, or in float: {_count(len(gaps), 'op')} ({names}). See coverage().")
+        found.append(f"Partly or wholly in float: {_count(len(gaps), 'op')} ({names}). See coverage().")
     found += [f"Fallback: {gap.reason}." for gap in coverage(study)[len(gaps) :]]
     found += [f"Quantized, the model fails ({failure}); those cells are empty." for failure in list(study.failures)]
     if study.live is not None and study.live.subject.has_changed:
@@ -73,16 +73,15 @@ def _error_lines(study: Study, plan: Plan) -> list[str]:
 def _worst_site_lines(study: Study, plan: Plan) -> list[str]:
     if len(study.scores) + len(study.estimates) <= 2:  # no sweep has begun
         return []
-    outputs = plan.layout.main_outputs[:2]
-    table = Sweep(study, plan, outputs=outputs, variants=["clip", "round"], metrics="SQNR").table()
     lines = []
-    for output in outputs:
-        known = table[(table.output == output) & table.current_SQNR.notna()]
-        if known.empty:
+    for output in plan.layout.main_outputs[:2]:  # one at a time, since only one may have been estimated
+        table = Sweep(study, plan, outputs=[output], variants=["clip", "round"], metrics="SQNR").table()
+        known = table[table.current_SQNR.notna()]
+        top = known[known.current_SQNR < math.inf].head(_TOP_ROWS)
+        if top.empty:
             continue
         partial = f" ({len(known)} of {len(plan.layout.sites)} swept)" * (len(known) < len(plan.layout.sites))
         lines += ["", f"Worst sites for output {output}, each quantized alone{partial}:"]
-        top = known.head(_TOP_ROWS)
         width = top.op_name.str.len().max()
         for row in top.itertuples():
             cause = (
