@@ -38,6 +38,7 @@ def test_filters_add_up_within_and_narrow_each_other(analysis):
     assert set(analysis.sensitivity(output_names="boxes", variants=[]).output) == {"boxes"}
     assert list(analysis.compare_per_layer("flat").op_name) == ["flatten"]
     assert list(analysis.local_error(types="add").op_name) == ["block.add"]
+    assert list(analysis.local_error(types=torch.add).op_name) == ["block.add"]
 
 
 def test_columns_and_order_follow_what_was_asked(analysis):

@@ -71,3 +71,33 @@ def test_caches_stay_out_of_the_way_and_padding_can_be_left_out():
     error = (masked.quantized_model()(**batch).logits - model.eval()(**batch).logits).abs()
     assert masked.error().L1["logits"] == pytest.approx(error[batch["attention_mask"] == 1].mean().item(), rel=1e-3)
     assert masked.worst_inputs().set_index("sample").L1[1] == pytest.approx(error[1, :3].mean().item(), rel=1e-3)
+
+
+@pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_mm"), reason="this torch has no grouped matmul")
+def test_a_mixture_of_experts_has_weight_sites_and_its_routing_counts_stay_whole():
+    torch.manual_seed(0)
+    config = hub.MixtralConfig(
+        vocab_size=50, num_key_value_heads=2, num_local_experts=4, experts_implementation="grouped_mm", **ENCODER
+    )
+    model, batch = hub.MixtralForCausalLM(config).eval(), text()
+    analysis = qwidget.analyze(model, batch)
+    assert "histc" not in set(analysis.sites().op_type)
+    assert not analysis.sensitivity(types="grouped_mm", output_names="logits", method="estimate").exact.any()
+    table = analysis.sensitivity(types="grouped_mm", output_names="logits", variants=["qint4"])
+    row = table.query("fake_stub_type == 'weight' and op_name.str.endswith('(1)')").iloc[0]
+    assert row.flops == 18 * 2 * 32 * 16  # tokens, experts for each, and one expert's matrix
+    with torch.no_grad():
+        expected, weight = model(**batch).logits, model.model.layers[0].mlp.experts.down_proj
+        scales = weight.abs().amax((0, 2)) / 7.5
+        weight.copy_(torch.fake_quantize_per_channel_affine(weight, scales, torch.zeros(16).int(), 1, -8, 7))
+        assert row.qint4_L1 == pytest.approx((model(**batch).logits - expected).abs().mean().item(), rel=1e-2)
+
+
+def test_the_summary_ranks_each_output_by_what_is_known_of_it():
+    torch.manual_seed(0)
+    model, batch = SMALL["bert"]()
+    analysis = qwidget.analyze(model, batch)
+    analysis.sensitivity(output_names="last_hidden_state", variants=[], method="estimate")
+    assert "Worst sites for output last_hidden_state, each quantized alone:" in repr(analysis)
+    analysis.sensitivity("pooler", variants=[])
+    assert "inf dB" not in repr(analysis)

@@ -316,6 +316,30 @@ def returns_its_input_and_a_parameter(m, x):
     return x, m.a(x) * 0, m.a.bias
 
 
+@model()
+def fills_empty_memory(m, x):
+    out = x.new_empty(len(x), 12)
+    out[:, :6] = m.a(x)
+    out[:, 6:] = x
+    return out
+
+
+@model()
+def makes_constants_of_arrays(m, x):
+    return m.a(x + torch.from_numpy(np.arange(6, dtype=np.float32))) * torch.Tensor(np.ones(6))
+
+
+@model(parts=lambda: {"w": nn.Parameter(torch.randn(6, 3)), "bias": nn.Parameter(torch.randn(3))})
+def passes_operands_by_keyword(m, x):
+    return torch.addmm(mat2=m.w, mat1=x, input=m.bias) * torch.matmul(other=m.w, input=x)
+
+
+@model()
+def counts_in_floats(m, x):
+    y = m.a(x)
+    return m.b(y)[:, ((y > 0).sum(0).float() / 2).ceil().long()]
+
+
 def random_graph(seed):
     """A chain of steps that read, view, overwrite and reuse whatever came before."""
     choose = random.Random(seed)

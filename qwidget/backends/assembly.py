@@ -138,6 +138,8 @@ def _products(tape: Tape, node: Node) -> list[tuple[int, int, int]]:
     shapes = [tape.values[slot].shape for slot in node.inputs]
     result = tape.values[node.outputs[0]].shape
     op_type = node.call.op_type
+    if not tape.values[node.outputs[0]].is_dense and not result:  # a nested tensor has no shape to count by
+        return []
     if op_type in kinds.RECURRENT:
         weights = weight_operands(tape, node)
         return [(kinds.multiply_accumulates(node.call, shapes, result, [each]), 0, each) for each in weights]

@@ -27,6 +27,9 @@ def place(graph: Graph, backend: Backend, calibrated: Container[Tap]) -> Layout:
             if reason := _what_cannot_have_a_site(graph, op):
                 gaps.append(Gap(op.name, op.op_type, reason))
             continue
+        if all(node.outputs[op.result.position] in tape.counts for tape, node in graph.appearances(op.result.key)):
+            gaps.append(Gap(op.name, op.op_type, "it only computes integers from integers, so it is not quantized"))
+            continue
         if _is_among(op.op_type, backend.float_ops):
             gaps.append(Gap(op.name, op.op_type, f"the {backend.name} backend runs it in float"))
             continue

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from qwidget.errors import QwidgetError
-from qwidget.graph.aliases import is_dense
 from qwidget.graph.subject import Subject
 from qwidget.graph.trees import Hole, Path, map_leaves, put_together, take_apart
 
 _LABEL_KEYS = ("labels", "label")
+_LIST_HINT = "\nEach item of a list is a batch. If the list is a single batch, such as [inputs, labels], pass [batch]."
 _Parameter = inspect.Parameter
 
 
@@ -33,9 +33,19 @@ class Batch:
     size: int
     binding: str
     is_raw: bool = False  # it goes whole to the user's `forward`
+    has_arrays: bool = False  # which only a raw batch keeps
+    is_counted: bool = True  # False until a run tells the `size` of a batch of texts, say
+    hint: str = ""  # for the error, should the model reject it
 
     def as_given(self) -> Any:
-        return put_together(self.skeleton, [tensor.clone() for tensor in self.tensors])
+        return self._fill(self.skeleton, [tensor.clone() for tensor in self.tensors])
+
+    def arguments(self, tensors: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = self._fill((self.args, self.kwargs), tensors)
+        return args, kwargs
+
+    def _fill(self, tree: Any, tensors: list[Tensor]) -> Any:
+        return put_together(_copy_arrays(tree)[0] if self.has_arrays else tree, tensors)
 
     def describe(self) -> str:
         shapes = (f"{name}: {tuple(self.tensors[i].shape)} {self.tensors[i].dtype}" for name, i in self.inputs.items())
@@ -67,7 +77,8 @@ class BatchReader:
         for raw in itertools.islice(data, self._limit):
             label = f"batch {self.count}" if self.name == "data" else f"{self.name} batch {self.count}"
             batch = make_batch(self._subject, raw, label, from_loader=isinstance(data, DataLoader))
-            _refuse_nan(batch)
+            if isinstance(data, list) and isinstance(raw, Tensor) and _look_different(raw, data[0]):
+                batch = replace(batch, hint=_LIST_HINT)
             self.count += 1
             filled += not batch.tensors or any(tensor.numel() for tensor in batch.tensors)
             yield batch
@@ -78,6 +89,10 @@ class BatchReader:
         self.truncated = self.count == self._limit and _length(data) != self.count
 
 
+def _look_different(tensor: Tensor, other: Any) -> bool:
+    return not isinstance(other, Tensor) or (tensor.dim(), tensor.dtype) != (other.dim(), other.dtype)
+
+
 def _length(data: Any) -> int | None:
     try:
         return len(data) if isinstance(data, Sized) else None
@@ -86,18 +101,37 @@ def _length(data: Any) -> int | None:
 
 
 def make_batch(subject: Subject, raw: Any, label: str, *, from_loader: bool = False) -> Batch:
-    if subject.forward is None:
-        raw = with_tensors(raw, subject)
-    else:  # the user's function expects arrays to stay arrays
-        raw = map_leaves(raw, np.ndarray, lambda _, array: array.copy())
+    # The user's `forward` expects arrays to stay arrays.
+    raw, arrays = (with_tensors(raw, subject), []) if subject.forward is None else _copy_arrays(raw)
     skeleton, paths, tensors = take_apart(raw)
+    for tensor in tensors:
+        _refuse_unusable(tensor, label)
     tensors = [tensor.detach().to(subject.device, copy=True) for tensor in tensors]
     if subject.forward is not None:
         inputs = dict(sorted((".".join(path) or "0", index) for index, path in enumerate(paths)))
-        size = _sample_count(tensors, inputs)
-        return Batch(label, tensors, skeleton, (skeleton,), {}, inputs, size, "forward(model, batch)", True)
+        shapes = [*(tensors[index].shape for index in inputs.values()), *(array.shape for array in arrays)]
+        sizes = [shape[0] for shape in shapes if shape]
+        batch = Batch(label, tensors, skeleton, (skeleton,), {}, inputs, next(iter(sizes), 1), "forward(model, batch)")
+        return replace(batch, is_raw=True, has_arrays=bool(arrays), is_counted=bool(sizes))
     args, kwargs, left_over = _bind(subject.signature, skeleton, from_loader)
     return bound_batch(subject, label, tensors, skeleton, args, kwargs, left_over)
+
+
+def _copy_arrays(tree: Any) -> tuple[Any, list[np.ndarray]]:
+    copies: list[np.ndarray] = []
+
+    def copy(_: Path, array: np.ndarray) -> np.ndarray:
+        copies.append(array.copy())
+        return copies[-1]
+
+    return map_leaves(tree, np.ndarray, copy), copies
+
+
+def _refuse_unusable(tensor: Tensor, label: str) -> None:
+    if tensor.is_nested:
+        raise QwidgetError(f"There is a nested tensor in {label}, which cannot be analysed. Pad it, and pass a mask.")
+    if tensor.is_meta:
+        raise QwidgetError(f"A tensor in {label} is on the meta device, so it has no values. Pass real data.")
 
 
 def bound_batch(
@@ -202,10 +236,3 @@ def sample_axis(shape: tuple[int, ...], samples: int) -> int | None:
     if shape[:1] == (samples,):
         return 0
     return 1 if len(shape) > 2 and shape[0] != 1 and shape[1] == samples else None
-
-
-def _refuse_nan(batch: Batch) -> None:
-    for name, index in batch.inputs.items():
-        tensor = batch.tensors[index]
-        if tensor.is_floating_point() and is_dense(tensor) and tensor.isnan().any():
-            raise QwidgetError(f"The input {name!r} of {batch.label} holds NaN. Clean that batch or leave it out.")

@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -126,11 +126,34 @@ def _multi_head_attention(expand: bool, *args: Any, **kwargs: Any) -> tuple[Tens
     return output, weights if options["query"].dim() == 3 else weights.squeeze(0)
 
 
+def _cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    return (true_fn if pred else false_fn)(*operands)
+
+
+def _while_loop(
+    cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried: Sequence[Any], fixed: Sequence[Any]
+) -> tuple[Any, ...]:
+    while cond_fn(*carried, *fixed):
+        carried = body_fn(*carried, *fixed)
+    return tuple(carried)
+
+
+def _zeros(*args: Any, memory_format: torch.memory_format | None = None, **kwargs: Any) -> Tensor:
+    zeros: Tensor = torch.zeros(*args, **kwargs)
+    return zeros if memory_format is None else zeros.contiguous(memory_format=memory_format)
+
+
 def decompositions(expand: tuple[str, ...]) -> dict[str, Callable[..., Any]]:
-    """What to run in place of each op type that is opened."""
+    """What to run in place of each op type that is opened or replaced."""
     table: dict[str, Callable[..., Any]] = {
         "multi_head_attention_forward": functools.partial(_multi_head_attention, "attention" in expand),
         "deepcopy": lambda tensor, memo: tensor.clone(),
+        "cond": _cond,
+        "while_loop": _while_loop,
+        # A tensor that is filled piece by piece would otherwise be calibrated on what its memory held before.
+        "empty": _zeros,
+        "empty_like": torch.zeros_like,
+        "new_empty": Tensor.new_zeros,
     }
     if "attention" in expand:
         table[kinds.ATTENTION] = _attention

@@ -9,7 +9,7 @@ from torch import Tensor
 from qwidget.graph import kinds
 from qwidget.graph.kinds import Kind
 from qwidget.graph.replay import Values, replay
-from qwidget.graph.tape import Call, Tape, map_arguments, tensors_in
+from qwidget.graph.tape import Call, Node, Tape, map_arguments, tensors_in
 
 Gradients = dict[int, Tensor]
 """The gradient of each probe that reaches a slot, by the probe's number."""
@@ -25,7 +25,8 @@ class Backpropagation:
 
     def _record(self, call: Call, operands: list[Tensor]) -> Any:
         tape = self._tape
-        slots = tape.nodes[tape.index[call.key]].inputs
+        node = tape.nodes[tape.index[call.key]]
+        slots = node.inputs if any(map(tape.is_float, node.outputs)) else ()
         leaves = {
             position: operands[position].detach().requires_grad_()
             for position, slot in enumerate(slots)
@@ -81,8 +82,18 @@ def unseen_by_gradients(tape: Tape, outputs: Iterable[int]) -> tuple[set[int], s
     for node in tape.nodes:
         used = [slot for slot in node.outputs if slot in relevant]
         floats = [slot for slot in tape.data_inputs(node) if tape.is_float(slot)]
-        if used and (node.call.op_type in kinds.STEPWISE or kinds.is_custom(node.call)):
+        if used and _is_step(tape, node, used):
             steps += floats
         elif node.kind is Kind.GUARD or (node.kind is not Kind.FILL and not all(map(tape.is_float, used))):
             decisions += floats
     return upstream(tape, steps), upstream(tape, decisions)
+
+
+def _is_step(tape: Tape, node: Node, used: list[int]) -> bool:
+    """Whether values go on through this node, but no gradient comes back. Complex and sparse tensors get none here."""
+    op_type = node.call.op_type
+    if op_type in kinds.STEPWISE or kinds.is_custom(node.call):
+        return True
+    if op_type in kinds.TO_INTEGER | kinds.CASTS and tape.is_integer(used[0]):
+        return node.inputs[0] not in tape.counts
+    return not all(tape.is_float(slot) or tape.is_integer(slot) for slot in used)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from qwidget.graph.kinds import Kind
+from qwidget.graph.recorder import input_name
 from qwidget.graph.tape import Node, Tap, Tape
 
 _NOT_OPS = (Kind.ALIAS, Kind.FILL, Kind.GUARD, Kind.MARKER, Kind.OPAQUE)
@@ -46,7 +47,7 @@ class Graph:
             if chosen := given.get(node.call.key):
                 base = chosen
             elif node.kind is Kind.INPUT:
-                parameter = node.call.key.partition("|")[2]
+                parameter = input_name(node.call.key)
                 base = f"input.{tape.input_names.get(parameter, parameter)}"
             elif scope.path and scope.is_leaf and per_scope[scope] == 1:
                 base = scope.path

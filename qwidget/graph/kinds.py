@@ -47,6 +47,7 @@ MAX_POOLS = frozenset(
     for indices in ("", "_with_indices")
 )
 CASTS = _words("to type type_as float double half bfloat16 cpu cuda")
+TO_INTEGER = _words("long int short byte char")
 DETACHES = _words("detach data")
 _MOVES = (MAX_POOLS | CASTS | DETACHES) | _words("""
     view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze permute transpose t mt swapaxes
@@ -61,6 +62,7 @@ _FILLS = _words("""
     zeros_like ones_like full_like empty_like rand_like randn_like randint_like
     new_zeros new_ones new_full new_empty new_tensor
 """)
+FROM_PYTHON = _words("tensor as_tensor asarray new_tensor")  # they can make a tensor of an array or a list
 _RANDOM = _words("rand randn randint randperm rand_like randn_like randint_like normal uniform bernoulli multinomial")
 RESIZINGS = CASTS | _words("view reshape expand broadcast_to repeat tile")
 _OWN = {"input": Kind.INPUT, "overwrite": Kind.ALIAS, "quantizer_marker": Kind.MARKER}
@@ -70,7 +72,7 @@ BORROWS_METADATA = _words("to type_as view_as reshape_as expand_as")
 CONVOLUTIONS = _words("conv1d conv2d conv3d")
 TRANSPOSED_CONVOLUTIONS = _words("conv_transpose1d conv_transpose2d conv_transpose3d")
 AFFINE = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {"linear"}  # called as (input, weight, bias, ...)
-MATMULS = _words("matmul mm bmm addmm baddbmm mv einsum")
+MATMULS = _words("matmul mm bmm addmm baddbmm mv einsum grouped_mm")
 GEMMS = AFFINE | MATMULS
 LOOKUPS = _words("embedding embedding_bag")
 RECURRENT = _words("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
@@ -95,6 +97,8 @@ LEADING_ARGUMENTS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(AFFINE, ("input", "weight", "bias")),
     **dict.fromkeys(LOOKUPS, ("input", "weight")),
 }
+# Operands are told apart by position, so those that come by keyword are put in this order.
+OPERAND_KEYWORDS = ("input", "query", "key", "value", "other", "mat1", "mat2", "batch1", "batch2", "vec")
 
 _SYNONYMS = {
     "truediv": "div",
@@ -167,9 +171,14 @@ def is_training(call: "Call") -> bool:
 
 
 def is_custom(call: "Call") -> bool:
-    """Whether this is an operator from outside torch, whose inner steps are hidden."""
+    """Whether this is an operator whose inner steps are hidden, such as one from outside torch."""
     name = getattr(getattr(call.func, "overloadpacket", call.func), "_qualified_op_name", "aten::")
-    return not name.startswith(("aten::", "prims::"))
+    return not name.startswith(("aten::", "prims::")) or is_higher_order(call.func)
+
+
+def is_higher_order(func: Callable[..., Any]) -> bool:
+    """Whether it runs functions that it is given, as `flex_attention` does."""
+    return isinstance(func, torch._ops.HigherOrderOperator)
 
 
 def ordering_dim(call: "Call") -> int:

@@ -1,5 +1,6 @@
 """Writing the calls of one forward pass onto a tape."""
 
+import types
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qwidget.errors import QwidgetError
 from qwidget.graph import kinds
 from qwidget.graph.aliases import Bindings, Geometry, is_dense, overwrite, storage_of, version_of
 from qwidget.graph.kinds import Kind
@@ -32,6 +34,10 @@ def input_key(name: str) -> str:
     return f"input|{name}"
 
 
+def input_name(key: str) -> str:
+    return key.partition("|")[2]
+
+
 class Recorder:
     """Runs each call through the interceptor and appends it to `tape`."""
 
@@ -45,6 +51,7 @@ class Recorder:
         self._strangers: dict[int, weakref.ref[Tensor]] = {}
         self._held: dict[int, Tensor] = {}  # tensors that outlive the pass, by storage
         self._backups: dict[int, tuple[Tensor, Tensor]] = {}
+        self._has_escaped = False  # whether arrays and lists may hold the values of an activation by now
 
     def frozen(self, tensor: Tensor) -> Tensor:
         """The frozen copy of a tensor of the model; any other tensor as it is."""
@@ -118,16 +125,42 @@ class Recorder:
             self.give_up(f"{op_type} changes a tensor in place in a way that cannot be followed")
         if results := tensors_in(result):
             fresh = {storage_of(t) for t in results}.isdisjoint(storage_of(t) for t in operands)
-            self._append(call, kinds.kind_of(call, len(operands)), inputs, results, fresh=fresh)
+            self._append(call, self._kind_of(call, inputs, results), inputs, results, fresh=fresh)
         elif operands and result is not None:
             self._record_escape(call, inputs, operands, result)
         return result
+
+    def _kind_of(self, call: Call, inputs: tuple[int, ...], results: list[Tensor]) -> Kind:
+        kind = kinds.kind_of(call, len(inputs))
+        is_from_python = call.op_type in kinds.FROM_PYTHON and (not inputs or kind is Kind.FILL)
+        if self._has_escaped and is_from_python and results[0].numel() > 1:  # an activation comes back
+            self.give_up(f"{self._where} passes a tensor through a list")
+            return Kind.OPAQUE
+        if kinds.is_higher_order(call.func) and any(isinstance(each, types.FunctionType) for each in call.args):
+            self.give_up(f"{call.op_type} runs a function that cannot be traced")  # and that may read any tensor
+        return kind
 
     def _picks_a_weight(self, stack: Tensor, index: Any) -> bool:
         """As in `experts[chosen]`. With the index read as a number, each expert's matrix is a weight of its own."""
         held = self._subject.constants.get(id(stack))
         is_stack = held is not None and held.is_parameter and stack.dim() > 2
         return is_stack and isinstance(index, Tensor) and not index.dim() and index.dtype in (torch.int64, torch.int32)
+
+    def record_conversion(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Tensor | None:
+        """The result, if this unseen step only makes a constant, as in `torch.from_numpy` and `torch.FloatTensor`."""
+        if name in ("detach", "to_copy") and self.slot_of(args[0]) in self._origins and not self.tape.obstacle:
+            converted: Tensor = self.record(func, "detach" if name == "detach" else "to", False, "unseen", args, kwargs)
+            return converted
+        if name != "lift_fresh" or not args[0].is_cpu or args[0].dtype == torch.bfloat16:
+            return None
+        written = (self.slot_of(tensor) for tensor, _ in list(self._backups.values()))
+        if self._has_escaped or self.tape.obstacle or not all(slot in self._origins for slot in written):
+            return None  # the array may have been computed from an activation
+        tensor: Tensor = func(*args, **kwargs)
+        call = Call(self._key("tensor", "unseen"), "tensor", torch.tensor, (tensor.numpy().copy(order="K"),), {})
+        self._append(call, Kind.COMPUTE, (), [tensor])
+        self._held[storage_of(tensor)] = tensor  # it shares its memory with the array
+        return tensor
 
     def record_unseen(self, name: str, operands: list[Tensor], result: Any) -> None:
         """Note a step that ran outside Python, so that its operands count as read."""
@@ -138,7 +171,13 @@ class Recorder:
     def _record_escape(self, call: Call, inputs: tuple[int, ...], operands: list[Tensor], result: Any) -> None:
         if call.op_type not in kinds.MEMORY_ESCAPES and isinstance(result, bool | int | float | complex | str | list):
             self._append(call, Kind.GUARD, inputs, [], expected=list(result) if isinstance(result, list) else result)
-        elif any(storage_of(tensor) not in self._held for tensor in operands):
+            if isinstance(result, list) and operands[0].is_floating_point() and inputs[0] not in self._origins:
+                self._has_escaped = True
+        elif any(
+            storage_of(tensor) not in self._held or slot not in self._origins
+            for tensor, slot in zip(operands, inputs, strict=True)
+        ):
+            self._has_escaped |= any(slot not in self._origins for slot in inputs)
             self.give_up(f"{self._where} hands a tensor to other code with {call.op_type}()")
             self._append(call, Kind.OPAQUE, inputs, [])
 
@@ -205,9 +244,16 @@ class Recorder:
         return f"{key}|{self._calls[key]}"
 
     def _new_slot(self, tensor: Tensor) -> int:
-        shape = () if tensor.is_nested else tuple(tensor.shape)
+        shape = tuple(tensor.shape) if not tensor.is_nested else self._nested_shape(tensor)
         self.tape.values.append(Value(shape, tensor.dtype, tensor.device, is_dense(tensor)))
         return len(self.tape.values) - 1
+
+    def _nested_shape(self, tensor: Tensor) -> tuple[int, ...]:
+        if tensor.layout == torch.jagged:
+            raise QwidgetError(
+                f"A jagged nested tensor is used in {self._where}, and cannot be analysed. Pad it, and use a mask."
+            )
+        return ()
 
     def _append(self, call: Call, kind: Kind, inputs: tuple[int, ...], results: list[Tensor], **details: Any) -> None:
         outputs = tuple(self._new_slot(tensor) for tensor in results)
@@ -218,6 +264,8 @@ class Recorder:
 
 
 def _by_position(op_type: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], Any]:
+    if len(args) < 3 and len(kwargs) > 1:
+        kwargs = {name: kwargs[name] for name in kinds.OPERAND_KEYWORDS if name in kwargs} | kwargs
     missing = kinds.LEADING_ARGUMENTS.get(op_type, ())[len(args) :]
     rest = {name: value for name, value in kwargs.items() if name not in missing}
     return (*args, *(kwargs.get(name) for name in missing)), rest

@@ -130,7 +130,23 @@ def _compilers_off() -> Iterator[None]:
         stack.enter_context(torch.jit.optimized_execution(False))
         if "torch._dynamo" in sys.modules:  # importing it takes seconds, and without it nothing is compiled
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
+            yield
+            return
+        plain = torch.compile
+
+        @functools.wraps(plain)
+        def compile_nothing(*args: Any, **kwargs: Any) -> Any:
+            """For a model that first compiles as it runs, as `torch.cond` does."""
+            if torch.compile is compile_nothing:
+                torch.compile = plain
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            return plain(*args, **kwargs)
+
+        try:
+            torch.compile = compile_nothing
+            yield
+        finally:
+            torch.compile = plain
 
 
 def _signature(model: nn.Module) -> inspect.Signature:
@@ -153,9 +169,12 @@ def _fingerprint(tensor: Tensor) -> tuple[int, int]:
 
 def _usable_device(device: torch.device | str) -> torch.device:
     try:
-        return torch.zeros(1, device=device).device
+        probe = torch.zeros(1, device=device)
     except Exception as error:
         raise QwidgetError(f"The device {device!r} cannot be used ({error}). Try device='cpu'.") from error
+    if probe.is_meta:
+        raise QwidgetError("The meta device holds no values, so nothing can be measured on it. Try device='cpu'.")
+    return probe.device
 
 
 def _refuse_unusable(modules: dict[nn.Module, str]) -> None:

@@ -14,7 +14,7 @@ from qwidget.graph.recorder import Recorder
 from qwidget.graph.subject import Subject
 from qwidget.graph.tape import Interceptor, tensors_in
 from qwidget.graph.tracer import Tracer
-from qwidget.graph.trees import put_together, take_apart
+from qwidget.graph.trees import names_of, take_apart
 
 
 class Lost(Exception):
@@ -37,7 +37,7 @@ def follow(
     tensors = list(batch.tensors)
     for name, tensor in inputs.items():
         tensors[batch.inputs[name]] = follower.enter_input(name, tensor)
-    args, kwargs = put_together((batch.args, batch.kwargs), tensors)
+    args, kwargs = batch.arguments(tensors)
     call = functools.partial(subject.forward, subject.model) if subject.forward and batch.is_raw else subject.root
     try:
         with subject.borrowed(tracer.scoped), _symbolic_len(), tracer:
@@ -45,7 +45,7 @@ def follow(
     except Exception as error:
         raise Lost(tracer.failed_in) from error
     _, paths, results = take_apart(result)
-    return {".".join(path) or "0": constants.get(id(x), x) for path, x in zip(paths, results, strict=True)}
+    return {name: constants.get(id(x), x) for name, x in zip(names_of(paths), results, strict=True)}
 
 
 class _SymbolicTracer(Tracer):

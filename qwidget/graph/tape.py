@@ -165,6 +165,25 @@ class Tape:
                 found |= {slot: names for slot in node.outputs if slot not in self.activations}
         return found
 
+    @cached_property
+    def counts(self) -> frozenset[int]:
+        """The float slots that are made of integers and only used to make integers, as in `(n / 2).ceil().long()`."""
+        from_integers: set[int] = set()
+        for node in self.nodes:
+            floats = [slot for slot in self.data_inputs(node) if self.values[slot].dtype.is_floating_point]
+            if not kinds.makes_activation(node.call, node.kind) and all(
+                slot in from_integers or not (slot in self.activations or slot in self.parameters) for slot in floats
+            ):
+                from_integers.update(slot for slot in node.outputs if self.is_float(slot))
+        found: set[int] = set()
+        for slot in sorted(from_integers, reverse=True):
+            readers = self.readers[slot]
+            made = (each for reader in readers for each in self.nodes[reader].outputs)
+            is_handed_on = any(reader < 0 or self.nodes[reader].kind is Kind.OPAQUE for reader in readers)
+            if readers and not is_handed_on and all(each in found or self.is_integer(each) for each in made):
+                found.add(slot)
+        return frozenset(found)
+
     @staticmethod
     def data_inputs(node: Node) -> tuple[int, ...]:
         return node.inputs[:1] if node.call.op_type in kinds.BORROWS_METADATA else node.inputs
@@ -175,6 +194,10 @@ class Tape:
     def is_float(self, slot: int) -> bool:
         """Whether it can be quantized, which a sparse or nested tensor cannot."""
         return self.values[slot].dtype.is_floating_point and self.values[slot].is_dense
+
+    def is_integer(self, slot: int) -> bool:
+        """Booleans count too."""
+        return not (self.values[slot].dtype.is_floating_point or self.values[slot].dtype.is_complex)
 
     def slot(self, tap: Tap) -> int | None:
         """The slot that `tap` names, or None if this pass did not make the call."""

@@ -27,7 +27,7 @@ from qwidget.graph.recorder import Recorder
 from qwidget.graph.replay import run_plainly
 from qwidget.graph.subject import Forward, Subject
 from qwidget.graph.tape import Interceptor, Scope, Tape, map_arguments, tensors_in
-from qwidget.graph.trees import put_together, take_apart
+from qwidget.graph.trees import names_of, take_apart
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
@@ -48,17 +48,18 @@ def trace(subject: Subject, batch: Batch, intercept: Interceptor = run_plainly) 
     recorder = Recorder(subject, intercept)
     recorder.tape.samples = batch.size
     tracer = Tracer(subject, recorder)
+    tracer.counts_samples = not batch.is_counted
     tensors = [tensor.clone() for tensor in batch.tensors]
     for name, index in batch.inputs.items():
         tensors[index] = recorder.enter_input(name, batch.tensors[index])
         tracer.input_names[id(tensors[index])] = name
-    args, kwargs = put_together((batch.args, batch.kwargs), tensors)
+    args, kwargs = batch.arguments(tensors)
     call = functools.partial(subject.forward, subject.model) if subject.forward and batch.is_raw else subject.root
     try:
         with tracer.interrupt, subject.borrowed(tracer.scoped), tracer.active():
             result = call(*args, **kwargs)
         skeleton, paths, results = take_apart(result)
-        names = [".".join(path) or "0" for path in paths]
+        names = names_of(paths)
         recorder.tape.outputs = {name: recorder.slot_of(tensor) for name, tensor in zip(names, results, strict=True)}
         outputs = {name: recorder.frozen(tensor).detach().clone() for name, tensor in zip(names, results, strict=True)}
     except QwidgetError:
@@ -67,7 +68,7 @@ def trace(subject: Subject, batch: Batch, intercept: Interceptor = run_plainly) 
         where = f" in {tracer.failed_in}" if tracer.failed_in else ""
         raise ModelFailed(
             f"The model rejected {batch.describe()}{where}: {type(error).__name__}: {error}\n"
-            f"It was called as {batch.binding}. Mend the batch, or pass forward=lambda model, batch: ..."
+            f"It was called as {batch.binding}. Mend the batch, or pass forward=lambda model, batch: ...{batch.hint}"
         ) from error
     finally:
         recorder.undo_writes()
@@ -82,6 +83,7 @@ class Tracer(TorchFunctionMode):
     def __init__(self, subject: Subject, recorder: Recorder) -> None:
         super().__init__()
         self.input_names: dict[int, str] = {}
+        self.counts_samples = False  # whether the model's first input is to tell the size of the batch
         self.failed_in = ""
         self.interrupt = HeldInterrupt()
         self._subject, self._recorder = subject, recorder
@@ -139,7 +141,11 @@ class Tracer(TorchFunctionMode):
 
     def _adopt_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def adopt(name: str, value: Any) -> Any:
-            return self._recorder.adopt_input(name, value) if isinstance(value, Tensor) else value
+            if not isinstance(value, Tensor):
+                return value
+            if self.counts_samples and value.dim() and not value.is_nested:
+                self._recorder.tape.samples, self.counts_samples = len(value), False
+            return self._recorder.adopt_input(name, value)
 
         names = name_arguments(self._subject.signature, args, {})
         with torch._C.DisableTorchFunction(), self.unwatched():
@@ -183,13 +189,16 @@ class _Watcher(_python_dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
+            name = kinds.name_of(func)[0]
+            if (constant := self._recorder.record_conversion(func, name, args, kwargs or {})) is not None:
+                return constant
             operands = tensors_in((args, kwargs))
             if func._schema.is_mutable and operands:
                 self._recorder.slot_of(operands[0])
                 self._recorder.protect(self._recorder.frozen(operands[0]))
             args, kwargs = map_arguments((args, kwargs or {}), Tensor, self._recorder.frozen)
             result = func(*args, **kwargs)
-            self._recorder.record_unseen(kinds.name_of(func)[0], operands, result)
+            self._recorder.record_unseen(name, operands, result)
             return result
 
 

@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import itertools
 import types
+from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -53,6 +55,19 @@ def take_apart(tree: Any) -> tuple[Any, list[Path], list[Tensor]]:
     return map_leaves(tree, Tensor, remove), paths, tensors
 
 
+def names_of(paths: Sequence[Path]) -> list[str]:
+    """A dotted name for each path. The keys `0` and `"0"` would share one, so a name that is taken is numbered."""
+    names: dict[str, None] = {}
+    for path in paths:
+        name = base = ".".join(path) or "0"
+        for number in itertools.count(1):
+            if name not in names:
+                break
+            name = f"{base}({number})"
+        names[name] = None
+    return list(names)
+
+
 def put_together(skeleton: Any, tensors: Sequence[Any] | Mapping[int, Any]) -> Any:
     return map_leaves(skeleton, Hole, lambda _, hole: tensors[hole.index])
 
@@ -60,12 +75,17 @@ def put_together(skeleton: Any, tensors: Sequence[Any] | Mapping[int, Any]) -> A
 def _children(node: Any) -> dict[Any, Any]:
     if isinstance(node, Mapping):
         return dict(node)
-    if isinstance(node, tuple | list):
+    if isinstance(node, tuple | list | deque):
         fields = getattr(node, "_fields", None) or getattr(node, "__match_args__", ())
         return dict(zip(fields, node, strict=True)) if len(fields) == len(node) else dict(enumerate(node))
     if dataclasses.is_dataclass(node):
         return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
-    return dict(getattr(node, "__dict__", {}))
+    slots = (name for cls in type(node).__mro__ if "__slots__" in vars(cls) for name in _slots_of(cls))
+    return {name: getattr(node, name) for name in slots if hasattr(node, name)} | dict(getattr(node, "__dict__", {}))
+
+
+def _slots_of(cls: type) -> list[str]:
+    return [name for name, member in vars(cls).items() if isinstance(member, types.MemberDescriptorType)]
 
 
 def _rebuild(node: Any, children: dict[Any, Any]) -> Any:
@@ -76,7 +96,7 @@ def _rebuild(node: Any, children: dict[Any, Any]) -> Any:
         return children
     rebuilt = copy.copy(node)
     for key, child in children.items():
-        if isinstance(node, MutableMapping | list):
+        if isinstance(node, MutableMapping | list | deque):
             rebuilt[key] = child
         else:
             object.__setattr__(rebuilt, key, child)

@@ -3,20 +3,22 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from qwidget.backends.backend import BACKENDS
 from qwidget.backends.placement import place
 from qwidget.backends.prepared.adaptation import adapt
 from qwidget.backends.prepared.preparation import Preparation
 from qwidget.errors import QwidgetError, unknown
+from qwidget.graph.aliases import is_dense
 from qwidget.graph.batches import Batch, BatchReader
 from qwidget.graph.environment import RandomState
 from qwidget.graph.graph import Graph
+from qwidget.graph.recorder import input_name
 from qwidget.graph.replay import run_plainly
 from qwidget.graph.subject import Subject
-from qwidget.graph.tape import Interceptor, Tape
-from qwidget.graph.tracer import trace
+from qwidget.graph.tape import Call, Interceptor, Tape
+from qwidget.graph.tracer import Trace, trace
 from qwidget.jobs import Job, Progress
 from qwidget.numerics.observers import parse_observer
 from qwidget.simulation.baseline import Baseline
@@ -121,8 +123,9 @@ def _against(baseline: Baseline | None, example: Example) -> Example:
 def _run(subject: Subject, batch: Batch, intercept: Interceptor, tapes: list[Tape], replayed: bool) -> Example:
     """Trace a batch, and add its tape to `tapes` unless one there serves as well."""
     draws = RandomState(subject.device)
-    traced = trace(subject, batch, intercept)
+    traced = _trace_without_nan(subject, batch, intercept)
     tape = traced.tape
+    batch = replace(batch, size=tape.samples, is_counted=True)
     is_random = draws.was_drawn_from()
     if is_random:
         tape.obstacle = RANDOM
@@ -131,6 +134,33 @@ def _run(subject: Subject, batch: Batch, intercept: Interceptor, tapes: list[Tap
     if twin is None:
         tapes.append(tape)
     return Example(batch, twin or tape, traced.outputs, traced.skeleton, draws if is_random else None)
+
+
+def _trace_without_nan(subject: Subject, batch: Batch, intercept: Interceptor) -> Trace:
+    """Only a run shows what the user's `forward` takes from a batch: it may convert arrays, and skip the labels."""
+    with_nan: list[str] = []
+
+    def watch(call: Call, operands: list[Tensor]) -> Any:
+        if call.op_type == "input" and _holds_nan(operands[0]):
+            if not batch.is_raw:
+                raise _nan_in(batch, call.key)
+            with_nan.append(call.key)
+        return intercept(call, operands)
+
+    traced = trace(subject, batch, watch)
+    tape = traced.tape
+    for key in with_nan:
+        if tape.readers[tape.nodes[tape.index[key]].outputs[0]]:
+            raise _nan_in(batch, key)
+    return traced
+
+
+def _holds_nan(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and is_dense(tensor) and bool(tensor.isnan().any())
+
+
+def _nan_in(batch: Batch, key: str) -> QwidgetError:
+    return QwidgetError(f"The input {input_name(key)!r} of {batch.label} holds NaN. Clean that batch or leave it out.")
 
 
 def _reading_notes(readers: list[BatchReader], recipe: Recipe, is_prepared: bool) -> list[str]:

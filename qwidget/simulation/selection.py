@@ -1,11 +1,13 @@
 """From the names that users write to ops, sites and outputs."""
 
+import inspect
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from qwidget.backends.layout import Layout, Op, Site, SiteId
 from qwidget.errors import QwidgetError, unknown
+from qwidget.graph import kinds
 from qwidget.simulation.recipe import Edit, parse_stub
 
 _FOR_WEIGHTS = ("per_channel", "min_scale")
@@ -70,6 +72,8 @@ def _of_types(layout: Layout, types: Any) -> set[Op]:
     found: set[Op] = set()
     for wanted in several(types):
         text = f"{wanted.__module__}.{wanted.__name__}" if isinstance(wanted, type) else str(wanted)
+        if inspect.isroutine(wanted):
+            text = kinds.name_of(wanted)[0]
         matches = {op for op, known in labels.items() if text.lower() in map(str.lower, known)}
         if not matches:
             options = sorted({label for known in labels.values() for label in known if "." not in label})

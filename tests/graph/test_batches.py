@@ -137,3 +137,40 @@ def test_the_quantized_model_takes_arrays_and_can_be_copied(model):
 def test_the_quantized_model_tells_a_tensor_from_a_batch_that_holds_it(model):
     quantized = qwidget.analyze(model.a, (X, LABELS), forward=lambda m, batch: m(batch[0])).quantized_model()
     assert torch.equal(quantized(X), quantized((X, LABELS)))
+
+
+@pytest.mark.parametrize("convert", [torch.tensor, torch.from_numpy, torch.Tensor])
+def test_arrays_that_forward_converts_are_inputs_and_stay_unchanged(model, convert):
+    def forward(model, batch):
+        batch["x"] *= 2
+        return model(convert(batch["x"]), convert(batch["y"]))
+
+    parts = [(X[rows], Y[rows]) for rows in (slice(4), slice(4, 8), slice(8, 9))]
+    arrays = [{"x": x.numpy() / 2, "y": y.numpy()} for x, y in parts]
+    pd.testing.assert_frame_equal(table(model, arrays, forward=forward), table(model, parts))
+    analysis = qwidget.analyze(model, arrays, forward=forward, task_metric=lambda _, batch: batch["x"].mean())
+    assert analysis.error().task_metric_float["0"] == pytest.approx(X.mean().item() / 2)
+    assert analysis.coverage().empty
+
+
+def test_texts_are_counted_by_what_the_model_receives(model):
+    def forward(model, texts):
+        return model(X[[len(text) for text in texts]], Y[: len(texts)])
+
+    analysis = qwidget.analyze(model, [["a", "bb", "ccc"], ["dddd"]], forward=forward)
+    assert "2 batches, 4 samples" in repr(analysis)
+    assert len(analysis.worst_inputs()) == 4
+
+
+def test_under_forward_only_nan_that_is_used_is_refused(model):
+    missing = LABELS * np.nan
+    assert qwidget.analyze(model, (X, Y, missing), forward=lambda m, batch: m(*batch[:2])).error().SQNR["0"] > 30
+    with pytest.raises(QwidgetError, match="'y' of batch 1 holds NaN"):
+        qwidget.analyze(model, [Y.numpy(), Y.numpy() * np.nan], forward=lambda m, y: m(X, torch.from_numpy(y)))
+
+
+def test_one_batch_of_a_loader_that_is_taken_for_several_gets_a_hint():
+    batch = next(iter(DataLoader(TensorDataset(X, LABELS), batch_size=9)))
+    with pytest.raises(QwidgetError, match=r"pass \[batch\]"):
+        qwidget.analyze(nn.Linear(4, 2), batch)
+    assert "1 batch, 9 samples" in repr(qwidget.analyze(nn.Linear(4, 2), [batch]))
