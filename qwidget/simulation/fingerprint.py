@@ -15,6 +15,7 @@ from qwidget.simulation.simulator import Simulator
 PARTS = 8
 # Kernels differ from machine to machine, so answers are compared loosely: relative to the sum of magnitudes.
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 3e-2
+_DISTANCE, _HALF_DISTANCE = 1e-3, 0.2  # for the signed sums, relative to the Euclidean norm
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,14 +25,19 @@ class Fingerprint:
     tensors: dict[str, str]  # of the model, by name
     batches: tuple[str, ...]
     answers: np.ndarray  # [batch, output, part, (sum, sum of magnitudes)] of the float model
+    # [batch, output, part]. Plain sums are blind to order, and constant for probabilities. With fixed random signs,
+    # the sums of two tensors lie about as far apart as the tensors do.
+    signed_sums: np.ndarray | None
 
 
 def take_fingerprint(simulator: Simulator) -> Fingerprint:
     examples = simulator.examples
+    sums = np.stack([_sums(simulator, examples[index]) for index in range(len(examples))])
     return Fingerprint(
         {name: _digest([held.frozen]) for name, held in _named_tensors(simulator).items()},
         tuple(_batch_digest(examples[index]) for index in range(len(examples))),
-        np.stack([_answers(simulator, examples[index]) for index in range(len(examples))]),
+        sums[..., :2],
+        sums[..., 2],
     )
 
 
@@ -59,12 +65,19 @@ def other_batches(saved: Fingerprint, simulator: Simulator) -> str | None:
 
 def other_answers(saved: Fingerprint, simulator: Simulator) -> str | None:
     """Call this once the batches and the outputs' names are known to be the same."""
-    for index, before in enumerate(saved.answers):
+    for index in range(len(saved.answers)):
         example = simulator.examples[index]
-        for output, old, new in zip(simulator.layout.outputs, before, _answers(simulator, example), strict=True):
+        sums = _sums(simulator, example)
+        for position, output in enumerate(simulator.layout.outputs):
             x = example.outputs.get(output.name)
             is_half = simulator.subject.float_dtype.itemsize < 4 or (x is not None and x.element_size() < 4)
-            if not np.abs(new - old).max() <= (_HALF_TOLERANCE if is_half else _TOLERANCE) * old[:, 1].max():
+            tolerance, distance = (_HALF_TOLERANCE, _HALF_DISTANCE) if is_half else (_TOLERANCE, _DISTANCE)
+            old, new = saved.answers[index, position], sums[position]
+            is_same = np.abs(new[:, :2] - old).max() <= tolerance * old[:, 1].max()
+            if saved.signed_sums is not None:
+                moved = new[:, 2] - saved.signed_sums[index, position]
+                is_same &= moved @ moved <= distance**2 * new[:, 3].sum()
+            if not is_same:
                 return (
                     f"the float model now gives another output {output.name!r} for batch {index}. "
                     "Has its code changed, is it random, or is forward= missing?"
@@ -100,12 +113,20 @@ def _batch_digest(example: Example) -> str:
     return _digest(batch.tensors[batch.inputs[name]] for name in sorted(batch.inputs))
 
 
-def _answers(simulator: Simulator, example: Example) -> np.ndarray:
-    sums = np.zeros((len(simulator.layout.outputs), PARTS, 2))
+def _sums(simulator: Simulator, example: Example) -> np.ndarray:
+    """`[output, part, (sum, sum of magnitudes, signed sum, sum of squares)]`"""
+    sums = np.zeros((len(simulator.layout.outputs), PARTS, 4))
     for position, output in enumerate(simulator.layout.outputs):
         if output.is_float and output.name in example.outputs:
             for outputs in filter(None, (example.outputs, example.own)):  # with a baseline, both models count
                 for number, part in enumerate(outputs[output.name].reshape(-1).tensor_split(PARTS)):
                     finite = part.cpu().double().nan_to_num(0, 0, 0)
-                    sums[position, number] += float(finite.sum()), float(finite.abs().sum())
+                    terms = finite.sum(), finite.abs().sum(), finite @ _signs(len(finite)), finite @ finite
+                    sums[position, number] += [float(term) for term in terms]
     return sums
+
+
+def _signs(count: int) -> Tensor:
+    """The same in every release of every library, as no random generator promises to be."""
+    stream = np.frombuffer(hashlib.shake_128(b"qwidget").digest(count // 8 + 1), np.uint8)
+    return torch.from_numpy(1.0 - 2.0 * np.unpackbits(stream, count=count))

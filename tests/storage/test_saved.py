@@ -171,6 +171,25 @@ def test_another_model_or_other_data_is_refused(saved, small, change, words):
         qwidget.load(saved[1], *change(*small))
 
 
+def test_a_change_that_keeps_the_sums_of_the_outputs_is_refused(small, tmp_path):
+    def options(sharpness):
+        return {"forward": lambda model, array: (model(torch.from_numpy(array)) * sharpness).softmax(-1)}
+
+    model, data = nn.Tanh(), small[0].pattern(0, 16, 10).numpy()  # no digest sees an array that goes to `forward`
+    qwidget.analyze(model, data, **options(1)).save(tmp_path / "a")
+    qwidget.load(tmp_path / "a", model, data, **options(1 + 1e-5))  # as another machine's kernels might
+    for other, sharpness in ((data, 1.2), (data[::-1], 1)):
+        with pytest.raises(QwidgetError, match="another output"):
+            qwidget.load(tmp_path / "a", model, other, **options(sharpness))
+
+
+def test_the_signs_of_the_float_outputs_never_change(tmp_path):
+    """Saved files hold sums under these signs. Each of the eight parts here is 1, 2, 4, ..., 2048."""
+    powers = (2.0 ** torch.arange(12)).repeat(8)
+    qwidget.analyze(nn.Identity(), powers, forward=lambda model, x: x * 1).save(tmp_path / "a")
+    assert qwidget.load(tmp_path / "a")._study.fingerprint.signed_sums.tolist() == [[[2881] * 8]]
+
+
 def test_wrong_keywords_are_refused(saved, small):
     for options, words in (
         ({"forwrd": print}, "forward"),

@@ -65,6 +65,7 @@ def _subject_record(study: Study) -> schema.Subject:
         tensor_digests=fingerprint.tensors,
         batch_digests=fingerprint.batches,
         answers=fingerprint.answers,
+        signed_sums=fingerprint.signed_sums,
         notes=description.notes,
         is_prepared=description.is_prepared,
         has_baseline=description.has_baseline,
@@ -87,7 +88,8 @@ def _history_record(entries: list[Entry], position: int) -> schema.History:
 def open_saved(document: schema.Document) -> tuple[Study, History]:
     """The saved analysis, read-only."""
     layout, subject = read_layout(document), document.subject
-    if subject.answers.shape != (len(subject.batch_digests), len(layout.outputs), PARTS, 2):
+    parts = len(subject.batch_digests), len(layout.outputs), PARTS
+    if subject.answers.shape != (*parts, 2) or (subject.signed_sums is not None and subject.signed_sums.shape != parts):
         raise ValueError("the float model's answers are incomplete")
     observer = parse_observer(recipe_text.from_document(document.history.start).observer)
     study = Study(
@@ -106,7 +108,7 @@ def open_saved(document: schema.Document) -> tuple[Study, History]:
         live=None,
         failures=dict.fromkeys(subject.failures),
         saved_fallbacks=subject.fallbacks,
-        fingerprint=Fingerprint(subject.tensor_digests, subject.batch_digests, subject.answers),
+        fingerprint=Fingerprint(subject.tensor_digests, subject.batch_digests, subject.answers, subject.signed_sums),
     )
     read_results(document.results, study)
     return study, read_history(document.history, study)

@@ -66,6 +66,6 @@ def _other_layout(saved: Layout, fresh: Layout) -> str | None:
             if old != new:
                 return (
                     f"the model differs at the {kind} {(old or new)[0]!r}. Pass the same forward=, if there was one, "
-                    "and calibration= too if its batches took other branches than the data."
+                    "and calibration= too, with the same max_batches=, if its batches took other branches."
                 )
     return None

@@ -118,6 +118,7 @@ class Subject(Record):
     padding_mask: str | None = None
     fallbacks: tuple[str, ...] = ()
     failures: tuple[str, ...] = ()
+    signed_sums: np.ndarray | None = None
 
 
 class Step(Record):
