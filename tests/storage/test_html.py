@@ -77,7 +77,7 @@ def test_without_the_model_it_shows_what_was_saved(analyze_small, tmp_path):
     analysis.save(tmp_path / "a")
     qwidget.load(tmp_path / "a").to_html(tmp_path / "a.html")
     assert list(embedded(tmp_path / "a.html")["tables"]) == ["layers"]
-    assert "has no advice" in (tmp_path / "a.html").read_text("utf-8")
+    assert "has no advice: the analysis was saved without any." in (tmp_path / "a.html").read_text("utf-8")
 
     analysis.sensitivity(prefixes="conv")
     analysis.save(tmp_path / "a")
@@ -128,6 +128,17 @@ def test_bars_and_lines_are_drawn_to_scale():
     heights = {label: height for height, label in trend.ticks}
     assert [y for _, y, _ in trend.points] == pytest.approx([heights["0.01"], heights["0.1"], heights["1"]])
     assert re.findall("[ML]", trend.now) == ["M", "M", "L"]
+
+
+def test_a_long_name_keeps_the_numbers_of_its_blocks():
+    names = [
+        "encoder.layer.11.attention.output.LayerNorm.sub",
+        "encoder.stages.2.layers.1.layer.0.convolution",
+        "x" * 40,
+    ]
+    sweep = pd.DataFrame({"op_name": names}).assign(current_SQNR=9.0, clip_SQNR=9.0, round_SQNR=9.0)
+    labels = [bar.label for bar in charts.worst_bars(sweep.assign(fake_stub_type="output", exact=True))]
+    assert labels == ["11…output.LayerNorm.sub", "…2.layers.1.layer.0.convolution", "…" + "x" * 31]
 
 
 @pytest.fixture(scope="module")

@@ -100,7 +100,15 @@ def _path(x: np.ndarray, y: np.ndarray) -> str:
 
 
 def _end(name: str) -> str:
-    return name if len(name) <= _NAME_LENGTH else "…" + name[1 - _NAME_LENGTH :]
+    """The end of a long name, after the numbers in the rest of it, which are all that tells repeated blocks apart."""
+    if len(name) <= _NAME_LENGTH:
+        return name
+    parts = name.split(".")
+    for cut in range(1, len(parts)):
+        short = ".".join(part for part in parts[:cut] if part.isdigit()) + "…" + ".".join(parts[cut:])
+        if len(short) <= _NAME_LENGTH:
+            return short
+    return "…" + name[1 - _NAME_LENGTH :]
 
 
 def _or_none(value: float) -> float | None:

@@ -99,6 +99,7 @@ def _page(study: Study, plan: Plan, results: _Results) -> str:
         dtypes=Counter(plan.dtype(site).name for site in layout.sites),
         outputs=[output.name for output in layout.outputs if output.is_main] or layout.main_outputs,
         results=results,
+        is_saved=study.live is None,
         cost=cost(plan),
         cost_before=cost(plan.start),
         notes=notes(study),

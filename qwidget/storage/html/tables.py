@@ -26,13 +26,13 @@ _PLAIN: dict[str, Column] = {
     "fake_stub_type": {"label": "site", "width": 64, "help": "The op's output, its weight or its input."},
     "op_type": {"label": "type", "width": 96},
     "dtype": {"width": 64},
-    "output": {"width": 80, "help": "The model output that the row's error is measured at."},
+    "output": {"help": "The model output that the row's error is measured at."},
     "flops": {"format": "count", "descending": True, "help": "Multiply-accumulates for one batch."},
     "flops_share": {"format": "percent", "descending": True},
     "max_qscale_diff": {"descending": True, "help": "ATOL in steps of the grid; about 0.5 is rounding alone."},
     "advice": {"width": 220, "descending": True},
 }
-_WIDEST_NAME = 330  # pixels
+_FITTED = {"op_name": 330, "output": 150}  # as wide as their texts, up to so many pixels
 _BARS = {"current_SQNR": {}, "clip_SQNR": {"tone": "clip"}, "round_SQNR": {"tone": "round"}, "SQNR": {}}
 
 
@@ -64,8 +64,8 @@ def _column(name: str, cells: pd.Series) -> Column:
         meaning, style = _METRICS[metric]
         where = f"At the model's output, with {_VARIANTS.get(variant, f'only this site at {variant}')}."
         column |= style | {"help": f"{meaning}. {where if variant else 'At this op, with the whole model quantized.'}"}
-    if name == "op_name":
-        column["width"] = min(7 * int(max(map(len, cells), default=0)) + 24, _WIDEST_NAME)
+    if name in _FITTED:
+        column["width"] = min(7 * max(map(len, [name, *cells])) + 24, _FITTED[name])
     if name in _BARS:
         column |= {"bar": "sqnr", "width": 132, **_BARS[name]}
     return column | _PLAIN.get(name, {})
