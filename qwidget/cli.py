@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib
 import inspect
+import itertools
 import math
 import shutil
 import sys
@@ -20,7 +21,7 @@ from qwidget.entry import analyze, load
 from qwidget.errors import QwidgetError, unknown
 from qwidget.files import parse_target
 from qwidget.jobs import finish
-from qwidget.numerics.metrics import parse_metric
+from qwidget.numerics.metrics import TASK, parse_metric
 from qwidget.numerics.observers import OBSERVERS
 from qwidget.reports.error import whole_model
 from qwidget.reports.methods import METHODS
@@ -135,23 +136,30 @@ def _show(arguments: argparse.Namespace) -> int:
 def _report(arguments: argparse.Namespace) -> int:
     flags = {"backend": arguments.backend, "observer": arguments.observer}
     flags["recipe"] = None if arguments.recipe is None else Recipe.load(arguments.recipe)
-    _check_files(arguments)
+    files = _files(arguments)
     options = _analyze_arguments(arguments.function) | {name: value for name, value in flags.items() if value}
     analysis = analyze(**options)
     goals = [goal for target in arguments.fail_under for goal in parse_request(analysis._study, target).goals]
-    analysis.to_html(arguments.output, method=arguments.method)
-    if arguments.save:
-        analysis.save(arguments.save)
+    analysis.to_html(files["-o"], method=arguments.method)
+    if "--save" in files:
+        analysis.save(files["--save"])
     _say(f"{analysis.summary()}\n\nWrote {' and '.join(filter(None, (arguments.output, arguments.save)))}.")
-    verdicts = [_check(analysis, goal) for goal in goals]
-    return OK if all(verdicts) else MISSED
+    verdicts = dict.fromkeys(_check(analysis, goal) for goal in goals)  # a task metric's is the same for every output
+    for words, met in verdicts:
+        _say(f"{'PASS' if met else 'FAIL'}: {words}")
+    return OK if all(met for _, met in verdicts) else MISSED
 
 
-def _check_files(arguments: argparse.Namespace) -> None:
-    taken: dict[Path, str] = {}
+def _files(arguments: argparse.Namespace) -> dict[str, Path]:
+    """By flag. They are absolute, since the user's function may change the working folder."""
+    files: dict[str, Path] = {}
     for flag, path in (("--recipe", arguments.recipe), ("-o", arguments.output), ("--save", arguments.save)):
-        if path is not None and (other := taken.setdefault(parse_target(path).resolve(), flag)) != flag:
-            raise QwidgetError(f"{other} and {flag} both name {path}, which would be overwritten. Change one.")
+        if path is not None:
+            files[flag] = parse_target(path).absolute()
+    for one, other in itertools.combinations(files, 2):
+        if files[one].resolve() == files[other].resolve():
+            raise QwidgetError(f"{one} and {other} both name {files[one]}, which would be overwritten. Change one.")
+    return files
 
 
 def _limit(text: str) -> dict[str, Any]:
@@ -168,14 +176,13 @@ def _limit(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError(f"write a metric and a number, as in SQNR=30 or logits:SQNR=30; got {text!r}")
 
 
-def _check(analysis: Analysis, goal: Goal) -> bool:
+def _check(analysis: Analysis, goal: Goal) -> tuple[str, bool]:
     """An error that has no number, as when quantization breaks the model, misses every limit."""
     score = finish(whole_model(analysis._study, analysis._plan, [goal.metric]))
     outputs = [output.name for output in analysis._plan.layout.outputs]
     value = float(score.of(goal.metric)[outputs.index(goal.output)])
-    met = goal.shortfall(value) <= 0
-    _say(f"{'PASS' if met else 'FAIL'}: {goal.label} at output {goal.output}; measured {value:.6g}")
-    return met
+    where = "" if goal.metric == TASK else f" at output {goal.output}"
+    return f"{goal.label}{where}; measured {value:.6g}", goal.shortfall(value) <= 0
 
 
 def _analyze_arguments(spec: str) -> dict[str, Any]:

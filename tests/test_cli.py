@@ -12,6 +12,7 @@ import qwidget
 from qwidget import cli
 
 SUBJECTS = """
+import os
 import sys
 
 import torch
@@ -31,6 +32,12 @@ def triple():
 def keywords():
     model, data = pair()
     return {"model": model, "data": data, "task_metric": lambda outputs, batch: 0.75}
+
+
+def wanders():
+    os.mkdir("weights")
+    os.chdir("weights")
+    return keywords() | {"forward": lambda model, x: (model(x), x + 1)}
 
 
 def misspelt():
@@ -124,6 +131,12 @@ def test_the_function_may_bring_calibration_and_keywords(run):
     assert run("report subjects:triple --fail-under SQNR=20")[0] == 1
     status, text = run("report subjects:keywords --backend PyTorch --observer mse --fail-under task_metric=0.75")
     assert (status, "pytorch backend, mse observer" in text) == (0, True)
+
+
+def test_files_go_where_the_command_ran_and_a_task_metric_gets_one_line(run, tmp_path):
+    status, text = run("report subjects:wanders --save a --fail-under task_metric=0.8")
+    assert (status, re.findall("FAIL.*", text)) == (1, ["FAIL: task_metric >= 0.8; measured 0.75"])
+    assert {"report.html", "a"} <= set(os.listdir(tmp_path))
 
 
 @pytest.mark.parametrize(
