@@ -38,7 +38,7 @@ class CostCurve:
         self._points = bqplot.Scatter(scales=scales, default_size=110, apply_clip=False)
         self._points.on_element_click(lambda _, event: on_click(self._drawn[event["data"]["index"]]))
         self._axes = [bqplot.Axis(scale=scales["x"]), bqplot.Axis(scale=scales["y"], side="left")]
-        self.figure = figure([self._limit, self._front, self._ring, self._points], self._axes, left=48)
+        self.figure = figure([self._limit, self._front, self._ring, self._points], self._axes, left=48, right=24)
 
     def show(
         self, points: Sequence[Point], *, higher_is_better: bool, target: float = np.nan, budget: float = np.nan
