@@ -146,3 +146,12 @@ def test_a_layer_that_qat_does_not_swap_keeps_its_float_weight_until_flipped():
     assert_is_own_forward(analysis, model)
     analysis.set_dtype("module", "qint8", "weight")
     assert analysis.sites().scale[1] == pytest.approx(model.module.weight.abs().max().item() / 127.5, rel=0.01)
+
+
+def test_an_observer_among_fake_quantizers_starts_off():
+    model = calibrated(Placed(lambda m, x: m.second(m.b(m.first(m.a(x)))), tq.MinMaxObserver), DATA)
+    analysis = qwidget.analyze(model, DATA)
+    assert list(analysis.sites().dtype) == ["fp32", "quint8"]
+    assert torch.equal(analysis.quantized_model()(DATA[0]), frozen(model)(DATA[0]))
+    analysis.set_dtype("a", "quint8")
+    assert analysis.sites().scale[0] == model.first.calculate_qparams()[0].item()

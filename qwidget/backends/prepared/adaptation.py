@@ -10,7 +10,7 @@ from qwidget.backends.fusion import sole_reader
 from qwidget.backends.layout import Gap, Layout, Op, Site
 from qwidget.backends.prepared.naming import fused_module, group_calls, marker_path, parent_of
 from qwidget.backends.prepared.preparation import Preparation
-from qwidget.backends.prepared.quantizers import OwnQuantizer, State, read_for_weight
+from qwidget.backends.prepared.quantizers import OwnQuantizer, State, derives_from, is_fake_quantizer, read_for_weight
 from qwidget.errors import QwidgetError
 from qwidget.graph import kinds
 from qwidget.graph.graph import Graph
@@ -58,6 +58,7 @@ def adapt(graph: Graph, preparation: Preparation, calibrated: Container[Tap]) ->
     graph.rename(names)
     ops = _finished(graph, describe_ops(graph, groups), places)
     places += [place for op in ops for place in _configured_weights(graph, op, preparation)]
+    places = _as_in_own_forward(places, preparation)
     sites = _sites(graph, ops, [place for place in places if place.own.state in _SIMULATED], markers, calibrated)
     gaps = [*_gaps(graph, ops, places, preparation)]
     return assemble(graph, ops, sites, gaps), _notes(places, preparation)
@@ -160,6 +161,23 @@ def _configured_weights(graph: Graph, op: Op, preparation: Preparation) -> Itera
             own = read_for_weight(qconfig, replay(tape, {}, want=[slot])[slot])
             if own.state is not State.IDLE:
                 yield _Place(op.keys[0], "weight", Tap(op.keys[0], position, False), own)
+
+
+def _as_in_own_forward(places: list[_Place], preparation: Preparation) -> list[_Place]:
+    """Beside fake quantizers, a plain observer starts off: it changes nothing in the forward pass that was trained.
+
+    Fixed fake quantizers are no sign of that, since preparing for calibration puts them after sigmoid and tanh too.
+    """
+    fakes = {path: module for path, module in preparation.modules.items() if is_fake_quantizer(module)}
+    enabled = [fakes[place.path] for place in places if place.path in fakes and place.own.state is State.ON]
+    if all(derives_from(module, "FixedQParamsFakeQuantize") for module in enabled):
+        return places
+    return [
+        place._replace(own=dataclasses.replace(place.own, state=State.OFF))
+        if place.own.state is State.ON and place.path not in fakes
+        else place
+        for place in places
+    ]
 
 
 def _sites(
