@@ -1,6 +1,8 @@
 """Exported files are run in ONNX Runtime here, and compared with the simulation and the float model."""
 
+import contextlib
 import copy
+import re
 import sys
 import warnings
 
@@ -62,9 +64,11 @@ def path(tmp_path):
     return tmp_path / "model.onnx"
 
 
-def run(path, *, precise=True, optimized=True, **inputs):
+def run(path, *, precise=True, optimized=True, also=None, **inputs):
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.x64quantprecision", str(int(precise)))
+    if also:
+        options.add_session_config_entry(also, "1")
     if not optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(str(path), options)
@@ -187,6 +191,64 @@ def test_writes_through_views_and_infinite_masks(path):
     assert_simulated(analysis, path, zoo.sequences(3))
 
 
+def test_nan_passes_a_quantizer_as_it_does_in_the_simulation(path):
+    torch.manual_seed(0)
+    analysis = qwidget.analyze(zoo.Wired(lambda m, x: x.sqrt().nan_to_num(-1)), zoo.rows(32))
+    analysis.export_onnx(path)
+    assert_simulated(analysis, path, zoo.rows(32))
+
+
+@pytest.mark.parametrize(("kind", "batch_first", "length"), [(nn.LSTM, True, 7), (nn.GRU, False, 7), (nn.RNN, True, 3)])
+def test_a_recurrent_layer_takes_other_sizes_and_loads_with_the_precise_option(kind, batch_first, length, path):
+    def batch(size, length):
+        return torch.randn(size, length, 6) if batch_first else torch.randn(length, size, 6)
+
+    torch.manual_seed(0)
+    model = zoo.Wired(lambda m, x: m.cell(x)[0].flatten(0, 1), cell=kind(6, 8, batch_first=batch_first))
+    analysis = qwidget.analyze(model, [batch(4, 3), batch(2, 5)])
+    is_unrolled = kind is nn.RNN
+    with pytest.warns(UserWarning, match=r"\('batch', 3, 6\)") if is_unrolled else contextlib.nullcontext():
+        analysis.export_onnx(path)
+    x = batch(9, length)
+    assert sqnr(analysis.quantized_model()(x), run(path, x=x)["0"]) > 35
+    with pytest.warns(UserWarning, match="batch 1 .* left out") if is_unrolled else contextlib.nullcontext():
+        assert analysis.compare_per_layer(deployed=True).same_in_qatbc_qdiff.max() <= 1
+
+
+def test_a_shared_table_and_a_linear_at_fixed_sizes_load_with_the_precise_option(path):
+    def forward(m, x):
+        return m.table(x) + m.a(m.table(torch.arange(5)[None]))
+
+    torch.manual_seed(0)
+    analysis = qwidget.analyze(zoo.Wired(forward, table=nn.Embedding(9, 32), a=nn.Linear(32, 32)), x := zoo.tokens())
+    analysis.export_onnx(path)
+    assert sqnr(analysis.quantized_model()(x), run(path, x=x)["0"]) > 35
+    assert analysis.compare_per_layer(deployed=True).set_index("op_name").same_in_intbc_qdiff["a"] <= 1
+
+
+def test_a_shortcut_for_an_unpadded_sample_does_not_fix_the_batch_size(path):
+    def forward(m, x):
+        scores, padding = m.table(x), x[..., None] == 0
+        if torch.compiler.is_exporting() or padding.any():  # as stock transformers do
+            scores = scores.masked_fill(padding, -1e4)
+        return scores.tanh()
+
+    torch.manual_seed(0)
+    x = torch.tensor([[1, 2, 3], [4, 5, 0], [6, 0, 0], [7, 8, 0]])
+    analysis = qwidget.analyze(zoo.Wired(forward, table=nn.Embedding(9, 6)), x)
+    analysis.export_onnx(path)
+    assert sqnr(analysis.quantized_model()(x[1:]), run(path, optimized=False, x=x[1:])["0"]) > 45
+
+
+def test_a_branch_on_a_free_size_is_reported(path):
+    model = zoo.Wired(lambda m, x: x * (2 if len(x) > 20 or x.shape[1] < 4 else 3))
+    analysis = qwidget.analyze(model, [torch.ones(4, 6), torch.ones(4, 9)])
+    with pytest.warns(UserWarning, match="branches on the size") as caught:
+        analysis.export_onnx(path)
+    said = " ".join(str(each.message) for each in caught)
+    assert re.search("axis 0 of x.*is at most 20.*axis 1 of x.*is at least 4", said)
+
+
 def test_the_model_is_left_as_it_was_and_later_training_is_ignored(path):
     def forward(m, x):
         m.rows = x.shape[0]
@@ -281,6 +343,32 @@ def test_a_kernel_that_overflows_is_told_from_the_graph_and_saturation_is_report
     assert table.same_in_intbc_qdiff["0"] <= 1 < 50 < table.same_in_intbc_qdiff["1"]
     assert any("x64quantprecision" in str(each.message) for each in caught) == saturates
     assert ("saturates" in str(table.advice["0"])) == saturates
+
+
+def export_and_listen(analysis, path):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        analysis.export_onnx(path)
+    return " ".join(str(each.message) for each in caught)
+
+
+def test_saturation_is_reported_at_an_output_that_is_not_the_poorest(path):
+    torch.manual_seed(0)
+    model, x = zoo.Wired(lambda m, x: (m.a(x), x.sin()), a=nn.Linear(64, 8)), torch.rand(16, 64)
+    nn.init.ones_(model.a.weight)
+    analysis = qwidget.analyze(model, x)
+    analysis.configure("sin", range=1000)
+    said = export_and_listen(analysis, path)
+    assert ("output 0" in said) == (sqnr(model(x)[0], run(path, x=x, precise=False)["0"]) < 30)
+
+
+def test_rounded_activations_of_a_weight_only_model_are_reported_with_their_cure(path):
+    torch.manual_seed(0)
+    model, x = nn.Linear(64, 16), torch.randn(4, 8, 64)
+    x[..., ::8], model.weight.data[:, ::8] = 300, 0
+    said = export_and_listen(qwidget.analyze(model, x, backend="weight_only"), path)
+    option = "session.qdq_matmulnbits_accuracy_level"
+    assert (option in said) == (sqnr(model(x), run(path, input=x)["0"]) < 30)
+    assert sqnr(model(x), run(path, also=option, input=x)["0"]) > 40
 
 
 def test_bad_paths_and_a_missing_extra(mixed, path, monkeypatch):

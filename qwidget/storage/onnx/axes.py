@@ -9,6 +9,7 @@ import torch
 from qwidget.graph import kinds
 from qwidget.graph.batches import Batch, sample_axis
 from qwidget.graph.environment import drawing_from, measuring
+from qwidget.graph.tape import Tape
 from qwidget.graph.tracer import ModelFailed, trace
 from qwidget.simulation.simulator import Simulator
 
@@ -29,11 +30,23 @@ class Extent(NamedTuple):
         return self.is_batch or self.varies
 
 
+class Probe(NamedTuple):
+    """A batch to check a graph on."""
+
+    batch: Batch
+    tiled: Batch | None = None  # for a part of the first batch: that part, repeated to the first batch's size
+
+    def leaves_path(self, simulator: Simulator) -> bool:
+        """Whether its values, not its size, take the model another way, as a sample without padding may."""
+        tape = self.tiled and _tape(simulator, self.tiled)
+        return tape is not None and not tape.same_path(simulator.examples.tape(0))
+
+
 def free_extents(simulator: Simulator) -> list[Extent]:
     """The extents that vary in the data, and the batch and sequence axes at which the model takes another size."""
     first = simulator.examples[0].batch
     tapes = [simulator.examples.tape(index) for index in range(len(simulator.examples))]
-    reads_sequences = any(op.op_type in {*kinds.RECURRENT, kinds.ATTENTION} for op in simulator.layout.ops)
+    reads_sequences = any(op.op_type in {*kinds.RECURRENT, kinds.ATTENTION, "softmax"} for op in simulator.layout.ops)
     groups: dict[tuple[int, ...], list[Axis]] = {}
     samples: set[Axis] = set()
     for name, index in first.inputs.items():
@@ -50,9 +63,9 @@ def free_extents(simulator: Simulator) -> list[Extent]:
     for sizes, axes in groups.items():
         is_batch, varies = not samples.isdisjoint(axes), len(set(sizes)) > 1
         extent = Extent(tuple(axes), sizes[0], is_batch, varies)
-        if is_batch and not varies and not _accepts(simulator, extent):  # another axis has its size by chance
+        if is_batch and not varies and not accepts(simulator, extent):  # another axis has its size by chance
             extent = extent._replace(axes=tuple(axis for axis in axes if axis in samples))
-        if varies or _accepts(simulator, extent):
+        if varies or accepts(simulator, extent):
             found.append(extent)
     return found
 
@@ -65,21 +78,23 @@ def specimen(batch: Batch, extents: Sequence[Extent]) -> Batch:
     return batch
 
 
-def probes(simulator: Simulator, extents: Sequence[Extent]) -> Iterator[Batch]:
+def probes(simulator: Simulator, extents: Sequence[Extent]) -> Iterator[Probe]:
     """The first two batches, some with other shapes, one for each other path, and resized ones."""
     examples = simulator.examples
     first = examples[0].batch
-    yield first
+    yield Probe(first)
     seen = [examples.tape(0)]
     for index in range(1, len(examples)):
         tape = examples.tape(index)
         is_new = all(tape is not other for other in seen)
         if index == 1 or (is_new and (len(seen) < 4 or not any(map(tape.same_path, seen)))):
             seen.append(tape)
-            yield examples[index].batch
+            yield Probe(examples[index].batch)
     for extent in extents:
         sizes = [_other_size(extent), 1] if extent.is_batch and extent.size > 1 else [_other_size(extent)]
-        yield from (_resized(first, extent, size) for size in sizes)
+        for size in sizes:
+            part = _resized(first, extent, size)
+            yield Probe(part, _resized(part, extent._replace(size=size), extent.size))
 
 
 def _other_size(extent: Extent) -> int:
@@ -87,14 +102,19 @@ def _other_size(extent: Extent) -> int:
     return extent.size - 1 if extent.size > 2 else 3
 
 
-def _accepts(simulator: Simulator, extent: Extent) -> bool:
+def accepts(simulator: Simulator, extent: Extent, size: int | None = None) -> bool:
+    """Whether the model runs at this size of the extent, or at some other than the first batch's."""
+    batch = _resized(simulator.examples[0].batch, extent, size or _other_size(extent))
+    return _tape(simulator, batch) is not None
+
+
+def _tape(simulator: Simulator, batch: Batch) -> Tape | None:
     device = simulator.subject.device
     try:
         with measuring(device), drawing_from(None, device):
-            trace(simulator.subject, _resized(simulator.examples[0].batch, extent, _other_size(extent)))
+            return trace(simulator.subject, batch).tape
     except ModelFailed:
-        return False
-    return True
+        return None
 
 
 def _resized(batch: Batch, extent: Extent, size: int) -> Batch:

@@ -26,7 +26,7 @@ from qwidget.graph.subject import Subject
 from qwidget.graph.symbolic import Lost, follow
 from qwidget.graph.tape import Call, Tap, Tape, map_arguments
 from qwidget.simulation.simulator import Simulator
-from qwidget.storage.onnx.axes import Extent, specimen
+from qwidget.storage.onnx.axes import Axis, Extent, specimen
 from qwidget.storage.onnx.biases import Fold, folds
 
 OPSET = 21  # the first with 4-bit and 16-bit QuantizeLinear
@@ -46,6 +46,7 @@ class Capture(NamedTuple):
     inputs: list[str]  # the batch's names for the graph's inputs
     outputs: list[str]
     folds: dict[str, Fold]
+    bounds: dict[Axis, tuple[float, float]]  # the sizes of a free axis for which the model's code takes this path
 
 
 def capture(simulator: Simulator, extents: Sequence[Extent]) -> Capture:
@@ -75,19 +76,42 @@ def _export(simulator: Simulator, extents: Sequence[Extent]) -> Capture:
                 dynamic_shapes=(shapes,) if free else None,
                 opset_version=OPSET,
                 dynamo=True,
+                optimize=False,
                 verbose=False,
             )
+            assert program is not None
+            _correct_shapes(program.model.graph)
+            program.optimize()
     except Exception as error:
         failure = run.failure or error
         raise _explain(simulator, failure, run.marker.running) from failure
-    assert program is not None
     if missed := [site for site in simulator.layout.sites if site.tap not in run.marker.taps]:
         raise Inexpressible(
             f"An ONNX graph holds one path through the model, and that of {batch.label} does not reach "
             f"{_listed([f'the {site.stub} of {site.name}' for site in missed])}. "
             "Analyse only batches that take the path to deploy."
         )
-    return Capture(ir.to_proto(program.model), list(run.marker.taps), list(tensors), run.outputs, folded)
+    bounds = _bounds(program, list(tensors))
+    return Capture(ir.to_proto(program.model), list(run.marker.taps), list(tensors), run.outputs, folded, bounds)
+
+
+def _bounds(program: torch.onnx.ONNXProgram, names: Sequence[str]) -> dict[Axis, tuple[float, float]]:
+    """The exporter notes what a comparison such as `len(x) > 20` assumed, but leaves it out of the graph."""
+    assert program.exported_program is not None
+    ranges = {str(symbol): each for symbol, each in program.exported_program.range_constraints.items()}
+    return {
+        (name, axis): (float(each.lower), float(each.upper))
+        for name, value in zip(names, program.model.graph.inputs, strict=True)
+        for axis, size in enumerate(value.shape or ())
+        if (each := ranges.get(str(size))) is not None
+    }
+
+
+def _correct_shapes(graph: ir.Graph) -> None:
+    """A placeholder knows its source's shape best, and the optimizer would build a wrong one into the graph."""
+    for node in graph:
+        if (node.domain, node.op_type) == (DOMAIN, ACTIVATION) and (source := node.inputs[0]) and source.producer():
+            source.shape = node.outputs[0].shape
 
 
 class _Marker:
@@ -118,9 +142,9 @@ class _Marker:
 
     def _intercept(self, call: Call, operands: list[Tensor]) -> Any:
         if call.key in self._folded:
-            return self._mark_results(call, operands[0])
+            return self._mark_results(call, operands, operands[0])
         if call.key in self._graph.names or call.key in self._sites:
-            return self._mark_results(call, self._run(call, operands))
+            return self._mark_results(call, operands, self._run(call, operands))
         tape, node = next(self._graph.appearances(call.key), (None, None))
         if tape and node and node.kind is Kind.GUARD and tape.activations.isdisjoint(node.inputs):
             return node.expected  # such as `self.temperature.item()`, which a symbolic tensor cannot answer
@@ -128,29 +152,36 @@ class _Marker:
 
     def _run(self, call: Call, operands: list[Tensor]) -> Any:
         if relu := self._relus.get(call.key):
-            operands[0] = self._placeholder(BEFORE_RELU, relu, operands[0])
+            operands[0] = _placeholder(BEFORE_RELU, self._index(relu), operands[0])
         for site in self._sites.get(call.key, ()):
             if not site.tap.is_result:
-                kind, shape = (WEIGHT, site.shape) if site.is_weight else (ACTIVATION, None)
-                operands[site.tap.position] = self._placeholder(kind, site.tap, operands[site.tap.position], shape)
+                index, x = self._index(site.tap), operands[site.tap.position]
+                operands[site.tap.position] = (
+                    _constant(WEIGHT, index, x, site.shape) if site.is_weight else _placeholder(ACTIVATION, index, x)
+                )
         if call.key not in self._folds:
             return call.run(operands)
-        bias = self._placeholder(BIAS, Tap(call.key, 2, False), operands[1], self._folds[call.key].bias.shape)
+        bias = _constant(BIAS, self._index(Tap(call.key, 2, False)), operands[1], self._folds[call.key].bias.shape)
         args, kwargs = call.fill(operands)
         return call.func(*args[:2], bias, *args[3:], **kwargs)
 
-    def _mark_results(self, call: Call, result: Any) -> Any:
+    def _mark_results(self, call: Call, operands: list[Tensor], result: Any) -> Any:
         positions = iter(range(1 << 30))
 
         def mark(x: Tensor) -> Tensor:
             tap = Tap(call.key, next(positions))
             is_index = call.op_type in kinds.ORDERINGS and not x.is_floating_point()
-            return self._placeholder(ACTIVATION, tap, x) if tap in self._results or is_index else x
+            if tap not in self._results and not is_index:
+                return x
+            # The exporter gives a recurrent layer's output the length of this batch, though ONNX's op takes any.
+            is_sequence = call.op_type in kinds.RECURRENT and tap.position == 0
+            shape = (*operands[0].shape[:-1], x.shape[-1]) if is_sequence else x.shape
+            return _placeholder(ACTIVATION, self._index(tap), x, shape)
 
         return map_arguments(result, Tensor, mark)
 
-    def _placeholder(self, kind: str, tap: Tap, like: Tensor, shape: Sequence[int] | None = None) -> Tensor:
-        return _placeholder(kind, self.taps.setdefault(tap, len(self.taps)), like, shape)
+    def _index(self, tap: Tap) -> int:
+        return self.taps.setdefault(tap, len(self.taps))
 
 
 def _views_written_later(tape: Tape) -> list[str]:
@@ -169,17 +200,14 @@ def _views_written_later(tape: Tape) -> list[str]:
     return [tape.nodes[position].call.key for position, base in views if last_write.get(base, -1) > position]
 
 
-def _placeholder(kind: str, index: int, like: Tensor, shape: Sequence[int] | None = None) -> Tensor:
-    """With a `shape` it stands for a constant, and takes only its dtype and device from `like`."""
-    source = like if shape is None else like.new_zeros(())
-    return torch.onnx.ops.symbolic(
-        f"{DOMAIN}::{kind}",
-        [source],
-        {"index": index},
-        dtype=like.dtype,
-        shape=like.shape if shape is None else shape,
-        version=1,
-    )
+def _placeholder(kind: str, index: int, x: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    shape = x.shape if shape is None else shape
+    return torch.onnx.ops.symbolic(f"{DOMAIN}::{kind}", [x], {"index": index}, dtype=x.dtype, shape=shape, version=1)
+
+
+def _constant(kind: str, index: int, like: Tensor, shape: Sequence[int]) -> Tensor:
+    """A placeholder that takes only its dtype and device from `like`."""
+    return _placeholder(kind, index, like.new_zeros(()), shape)
 
 
 class _Run:

@@ -23,27 +23,19 @@ GRAPH, KERNEL, _DEFAULT = "same_in_qatbc_qdiff", "same_in_intbc_qdiff", "default
 def fill(simulator: Simulator, plan: Plan, table: pd.DataFrame, batches: Sequence[int]) -> Job[pd.DataFrame]:
     """A copy of a per-layer table, with the largest differences over these batches filled in."""
     yield Progress(0, 1)
-    lowered = _lowered(simulator, plan)
-    runners = {
-        GRAPH: OpByOp(lowered, optimized=False),
-        KERNEL: OpByOp(lowered, optimized=True, inspect=True),
-        _DEFAULT: OpByOp(lowered, optimized=True, precise=False, inspect=True),
-    }
     ops = [plan.layout.op_named[name] for name in table.op_name]
-    steps: dict[str, dict[str, float]] = {column: {} for column in runners}
-    for done, index in enumerate(batches):
-        batch = simulator.examples[index].batch
-        if (feed := feed_for(lowered, batch)) is None:
-            warnings.warn(f"qwidget: {batch.describe()} does not fit the ONNX graph, so it is left out.", stacklevel=5)
-            continue
-        expected = simulate(simulator, plan, lowered, batch)
-        for column, runner in runners.items():
-            found = runner.run(feed, expected)
-            for op in ops if column == GRAPH else runner.integer_kernels(ops):
-                if op.result in found.tensors:
-                    gap = _steps(plan, op, expected.tensors[op.result], found.tensors[op.result])
-                    steps[column][op.name] = max(gap, steps[column].get(op.name, gap))
-        yield Progress(done + 1, len(batches))
+    choices = choices_of_axes(simulator)
+    for extents in choices:
+        try:
+            lowered = lower(simulator, plan, capture(simulator, extents))
+            steps, left_out = yield from _measure(simulator, plan, lowered, ops, batches)
+            break
+        except Inexpressible:
+            if extents is choices[-1]:
+                raise
+    if left_out:
+        more = f" So are {len(left_out) - 1} more." * (len(left_out) > 1)
+        warnings.warn(f"qwidget: {left_out[0]} does not fit the ONNX graph, so it is left out.{more}", stacklevel=5)
     gaps = {op.name: steps[_DEFAULT].get(op.name, 0) for op in ops}
     saturated = {name: gap for name, gap in gaps.items() if gap > steps[KERNEL].get(name, 0) + 1}
     _warn_of_saturation(saturated)
@@ -55,14 +47,31 @@ def fill(simulator: Simulator, plan: Plan, table: pd.DataFrame, batches: Sequenc
     return table.assign(**columns, advice=advice)
 
 
-def _lowered(simulator: Simulator, plan: Plan) -> Lowered:
-    *preferred, last = choices_of_axes(simulator)
-    for extents in preferred:
-        try:
-            return lower(simulator, plan, capture(simulator, extents))
-        except Inexpressible:
+def _measure(
+    simulator: Simulator, plan: Plan, lowered: Lowered, ops: Sequence[Op], batches: Sequence[int]
+) -> Job[tuple[dict[str, dict[str, float]], list[str]]]:
+    """The largest difference by column and op, and the batches that the graph does not take."""
+    runners = {
+        GRAPH: OpByOp(lowered, optimized=False),
+        KERNEL: OpByOp(lowered, optimized=True, inspect=True),
+        _DEFAULT: OpByOp(lowered, optimized=True, precise=False, inspect=True),
+    }
+    steps: dict[str, dict[str, float]] = {column: {} for column in runners}
+    left_out = []
+    for done, index in enumerate(batches):
+        batch = simulator.examples[index].batch
+        if (feed := feed_for(lowered, batch)) is None:
+            left_out.append(batch.describe())
             continue
-    return lower(simulator, plan, capture(simulator, last))
+        expected = simulate(simulator, plan, lowered, batch)
+        for column, runner in runners.items():
+            found = runner.run(feed, expected)
+            for op in ops if column == GRAPH else runner.integer_kernels(ops):
+                if op.result in found.tensors:
+                    gap = _steps(plan, op, expected.tensors[op.result], found.tensors[op.result])
+                    steps[column][op.name] = max(gap, steps[column].get(op.name, gap))
+        yield Progress(done + 1, len(batches))
+    return steps, left_out
 
 
 def _steps(plan: Plan, op: Op, expected: Tensor, found: Tensor) -> float:
@@ -73,7 +82,7 @@ def _steps(plan: Plan, op: Op, expected: Tensor, found: Tensor) -> float:
     if not grid and not any(map(plan.quantizer, plan.layout.sites_of[op])):
         return math.nan
     gap = difference(expected, found)
-    return gap and gap / max(magnitude(expected) / 127.5, 1e-37)  # no even steps: those that int8 would have
+    return round(gap / max(magnitude(expected) / 127.5, 1e-37), 3)  # no even steps: those that int8 would have
 
 
 def _with_hint(advice: object, steps: float) -> str:

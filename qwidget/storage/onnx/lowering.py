@@ -42,8 +42,10 @@ def lower(simulator: Simulator, plan: Plan, captured: Capture) -> Lowered:
             lowering.carry_grid(node)
         elif node.op_type == "MatMul":
             lowering.unshare_factor(node)
+            lowering.keep_bias_apart(node)
     graph.opset_imports.pop(DOMAIN, None)
     passes.RemoveUnusedNodesPass()(model)
+    lowering.fence_shared_weights()
     passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with the paths of the user's files
     size = sum(value.const_value.nbytes for value in graph.initializers.values() if value.const_value)
     if size > _LARGEST_FILE:
@@ -68,6 +70,8 @@ class _Lowering:
         self._owners: dict[ir.Value | None, Site] = {}  # of the grids that values lie on
         self._taken = {value.name for node in graph for value in node.outputs} | set(graph.initializers)
         self._weights: dict[object, ir.Value] = {}
+        self._signed_weights: dict[ir.Value, Site] = {}
+        self._is_signed = any(plan.dtype(site) == QINT8 for site in plan.layout.sites if not site.is_weight)
 
     def replace(self, node: ir.Node) -> None:
         index, source, result = node.attributes["index"].as_int(), node.inputs[0], node.outputs[0]
@@ -109,12 +113,7 @@ class _Lowering:
         """
         site, moved = self._owners.get(node.inputs[0]), node.outputs[0]
         if site and (grid := self._byte_grid(site)) and moved.dtype == ir.DataType.FLOAT:
-            readers, writer = list(moved.uses()), self._writer(site)
-            result = writer.activation(moved, grid)
-            self._graph.insert_after(node, writer.nodes)
-            for reader, position in readers:
-                reader.replace_input_with(position, result)
-            self._owners[result] = site
+            self._owners[self._writer(site).splice_after(moved, lambda writer, x: writer.activation(x, grid))] = site
 
     def unshare_factor(self, node: ir.Node) -> None:
         """ONNX Runtime leaves an int8 value signed if it has several readers, and a product with it then saturates."""
@@ -125,6 +124,20 @@ class _Lowering:
             writer = self._writer(site)
             node.replace_input_with(1, writer.activation(writer.fence(factor), grid))
             self._graph.insert_before(node, writer.nodes)
+
+    def keep_bias_apart(self, node: ir.Node) -> None:
+        """At fixed sizes ONNX Runtime puts reshapes around a product and its bias, and then rejects its own nodes."""
+        left, product = node.inputs[0], node.outputs[0]
+        shape = left and left.shape
+        is_reshaped = shape is not None and shape.is_static() and len(shape) != 2
+        if self._is_signed and is_reshaped and [reader.op_type for reader in product.consumers()] == ["Add"]:
+            Writer(self._graph, str(product.name), self._taken).splice_after(product, Writer.fence)
+
+    def fence_shared_weights(self) -> None:
+        """With x64quantprecision on, ONNX Runtime cannot load int8 codes that have several readers."""
+        for weight, site in self._signed_weights.items():
+            if len(weight.uses()) > 1:
+                self._writer(site).splice_after(weight, Writer.fence)
 
     def _writer(self, site: Site) -> Writer:
         return Writer(self._graph, f"{site.name}/{site.stub}", self._taken)
@@ -138,7 +151,7 @@ class _Lowering:
             x = writer.fence(x)
         elif (byte_grid := self._byte_grid(site)) and byte_grid.key != grid.key and site.tap.is_result:
             x = writer.activation(x, byte_grid)  # an integer kernel first, and the narrower range after it
-        x = writer.activation(x, grid, keep_infinities=self._meets_infinities(site))
+        x = writer.activation(x, grid, keep_non_finite=self._meets_non_finite(site))
         return writer.fence(x) if is_isolated else x
 
     def _weight(self, writer: Writer, site: Site, result: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -148,13 +161,16 @@ class _Lowering:
         if len(readers) == 1 and readers[0].op_type == "Transpose" and "perm" in readers[0].attributes:
             order, result = list(readers[0].attributes["perm"].as_ints()), readers[0].outputs[0]
         weight, grid = self._simulator.weights.tensor(site), self._plan.quantizer(site)
-        # With x64quantprecision on, ONNX Runtime cannot load int8 codes that two products share.
-        alone = site.folds or (grid and grid.dtype == QINT8 and site.op.op_type in kinds.GEMMS)
+        is_int8 = grid is not None and grid.dtype == QINT8
+        # Shared codes would need a fence, which keeps a product from its integer kernel.
+        alone = site.folds or (is_int8 and site.op.op_type in kinds.GEMMS)
         shared = site if alone else (site.tie or site, weight.shape, weight.stride())
         key = shared, grid and grid.key, tuple(order)
         if key not in self._weights:
             assert result.dtype is not None
             self._weights[key] = writer.weight(weight, grid, result.dtype, order)
+            if is_int8:
+                self._signed_weights[self._weights[key]] = site
         # ONNX Runtime's MatMulNBits would round the other factor to 8 bits, whatever the recipe gives it.
         left = site.op.products[0].left if site.op.products else None
         is_raised = left is not None and self._byte_grid(self._plan.layout.by_id[left]) is None
@@ -166,15 +182,15 @@ class _Lowering:
     def _byte_grid(self, site: Site) -> Quantizer | None:
         """The site's grid with all 256 codes, if it is of the one kind that integer kernels take."""
         grid = self._plan.quantizer(site)
-        if grid is None or grid.dtype not in (QINT8, QUINT8) or grid.axis is not None or self._meets_infinities(site):
+        if grid is None or grid.dtype not in (QINT8, QUINT8) or grid.axis is not None or self._meets_non_finite(site):
             return None
         return dataclasses.replace(grid, qmin=grid.dtype.qmin, qmax=grid.dtype.qmax)
 
     def _needs_fence(self, site: Site) -> bool:
         return site.tap.is_result and runtime_would_spoil(self._simulator, self._plan, site.op, self._captured.folds)
 
-    def _meets_infinities(self, site: Site) -> bool:
-        """The simulation passes them through, as a mask needs; QuantizeLinear would saturate them."""
+    def _meets_non_finite(self, site: Site) -> bool:
+        """The simulation passes infinities and NaN through, as a mask needs; QuantizeLinear would not."""
         return bool(site.observes and self._plan.grids.calibration.statistics(site).non_finite)
 
 

@@ -1,5 +1,6 @@
 """A quantizer as ONNX nodes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ class Writer:
         self.nodes: list[ir.Node] = []
         self._graph, self._name, self._taken = graph, name, taken
 
-    def activation(self, x: ir.Value, grid: Quantizer, *, keep_infinities: bool = False) -> ir.Value:
+    def activation(self, x: ir.Value, grid: Quantizer, *, keep_non_finite: bool = False) -> ir.Value:
         """`x` on the grid."""
         assert x.dtype is not None
         if not grid.dtype.scaled:
@@ -42,8 +43,9 @@ class Writer:
         result = self.op("DequantizeLinear", [codes, *parameters], _FLOAT, **_axis(grid.axis))
         if max(-grid.low.min(), grid.high.max()) > _LARGEST:  # the grid of a mask ends just beyond float32
             result = self._clamp(result, np.array(-_LARGEST), np.array(_LARGEST), None)
-        if keep_infinities:
-            result = self.op("Where", [self.op("IsInf", [wide], ir.DataType.BOOL), wide, result], _FLOAT)
+        if keep_non_finite:
+            tests = [self.op(test, [wide], ir.DataType.BOOL) for test in ("IsInf", "IsNaN")]
+            result = self.op("Where", [self.op("Or", tests, ir.DataType.BOOL), wide, result], _FLOAT)
         return self._cast(result, x.dtype)
 
     def weight(self, weight: Tensor, grid: Quantizer | None, dtype: ir.DataType, order: list[int]) -> ir.Value:
@@ -67,6 +69,16 @@ class Writer:
     def fence(self, x: ir.Value) -> ir.Value:
         """`x` unchanged, behind a node that no optimizer removes or fuses across."""
         return self.op("Sum", [x], x.dtype or _FLOAT)
+
+    def splice_after(self, x: ir.Value, step: Callable[["Writer", ir.Value], ir.Value]) -> ir.Value:
+        """Put a step between a node's result and all of its readers."""
+        readers, maker = list(x.uses()), x.producer()
+        assert maker is not None
+        result = step(self, x)
+        self._graph.insert_after(maker, self.nodes)
+        for reader, position in readers:
+            reader.replace_input_with(position, result)
+        return result
 
     def constant(self, role: str, array: np.ndarray, dtype: ir.DataType) -> ir.Value:
         tensor = ir.Tensor(np.asarray(array).astype(dtype.numpy(), order="C"), dtype, name=self._fresh(role))

@@ -15,6 +15,7 @@ from qwidget.storage.onnx.capture import Inexpressible
 from qwidget.storage.onnx.lowering import Lowered
 
 PRECISE = "session.x64quantprecision"
+FLOAT_PRODUCTS = "session.qdq_matmulnbits_accuracy_level"  # at 1, float activations meet integer weights unrounded
 _INTEGER_KERNELS = ("QLinear", "QGemm", "MatMulInteger", "ConvInteger", "DynamicQuantize", "MatMulNBits")
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 
@@ -22,7 +23,15 @@ _QDQ = ("QuantizeLinear", "DequantizeLinear")
 class Session:
     """Unless `optimized`, every node runs as written. With `inspect`, `kernels` is the graph that really runs."""
 
-    def __init__(self, model: onnx.ModelProto, *, optimized: bool, precise: bool = True, inspect: bool = False) -> None:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        *,
+        optimized: bool,
+        precise: bool = True,
+        float_products: bool = False,
+        inspect: bool = False,
+    ) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = torch.get_num_threads()
@@ -30,6 +39,8 @@ class Session:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if precise:
             options.add_session_config_entry(PRECISE, "1")
+        if float_products:
+            options.add_session_config_entry(FLOAT_PRODUCTS, "1")
         with tempfile.TemporaryDirectory(prefix="qwidget-") as folder:
             if inspect:
                 options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
