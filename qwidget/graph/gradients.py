@@ -94,6 +94,6 @@ def _is_step(tape: Tape, node: Node, used: list[int]) -> bool:
     op_type = node.call.op_type
     if op_type in kinds.STEPWISE or kinds.is_custom(node.call):
         return True
-    if op_type in kinds.TO_INTEGER | kinds.CASTS and tape.is_integer(used[0]):
+    if op_type in kinds.TO_INTEGER and tape.is_integer(used[0]):
         return node.inputs[0] not in tape.counts
     return not all(tape.is_float(slot) or tape.is_integer(slot) for slot in used)

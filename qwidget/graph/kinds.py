@@ -47,7 +47,7 @@ MAX_POOLS = frozenset(
     for indices in ("", "_with_indices")
 )
 CASTS = _words("to type type_as float double half bfloat16 cpu cuda")
-TO_INTEGER = _words("long int short byte char")
+TO_INTEGER = CASTS | _words("long int short byte char")  # all that can cast to integers
 DETACHES = _words("detach data")
 _MOVES = (MAX_POOLS | CASTS | DETACHES) | _words("""
     view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze permute transpose t mt swapaxes

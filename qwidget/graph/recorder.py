@@ -1,6 +1,5 @@
 """Writing the calls of one forward pass onto a tape."""
 
-import types
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -125,20 +124,15 @@ class Recorder:
             self.give_up(f"{op_type} changes a tensor in place in a way that cannot be followed")
         if results := tensors_in(result):
             fresh = {storage_of(t) for t in results}.isdisjoint(storage_of(t) for t in operands)
-            self._append(call, self._kind_of(call, inputs, results), inputs, results, fresh=fresh)
+            kind = kinds.kind_of(call, len(operands))
+            is_return = self._has_escaped and op_type in kinds.FROM_PYTHON and (not inputs or kind is Kind.FILL)
+            if is_return and results[0].numel() > 1:  # an activation comes back
+                self.give_up(f"{self._where} passes a tensor through a list")
+                kind = Kind.OPAQUE
+            self._append(call, kind, inputs, results, fresh=fresh)
         elif operands and result is not None:
             self._record_escape(call, inputs, operands, result)
         return result
-
-    def _kind_of(self, call: Call, inputs: tuple[int, ...], results: list[Tensor]) -> Kind:
-        kind = kinds.kind_of(call, len(inputs))
-        is_from_python = call.op_type in kinds.FROM_PYTHON and (not inputs or kind is Kind.FILL)
-        if self._has_escaped and is_from_python and results[0].numel() > 1:  # an activation comes back
-            self.give_up(f"{self._where} passes a tensor through a list")
-            return Kind.OPAQUE
-        if kinds.is_higher_order(call.func) and any(isinstance(each, types.FunctionType) for each in call.args):
-            self.give_up(f"{call.op_type} runs a function that cannot be traced")  # and that may read any tensor
-        return kind
 
     def _picks_a_weight(self, stack: Tensor, index: Any) -> bool:
         """As in `experts[chosen]`. With the index read as a number, each expert's matrix is a weight of its own."""

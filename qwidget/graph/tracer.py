@@ -9,7 +9,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -156,7 +156,7 @@ class Tracer(TorchFunctionMode):
         if func is enter_scope:
             self._recorder.scope = Scope(*args)
             return None
-        op_type, writes = _name_of(func)
+        op_type, writes, is_higher_order = _describe(func)
         kwargs = kwargs or {}
         if op_type in self._decompositions and func is not scaled_dot_product_attention:
             with self:
@@ -168,6 +168,8 @@ class Tracer(TorchFunctionMode):
         if torch._C._are_functorch_transforms_active():  # inside vmap; the watcher sees the kernels
             args, kwargs = map_arguments((args, kwargs), Tensor, self._recorder.frozen)
             return func(*args, **kwargs)
+        if is_higher_order and any(isinstance(each, FunctionType) for each in args):  # which may read any tensor
+            self._recorder.give_up(f"{op_type} runs a function that cannot be traced")
         # With a dispatch mode on, torch picks other kernels, and so other bits.
         with self.unwatched():
             if op_type in kinds.METADATA:
@@ -203,8 +205,8 @@ class _Watcher(_python_dispatch.TorchDispatchMode):
 
 
 @functools.lru_cache(maxsize=4096)
-def _name_of(func: Callable[..., Any]) -> tuple[str, bool]:
-    return kinds.name_of(func)
+def _describe(func: Callable[..., Any]) -> tuple[str, bool, bool]:
+    return *kinds.name_of(func), kinds.is_higher_order(func)
 
 
 def _classes(module_class: type) -> tuple[str, ...]:
