@@ -124,6 +124,15 @@ def test_a_stale_row_never_overwrites_a_later_choice():
     assert {edit.op for edit in analysis.recipe.edits} == {"head", "up", "add"}
 
 
+def test_fresh_advice_applies_after_an_edit_that_changed_no_grid():
+    analysis = models.clipped_linear()
+    row, before = analysis.advice().iloc[0], worst(analysis)
+    analysis.configure(row.op_name, observer=models.percentile(True))
+    assert worst(analysis) == before
+    analysis.apply(analysis.advice().iloc[0])
+    assert worst(analysis) == pytest.approx(before + row.gain_db)
+
+
 def test_a_row_without_an_edit_says_what_to_change():
     analysis = models.skip_from_before_the_norm()
     with pytest.raises(QwidgetError, match=r"No edit.*Change the model"):

@@ -167,6 +167,13 @@ def test_what_blocks_a_fold_is_named(build, blocker):
     assert blocker in first(build(), "unfused").message
 
 
+def test_a_norm_that_cannot_fold_is_no_fault_where_no_result_is_rounded():
+    model = Net(lambda m, x: m.norm(y := m.conv(x)) + y, conv=nn.Conv2d(3, 8, 3), norm=nn.BatchNorm2d(8))
+    batches = normal(4, 3, 8, 8)
+    assert list(qwidget.analyze(model, batches).advice().cause) == ["unfused"]
+    assert qwidget.analyze(model, batches, backend="matmul").advice().empty
+
+
 def test_nan_is_reported_although_the_model_hides_it():
     model = Net(lambda m, x: m.fc(x.log_().nan_to_num()), fc=nn.Linear(8, 4))
     assert first(qwidget.analyze(model, normal(16, 8)), "non_finite").op_name == "log"

@@ -13,6 +13,7 @@ from qwidget.reports.sites import cost
 from qwidget.reports.tune import Tuner, parse_request
 from qwidget.reports.tune.options import make_menu
 from qwidget.reports.tune.solver import Solver
+from tests.backends import prepared_models
 from tests.reports import advice_models as models
 from tests.reports.advice_models import Net, mlp, normal
 
@@ -204,8 +205,21 @@ def test_a_budget_below_every_recipe_says_so(analysis):
     assert not analysis.recipe.edits
 
 
-def test_an_unreachable_target_gives_the_best_recipe_and_the_reason(analysis):
-    result = analysis.tune({"SQNR": 200})
+def test_the_hint_for_a_small_budget_names_a_dtype_that_helps(analysis):
+    bits = analysis.cost()["bits"]
+    analysis.set_dtype("*", "qint16")
+    assert "'qint8'" in analysis.tune(budget=bits).reason
+    assert analysis.tune(budget=bits, dtypes="qint8").met
+    assert "qint4" not in analysis.tune(budget=1, dtypes="qint4").reason
+
+
+def test_a_near_miss_is_given_with_enough_digits(analysis):
+    assert "COSINE 0.9999" in analysis.tune({"COSINE": 1}).reason
+
+
+@pytest.mark.parametrize("limit", [200, math.inf])
+def test_an_unreachable_target_gives_the_best_recipe_and_the_reason(analysis, limit):
+    result = analysis.tune({"SQNR": limit})
     assert not result.met
     assert "output of 0, even at qint16" in result.reason
     assert worst(analysis) == result.steps.SQNR.max() > 55
@@ -248,6 +262,15 @@ def test_ranges_are_mended_for_free(build):
 def test_a_clipped_weight_is_mended_too(analysis):
     analysis.configure("2", stub="weight", range=0.05)
     assert analysis.tune({"SQNR": 30}).met
+
+
+def test_a_prepared_models_clipped_weight_is_mended():
+    model = prepared_models.frozen(prepared_models.prepared("eager_qat"))
+    model.fc.weight.data[:, ::4] *= 4  # beyond the range that its observer has kept
+    analysis = qwidget.analyze(model, prepared_models.batches())
+    assert worst(analysis) < 10
+    assert analysis.tune({"SQNR": 20}).met
+    assert analysis.local_error("fc").set_index("fake_stub_type").clipped_share["weight"] == 0
 
 
 def test_the_recipe_holds_on_unseen_data():

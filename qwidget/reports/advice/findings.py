@@ -36,6 +36,11 @@ class Finding:
         """A few words for the history."""
         return describe_edits(self.edits) if self.edits else self.cause
 
+    def made_for(self, plan: Plan) -> "Finding":
+        """With a note of what `plan` says of the sites that the fix edits."""
+        edited = {edit.site for edit in self.edits}
+        return dataclasses.replace(self, replaces=tuple(edit for edit in plan.recipe.edits if edit.site in edited))
+
     def applied_to(self, plan: Plan) -> Plan:
         """`plan` with the fix. It may be a later plan than the finding's, unless that undoes a later choice."""
         if not self.edits:
@@ -59,8 +64,9 @@ def advice_table(findings: Sequence[Finding]) -> pd.DataFrame:
 
 
 def known_advice(study: Study, plan: Plan) -> list[Finding] | None:
+    """Recipes that differ may quantize alike, and then share their findings."""
     records = study.reports.get((_KIND, plan.setting.key))
-    return None if records is None else [_from_record(record) for record in records]
+    return None if records is None else [_from_record(record).made_for(plan) for record in records]
 
 
 def remember(study: Study, plan: Plan, findings: Sequence[Finding]) -> None:

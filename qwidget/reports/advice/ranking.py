@@ -166,10 +166,8 @@ class _Ranking:
         fix = first.fix.text
         if len(culprits) > 1:
             fix = f"{fix} In the same step, give {_changes(culprits[1:])}."
-        edited = {edit.site for edit in edits}
-        replaces = tuple(edit for edit in self._plan.recipe.edits if edit.site in edited)
         suspect = first.suspect
-        return Finding(suspect.name, suspect.stub, suspect.cause, message, fix, gain, edits, replaces)
+        return Finding(suspect.name, suspect.stub, suspect.cause, message, fix, gain, edits).made_for(self._plan)
 
 
 def _beyond(offers: Sequence[_Offer], group: _Offer) -> float:

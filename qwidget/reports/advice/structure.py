@@ -23,7 +23,7 @@ def unfused(evidence: Evidence) -> Iterator[Suspect]:
         for layer in map(layout.op_named.__getitem__, norm.sources)
         if not layer.fused and any(kinds.in_family(layer.op_type, head) for head in heads)
     ]
-    sites = [site for pair in pairs for op in pair for site in layout.sites_of[op] if not site.is_weight]
+    sites = [site for pair in pairs for op in pair for site in layout.sites_of[op] if site.tap.is_result]
     if not any(map(plan.quantizer, sites)):
         return
     norm, layer = pairs[0]

@@ -68,7 +68,8 @@ def _mend(plan: Plan, site: Site, dtype: DType, seen: Statistics | None) -> dict
     if grid is None or not dtype.scaled:
         return {}
     if site.is_weight:
-        is_cut = site in plan.edits and clips(grid, plan.grids.calibration.statistics(site))
+        is_chosen = site in plan.edits or site.preset is not None  # any other weight has its whole range
+        is_cut = is_chosen and clips(grid, plan.grids.calibration.statistics(site))
         return {"observer": Observer()} if is_cut else {}
     if seen is None:
         return {}

@@ -1,5 +1,6 @@
 """What a search measured, and what it chose."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -30,6 +31,10 @@ class Step:
     @property
     def met(self) -> bool:
         return self.affordable and not self.missed
+
+    def relative_shortfall(self, goal: Goal) -> float:
+        """As a share of the limit, so that different metrics compare."""
+        return goal.shortfall(self.measured[goal]) / (abs(goal.limit) if 0 < abs(goal.limit) < math.inf else 1.0)
 
     @property
     def values(self) -> dict[str, float]:

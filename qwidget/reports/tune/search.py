@@ -10,6 +10,7 @@ import math
 import numpy as np
 
 from qwidget.jobs import Job, Progress, part_of
+from qwidget.numerics.dtypes import QINT4
 from qwidget.numerics.metrics import SQNR, TASK
 from qwidget.reports import sites
 from qwidget.reports.error import NUDGES, rerolled, whole_model
@@ -183,24 +184,33 @@ class Tuner:
             return 0, noise, step.cost
         if step.met:
             return -1 if step is self._safer else bool(step.lucky), step.cost, step.changed > 0, noise
-        shortfall = sum(goal.shortfall(step.measured[goal]) / _unit(goal) for goal in step.missed)
-        return 2, shortfall, step.cost, noise
+        shortfall = sum(map(step.relative_shortfall, step.missed))
+        # An infinite shortfall, as from a target of no error at all, does not tell the nearest.
+        return 2, shortfall, noise if shortfall == math.inf else 0, step.cost, noise
 
     def _reason(self, best: Step) -> str:
         request = self.request
         if not best.affordable:
             return (
-                f"The budget of {request.budget:,.6g} is below the cheapest allowed recipe, at {best.cost:,.0f} "
-                f"{request.cost}. A budget is in the units of cost(); 'qint4' among dtypes allows cheaper recipes."
+                f"The budget of {request.budget:,.10g} is below the cheapest allowed recipe, at {best.cost:,.0f} "
+                f"{request.cost}. A budget is in the units of cost(){self._cheaper_dtype()}."
             )
-        goal = best.missed[0]
+        goal = max(best.missed, key=best.relative_shortfall)
         where = "" if goal.metric == TASK else f" at output {goal.output}"
-        reason = (
-            f"The best recipe found has {goal.metric.name} {best.measured[goal]:.4g}{where}, short of {goal.limit:g}."
-        )
+        value, side = best.measured[goal], "short of" if goal.metric.higher_is_better else "above"
+        digits = next((each for each in range(4, 17) if f"{value:.{each}g}" != f"{goal.limit:.{each}g}"), 17)
+        reason = f"The best recipe found has {goal.metric.name} {value:.{digits}g}{where}, {side} {goal.limit:.10g}."
         if costs := [step.cost for step in self.steps if not step.missed]:
             return f"{reason} The target costs about {min(costs):,.0f} {request.cost}, which is over the budget."
         return f"{reason} {self._bottleneck(goal)}".rstrip()
+
+    def _cheaper_dtype(self) -> str:
+        if QINT4 in self.request.dtypes:
+            return ""
+        raised = {site for site in self.plan.layout.sites if self.plan.dtype(site).bits > site.dtype.bits}
+        if raised - self.request.skipped and all(dtype.bits > 8 for dtype in self.request.dtypes):
+            return "; 'qint8' among dtypes lets earlier flips be undone"
+        return "; 'qint4' among dtypes allows cheaper recipes"
 
     def _bottleneck(self, goal: Goal) -> str:
         """The site that causes the most error when every site is as fine as it may be."""
@@ -217,8 +227,3 @@ class Tuner:
             else f"even at {choice[site].dtype.name}; allow a wider format in dtypes, or see advice()"
         )
         return f"The largest error left comes from the {site.stub} of {site.name}, {why}."
-
-
-def _unit(goal: Goal) -> float:
-    """What makes shortfalls in different metrics comparable."""
-    return abs(goal.limit) if 0 < abs(goal.limit) < math.inf else 1.0
