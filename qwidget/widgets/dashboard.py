@@ -75,6 +75,7 @@ class Dashboard(ipywidgets.VBox):
         self._session = session = Session(analysis._study, analysis._history, first, background=background)
         self._mirrored: View | None = None
         self._outputs = lifetime.Outputs(self, session.set_shown)
+        self._restore_at_start = lifetime.last_restore()
         snapshot_class = f"qw-snapshot-{uuid.uuid4().hex}"
         self._snapshot = Snapshot(session, snapshot_class)
 
@@ -90,7 +91,7 @@ class Dashboard(ipywidgets.VBox):
         tabs = Tabs(session, pages)
         self._pages = [page.widget for page in pages.values()]
         children = [
-            Presence(snapshot_class, self._outputs.count_views),
+            Presence(snapshot_class, lifetime.weakly(self._views_counted)),
             header.widget,
             headline.widget,
             cause.widget,
@@ -135,6 +136,14 @@ class Dashboard(ipywidgets.VBox):
         name, value = change["name"], change["new"]
         if value != _as_trait(getattr(self._session.view, name)):
             self._session.look(**{name: tuple(value) if isinstance(value, list) else value})
+
+    def _views_counted(self, views: int) -> None:
+        """A page drops the updates that come while it restores its widgets, so its views need everything again."""
+        self._outputs.count_views(views)
+        if views and lifetime.last_restore() is not self._restore_at_start:
+            with self._session.lock:
+                for widget in lifetime.parts_of([self.children, self._pages]):
+                    widget.send_state()
 
     def _mirror(self) -> None:
         """Copy to the traits what has changed in the view."""

@@ -30,17 +30,29 @@ def register_weakly(widget: Widget) -> None:
     widget.comm.on_msg(weakly(widget._handle_msg))
 
 
-def close_all(roots: Iterable[object]) -> None:
-    """Close the widgets and those that they are made of: children, layouts, marks, scales."""
+def parts_of(roots: Iterable[object]) -> list[Widget]:
+    """The open widgets among these, and those that they are made of: children, layouts, marks, scales."""
+    found: dict[str, Widget] = {}
     waiting = list(roots)
     while waiting:
         item = waiting.pop()
         if isinstance(item, Widget):
-            if item.comm is not None:
-                item.close()
+            if item.comm is not None and item.model_id not in found:
+                found[item.model_id] = item
                 waiting.extend(getattr(item, key) for key in item.keys)
         elif isinstance(item, dict | list | tuple):
             waiting.extend(item.values() if isinstance(item, dict) else item)
+    return list(found.values())
+
+
+def close_all(roots: Iterable[object]) -> None:
+    for widget in parts_of(roots):
+        widget.close()
+
+
+def last_restore() -> object:
+    """Changes whenever a page asks the kernel for all its widgets, as after a reload and always in Voila."""
+    return Widget._control_comm
 
 
 def notebook_shell() -> Any:

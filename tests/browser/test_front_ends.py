@@ -16,6 +16,28 @@ EDITS = "[(edit.op, edit.stub, edit.dtype) for edit in analysis.recipe.edits]"
 # anywidget gives a script two seconds to load. This makes them pass at once, as on a very busy machine.
 SLOW_PAGE = """const timeout = AbortSignal.timeout.bind(AbortSignal);
 AbortSignal.timeout = (ms) => timeout(ms == 2000 ? 0 : ms);"""
+# The widget manager's search for a model sleeps through the restore, and wakes with its two seconds gone.
+LOSE_THE_RACE = """let manager, skew = 0;
+Object.defineProperty(Object.prototype, "_kernelRestoreInProgress", {
+    set(value) { Object.defineProperty((manager = this), "_kernelRestoreInProgress", { value, writable: true }); },
+});
+const [now, later] = [Date.now, setTimeout];
+Date.now = () => now() + skew;
+window.setTimeout = (wake, ms, ...rest) => {
+    if (ms !== 100 || !new Error().stack.includes("get_model")) return later(wake, ms, ...rest);
+    const look = () => (manager.restoredStatus ? ((skew += 2000), wake()) : later(look, 10));
+    return later(look, 10);
+};"""
+# The kernel has collected the widgets' states for the new page, and has not sent them yet.
+EDIT_DURING_RESTORE = f"""from unittest import mock
+from ipywidgets.widgets import widget
+def edit_first(states, send=widget._remove_buffers):
+    if dashboard.model_id in states:
+        analysis.set_dtype({ROUNDS!r}, "qint16", stub="output")
+        dashboard.wait()
+    return send(states)
+late_edit = mock.patch.object(widget, "_remove_buffers", edit_first)
+late_edit.start()"""
 HOLD_A_SWEEP = """from tests.widgets.screen import Gate
 gate = Gate(rows=3)
 held = qwidget.demo()
@@ -51,19 +73,10 @@ def point(locator, across=0.5, down=0.5):
     return box["x"] + across * box["width"], box["y"] + down * box["height"]
 
 
-def reload(tab, dashboards):
-    """Reload, and again if the widget manager gave up on a model just as it arrived.
-
-    It polls for two seconds and does not look a last time. A model that the kernel really lost fails every try.
-    """
-    lost = tab.page.get_by_text("model not found")
-    for _ in range(10):
-        tab.page.reload()
-        tab.wait_for_notebook()
-        expect(tab.page.locator(".qw-dashboard").or_(lost)).to_have_count(dashboards)
-        if not lost.count():
-            return
-    pytest.fail("The page does not find the dashboard's model")
+def reload(tab):
+    tab.command("docmanager:save")
+    tab.page.reload()
+    tab.wait_for_notebook()
 
 
 def needs_cells(tab):
@@ -141,6 +154,22 @@ def test_dragging_the_range_cures_clipping(tab):
     drag(page, point(page.get_by_role("slider", name="high end")), point(page.locator(".qw-plot"), 0.99))
     expect(page.locator(".qw-facts")).to_contain_text("0.0% clipped")
     assert kernel.value("analysis.error().SQNR['boxes'].item()") > 25
+
+
+def test_a_drag_ends_when_another_site_becomes_the_worst(tab):
+    page, kernel = tab.page, tab.kernel
+    expect(page.locator(".qw-site-name")).to_contain_text(ROUNDS)
+    handle = page.get_by_role("slider", name="high end")
+    handle.hover()
+    page.mouse.down()
+    before = handle.get_attribute("aria-valuenow")
+    kernel.run(f"analysis.set_dtype({ROUNDS!r}, 'fp32', stub='output')")
+    expect(page.locator(".qw-site-name")).to_contain_text(CLIPS)
+    expect(handle).not_to_have_attribute("aria-valuenow", before)
+    page.mouse.move(*point(page.locator(".qw-plot"), 0.6))
+    page.mouse.up()
+    press(page, "Undo")
+    kernel.until(f"not {EDITS}")
 
 
 def test_a_point_on_the_tuning_curve_is_applied_and_history_takes_it_back(tab):
@@ -240,9 +269,8 @@ def test_a_reload_in_mid_sweep_loses_nothing_and_a_rerun_cell_stops_the_sweep(ta
     tab.run_cell(1, HOLD_A_SWEEP)
     try:
         expect(view.locator(".qw-progress")).to_contain_text("3/17 exact")
-        tab.command("docmanager:save")
         page.add_init_script(SLOW_PAGE)
-        reload(tab, dashboards=2)
+        reload(tab)
         expect(view.locator(".qw-progress")).to_contain_text("3/17 exact")
         expect(view.locator("[data-key=current][data-state=estimate]").first).to_be_visible()
         dtype_button(view, ROUNDS, "qint16").click()
@@ -254,6 +282,24 @@ def test_a_reload_in_mid_sweep_loses_nothing_and_a_rerun_cell_stops_the_sweep(ta
         kernel.until(f"{workers} == 0")
     finally:
         kernel.run("gate.open()")
+
+
+def test_a_dashboard_that_jupyter_gave_up_on_comes_back_with_the_updates_that_it_missed(tab):
+    needs_cells(tab)
+    page, kernel = tab.page, tab.kernel
+    page.add_init_script(LOSE_THE_RACE)
+    kernel.run(EDIT_DURING_RESTORE)
+    try:
+        with page.expect_console_message(lambda message: "widget model not found" in message.text):
+            reload(tab)
+        expect(page.locator(".qw-dashboard")).to_have_count(1)
+    finally:
+        kernel.run("late_edit.stop()")
+    expect(dtype_button(page, ROUNDS, "qint16")).to_have_attribute("aria-pressed", "true")
+    expect(page.locator(".qw-headline")).to_contain_text(f"{kernel.value('analysis.error().SQNR.tolist()')[0]:.1f} dB")
+    press(page, "Undo")
+    kernel.until(f"not {EDITS}")
+    expect(page.get_by_text("model not found")).to_have_count(0)
 
 
 def test_a_saved_notebook_shows_the_summary_and_top_rows_without_a_kernel(tab):

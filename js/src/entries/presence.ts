@@ -1,6 +1,7 @@
 /** Tells the kernel how many views of a dashboard this page shows; see `qwidget/widgets/controls/presence.py`. */
 import { element } from "../dom";
 import type { View } from "../model";
+import { type Manager, mendOutputs } from "../restore";
 
 interface State {
   snapshot_class: string;
@@ -14,6 +15,10 @@ export default () => {
   let views = 0;
   let goneTimer: ReturnType<typeof setTimeout> | undefined;
   return {
+    // This runs as soon as the model exists, with or without a view.
+    initialize({ model }: { model: { widget_manager: Manager } }) {
+      void mendOutputs(model.widget_manager);
+    },
     render({ model, el }: View<State>) {
       // The notebook keeps a static copy for readers with no kernel. A live view hides it.
       el.append(element("style", "", {}, `.${model.get("snapshot_class")} { display: none; }`));
@@ -28,7 +33,14 @@ export default () => {
       model.send({ views: ++views });
       return () => {
         document.removeEventListener("focusin", keepKeys, true);
-        if (--views === 0) goneTimer = setTimeout(() => model.send({ views }), GRACE_MS);
+        if (--views > 0) return;
+        goneTimer = setTimeout(() => {
+          try {
+            model.send({ views });
+          } catch {
+            // The notebook was closed. Its output still holds the dashboard, for when it is opened again.
+          }
+        }, GRACE_MS);
       };
     },
   };
