@@ -1,5 +1,6 @@
 """Long computations as generators, so that whoever drives one can show progress, pause it or drop it."""
 
+import time
 from collections.abc import Generator
 from typing import NamedTuple, TypeVar
 
@@ -8,6 +9,7 @@ from tqdm.auto import tqdm
 T = TypeVar("T")
 
 _BAR = "{l_bar}{bar}| {elapsed}<{remaining}"
+_DELAY_SECONDS = 1  # not tqdm's `delay`, which makes a notebook's widgets even for a bar that never shows
 
 
 class _Bar(tqdm):
@@ -36,15 +38,18 @@ def part_of(job: Job[T], done: float, total: float, size: float = 1) -> Job[T]:
 
 def finish(job: Job[T], label: str | None = None) -> T:
     """Run a job to its end. With a `label`, a progress bar appears once it has taken a second."""
-    bar = None
+    bar, due = None, time.monotonic() + _DELAY_SECONDS
     try:
         while True:
             step = next(job)
-            if label is not None:
-                if bar is None:
-                    bar = _Bar(desc=label, total=100, delay=1, mininterval=0.5, leave=False, bar_format=_BAR)
-                bar.update(max(100 * min(step.done / max(step.total, 1), 1) - bar.n, 0))
+            percent = 100 * min(step.done / max(step.total, 1), 1)
+            if bar is not None:
+                bar.update(max(percent - bar.n, 0))
+            elif label is not None and time.monotonic() >= due:
+                bar = _Bar(desc=label, total=100, initial=percent, mininterval=0.5, leave=False, bar_format=_BAR)
     except StopIteration as stop:
+        if bar is not None:
+            bar.n = 100  # a notebook keeps a bar that ends short of its total, in red
         result: T = stop.value
         return result
     finally:
