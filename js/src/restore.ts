@@ -27,8 +27,8 @@ export interface Manager {
 }
 
 /** Once the models are restored, renders again each output whose widget exists and has no view. */
-export async function mendOutputs(manager: Manager): Promise<void> {
-  if (!manager.context) return;
+export async function mendOutputs(manager: Manager | undefined): Promise<void> {
+  if (!manager?.context) return;
   if (!manager.restoredStatus) await new Promise<void>((resolve) => manager.restored.connect(resolve));
   await new Promise((resolve) => setTimeout(resolve, AFTER_A_POLL_MS));
   for (const { outputs } of [...(manager.context?.model.cells ?? [])]) {

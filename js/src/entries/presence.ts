@@ -16,7 +16,7 @@ export default () => {
   let goneTimer: ReturnType<typeof setTimeout> | undefined;
   return {
     // This runs as soon as the model exists, with or without a view.
-    initialize({ model }: { model: { widget_manager: Manager } }) {
+    initialize({ model }: { model: { widget_manager?: Manager } }) {
       void mendOutputs(model.widget_manager);
     },
     render({ model, el }: View<State>) {
