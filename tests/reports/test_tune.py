@@ -287,23 +287,29 @@ def test_a_margin_is_taken_only_where_it_is_nearly_free():
             nn.init.orthogonal_(layer.weight)
         model = Net(lambda m, x: m.main(x) + 1e-6 * m.side(x), main=main, side=mlp(4, ballast, ballast, 4))
         analysis = qwidget.analyze(model, normal(128, 4))
-        target = worst(analysis) + 7
-        result = analysis.tune({"SQNR": target})
-        steps = result.steps
-        assert result.cost <= 1.0025 * steps[steps.met & ~steps.lucky].cost.min()
-        return worst(analysis) - target
+        steps = analysis.tune({"SQNR": worst(analysis) + 7}).steps
+        return steps[steps.met & ~steps.lucky].iloc[0], steps[steps.chosen].iloc[0]
 
-    assert tuned(4) < 2 < 3 < tuned(256)
+    cheapest, chosen = tuned(4)
+    assert chosen.cost == cheapest.cost
+    cheapest, chosen = tuned(256)
+    assert cheapest.cost < chosen.cost <= 1.0025 * cheapest.cost
+    assert chosen.SQNR > cheapest.SQNR + 1.5
 
 
-def test_a_recipe_that_meets_the_target_by_luck_is_passed_over(analysis):
-    first = analysis.tune({"SQNR": 30})
-    reached = worst(analysis)
-    analysis.reset()
-    result = analysis.tune({"SQNR": reached - 1e-6})
-    assert result.met
-    assert result.cost > first.cost
-    assert not result.steps[result.steps.chosen].lucky.item()
+def test_a_recipe_that_meets_the_target_by_luck_is_passed_over():
+    """One time in five, the recipe's own roll of the rounding is the worst of its five, and so not lucky."""
+    passed_over = []
+    for _ in range(8):
+        analysis = qwidget.analyze(spiked(), normal(64, 16))
+        first = analysis.tune({"SQNR": 30})
+        reached = worst(analysis)
+        analysis.reset()
+        result = analysis.tune({"SQNR": reached - 1e-6})
+        assert result.met
+        assert not result.steps[result.steps.chosen].lucky.item()
+        passed_over.append(result.cost > first.cost)
+    assert any(passed_over)
 
 
 def test_a_model_without_gradients_is_measured_instead():
