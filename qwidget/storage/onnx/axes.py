@@ -38,7 +38,7 @@ class Probe(NamedTuple):
 
     def leaves_path(self, simulator: Simulator) -> bool:
         """Whether its values, not its size, take the model another way, as a sample without padding may."""
-        tape = self.tiled and _tape(simulator, self.tiled)
+        tape = None if self.tiled is None else _tape(simulator, self.tiled)
         return tape is not None and not tape.same_path(simulator.examples.tape(0))
 
 

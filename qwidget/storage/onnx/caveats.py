@@ -15,6 +15,7 @@ from qwidget.storage.onnx.runtime import FLOAT_PRODUCTS, PRECISE, Session, feed_
 _LOSS_DB = 3.0
 _DRIFT_DB = 6.0  # a few values that round the other way can move the error of a small output by less
 _AMPLE_DB = 50.0
+_LONGEST_TRIAL = 2049
 _AS_WRITTEN = "graph_optimization_level=ORT_DISABLE_ALL"
 
 
@@ -32,12 +33,18 @@ def fixed_sizes(lowered: Lowered, wanted: Sequence[Extent], reason: str) -> Iter
 
 def bounded_sizes(simulator: Simulator, captured: Capture, lowered: Lowered, free: Sequence[Extent]) -> Iterator[str]:
     """If the model's code branches on a free size. The file would take any size, and compute the wrong branch."""
+
+    def may_take(extent: Extent, size: float) -> bool:
+        """A size that the model refuses, as beyond its position embeddings, needs no warning."""
+        is_costly = size > (extent.size if extent.is_batch else _LONGEST_TRIAL)
+        return is_costly or accepts(simulator, extent, int(size))
+
     for extent in free:
         for name, axis in (each for each in extent.axes if each in captured.bounds and each[0] in lowered.inputs):
             low, high = captured.bounds[name, axis]
-            # The exporter assumes 2 of its own accord, and a size too small for the model needs no warning.
-            ends = [f"at least {low:.0f}"] * (2 < low < high and accepts(simulator, extent, int(low) - 1))
-            ends += [f"at most {high:.0f}"] * (low < high < math.inf)
+            # The exporter assumes a size of 2 or more of its own accord.
+            ends = [f"at least {low:.0f}"] * (2 < low < high and may_take(extent, low - 1))
+            ends += [f"at most {high:.0f}"] * (low < high < math.inf and may_take(extent, high + 1))
             if ends:
                 yield (
                     f"the model's code branches on the size of axis {axis} of {lowered.inputs[name]}, so the ONNX "

@@ -128,7 +128,7 @@ class _Lowering:
     def keep_bias_apart(self, node: ir.Node) -> None:
         """At fixed sizes ONNX Runtime puts reshapes around a product and its bias, and then rejects its own nodes."""
         left, product = node.inputs[0], node.outputs[0]
-        shape = left and left.shape
+        shape = None if left is None else left.shape
         is_reshaped = shape is not None and shape.is_static() and len(shape) != 2
         if self._is_signed and is_reshaped and [reader.op_type for reader in product.consumers()] == ["Add"]:
             Writer(self._graph, str(product.name), self._taken).splice_after(product, Writer.fence)
