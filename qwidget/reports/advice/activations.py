@@ -72,7 +72,10 @@ def outliers(evidence: Evidence) -> Iterator[Suspect]:
         typical, zeroed = _typical_and_zeroed(seen, grid)
         channel, ratio = _largest_channel(seen)
         if ratio >= _OUTLIER_CHANNEL:
-            blame = f"Channel {channel} of {called(site)} reaches {number(peak)}, {ratio:.0f} times the median channel"
+            blame = (
+                f"Channel {channel} of {called(site)} reaches {number(peak)}, "
+                f"which is {ratio:.0f} times the median channel"
+            )
         elif peak >= _LONG_TAIL * typical > 0:
             where = "" if channel is None else f" (the largest is in channel {channel})"
             blame = f"A few large values stretch {called(site)} to {span(*seen.range)}{where}"
