@@ -334,3 +334,14 @@ def test_a_prepared_model_resumes_only_with_its_scales_and_its_baseline(flow, tm
 )
 def test_a_new_field_is_not_forgotten_by_the_file(working, record, not_stored):
     assert {field.name for field in dataclasses.fields(working)} - set(record.__struct_fields__) == not_stored
+
+
+def test_the_sample_with_signed_sums_resumes(small):
+    """Version 1 with its optional field. This file is never written again either."""
+    path = SAMPLES / "analysis-v1-signed-sums.qwidget"
+    opened, resumed = qwidget.load(path), qwidget.load(path, small[0](), small[1])
+    assert opened._study.fingerprint.signed_sums.any()
+    assert [edit.op for edit in opened.recipe.edits] == ["conv", "first", "first", "second"]
+    assert_same_tables(resumed, opened)
+    with pytest.raises(QwidgetError, match="another output 'logits'"):
+        qwidget.load(path, small[0](gain=1.1), small[1])
