@@ -1,6 +1,7 @@
 """The speed targets, in float forward passes. Run: python -m tests.benchmarks.speed [case ...]"""
 
 import copy
+import functools
 import sys
 
 import torch
@@ -20,6 +21,7 @@ CASES = {
     "distilbert-2threads": (timing.distilbert, 8, 2),
     "deep": (timing.deep_resnet, 8, 1),
 }
+PARTS = 12  # of the exact sweep, which is too long for one F to hold
 MOST_SITES = 100  # a deeper model is measured on an even sample of its sites
 
 
@@ -48,12 +50,15 @@ def run(case):
     def analyze(**options):
         return qwidget.analyze(model, batches[2:], calibration=batches[:2], **options)
 
-    def report(label, function, count=1):
-        """F is taken beside each measurement, since a shared machine changes speed."""
-        before = forward_time(model, batches[2], 3)
-        seconds, result = timed(function)
-        unit = (before + forward_time(model, batches[2], 3)) / 2
-        print(f"  {label:<32}{seconds / unit / count:8.3f} F", flush=True)
+    def report(label, function, count=1, parts=()):
+        """F is taken between the `parts` and around `function`, since a shared machine changes speed."""
+        before, passes = forward_time(model, batches[2], 3), 0.0
+        for step in (*parts, function):
+            seconds, result = timed(step)
+            after = forward_time(model, batches[2], 3)
+            passes += seconds / ((before + after) / 2)
+            before = after
+        print(f"  {label:<32}{passes / count:8.3f} F", flush=True)
         return result
 
     print(f"  {'plain loop, per cell':<32}{plain_loop(model, batches[2]) / forward_time(model, batches[2]):8.3f} F")
@@ -63,7 +68,9 @@ def run(case):
     prefixes = names if len(sites) > 2 * MOST_SITES else None
     sampled = sites[sites.op_name.str.startswith(tuple(prefixes or [""]))]
     cells = len(VARIANTS) * len(sampled)
-    exact = report("exact sweep, per cell", lambda: analysis.sensitivity(prefixes, variants=VARIANTS), cells)
+    sweep = functools.partial(analysis.sensitivity, variants=VARIANTS)
+    parts = [functools.partial(sweep, names[start::PARTS]) for start in range(PARTS)]
+    exact = report("exact sweep, per cell", lambda: sweep(prefixes), cells, parts)
 
     analysis = analyze()
     cells = len(VARIANTS) * len(sites)
