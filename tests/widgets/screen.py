@@ -23,6 +23,7 @@ class Screen:
     def __init__(self, dashboard):
         self.dashboard = dashboard
         self._tickets = itertools.count(1)
+        self._between_paints = dashboard._session.lock  # or one part would be read new and the next old
 
     def widgets(self, kind=ipywidgets.Widget):
         found = [self.dashboard]
@@ -36,14 +37,17 @@ class Screen:
     def control(self, description):
         return next(widget for widget in self.widgets() if getattr(widget, "description", None) == description)
 
+    def markup(self, css_class):
+        with self._between_paints:
+            return self.part(css_class).state.html
+
     def text(self, css_class):
-        return " ".join(html.unescape(re.sub("<[^>]*>", "", self.part(css_class).state.html)).split())
+        return " ".join(html.unescape(re.sub("<[^>]*>", "", self.markup(css_class))).split())
 
     def click(self, css_class, label):
         """Click the first button with this label in a piece of markup."""
-        markup = self.part(css_class)
-        action = re.search(rf'data-action="([^"]*)"[^>]*>(<\w+>)?{re.escape(label)}<', markup.state.html)[1]
-        markup.receive({"action": json.loads(html.unescape(action))})
+        action = re.search(rf'data-action="([^"]*)"[^>]*>(<\w+>)?{re.escape(label)}<', self.markup(css_class))[1]
+        self.part(css_class).receive({"action": json.loads(html.unescape(action))})
 
     def open(self, title):
         (tabs,) = self.widgets(ipywidgets.Tab)
@@ -60,7 +64,7 @@ class Screen:
     def table(self, css_class="qw-sites"):
         """The rows by (op, site). Each number column has a twin, `<column>_state`."""
         table = self.part(css_class)
-        with table._updating:
+        with self._between_paints, table._updating:
             texts, numbers = json.loads(table.state.texts), table.state.numbers
         columns = dict(texts["texts"])
         for key, column in numbers.items():

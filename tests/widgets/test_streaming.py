@@ -50,7 +50,7 @@ def test_a_flip_goes_ahead_of_the_queue_and_old_numbers_look_stale(analysis, gat
     gate.reached.wait()
     screen.flip("stem.0", "weight", "qint4")
     until(lambda: gate.asked[-1] == ("stem.0", "weight"))
-    until(lambda: "qw-stale" not in screen.part("qw-headline").state.html)
+    until(lambda: "qw-stale" not in screen.markup("qw-headline"))
     assert f"{analysis.error().SQNR['logits']:.1f} dB" in screen.text("qw-headline")
     states = screen.table().current_state
     assert states[states == "STALE"].index.tolist() == [("stem.0", "weight")]
