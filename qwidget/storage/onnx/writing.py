@@ -1,13 +1,11 @@
 """Writing a plan as a QDQ model, once ONNX Runtime has shown that it computes what the simulation does."""
 
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from qwidget.errors import QwidgetError
 from qwidget.files import PathLike, replacing
 from qwidget.graph.tracer import ModelFailed
 from qwidget.jobs import Job, Progress, part_of
@@ -25,8 +23,6 @@ _FLOAT_SLACK = 1e-3  # of a tensor's largest value; two libraries' float32 kerne
 
 
 def write(simulator: Simulator, plan: Plan, path: PathLike) -> Job[None]:
-    if not isinstance(path, str | os.PathLike):
-        raise QwidgetError(f"path is the name of the file to write; got {path!r}.")
     with replacing(path) as temporary:
         temporary.touch()  # a bad path should fail before the work, not after it
         yield Progress(0, 3)
