@@ -12,7 +12,7 @@ from qwidget.backends.backend import Backend
 from qwidget.demos.planted import demo
 from qwidget.entry import analyze, load
 from qwidget.errors import QwidgetError
-from qwidget.simulation.recipe import Recipe
+from qwidget.recipes.recipe import Recipe
 
 if TYPE_CHECKING:
     from qwidget.widgets.dashboard import Dashboard

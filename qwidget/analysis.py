@@ -6,22 +6,22 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from torch import nn
 
+from qwidget.cures.advice import advice, advice_table, finding_of
+from qwidget.cures.tune import Tuner, TuneResult, parse_request
 from qwidget.errors import QwidgetError
+from qwidget.export import onnx
 from qwidget.files import PathLike
 from qwidget.jobs import finish
 from qwidget.numerics.metrics import parse_metric
 from qwidget.numerics.observers import ObserverSpec
+from qwidget.recipes.history import History
+from qwidget.recipes.plan import Plan
+from qwidget.recipes.recipe import Recipe, describe_edits
+from qwidget.recipes.selection import make_edits, select_ops, select_outputs, select_sites
 from qwidget.reports import compare, error, local, methods, sites, summary
-from qwidget.reports.advice import advice, advice_table, finding_of
 from qwidget.reports.sweep import Sweep
-from qwidget.reports.tune import Tuner, TuneResult, parse_request
-from qwidget.simulation.history import History
-from qwidget.simulation.plan import Plan
 from qwidget.simulation.quantized_model import QuantizedModel
-from qwidget.simulation.recipe import Recipe, describe_edits
-from qwidget.simulation.selection import make_edits, select_ops, select_outputs, select_sites
 from qwidget.simulation.study import Study
-from qwidget.storage import onnx
 from qwidget.storage.html.report import write_report
 from qwidget.storage.saved import document
 

@@ -16,6 +16,7 @@ from typing import Any
 
 from qwidget.analysis import Analysis
 from qwidget.backends.backend import BACKENDS
+from qwidget.cures.tune.request import Goal, parse_request
 from qwidget.demos.planted import demo
 from qwidget.entry import analyze, load
 from qwidget.errors import QwidgetError, unknown
@@ -23,10 +24,9 @@ from qwidget.files import parse_target
 from qwidget.jobs import finish
 from qwidget.numerics.metrics import TASK, parse_metric
 from qwidget.numerics.observers import OBSERVERS
+from qwidget.recipes.recipe import Recipe
 from qwidget.reports.error import whole_model
 from qwidget.reports.methods import METHODS
-from qwidget.reports.tune.request import Goal, parse_request
-from qwidget.simulation.recipe import Recipe
 
 OK, MISSED, REFUSED, CRASHED, INTERRUPTED = 0, 1, 2, 3, 130
 

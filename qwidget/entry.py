@@ -14,14 +14,14 @@ from qwidget.backends.backend import BACKENDS, Backend
 from qwidget.errors import QwidgetError, unknown
 from qwidget.files import PathLike
 from qwidget.graph.environment import drawing_from, measuring
-from qwidget.graph.subject import Subject
+from qwidget.graph.float_model import FloatModel
 from qwidget.jobs import finish
 from qwidget.numerics.observers import ObserverSpec
+from qwidget.recipes.history import History
+from qwidget.recipes.plan import Plan
+from qwidget.recipes.recipe import PREPARED, Recipe
 from qwidget.simulation.cache import parse_memory_limit
-from qwidget.simulation.history import History
 from qwidget.simulation.intake import Options, open_study
-from qwidget.simulation.plan import Plan
-from qwidget.simulation.recipe import PREPARED, Recipe
 from qwidget.simulation.remote.dispatch import Remote
 from qwidget.simulation.remote.transport import transport_for
 from qwidget.storage.saved import archive
@@ -87,12 +87,12 @@ def analyze(
             raise QwidgetError(f"{name} must be a function of two arguments; got {function!r}.")
     transport = None if executor is None else transport_for(executor)
     with torch.inference_mode(False):
-        subject = Subject(model, forward, device, recipe.expand)
-    limit = parse_memory_limit(memory_limit, subject.device)
+        float_model = FloatModel(model, forward, device, recipe.expand)
+    limit = parse_memory_limit(memory_limit, float_model.device)
     placing = dataclasses.replace(recipe, backend=BACKENDS["symmetric"]) if recipe.backend == PREPARED else recipe
     options = Options(placing, limit, max_batches, task_metric, padding_mask, baseline)
-    with measuring(subject.device), drawing_from(None, subject.device):
-        study = finish(open_study(subject, data, calibration, options), "Calibrating")
+    with measuring(float_model.device), drawing_from(None, float_model.device):
+        study = finish(open_study(float_model, data, calibration, options), "Calibrating")
     if study.description.is_prepared:
         recipe = dataclasses.replace(recipe, backend=PREPARED)
     elif recipe.backend == PREPARED:
@@ -101,7 +101,7 @@ def analyze(
             'Pass the prepared model, or name a "backend" in the recipe to make the same edits on top of that.'
         )
     study.remote = None if transport is None else Remote(study, transport)
-    return Analysis(study, History(Plan(study.layout, study.grids, recipe)))
+    return Analysis(study, History(Plan(study.layout, study.factory, recipe)))
 
 
 def load(path: PathLike, model: nn.Module | None = None, data: Any = None, **options: Any) -> Analysis:
@@ -128,7 +128,7 @@ def load(path: PathLike, model: nn.Module | None = None, data: Any = None, **opt
         saved, history = open_saved(document)
     if model is None:
         return Analysis(saved, history)
-    options = {"max_batches": saved.description.batches, "padding_mask": saved.judge.padding_mask, **options}
+    options = {"max_batches": saved.description.batches, "padding_mask": saved.evaluator.padding_mask, **options}
     fresh = analyze(model, data, recipe=history.plan.start.recipe, **options)._study
     return Analysis(fresh, resume(document, saved, fresh))
 

@@ -63,7 +63,7 @@ def interrupted():
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    """Runs a command line in a folder that has `subjects.py`, and gives its status and all that it printed."""
+    """Runs a command line in a folder that has `float_models.py`, and gives its status and all that it printed."""
     (tmp_path / "subjects.py").write_text(SUBJECTS)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())

@@ -19,10 +19,10 @@ from qwidget.graph.batches import BatchReader
 from qwidget.graph.environment import drawing_from, measuring
 from qwidget.graph.tape import Tap
 from qwidget.jobs import Job, Progress, finish
+from qwidget.recipes.plan import Plan
+from qwidget.recipes.selection import select_outputs
+from qwidget.recipes.setting import Setting
 from qwidget.simulation.intake import on_other_data
-from qwidget.simulation.plan import Plan
-from qwidget.simulation.selection import select_outputs
-from qwidget.simulation.setting import Setting
 from qwidget.simulation.simulator import Simulator
 
 _METHODS = {"snr": SNR, "cosine": COSINE, "mse": MSE}
@@ -110,8 +110,10 @@ def _open(graph: Any, data: Any, collate_fn: Any, device: Any, steps: Any) -> tu
         analysis = analyze(graph, data, max_batches=int(steps), device=device)
         return analysis, analysis._study.simulator
     own = graph._study.simulator
-    with measuring(own.subject.device), drawing_from(None, own.subject.device):
-        return graph, finish(on_other_data(own, BatchReader(own.subject, data, "dataloader", int(steps))), "Reading")
+    with measuring(own.float_model.device), drawing_from(None, own.float_model.device):
+        return graph, finish(
+            on_other_data(own, BatchReader(own.float_model, data, "dataloader", int(steps))), "Reading"
+        )
 
 
 def _layers(layout: Layout) -> list[Op]:

@@ -15,8 +15,8 @@ from qwidget.entry import analyze
 from qwidget.errors import QwidgetError
 from qwidget.graph.environment import measuring
 from qwidget.graph.tape import Call, Tap, map_arguments
+from qwidget.recipes.setting import FLOAT, Setting
 from qwidget.simulation.injector import Injector
-from qwidget.simulation.setting import FLOAT, Setting
 
 _METRICS = {"cosine": COSINE, "cosine_similarity": COSINE, "sqnr": SQNR}
 
@@ -42,7 +42,7 @@ def layer_error_analysis(
         errors = {site: measure.values(x, grid(x) if (grid := plan.quantizer(site)) else x) for site, x in tensors}
         return measure.ranked(_named(errors))[:sort_num]
 
-    with measuring(simulator.subject.device):
+    with measuring(simulator.float_model.device):
         activations = worst(_quantizer_inputs(analysis, FLOAT).items())
         weights = worst((site, simulator.weights.tensor(site)) for site in plan.layout.sites if site.is_weight)
     print_ranking("Weights, each against its quantized copy", measure, weights)
@@ -59,7 +59,7 @@ def graph_error_analysis(q_model: nn.Module, dummy_input: Any, metric: str = "co
     """
     measure = parse_measure("metric", metric, _METRICS)
     analysis = _open(q_model, dummy_input)
-    with measuring(analysis._study.simulator.subject.device):
+    with measuring(analysis._study.simulator.float_model.device):
         floats, quantized = (_quantizer_inputs(analysis, setting) for setting in (FLOAT, analysis._plan.setting))
         rows = _named({site: measure.values(x, quantized.get(site)) for site, x in floats.items()})
     print_ranking("Everything quantized, at each quantizer's input", measure, rows)

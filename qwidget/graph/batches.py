@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from qwidget.errors import QwidgetError
-from qwidget.graph.subject import Subject
+from qwidget.graph.float_model import FloatModel
 from qwidget.graph.trees import Hole, Path, map_leaves, put_together, take_apart
 
 _LABEL_KEYS = ("labels", "label")
@@ -55,14 +55,14 @@ class Batch:
 class BatchReader:
     """The batches of `data`, read once. Afterwards `count` and `truncated` say how much was read."""
 
-    def __init__(self, subject: Subject, data: Any, name: str, max_batches: int | None) -> None:
+    def __init__(self, float_model: FloatModel, data: Any, name: str, max_batches: int | None) -> None:
         if isinstance(data, str | bytes) or (isinstance(data, Dataset) and not isinstance(data, IterableDataset)):
             raise QwidgetError(
                 f"`{name}` is a {type(data).__name__}, not batches. Pass a tensor, a list of batches or a DataLoader."
             )
         if isinstance(data, Tensor | np.ndarray | tuple | Mapping) or not isinstance(data, Iterable):
             data = [] if data is None else [data]
-        self._subject, self._data, self.name = subject, data, name
+        self._float_model, self._data, self.name = float_model, data, name
         self._limit = None if isinstance(data, list) else max_batches
         self.count = 0
         self.truncated = False
@@ -76,7 +76,7 @@ class BatchReader:
         data, filled = self._data, 0
         for raw in itertools.islice(data, self._limit):
             label = f"batch {self.count}" if self.name == "data" else f"{self.name} batch {self.count}"
-            batch = make_batch(self._subject, raw, label, from_loader=isinstance(data, DataLoader))
+            batch = make_batch(self._float_model, raw, label, from_loader=isinstance(data, DataLoader))
             if isinstance(data, list) and isinstance(raw, Tensor) and _look_different(raw, data[0]):
                 batch = replace(batch, hint=_LIST_HINT)
             self.count += 1
@@ -100,21 +100,21 @@ def _length(data: Any) -> int | None:
         return None
 
 
-def make_batch(subject: Subject, raw: Any, label: str, *, from_loader: bool = False) -> Batch:
+def make_batch(float_model: FloatModel, raw: Any, label: str, *, from_loader: bool = False) -> Batch:
     # The user's `forward` expects arrays to stay arrays.
-    raw, arrays = (with_tensors(raw, subject), []) if subject.forward is None else _copy_arrays(raw)
+    raw, arrays = (with_tensors(raw, float_model), []) if float_model.forward is None else _copy_arrays(raw)
     skeleton, paths, tensors = take_apart(raw)
     for tensor in tensors:
         _refuse_unusable(tensor, label)
-    tensors = [tensor.detach().to(subject.device, copy=True) for tensor in tensors]
-    if subject.forward is not None:
+    tensors = [tensor.detach().to(float_model.device, copy=True) for tensor in tensors]
+    if float_model.forward is not None:
         inputs = dict(sorted((".".join(path) or "0", index) for index, path in enumerate(paths)))
         shapes = [*(tensors[index].shape for index in inputs.values()), *(array.shape for array in arrays)]
         sizes = [shape[0] for shape in shapes if shape]
         batch = Batch(label, tensors, skeleton, (skeleton,), {}, inputs, next(iter(sizes), 1), "forward(model, batch)")
         return replace(batch, is_raw=True, has_arrays=bool(arrays), is_counted=bool(sizes))
-    args, kwargs, left_over = _bind(subject.signature, skeleton, from_loader)
-    return bound_batch(subject, label, tensors, skeleton, args, kwargs, left_over)
+    args, kwargs, left_over = _bind(float_model.signature, skeleton, from_loader)
+    return bound_batch(float_model, label, tensors, skeleton, args, kwargs, left_over)
 
 
 def _copy_arrays(tree: Any) -> tuple[Any, list[np.ndarray]]:
@@ -135,7 +135,7 @@ def _refuse_unusable(tensor: Tensor, label: str) -> None:
 
 
 def bound_batch(
-    subject: Subject,
+    float_model: FloatModel,
     label: str,
     tensors: list[Tensor],
     skeleton: Any,
@@ -144,7 +144,7 @@ def bound_batch(
     left_over: Iterable[str] = (),
 ) -> Batch:
     """The batch for the call `model(*args, **kwargs)`."""
-    named = name_arguments(subject.signature, args, kwargs)
+    named = name_arguments(float_model.signature, args, kwargs)
     inputs: dict[str, int] = {}
 
     def note(path: Path, hole: Hole) -> Hole:
@@ -215,9 +215,9 @@ def name_arguments(signature: inspect.Signature, args: tuple[Any, ...], kwargs: 
     return dict(zip(names, args, strict=False)) | {str(key): kwargs[key] for key in keys}
 
 
-def with_tensors(tree: Any, subject: Subject) -> Any:
+def with_tensors(tree: Any, float_model: FloatModel) -> Any:
     """Arrays become tensors, and float ones take the model's float dtype."""
-    return map_leaves(tree, np.ndarray, lambda _, array: _from_numpy(array, subject.float_dtype))
+    return map_leaves(tree, np.ndarray, lambda _, array: _from_numpy(array, float_model.float_dtype))
 
 
 def _from_numpy(array: np.ndarray, float_dtype: torch.dtype) -> Any:

@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Sequence
 
 from qwidget.graph import kinds
+from qwidget.graph.float_model import Constant
 from qwidget.graph.kinds import Kind
-from qwidget.graph.subject import Constant
 from qwidget.graph.tape import Node, Tape
 
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from qwidget.errors import QwidgetError
 from qwidget.graph import kinds
 from qwidget.graph.aliases import Bindings, Geometry, is_dense, overwrite, storage_of, version_of
+from qwidget.graph.float_model import FloatModel
 from qwidget.graph.kinds import Kind
 from qwidget.graph.origins import Origins
-from qwidget.graph.subject import Subject
 from qwidget.graph.tape import Call, Interceptor, Node, Scope, Tape, Value, map_arguments, tensors_in
 from qwidget.graph.trees import Hole
 
@@ -40,10 +40,10 @@ def input_name(key: str) -> str:
 class Recorder:
     """Runs each call through the interceptor and appends it to `tape`."""
 
-    def __init__(self, subject: Subject, intercept: Interceptor) -> None:
+    def __init__(self, float_model: FloatModel, intercept: Interceptor) -> None:
         self.tape = Tape()
         self.scope = Scope()
-        self._subject, self._intercept = subject, intercept
+        self._float_model, self._intercept = float_model, intercept
         self._bindings = Bindings()
         self._origins = Origins()
         self._calls: Counter[str] = Counter()
@@ -54,7 +54,7 @@ class Recorder:
 
     def frozen(self, tensor: Tensor) -> Tensor:
         """The frozen copy of a tensor of the model; any other tensor as it is."""
-        held = self._subject.constants.get(id(tensor))
+        held = self._float_model.constants.get(id(tensor))
         return tensor if held is None else held.frozen
 
     def enter_input(self, name: str, tensor: Tensor) -> Tensor:
@@ -136,7 +136,7 @@ class Recorder:
 
     def _picks_a_weight(self, stack: Tensor, index: Any) -> bool:
         """As in `experts[chosen]`. With the index read as a number, each expert's matrix is a weight of its own."""
-        held = self._subject.constants.get(id(stack))
+        held = self._float_model.constants.get(id(stack))
         is_stack = held is not None and held.is_parameter and stack.dim() > 2
         return is_stack and isinstance(index, Tensor) and not index.dim() and index.dtype in (torch.int64, torch.int32)
 
@@ -176,7 +176,7 @@ class Recorder:
             self._append(call, Kind.OPAQUE, inputs, [])
 
     def slot_of(self, tensor: Tensor) -> int:
-        held = self._subject.constants.get(id(tensor))
+        held = self._float_model.constants.get(id(tensor))
         tensor = self.frozen(tensor)
         slot, unseen_writes = self._bindings.find(tensor)
         if slot is None:
@@ -221,7 +221,7 @@ class Recorder:
         self._backups.clear()
         for slot, reference in self._strangers.items():
             if (tensor := reference()) is not None:
-                self.tape.constants[slot] = self._subject.freeze(tensor, "constant")
+                self.tape.constants[slot] = self._float_model.freeze(tensor, "constant")
             else:
                 self.give_up("the model uses a tensor made by code that cannot be traced")
 

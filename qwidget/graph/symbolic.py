@@ -10,8 +10,8 @@ from torch import Tensor
 
 from qwidget.graph import kinds
 from qwidget.graph.batches import Batch
+from qwidget.graph.float_model import FloatModel
 from qwidget.graph.recorder import Recorder
-from qwidget.graph.subject import Subject
 from qwidget.graph.tape import Interceptor, tensors_in
 from qwidget.graph.tracer import Tracer
 from qwidget.graph.trees import names_of, take_apart
@@ -22,7 +22,7 @@ class Lost(Exception):
 
 
 def follow(
-    subject: Subject,
+    float_model: FloatModel,
     batch: Batch,
     inputs: Mapping[str, Tensor],
     constants: Mapping[int, Tensor],
@@ -30,17 +30,21 @@ def follow(
 ) -> dict[str, Tensor]:
     """The model's outputs by name, for a batch like `batch` that holds `inputs`.
 
-    `constants` stand in for `subject.constants`. No size is read, so all of them stay symbolic.
+    `constants` stand in for `float_model.constants`. No size is read, so all of them stay symbolic.
     """
-    follower = _Follower(subject, intercept, constants)
-    tracer = _SymbolicTracer(subject, follower)
+    follower = _Follower(float_model, intercept, constants)
+    tracer = _SymbolicTracer(float_model, follower)
     tensors = list(batch.tensors)
     for name, tensor in inputs.items():
         tensors[batch.inputs[name]] = follower.enter_input(name, tensor)
     args, kwargs = batch.arguments(tensors)
-    call = functools.partial(subject.forward, subject.model) if subject.forward and batch.is_raw else subject.root
+    call = (
+        functools.partial(float_model.forward, float_model.model)
+        if float_model.forward and batch.is_raw
+        else float_model.root
+    )
     try:
-        with subject.borrowed(tracer.scoped), _symbolic_len(), tracer:
+        with float_model.borrowed(tracer.scoped), _symbolic_len(), tracer:
             result = call(*args, **kwargs)
     except Exception as error:
         raise Lost(tracer.failed_in) from error
@@ -53,8 +57,8 @@ class _SymbolicTracer(Tracer):
 
 
 class _Follower(Recorder):
-    def __init__(self, subject: Subject, intercept: Interceptor, constants: Mapping[int, Tensor]) -> None:
-        super().__init__(subject, intercept)
+    def __init__(self, float_model: FloatModel, intercept: Interceptor, constants: Mapping[int, Tensor]) -> None:
+        super().__init__(float_model, intercept)
         self._constants = constants
 
     def frozen(self, tensor: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from qwidget.graph import kinds
+from qwidget.graph.float_model import Constant
 from qwidget.graph.kinds import Kind, Shape
-from qwidget.graph.subject import Constant
 from qwidget.graph.trees import Hole
 
 

@@ -21,11 +21,11 @@ from qwidget.errors import QwidgetError
 from qwidget.graph import kinds
 from qwidget.graph.batches import Batch, name_arguments
 from qwidget.graph.decompositions import decompositions, scaled_dot_product_attention
+from qwidget.graph.float_model import FloatModel, Forward
 from qwidget.graph.interrupts import HeldInterrupt
 from qwidget.graph.programs import enter_scope
 from qwidget.graph.recorder import Recorder
 from qwidget.graph.replay import run_plainly
-from qwidget.graph.subject import Forward, Subject
 from qwidget.graph.tape import Interceptor, Scope, Tape, map_arguments, tensors_in
 from qwidget.graph.trees import names_of, take_apart
 
@@ -43,20 +43,24 @@ class Trace:
     skeleton: Any  # the model's return value, with holes for `outputs` in their order
 
 
-def trace(subject: Subject, batch: Batch, intercept: Interceptor = run_plainly) -> Trace:
+def trace(float_model: FloatModel, batch: Batch, intercept: Interceptor = run_plainly) -> Trace:
     """Run the model on `batch`. It gets copies, so it may change its inputs."""
-    recorder = Recorder(subject, intercept)
+    recorder = Recorder(float_model, intercept)
     recorder.tape.samples = batch.size
-    tracer = Tracer(subject, recorder)
+    tracer = Tracer(float_model, recorder)
     tracer.counts_samples = not batch.is_counted
     tensors = [tensor.clone() for tensor in batch.tensors]
     for name, index in batch.inputs.items():
         tensors[index] = recorder.enter_input(name, batch.tensors[index])
         tracer.input_names[id(tensors[index])] = name
     args, kwargs = batch.arguments(tensors)
-    call = functools.partial(subject.forward, subject.model) if subject.forward and batch.is_raw else subject.root
+    call = (
+        functools.partial(float_model.forward, float_model.model)
+        if float_model.forward and batch.is_raw
+        else float_model.root
+    )
     try:
-        with tracer.interrupt, subject.borrowed(tracer.scoped), tracer.active():
+        with tracer.interrupt, float_model.borrowed(tracer.scoped), tracer.active():
             result = call(*args, **kwargs)
         skeleton, paths, results = take_apart(result)
         names = names_of(paths)
@@ -80,15 +84,15 @@ def trace(subject: Subject, batch: Batch, intercept: Interceptor = run_plainly) 
 class Tracer(TorchFunctionMode):
     unwatched: Callable[[], Any] = staticmethod(_python_dispatch._disable_current_modes)
 
-    def __init__(self, subject: Subject, recorder: Recorder) -> None:
+    def __init__(self, float_model: FloatModel, recorder: Recorder) -> None:
         super().__init__()
         self.input_names: dict[int, str] = {}
         self.counts_samples = False  # whether the model's first input is to tell the size of the batch
         self.failed_in = ""
         self.interrupt = HeldInterrupt()
-        self._subject, self._recorder = subject, recorder
+        self._float_model, self._recorder = float_model, recorder
         self._watcher = _Watcher(recorder)
-        self._decompositions = decompositions(subject.expand)
+        self._decompositions = decompositions(float_model.expand)
         self._module_calls: Counter[str] = Counter()
         self._thread = threading.get_ident()
 
@@ -111,11 +115,11 @@ class Tracer(TorchFunctionMode):
         def run(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != self._thread:
                 return forward(*args, **kwargs)
-            path = self._subject.modules[module]
+            path = self._float_model.modules[module]
             outer = self._recorder.scope
-            if module is self._subject.root:
+            if module is self._float_model.root:
                 self._name_inputs(args, kwargs)
-                if self._subject.forward is not None:
+                if self._float_model.forward is not None:
                     args, kwargs = self._adopt_inputs(args, kwargs)
             self._recorder.scope = Scope(path, self._module_calls[path], _classes(type(module)), self._is_leaf(module))
             self._module_calls[path] += 1
@@ -131,11 +135,11 @@ class Tracer(TorchFunctionMode):
 
     def _is_leaf(self, module: nn.Module) -> bool:
         children = (child for name, child in module._modules.items() if name != "parametrizations")
-        return all(child is None or child in self._subject.stand_ins for child in children)
+        return all(child is None or child in self._float_model.stand_ins for child in children)
 
     def _name_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with contextlib.suppress(TypeError):
-            for name, value in self._subject.signature.bind(*args, **kwargs).arguments.items():
+            for name, value in self._float_model.signature.bind(*args, **kwargs).arguments.items():
                 if id(value) in self.input_names:
                     self._recorder.tape.input_names.setdefault(self.input_names[id(value)], name)
 
@@ -147,7 +151,7 @@ class Tracer(TorchFunctionMode):
                 self._recorder.tape.samples, self.counts_samples = len(value), False
             return self._recorder.adopt_input(name, value)
 
-        names = name_arguments(self._subject.signature, args, {})
+        names = name_arguments(self._float_model.signature, args, {})
         with torch._C.DisableTorchFunction(), self.unwatched():
             return tuple(map(adopt, names, args)), {name: adopt(name, value) for name, value in kwargs.items()}
 

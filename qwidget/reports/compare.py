@@ -17,7 +17,7 @@ from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics import metrics
 from qwidget.numerics.metrics import Sums
 from qwidget.numerics.quantizer import Quantizer
-from qwidget.simulation.plan import Plan
+from qwidget.recipes.plan import Plan
 from qwidget.simulation.replayer import RECIPE_RUN
 from qwidget.simulation.study import Study
 
@@ -85,7 +85,7 @@ def _worst_batch(study: Study, plan: Plan) -> Job[int]:
         example = simulator.examples[index]
         outputs = simulator.outputs(index, example, plan.setting, remember=RECIPE_RUN)
         pairs = [
-            study.judge.pair(example, name, outputs) for name in plan.layout.main_outputs if name in example.outputs
+            study.evaluator.pair(example, name, outputs) for name in plan.layout.main_outputs if name in example.outputs
         ]
         errors.append(
             max((math.inf if pair is None else metrics.evaluate(metrics.L1, *pair) for pair in pairs), default=0)

@@ -8,8 +8,8 @@ from qwidget.backends.layout import Site
 from qwidget.jobs import Job, Progress
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.statistics import Reading, Statistics
-from qwidget.simulation.plan import Plan
-from qwidget.simulation.setting import FLOAT
+from qwidget.recipes.plan import Plan
+from qwidget.recipes.setting import FLOAT
 from qwidget.simulation.study import Study
 
 
@@ -41,7 +41,7 @@ class SiteDetail:
 
 def evaluation_statistics(study: Study, site: Site) -> Job[Statistics]:
     """An activation's float values on the evaluation data, which is where clipping shows."""
-    axis, found = study.grids.calibration.statistics(site).axis, Statistics()
+    axis, found = study.factory.calibration.statistics(site).axis, Statistics()
     batches = len(study.simulator.examples)
     for index in range(batches):
         if (tensor := study.simulator.tensors(index, FLOAT).get(site.tap)) is not None:
@@ -62,5 +62,5 @@ def site_detail(plan: Plan, site: Site, statistics: Statistics | None = None) ->
                 queue += [further for further in links[name] if further not in queue]
         return tuple(name for name in queue if layout.sites_of[layout.op_named[name]])
 
-    statistics = statistics or plan.grids.calibration.statistics(site, histogram=True)
+    statistics = statistics or plan.factory.calibration.statistics(site, histogram=True)
     return SiteDetail(statistics, plan.quantizer(site), nearest(sources), nearest(layout.readers))

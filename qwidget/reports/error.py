@@ -13,10 +13,10 @@ from qwidget.graph.batches import sample_axis
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics import metrics
 from qwidget.numerics.metrics import Metric
-from qwidget.simulation.plan import Plan
+from qwidget.recipes.plan import Plan
+from qwidget.recipes.setting import Setting
 from qwidget.simulation.replayer import RECIPE_RUN
 from qwidget.simulation.scoring import Score
-from qwidget.simulation.setting import Setting
 from qwidget.simulation.study import Study
 
 _SHOWN = (metrics.L1, metrics.ATOL, metrics.MSE, metrics.COSINE, metrics.SQNR)
@@ -25,7 +25,7 @@ NUDGES = (1e-3, 2e-3, 3e-3, 4e-3)  # all widen the ranges: a narrower one would 
 
 def whole_model(study: Study, plan: Plan, wanted: Sequence[Metric] = ()) -> Job[Score]:
     """The plan's score. Its run is cached, so that the next flip only replays what follows the flipped site."""
-    if study.judge.task_metric is not None:
+    if study.evaluator.task_metric is not None:
         wanted = (*wanted, metrics.TASK)
         yield from study.measure(study.reference, (metrics.TASK,))
     return (yield from study.measure(plan.setting, wanted, remember=RECIPE_RUN))
@@ -91,7 +91,7 @@ def sample_errors(study: Study, plan: Plan, metric: Metric, outputs: Sequence[st
             if y is None or y.shape != x.shape:
                 rows.append((index, None, name, math.nan))
                 continue
-            real = study.judge.positions(example, x)
+            real = study.evaluator.positions(example, x)
             for sample in [None] if axis is None else range(example.batch.size):
                 pair = [t if axis is None or sample is None else t.narrow(axis, sample, 1) for t in (x, y)]
                 if real is not None and sample is not None:

@@ -22,10 +22,10 @@ from qwidget.graph.tape import Tape
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics import metrics
 from qwidget.numerics.metrics import Sums
+from qwidget.recipes.setting import Setting
 from qwidget.simulation.examples import Example
 from qwidget.simulation.injector import Injector
 from qwidget.simulation.scoring import Score
-from qwidget.simulation.setting import Setting
 from qwidget.simulation.study import Study
 
 METRICS = (metrics.L1, metrics.ATOL, metrics.MSE, metrics.COSINE, metrics.NSR, metrics.SQNR)
@@ -75,7 +75,7 @@ def _estimate_batch(
     study: Study, example: Example, groups: Mapping[Site, Sequence[Setting]], outputs: Sequence[str]
 ) -> Job[dict[int, dict[str, Sums]]]:
     simulator, tape, samples = study.simulator, example.tape, example.batch.size
-    device = simulator.subject.device
+    device = simulator.float_model.device
     if tape.obstacle is not None or example.own:  # gradients know nothing of the distance to a baseline
         return {}
     with measuring(device):
@@ -133,7 +133,7 @@ def _make_probes(
         arranged = x[None] if axis is None else x.movedim(axis, 0)
         width = math.prod(arranged.shape[1:])
         counts = x.isfinite()
-        if (real := study.judge.positions(example, x)) is not None:
+        if (real := study.evaluator.positions(example, x)) is not None:
             counts &= real.view(*real.shape, *[1] * (x.dim() - real.dim()))
         start = sum(len(each.numbers) for each in probes.values())
         numbers = range(start, start + min(width, PROBES))

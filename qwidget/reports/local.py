@@ -13,9 +13,9 @@ from qwidget.jobs import Job, Progress
 from qwidget.numerics import metrics
 from qwidget.numerics.metrics import Sums
 from qwidget.numerics.quantizer import Quantizer
+from qwidget.recipes.plan import Plan
+from qwidget.recipes.setting import FLOAT, token
 from qwidget.reports.sites import SITE_COLUMNS, identify
-from qwidget.simulation.plan import Plan
-from qwidget.simulation.setting import FLOAT, token
 from qwidget.simulation.study import Study
 
 _SHOWN = (metrics.L1, metrics.ATOL, metrics.MSE, metrics.COSINE, metrics.NSR, metrics.SQNR)

@@ -7,7 +7,7 @@ import pandas as pd
 
 from qwidget.backends.layout import Gap, Site, SiteId
 from qwidget.numerics.dtypes import FP32
-from qwidget.simulation.plan import Plan
+from qwidget.recipes.plan import Plan
 from qwidget.simulation.study import Study
 
 SITE_COLUMNS = ["op_name", "op_type", "fake_stub_type", "dtype"]

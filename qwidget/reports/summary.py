@@ -4,10 +4,10 @@ import math
 from collections import Counter
 
 from qwidget.numerics.observers import parse_observer
+from qwidget.recipes.plan import Plan
 from qwidget.reports.error import error_table
 from qwidget.reports.sites import coverage
 from qwidget.reports.sweep import Sweep
-from qwidget.simulation.plan import Plan
 from qwidget.simulation.study import Study
 
 _TOP_ROWS = 5
@@ -44,7 +44,7 @@ def notes(study: Study) -> list[str]:
         found.append(f"Partly or wholly in float: {_count(len(gaps), 'op')} ({names}). See coverage().")
     found += [f"Fallback: {gap.reason}." for gap in coverage(study)[len(gaps) :]]
     found += [f"Quantized, the model fails ({failure}); those cells are empty." for failure in list(study.failures)]
-    if study.live is not None and study.live.subject.has_changed:
+    if study.live is not None and study.live.float_model.has_changed:
         found.append("The model's weights have changed since analyze(). Every number describes them as they were.")
     return found
 

@@ -12,14 +12,14 @@ from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError, unknown
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics.metrics import ATOL, COSINE, L1, REDUCTIONS, SQNR, parse_metric
+from qwidget.recipes.plan import Plan
+from qwidget.recipes.selection import several
 from qwidget.reports import estimate
 from qwidget.reports.error import whole_model
 from qwidget.reports.sites import SITE_COLUMNS, identify
 from qwidget.reports.variants import DEFAULT_VARIANTS, WHOLE_MODEL, Variants, parse_variant
-from qwidget.simulation.plan import Plan
 from qwidget.simulation.remote.dispatch import Request
 from qwidget.simulation.replayer import SCRATCH_RUN
-from qwidget.simulation.selection import several
 from qwidget.simulation.study import Study
 
 Row = tuple[Site, Sequence[str]]

@@ -8,8 +8,8 @@ from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError, unknown
 from qwidget.numerics.dtypes import DTYPES, QINT8, parse_dtype
 from qwidget.numerics.quantizer import Quantizer
-from qwidget.simulation.plan import Plan
-from qwidget.simulation.setting import FROZEN_INDICES, Setting, token
+from qwidget.recipes.plan import Plan
+from qwidget.recipes.setting import FROZEN_INDICES, Setting, token
 
 WHOLE_MODEL = ("cumulative", "tuned_cumulative", "restored")
 DEFAULT_VARIANTS = (

@@ -1,1 +1,1 @@
-"""Calibration, recipes, plans, and running a plan."""
+"""Reading the data, calibrating, running a plan, and keeping what was measured."""

@@ -11,8 +11,8 @@ from qwidget.backends.prepared.preparation import Preparation
 from qwidget.errors import QwidgetError
 from qwidget.graph.batches import Batch
 from qwidget.graph.environment import drawing_from
+from qwidget.graph.float_model import FloatModel
 from qwidget.graph.replay import run_plainly
-from qwidget.graph.subject import Subject
 from qwidget.graph.tape import Call, Interceptor, Tap, tensors_in
 from qwidget.graph.tracer import ModelFailed, Trace, trace
 from qwidget.graph.turns import turn
@@ -23,14 +23,14 @@ _SAME_MODEL_DB = 100  # folding a batch norm changes the outputs by less than th
 
 
 class Baseline:
-    def __init__(self, model: nn.Module, subject: Subject) -> None:
+    def __init__(self, model: nn.Module, float_model: FloatModel) -> None:
         if not isinstance(model, nn.Module):
             raise QwidgetError(f"baseline is the float model, a torch.nn.Module; got {type(model).__name__}.")
         try:
-            self.subject = Subject(model, subject.forward, subject.device, subject.expand)
+            self.float_model = FloatModel(model, float_model.forward, float_model.device, float_model.expand)
         except QwidgetError as error:
             raise QwidgetError(f"The baseline cannot be used. {error}") from error
-        Preparation(self.subject)  # a copy from before training may be prepared too
+        Preparation(self.float_model)  # a copy from before training may be prepared too
 
     def outputs(self, batch: Batch, own: dict[str, Tensor]) -> dict[str, Tensor]:
         """The baseline's answers, in place of the model's `own`."""
@@ -80,8 +80,8 @@ class Baseline:
 
     def _trace(self, batch: Batch, intercept: Interceptor) -> Trace:
         try:
-            with turn(), drawing_from(None, self.subject.device):
-                return trace(self.subject, batch, intercept)
+            with turn(), drawing_from(None, self.float_model.device):
+                return trace(self.float_model, batch, intercept)
         except ModelFailed as error:
             cause = error.__cause__
             raise QwidgetError(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qwidget.graph.subject import Constant
+from qwidget.graph.float_model import Constant
 from qwidget.simulation.examples import Example
 from qwidget.simulation.simulator import Simulator
 
@@ -70,7 +70,7 @@ def other_answers(saved: Fingerprint, simulator: Simulator) -> str | None:
         sums = _sums(simulator, example)
         for position, output in enumerate(simulator.layout.outputs):
             x = example.outputs.get(output.name)
-            is_half = simulator.subject.float_dtype.itemsize < 4 or (x is not None and x.element_size() < 4)
+            is_half = simulator.float_model.float_dtype.itemsize < 4 or (x is not None and x.element_size() < 4)
             tolerance, distance = (_HALF_TOLERANCE, _HALF_DISTANCE) if is_half else (_TOLERANCE, _DISTANCE)
             old, new = saved.answers[index, position], sums[position]
             is_same = np.abs(new[:, :2] - old).max() <= tolerance * old[:, 1].max()
@@ -86,11 +86,14 @@ def other_answers(saved: Fingerprint, simulator: Simulator) -> str | None:
 
 
 def _named_tensors(simulator: Simulator) -> dict[str, Constant]:
-    subjects = {"": simulator.subject, **({"baseline:": simulator.baseline.subject} if simulator.baseline else {})}
+    float_models = {
+        "": simulator.float_model,
+        **({"baseline:": simulator.baseline.float_model} if simulator.baseline else {}),
+    }
     return {
         prefix + held.name: held
-        for prefix, subject in subjects.items()
-        for held in list(subject.constants.values())
+        for prefix, float_model in float_models.items()
+        for held in list(float_model.constants.values())
         if held.name != "constant"
     }
 

@@ -12,7 +12,7 @@ from qwidget.errors import QwidgetError
 from qwidget.graph import kinds
 from qwidget.graph.tape import Call, map_arguments
 from qwidget.numerics.quantizer import Quantizer
-from qwidget.simulation.setting import Setting
+from qwidget.recipes.setting import Setting
 from qwidget.simulation.weights import Layer, Weights
 
 

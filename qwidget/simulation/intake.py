@@ -13,21 +13,22 @@ from qwidget.errors import QwidgetError, unknown
 from qwidget.graph.aliases import is_dense
 from qwidget.graph.batches import Batch, BatchReader
 from qwidget.graph.environment import RandomState
+from qwidget.graph.float_model import FloatModel
 from qwidget.graph.graph import Graph
 from qwidget.graph.recorder import input_name
 from qwidget.graph.replay import run_plainly
-from qwidget.graph.subject import Subject
 from qwidget.graph.tape import Call, Interceptor, Tape
 from qwidget.graph.tracer import Trace, trace
 from qwidget.jobs import Job, Progress
 from qwidget.numerics.observers import parse_observer
+from qwidget.recipes.calibration import Calibration
+from qwidget.recipes.factory import QuantizerFactory
+from qwidget.recipes.recipe import Recipe
 from qwidget.simulation.baseline import Baseline
 from qwidget.simulation.cache import Cache
-from qwidget.simulation.calibration import Calibration, Collector
+from qwidget.simulation.collector import Collector
 from qwidget.simulation.examples import Example, Examples
-from qwidget.simulation.grids import Grids
-from qwidget.simulation.recipe import Recipe
-from qwidget.simulation.scoring import Judge, TaskMetric
+from qwidget.simulation.scoring import Evaluator, TaskMetric
 from qwidget.simulation.simulator import Simulator
 from qwidget.simulation.study import Description, Study
 
@@ -46,23 +47,23 @@ class Options:
     baseline: nn.Module | None = None
 
 
-def open_study(subject: Subject, data: Any, calibration: Any, options: Options) -> Job[Study]:
+def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Options) -> Job[Study]:
     """Run this inside `measuring` and `drawing_from`: loaders draw random numbers between its steps."""
     recipe = options.recipe
-    evaluation = BatchReader(subject, data, "data", options.max_batches)
+    evaluation = BatchReader(float_model, data, "data", options.max_batches)
     separate = calibration is not None and calibration is not data
-    readers = [evaluation, *([BatchReader(subject, calibration, "calibration", options.max_batches)] * separate)]
-    preparation = Preparation(subject)
+    readers = [evaluation, *([BatchReader(float_model, calibration, "calibration", options.max_batches)] * separate)]
+    preparation = Preparation(float_model)
     is_prepared = bool(preparation.quantizers)
-    baseline = None if options.baseline is None else Baseline(options.baseline, subject)
-    collector = Collector(None if is_prepared else recipe.backend, subject)
-    examples = Examples(options.memory_limit // 2, subject.device)
+    baseline = None if options.baseline is None else Baseline(options.baseline, float_model)
+    collector = Collector(None if is_prepared else recipe.backend, float_model)
+    examples = Examples(options.memory_limit // 2, float_model.device)
     tapes: list[Tape] = []
     total = sum(reader.expected for reader in readers)
     for reader in readers:
         for batch in reader:
             example = _run(
-                subject, batch, collector if reader is readers[-1] else run_plainly, tapes, reader is evaluation
+                float_model, batch, collector if reader is readers[-1] else run_plainly, tapes, reader is evaluation
             )
             if reader is evaluation:
                 examples.append(_against(baseline, example))
@@ -81,16 +82,18 @@ def open_study(subject: Subject, data: Any, calibration: Any, options: Options) 
     first = examples[0]
     if options.padding_mask is not None and options.padding_mask not in first.batch.inputs:
         raise unknown("input for padding_mask", options.padding_mask, first.batch.inputs)
-    simulator = Simulator(subject, graph, layout, examples, Cache(options.memory_limit - examples.size))
+    simulator = Simulator(float_model, graph, layout, examples, Cache(options.memory_limit - examples.size))
     simulator.baseline = baseline
-    grids = Grids(Calibration.of(layout, collector.statistics, simulator.weights), parse_observer(recipe.observer))
-    judge = Judge(layout, options.task_metric, options.padding_mask)
+    factory = QuantizerFactory(
+        Calibration.of(layout, collector.statistics, simulator.weights.tensor), parse_observer(recipe.observer)
+    )
+    evaluator = Evaluator(layout, options.task_metric, options.padding_mask)
     if options.task_metric is not None:
-        judge.task(first, first.outputs)  # a broken metric should fail here, not in the middle of a sweep
-    notes += [*_reading_notes(readers, recipe, is_prepared), *_padding_notes(examples, judge)]
+        evaluator.task(first, first.outputs)  # a broken metric should fail here, not in the middle of a sweep
+    notes += [*_reading_notes(readers, recipe, is_prepared), *_padding_notes(examples, evaluator)]
     notes += baseline.notes(first, layout) if baseline else []
     description = Description(
-        type(subject.root).__name__,
+        type(float_model.root).__name__,
         len(examples),
         sum(examples.sizes),
         first.batch.binding,
@@ -98,18 +101,18 @@ def open_study(subject: Subject, data: Any, calibration: Any, options: Options) 
         is_prepared=is_prepared,
         has_baseline=baseline is not None,
     )
-    return Study(layout, grids, judge, description, simulator)
+    return Study(layout, factory, evaluator, description, simulator)
 
 
 def on_other_data(simulator: Simulator, reader: BatchReader) -> Job[Simulator]:
     """The same model and sites on the batches of `reader`, with no calibration. Run it like `open_study`."""
-    subject, limit = simulator.subject, simulator.cache.limit
-    examples = Examples(limit // 2, subject.device)
+    float_model, limit = simulator.float_model, simulator.cache.limit
+    examples = Examples(limit // 2, float_model.device)
     tapes: list[Tape] = []
     for batch in reader:
-        examples.append(_against(simulator.baseline, _run(subject, batch, run_plainly, tapes, True)))
+        examples.append(_against(simulator.baseline, _run(float_model, batch, run_plainly, tapes, True)))
         yield Progress(reader.count, reader.expected)
-    other = Simulator(subject, simulator.graph, simulator.layout, examples, Cache(limit - examples.size))
+    other = Simulator(float_model, simulator.graph, simulator.layout, examples, Cache(limit - examples.size))
     other.baseline = simulator.baseline
     return other
 
@@ -120,10 +123,10 @@ def _against(baseline: Baseline | None, example: Example) -> Example:
     return replace(example, outputs=baseline.outputs(example.batch, example.outputs), own=example.outputs)
 
 
-def _run(subject: Subject, batch: Batch, intercept: Interceptor, tapes: list[Tape], replayed: bool) -> Example:
+def _run(float_model: FloatModel, batch: Batch, intercept: Interceptor, tapes: list[Tape], replayed: bool) -> Example:
     """Trace a batch, and add its tape to `tapes` unless one there serves as well."""
-    draws = RandomState(subject.device)
-    traced = _trace_without_nan(subject, batch, intercept)
+    draws = RandomState(float_model.device)
+    traced = _trace_without_nan(float_model, batch, intercept)
     tape = traced.tape
     batch = replace(batch, size=tape.samples, is_counted=True)
     is_random = draws.was_drawn_from()
@@ -136,7 +139,7 @@ def _run(subject: Subject, batch: Batch, intercept: Interceptor, tapes: list[Tap
     return Example(batch, twin or tape, traced.outputs, traced.skeleton, draws if is_random else None)
 
 
-def _trace_without_nan(subject: Subject, batch: Batch, intercept: Interceptor) -> Trace:
+def _trace_without_nan(float_model: FloatModel, batch: Batch, intercept: Interceptor) -> Trace:
     """Only a run shows what the user's `forward` takes from a batch: it may convert arrays, and skip the labels."""
     with_nan: list[str] = []
 
@@ -147,7 +150,7 @@ def _trace_without_nan(subject: Subject, batch: Batch, intercept: Interceptor) -
             with_nan.append(call.key)
         return intercept(call, operands)
 
-    traced = trace(subject, batch, watch)
+    traced = trace(float_model, batch, watch)
     tape = traced.tape
     for key in with_nan:
         if tape.readers[tape.nodes[tape.index[key]].outputs[0]]:
@@ -179,15 +182,15 @@ def _reading_notes(readers: list[BatchReader], recipe: Recipe, is_prepared: bool
     return notes
 
 
-def _padding_notes(examples: Examples, judge: Judge) -> list[str]:
-    if judge.padding_mask is not None:
-        return [f"Positions that `{judge.padding_mask}` marks as padding are left out of the output error."]
-    guess = Judge(judge.layout, padding_mask="attention_mask")
+def _padding_notes(examples: Examples, evaluator: Evaluator) -> list[str]:
+    if evaluator.padding_mask is not None:
+        return [f"Positions that `{evaluator.padding_mask}` marks as padding are left out of the output error."]
+    guess = Evaluator(evaluator.layout, padding_mask="attention_mask")
     for index in range(len(examples)):
         example = examples[index]
         if guess.padding_mask not in example.batch.inputs:
             break
-        for name in judge.layout.main_outputs:
+        for name in evaluator.layout.main_outputs:
             real = guess.positions(example, example.outputs[name]) if name in example.outputs else None
             if real is not None and not real.all():
                 return [

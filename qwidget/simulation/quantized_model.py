@@ -14,8 +14,8 @@ from qwidget.graph.kinds import Kind
 from qwidget.graph.tape import Tape
 from qwidget.graph.tracer import trace
 from qwidget.graph.trees import Hole, put_together, take_apart
+from qwidget.recipes.setting import Setting
 from qwidget.simulation.injector import Injector
-from qwidget.simulation.setting import Setting
 from qwidget.simulation.simulator import Simulator
 
 
@@ -24,7 +24,7 @@ class QuantizedModel(nn.Module):
 
     def __init__(self, simulator: Simulator, setting: Setting) -> None:
         super().__init__()
-        self._subject = simulator.subject
+        self._float_model = simulator.float_model
         self._injector = Injector(simulator.weights, setting)
         self._known = frozenset(simulator.graph.keys)
         tape = simulator.graph.tapes[0]
@@ -37,14 +37,14 @@ class QuantizedModel(nn.Module):
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with measuring(self._subject.device):
-            traced = trace(self._subject, self._batch(args, kwargs), self._injector)
+        with measuring(self._float_model.device):
+            traced = trace(self._float_model, self._batch(args, kwargs), self._injector)
         self._warn_of_new_ops(traced.tape)
         return put_together(traced.skeleton, list(traced.outputs.values()))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedModel":
         """Copies share the frozen weights and the recipe, which never change."""
-        memo.update({id(self._subject): self._subject, id(self._injector): self._injector})
+        memo.update({id(self._float_model): self._float_model, id(self._injector): self._injector})
         twin = copy.copy(self)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
@@ -62,14 +62,14 @@ class QuantizedModel(nn.Module):
             )
 
     def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
-        if self._subject.forward is not None and len(args) == 1 and not kwargs:
-            batch = make_batch(self._subject, args[0], "the batch")
+        if self._float_model.forward is not None and len(args) == 1 and not kwargs:
+            batch = make_batch(self._float_model, args[0], "the batch")
             # Is it shaped like the batches that `forward` was given?
             same_kind = isinstance(batch.skeleton, Hole) == self._takes_one_tensor
             if same_kind and self._read <= batch.inputs.keys() and (self._takes_tensors or not batch.tensors):
                 return batch
-        skeleton, _, tensors = take_apart(with_tensors((args, kwargs), self._subject))
-        tensors = [tensor.detach().to(self._subject.device) for tensor in tensors]
-        batch = bound_batch(self._subject, "the input", tensors, skeleton, *skeleton)
+        skeleton, _, tensors = take_apart(with_tensors((args, kwargs), self._float_model))
+        tensors = [tensor.detach().to(self._float_model.device) for tensor in tensors]
+        batch = bound_batch(self._float_model, "the input", tensors, skeleton, *skeleton)
         inputs = {self._batch_names.get(name, name): index for name, index in batch.inputs.items()}
         return dataclasses.replace(batch, inputs=inputs)

@@ -12,10 +12,10 @@ from qwidget.graph.kinds import Kind
 from qwidget.graph.replay import Diverged, Values, replay
 from qwidget.graph.tape import Tap, Tape
 from qwidget.numerics.metrics import NSR, compare
+from qwidget.recipes.setting import FLOAT, Setting
 from qwidget.simulation.cache import Cache
 from qwidget.simulation.examples import Example
 from qwidget.simulation.injector import Injector
-from qwidget.simulation.setting import FLOAT, Setting
 
 # Each batch keeps at most one run of each kind, for later runs to start from.
 RECIPE_RUN, SCRATCH_RUN, FLOAT_RUN = "recipe", "scratch", "float"

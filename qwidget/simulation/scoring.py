@@ -51,7 +51,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Judge:
+class Evaluator:
     """What decides how outputs are compared."""
 
     layout: Layout
@@ -88,28 +88,28 @@ class Judge:
             ) from error
 
 
-class Tally:
+class ScoreAccumulator:
     """Collects one setting's outputs, batch by batch."""
 
-    def __init__(self, judge: Judge, wanted: Sequence[Metric] = ()) -> None:
-        self._judge = judge
+    def __init__(self, evaluator: Evaluator, wanted: Sequence[Metric] = ()) -> None:
+        self._evaluator = evaluator
         self._summed = (*STANDARD, *([metrics.KL] if metrics.KL in wanted else []))
-        self._sums: list[list[Tensor]] = [[] for _ in judge.layout.outputs]
+        self._sums: list[list[Tensor]] = [[] for _ in evaluator.layout.outputs]
         self._called = [metric for metric in dict.fromkeys(wanted) if metric.function]
-        self._pairs: list[list[tuple[Tensor, Tensor] | None]] = [[] for _ in judge.layout.outputs]
+        self._pairs: list[list[tuple[Tensor, Tensor] | None]] = [[] for _ in evaluator.layout.outputs]
         self._task: list[tuple[float, int]] | None = [] if metrics.TASK in wanted else None
 
     def add(self, example: Example, outputs: dict[str, Tensor]) -> None:
-        for position, output in enumerate(self._judge.layout.outputs):
+        for position, output in enumerate(self._evaluator.layout.outputs):
             if output.name in example.outputs:
-                pair = self._judge.pair(example, output.name, outputs)
+                pair = self._evaluator.pair(example, output.name, outputs)
                 kl = output.is_float and metrics.KL in self._summed
                 sums = pair and metrics.compare_on_device(*pair, top1=output.is_logits, kl=kl)
                 self._sums[position].append(torch.tensor(metrics.INCOMPARABLE) if sums is None else sums)
                 if self._called and output.is_float:
                     self._pairs[position].append(pair)
         if self._task is not None:
-            self._task.append((self._judge.task(example, outputs), example.batch.size))
+            self._task.append((self._evaluator.task(example, outputs), example.batch.size))
 
     def score(self) -> Score:
         score = Score.from_sums([[Sums(*each.tolist()) for each in parts] for parts in self._sums], self._summed)

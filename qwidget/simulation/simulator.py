@@ -11,18 +11,18 @@ from torch import Tensor
 from qwidget.backends.layout import Layout, Site
 from qwidget.graph import kinds
 from qwidget.graph.environment import drawing_from, measuring
+from qwidget.graph.float_model import FloatModel
 from qwidget.graph.graph import Graph
 from qwidget.graph.replay import Values, replay, run_plainly
-from qwidget.graph.subject import Subject
 from qwidget.graph.tape import Call, Interceptor, Tap, Tape, tensors_in
 from qwidget.graph.tracer import trace
 from qwidget.graph.turns import turn
+from qwidget.recipes.setting import FLOAT, Setting
 from qwidget.simulation.baseline import Baseline
 from qwidget.simulation.cache import Cache
 from qwidget.simulation.examples import Example, Examples
 from qwidget.simulation.injector import Injector, looks_up_rows
 from qwidget.simulation.replayer import FLOAT_RUN, RECIPE_RUN, Replayer, Run, agree
-from qwidget.simulation.setting import FLOAT, Setting
 from qwidget.simulation.weights import Weights
 
 Outputs = dict[str, Tensor]
@@ -36,8 +36,8 @@ _UNREPEATABLE = (
 class Simulator:
     """Safe to call from several threads. The tensors that it returns may be cached: never change them."""
 
-    def __init__(self, subject: Subject, graph: Graph, layout: Layout, examples: Examples, cache: Cache) -> None:
-        self.subject, self.graph, self.layout = subject, graph, layout
+    def __init__(self, float_model: FloatModel, graph: Graph, layout: Layout, examples: Examples, cache: Cache) -> None:
+        self.float_model, self.graph, self.layout = float_model, graph, layout
         self.examples, self.cache = examples, cache
         self.replayer = Replayer(layout, cache)
         self.weights = Weights(graph, cache)
@@ -48,7 +48,7 @@ class Simulator:
         """The outputs for batch `index`. `remember` names the kind of run to cache this one as."""
         if not setting.quantizers:
             return example.outputs if setting.is_baseline else example.unquantized
-        with measuring(self.subject.device):
+        with measuring(self.float_model.device):
             injector = self._injector(index, example, Injector(self.weights, setting))
             values = self._replayed(index, example, injector, remember=remember)
             return self._outputs(example, injector, values)
@@ -63,12 +63,12 @@ class Simulator:
         if not sites:  # this batch takes another path
             yield from [example.unquantized] * len(injectors)
             return
-        with measuring(self.subject.device):
+        with measuring(self.float_model.device):
             base = self.replayer.float_values(index, example, sites) if self.can_replay(index) else None
             source = self._source(tape, sites[0], base) if base is not None and len(sites) == 1 else None
         seen: list[tuple[Tensor, Outputs]] = [] if source is None else [(source, example.unquantized)]
         for injector in injectors:
-            with measuring(self.subject.device):
+            with measuring(self.float_model.device):
                 injector = self._injector(index, example, injector)
                 changed = outputs = None
                 if source is not None:
@@ -86,11 +86,11 @@ class Simulator:
         """The result of every op, and the tensor at every activation site, for batch `index`."""
         example = self.examples[index]
         if setting.is_baseline and self.baseline is not None:
-            with measuring(self.subject.device):
+            with measuring(self.float_model.device):
                 return self.baseline.tensors(example)
         taps = {op.result for op in self.layout.ops if op.result}
         taps |= {site.tap for site in self.layout.sites if not site.is_weight}
-        with measuring(self.subject.device):
+        with measuring(self.float_model.device):
             injector = self._injector(index, example, Injector(self.weights, setting))
             kind = RECIPE_RUN if setting.quantizers else FLOAT_RUN
             values = self._replayed(index, example, injector, remember=kind, whole=True)
@@ -118,19 +118,19 @@ class Simulator:
         """What each op would give if it ran in float on the quantized model's inputs to it."""
         example = self.examples[index]
         tape = example.tape
-        with measuring(self.subject.device):
+        with measuring(self.float_model.device):
             values = self._replayed(index, example, Injector(self.weights, setting), remember=RECIPE_RUN, whole=True)
         for op in self.layout.ops if values is not None else ():
             slot = op.result and tape.slot(op.result)
             if op.result and slot is not None and values is not None:
-                with measuring(self.subject.device):
+                with measuring(self.float_model.device):
                     result = replay(tape, values, redo=[tape.index[op.keys[0]]], want=[slot])[slot]
                 yield op.result, result
 
     def watch(self, index: int, setting: Setting, intercept: Interceptor) -> None:
         """Pass each call of batch `index` once through `intercept`, which must compute it as `setting` does."""
         example = self.examples[index]
-        with measuring(self.subject.device):
+        with measuring(self.float_model.device):
             # A replay that diverged half way would have shown some calls twice, so it is tried unwatched first.
             injector = Injector(self.weights, setting)
             if self.can_replay(index) and (
@@ -142,16 +142,16 @@ class Simulator:
 
     def run_model(self, example: Example, intercept: Interceptor) -> Outputs:
         """Run the real model, with the random draws that it made in the float run."""
-        draws = drawing_from(example.draws, self.subject.device) if example.draws else contextlib.nullcontext()
+        draws = drawing_from(example.draws, self.float_model.device) if example.draws else contextlib.nullcontext()
         with turn(), draws:
-            return trace(self.subject, example.batch, intercept).outputs
+            return trace(self.float_model, example.batch, intercept).outputs
 
     def can_replay(self, index: int) -> bool:
         """Whether the tape of this batch is known to reproduce the real model. The first call checks."""
         tape = self.examples.tape(index)
         verdict = self.replayer.verdict(tape)
         if verdict is None:
-            with measuring(self.subject.device):
+            with measuring(self.float_model.device):
                 verdict = self.replayer.check(index, self.examples[index])
         if not verdict and id(tape) not in self._repeated:
             self._check_repeatable(self.examples[index])
@@ -159,7 +159,7 @@ class Simulator:
         return verdict
 
     def _check_repeatable(self, example: Example) -> None:
-        with measuring(self.subject.device):
+        with measuring(self.float_model.device):
             if not agree(example.unquantized, self.run_model(example, run_plainly)):
                 self.replayer.fallbacks[_UNREPEATABLE] = None
                 warnings.warn(f"qwidget: {_UNREPEATABLE}.", stacklevel=3)

@@ -9,11 +9,11 @@ from qwidget.errors import QwidgetError
 from qwidget.graph.tracer import ModelFailed
 from qwidget.jobs import Job, Progress
 from qwidget.numerics.metrics import TASK, Metric
+from qwidget.recipes.factory import QuantizerFactory
+from qwidget.recipes.setting import BASELINE, FLOAT, Setting
 from qwidget.simulation.fingerprint import Fingerprint
-from qwidget.simulation.grids import Grids
 from qwidget.simulation.injector import Injector
-from qwidget.simulation.scoring import Judge, Score, Tally
-from qwidget.simulation.setting import BASELINE, FLOAT, Setting
+from qwidget.simulation.scoring import Evaluator, Score, ScoreAccumulator
 from qwidget.simulation.simulator import Simulator
 
 if TYPE_CHECKING:
@@ -38,8 +38,8 @@ class Study:
     """Results are cached by the content of what was run, so an edit invalidates nothing."""
 
     layout: Layout
-    grids: Grids
-    judge: Judge
+    factory: QuantizerFactory
+    evaluator: Evaluator
     description: Description
     live: Simulator | None  # None for an analysis that was opened without its model
     scores: dict[int, Score] = field(default_factory=dict)  # by `Setting.key`
@@ -81,17 +81,17 @@ class Study:
         if score := self.known(setting.key, metrics):
             return score
         examples = self.simulator.examples
-        tally = self._tally(setting, metrics)
+        accumulator = self._accumulator(setting, metrics)
         for index in range(len(examples)):
             example = examples[index]
             try:
                 outputs = self.simulator.outputs(index, example, setting, remember=remember)
             except ModelFailed as error:
                 outputs = self._failed(error)
-            tally.add(example, outputs)
+            accumulator.add(example, outputs)
             if index + 1 < len(examples):
                 yield Progress(index + 1, len(examples))
-        self.scores[setting.key] = score = tally.score()
+        self.scores[setting.key] = score = accumulator.score()
         yield Progress(1, 1)
         return score
 
@@ -104,27 +104,27 @@ class Study:
             return
         simulator = self.simulator
         injectors = [Injector(simulator.weights, setting, passing=True) for setting in missing.values()]
-        tallies = [self._tally(setting, metrics) for setting in missing.values()]
-        steps = len(simulator.examples) * len(tallies)
+        accumulators = [self._accumulator(setting, metrics) for setting in missing.values()]
+        steps = len(simulator.examples) * len(accumulators)
         for index in range(len(simulator.examples)):
             example = simulator.examples[index]
             runs = simulator.outputs_alone(index, example, injectors)
-            for position, (key, tally) in enumerate(zip(missing, tallies, strict=True)):
+            for position, (key, accumulator) in enumerate(zip(missing, accumulators, strict=True)):
                 try:
                     outputs = next(runs)
                 except ModelFailed as error:
                     outputs = self._failed(error)
                     runs = simulator.outputs_alone(index, example, injectors[position + 1 :])
-                tally.add(example, outputs)
+                accumulator.add(example, outputs)
                 if index + 1 == len(simulator.examples):
-                    self.scores[key] = tally.score()
-                yield Progress(index * len(tallies) + position + 1, steps)
+                    self.scores[key] = accumulator.score()
+                yield Progress(index * len(accumulators) + position + 1, steps)
 
-    def _tally(self, setting: Setting, metrics: Sequence[Metric]) -> Tally:
+    def _accumulator(self, setting: Setting, metrics: Sequence[Metric]) -> ScoreAccumulator:
         """Measuring again for one more metric keeps the ones from before."""
         earlier = self.scores.get(setting.key)
-        kept = [each for each in (earlier.metrics if earlier else ()) if each != TASK or self.judge.task_metric]
-        return Tally(self.judge, (*metrics, *kept))
+        kept = [each for each in (earlier.metrics if earlier else ()) if each != TASK or self.evaluator.task_metric]
+        return ScoreAccumulator(self.evaluator, (*metrics, *kept))
 
     def _failed(self, error: ModelFailed) -> dict[str, Any]:
         """Quantization can break a model outright. That cell has no number; the rest of the work goes on."""

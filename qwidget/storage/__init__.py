@@ -1,1 +1,1 @@
-"""Files: saved analyses, HTML reports and ONNX models."""
+"""Files: saved analyses and HTML reports."""

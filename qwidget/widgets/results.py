@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from qwidget.backends.layout import Site
+from qwidget.cures.advice import Finding
+from qwidget.cures.tune import Tuner, TuneResult
 from qwidget.numerics.statistics import Statistics
-from qwidget.reports.advice import Finding
-from qwidget.reports.tune import Tuner, TuneResult
-from qwidget.simulation.plan import Plan
+from qwidget.recipes.plan import Plan
 from qwidget.simulation.scoring import Score
 
 T = TypeVar("T")

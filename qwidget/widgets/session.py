@@ -10,10 +10,10 @@ import numpy as np
 
 from qwidget.backends.layout import Site, SiteId
 from qwidget.errors import QwidgetError
-from qwidget.simulation.history import History
-from qwidget.simulation.plan import Plan
-from qwidget.simulation.recipe import Edit, describe_edits
-from qwidget.simulation.selection import select_ops, select_outputs, select_sites
+from qwidget.recipes.history import History
+from qwidget.recipes.plan import Plan
+from qwidget.recipes.recipe import Edit, describe_edits
+from qwidget.recipes.selection import select_ops, select_outputs, select_sites
 from qwidget.simulation.study import Study
 from qwidget.widgets.agenda import Agenda, Task
 from qwidget.widgets.controls.table import RowKey

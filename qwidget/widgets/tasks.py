@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from qwidget.cures.advice import advice
 from qwidget.numerics.metrics import parse_metric
+from qwidget.recipes.plan import Plan
 from qwidget.reports import compare, detail, error, local
-from qwidget.reports.advice import advice
-from qwidget.simulation.plan import Plan
 from qwidget.widgets.metrics import METRICS
 from qwidget.widgets.results import Found, Layers, Tuning, WorstInput
 from qwidget.widgets.sheet import CAUSES, EVERY_DTYPE

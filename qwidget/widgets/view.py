@@ -6,7 +6,7 @@ from typing import Any
 
 from qwidget.backends.layout import STUBS, Layout, SiteId
 from qwidget.errors import QwidgetError, unknown
-from qwidget.simulation.selection import select_ops, select_outputs, select_sites, several
+from qwidget.recipes.selection import select_ops, select_outputs, select_sites, several
 from qwidget.widgets.controls.table import RowKey
 from qwidget.widgets.metrics import METRICS
 

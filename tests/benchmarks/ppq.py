@@ -16,8 +16,8 @@ import torch
 from scipy.stats import spearmanr
 
 import qwidget
+from qwidget.recipes.setting import FLOAT
 from qwidget.simulation.injector import Injector
-from qwidget.simulation.setting import FLOAT
 from tests.benchmarks.timing import forward_time, resnet, timed
 
 

@@ -111,7 +111,7 @@ def test_a_spawned_pool_needs_no_model_class_reads_the_study_once_and_lets_go_of
         analysis = qwidget.analyze(model, data, task_metric=accuracy, executor=executor)
         nn.init.zeros_(model.layer.weight)  # the workers must see the weights as they were
         analysis.sensitivity(variants="clip")
-        with open(analysis._study.remote._transport.ticket.path, "wb") as file:
+        with open(analysis._study.remote._transport.handle.path, "wb") as file:
             file.write(b"a second reading would fail")
         assert_same(analysis.sensitivity(**options), expected)
         held = "len(__import__('qwidget').simulation.remote.worker._copies)"
@@ -132,8 +132,8 @@ def test_threads_share_the_study(expected, monkeypatch):
 
 
 def test_workers_that_cannot_see_the_file_get_the_study_with_an_order(forked, expected, monkeypatch):
-    fulfil = forked.submit
-    monkeypatch.setattr(forked, "submit", lambda f, ticket, order: fulfil(f, ticket._replace(path=None), order))
+    run_task = forked.submit
+    monkeypatch.setattr(forked, "submit", lambda f, handle, task: run_task(f, handle._replace(path=None), task))
     analysis = analyze(executor=forked)
     assert_same(analysis.sensitivity(), expected)
     assert os.getpid() not in processes(analysis)

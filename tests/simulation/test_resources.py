@@ -32,7 +32,7 @@ def test_a_memory_limit_is_kept_and_changes_no_number(case, limit):
     for entries in simulator.cache._entries.values():
         for tensor in qwidget.graph.trees.take_apart([value[-1] for value, _ in entries.values()])[2]:
             held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-    frozen = {each.frozen.untyped_storage().data_ptr() for each in simulator.subject.constants.values()}
+    frozen = {each.frozen.untyped_storage().data_ptr() for each in simulator.float_model.constants.values()}
     assert sum(size for at, size in held.items() if at not in frozen) + simulator.examples.size <= (
         1e5 if limit == "100 kB" else limit
     )

@@ -6,8 +6,8 @@ import torch
 import qwidget
 from qwidget.graph.environment import measuring
 from qwidget.graph.tape import tensors_in
+from qwidget.recipes.setting import FLOAT
 from qwidget.simulation.injector import Injector
-from qwidget.simulation.setting import FLOAT
 from tests import zoo
 
 
@@ -31,7 +31,7 @@ def test_every_op_is_seen_once_with_the_real_values(case):
     for setting in (FLOAT, analysis._history.plan.setting):
         watched, real = [], []
         simulator.watch(0, setting, noting(setting, watched))
-        with measuring(simulator.subject.device):
+        with measuring(simulator.float_model.device):
             simulator.run_model(simulator.examples[0], noting(setting, real))
         assert real
         torch.testing.assert_close(watched, real, rtol=0, atol=0, equal_nan=True)

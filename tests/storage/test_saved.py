@@ -14,12 +14,12 @@ from torch.utils.data import DataLoader, TensorDataset
 import qwidget
 from qwidget import QwidgetError
 from qwidget.backends import layout
+from qwidget.cures.advice import Finding
 from qwidget.numerics import observers
 from qwidget.numerics.dtypes import QINT8
 from qwidget.numerics.quantizer import Quantizer
-from qwidget.reports.advice import Finding
+from qwidget.recipes.setting import Setting
 from qwidget.reports.detail import site_detail
-from qwidget.simulation.setting import Setting
 from qwidget.simulation.simulator import Simulator
 from qwidget.simulation.study import Description
 from qwidget.storage.saved import schema

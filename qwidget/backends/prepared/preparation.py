@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qwidget.backends.prepared.quantizers import OwnQuantizer, State, is_quantizer, read
 from qwidget.graph.decompositions import one_op, quantizer_marker
-from qwidget.graph.subject import Subject
+from qwidget.graph.float_model import FloatModel
 
 
 @one_op
@@ -26,17 +26,17 @@ def _keep(frozen: nn.Module, x: Tensor) -> Tensor:
 
 
 class Preparation:
-    """The quantizers of a prepared model, by path. Making one turns them off in every run of `subject`."""
+    """The quantizers of a prepared model, by path. Making one turns them off in every run of `float_model`."""
 
-    def __init__(self, subject: Subject) -> None:
-        self.modules = {path: module for module, path in subject.modules.items()}
+    def __init__(self, float_model: FloatModel) -> None:
+        self.modules = {path: module for module, path in float_model.modules.items()}
         self.quantizers: dict[str, OwnQuantizer] = {}
-        found = {module: path for module, path in subject.modules.items() if is_quantizer(module)}
+        found = {module: path for module, path in float_model.modules.items() if is_quantizer(module)}
         inner = {child for module in found for child in module.children()}
         for module, path in found.items():
             if module not in inner:
                 self.quantizers[path] = own = read(module)
-                subject.stand_ins[module] = (
+                float_model.stand_ins[module] = (
                     functools.partial(_keep, own.frozen) if own.frozen else functools.partial(_mark, path)
                 )
 

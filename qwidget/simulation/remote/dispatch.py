@@ -14,16 +14,16 @@ import numpy as np
 
 from qwidget.errors import QwidgetError
 from qwidget.numerics.metrics import TASK, Metric
+from qwidget.recipes.setting import Setting
 from qwidget.simulation.remote import shipment, worker
 from qwidget.simulation.remote.transport import Dask, Pool
-from qwidget.simulation.remote.worker import Declined, Measured, Missing, Order, Ticket
+from qwidget.simulation.remote.worker import CellTask, Declined, Measured, Missing, StudyHandle
 from qwidget.simulation.scoring import Score
-from qwidget.simulation.setting import Setting
 from qwidget.simulation.study import Study
 
 T = TypeVar("T")
 
-_ORDERS_PER_SLOT = 2  # one that runs, and one that waits
+_TASKS_PER_SLOT = 2  # one that runs, and one that waits
 _ATTEMPTS = 20  # at finding a worker that has the study, or that can be given it
 _POLL_SECONDS, _POLLS_PER_STEP = 0.002, 25
 
@@ -40,7 +40,7 @@ class Request(NamedTuple, Generic[T]):
 class _Pending:
     request: Request[Any]
     future: Any
-    ticket: Ticket
+    handle: StudyHandle
     attempt: int
 
 
@@ -55,7 +55,7 @@ class Remote:
         self._task_refusal: QwidgetError | None = None
         self._told: set[str] = set()
         self.is_usable = True
-        worker.HOME[transport.ticket.token, worker.this_process()] = self._home
+        worker.HOME[transport.handle.token, worker.this_process()] = self._home
         examples = study.simulator.examples
         if obstacle := next(filter(None, (examples.tape(index).obstacle for index in range(len(examples)))), None):
             self._give_up(f"every run needs the real model: {obstacle}")
@@ -74,16 +74,16 @@ class Remote:
         limit = 0
 
         def send(request: Request[T], attempt: int = 0) -> None:
-            ticket = self._transport.ticket
+            handle = self._transport.handle
             if (future := self._submit(request, sent)) is None:
                 local.append(request)
             else:
-                pending.append(_Pending(request, future, ticket, attempt))
+                pending.append(_Pending(request, future, handle, attempt))
 
         try:
             while True:
                 while len(pending) + len(local) < max(limit, 1) and (request := next(waiting, None)):
-                    limit = limit or _ORDERS_PER_SLOT * self._slots()
+                    limit = limit or _TASKS_PER_SLOT * self._slots()
                     send(request)
                 if not pending and not local:
                     return
@@ -125,7 +125,7 @@ class Remote:
             return None
         cells = [{self._positions[site]: grid for site, grid in each.quantizers.items()} for each in request.settings]
         try:
-            return self._transport.submit(Order(cells, request.settings[0].freeze_indices, request.alone, metrics))
+            return self._transport.submit(CellTask(cells, request.settings[0].freeze_indices, request.alone, metrics))
         except Exception as error:
             self._give_up(f"it takes no more work ({_describe(error)})")
             return None
@@ -140,7 +140,7 @@ class Remote:
                 reply = Declined("the model did not reach its workers")
             if isinstance(reply, Missing):
                 with self._lock:
-                    self._transport.supply(reply.process, done.ticket, self._pack)
+                    self._transport.supply(reply.process, done.handle, self._pack)
         except QwidgetError:
             raise
         except concurrent.futures.BrokenExecutor as error:

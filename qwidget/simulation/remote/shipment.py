@@ -12,12 +12,12 @@ from torch import nn
 
 from qwidget.errors import QwidgetError
 from qwidget.graph import pickling
-from qwidget.graph.subject import Subject
+from qwidget.graph.float_model import FloatModel
 from qwidget.numerics.observers import Observer
+from qwidget.recipes.calibration import Calibration
+from qwidget.recipes.factory import QuantizerFactory
 from qwidget.simulation.cache import Cache
-from qwidget.simulation.calibration import Calibration
 from qwidget.simulation.examples import Example, Examples
-from qwidget.simulation.grids import Grids
 from qwidget.simulation.simulator import Simulator
 from qwidget.simulation.study import Study
 
@@ -62,17 +62,17 @@ def pack(study: Study, file: IO[bytes]) -> QwidgetError | None:
 
     Only a task metric needs the user's own classes and code. If those cannot go, the error is returned for later.
     """
-    simulator, judge = study.simulator, study.judge
+    simulator, evaluator = study.simulator, study.evaluator
     examples, tapes = simulator.examples, simulator.graph.tapes
     task, refusal = None, None
-    if judge.task_metric is not None:
+    if evaluator.task_metric is not None:
         try:
             skeletons = [(examples[i].batch.skeleton, examples[i].skeleton) for i in range(len(examples))]
-            task = dumps((judge.task_metric, skeletons), "task_metric")
+            task = dumps((evaluator.task_metric, skeletons), "task_metric")
         except QwidgetError as error:
             refusal = error
-    device, limit = simulator.subject.device, simulator.cache.limit + examples.size
-    head = simulator.graph, dataclasses.replace(judge, task_metric=None), study.description, device, limit, task
+    device, limit = simulator.float_model.device, simulator.cache.limit + examples.size
+    head = simulator.graph, dataclasses.replace(evaluator, task_metric=None), study.description, device, limit, task
     _dump(head, file, "An op of the model")
     for index in range(len(examples)):
         example = examples[index]
@@ -83,14 +83,16 @@ def pack(study: Study, file: IO[bytes]) -> QwidgetError | None:
 
 
 def unpack(file: IO[bytes]) -> Study:
-    graph, judge, description, device, limit, task = pickle.load(file)
+    graph, evaluator, description, device, limit, task = pickle.load(file)
     task_metric, skeletons = pickle.loads(task) if task else (None, [(None, None)] * description.batches)
     examples = Examples(limit // 2, device)
     for given, returned in skeletons:
         batch, number, outputs, own = pickle.load(file)
         batch = dataclasses.replace(batch, skeleton=given)
         examples.append(Example(batch, graph.tapes[number], outputs, returned, own=own))
-    subject = Subject(nn.Identity(), device=device)  # never run: a worker declines what needs the real model
-    simulator = Simulator(subject, graph, judge.layout, examples, Cache(limit - examples.size))
-    grids = Grids(Calibration({}, None), Observer())  # every order brings its own quantizers
-    return Study(judge.layout, grids, dataclasses.replace(judge, task_metric=task_metric), description, simulator)
+    float_model = FloatModel(nn.Identity(), device=device)  # never run: a worker declines what needs the real model
+    simulator = Simulator(float_model, graph, evaluator.layout, examples, Cache(limit - examples.size))
+    factory = QuantizerFactory(Calibration({}, None), Observer())  # every task brings its own quantizers
+    return Study(
+        evaluator.layout, factory, dataclasses.replace(evaluator, task_metric=task_metric), description, simulator
+    )

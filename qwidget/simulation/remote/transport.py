@@ -1,4 +1,4 @@
-"""The two kinds of executor: how each takes an order, gets the study to a worker, and lets go of it."""
+"""The two kinds of executor: how each takes a task, gets the study to a worker, and lets go of it."""
 
 import concurrent.futures
 import contextlib
@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from qwidget.errors import QwidgetError
 from qwidget.simulation.remote import worker
-from qwidget.simulation.remote.worker import Order, Process, Ticket
+from qwidget.simulation.remote.worker import CellTask, Process, StudyHandle
 
 Pack = Callable[[IO[bytes]], None]
 
@@ -25,51 +25,51 @@ class Pool:
     """A `concurrent.futures` executor. It cannot address a worker, so each reads the study from one file."""
 
     def __init__(self, executor: concurrent.futures.Executor) -> None:
-        self.ticket = Ticket(uuid.uuid4().hex)
+        self.handle = StudyHandle(uuid.uuid4().hex)
         self.shares_memory = isinstance(executor, concurrent.futures.ThreadPoolExecutor)
         self._executor = executor
-        self._owed = 0  # orders that are to carry the study, for workers that cannot see the file
+        self._owed = 0  # tasks that are to carry the study, for workers that cannot see the file
 
     def slots(self) -> int:
         return getattr(self._executor, "_max_workers", None) or os.cpu_count() or 1
 
-    def submit(self, order: Order) -> Any:
-        ticket = self.ticket
-        if self._owed and ticket.path:
-            ticket, self._owed = ticket._replace(payload=Path(ticket.path).read_bytes()), self._owed - 1
-        return self._executor.submit(worker.fulfil, ticket, order)
+    def submit(self, task: CellTask) -> Any:
+        handle = self.handle
+        if self._owed and handle.path:
+            handle, self._owed = handle._replace(payload=Path(handle.path).read_bytes()), self._owed - 1
+        return self._executor.submit(worker.run_task, handle, task)
 
-    def supply(self, process: Process, ticket: Ticket, pack: Pack) -> None:
-        """`process` had no copy when it got an order under `ticket`."""
-        if ticket.path is not None:
+    def supply(self, process: Process, handle: StudyHandle, pack: Pack) -> None:
+        """`process` had no copy when it got a task under `handle`."""
+        if handle.path is not None:
             self._owed += 1
-        elif self.ticket.path is None:
+        elif self.handle.path is None:
             folder = tempfile.mkdtemp(prefix="qwidget-")
             weakref.finalize(self, _remove, folder, os.getpid())
             path = os.path.join(folder, "study")
             with open(path, "wb") as file:
                 pack(file)
-            self.ticket = self.ticket._replace(path=path)
+            self.handle = self.handle._replace(path=path)
 
 
 class Dask:
     def __init__(self, client: Any) -> None:
         if client.asynchronous:
             raise QwidgetError("An asynchronous Dask Client cannot be the executor. Make one with asynchronous=False.")
-        self.ticket = Ticket(uuid.uuid4().hex)
+        self.handle = StudyHandle(uuid.uuid4().hex)
         self.shares_memory = False
         self._client = client
         self._supplied: set[Process] = set()
-        weakref.finalize(self, _forget_everywhere, client, self.ticket.token, os.getpid()).atexit = False
+        weakref.finalize(self, _forget_everywhere, client, self.handle.token, os.getpid()).atexit = False
 
     def slots(self) -> int:
         return max(sum(self._client.nthreads().values()), 1)
 
-    def submit(self, order: Order) -> Any:
+    def submit(self, task: CellTask) -> Any:
         # Not as arguments, which Dask would search for futures, and rebuild.
-        return self._client.submit(_Errand(self.ticket, order), key=f"qwidget-{uuid.uuid4().hex}")
+        return self._client.submit(_BoundTask(self.handle, task), key=f"qwidget-{uuid.uuid4().hex}")
 
-    def supply(self, process: Process, ticket: Ticket, pack: Pack) -> None:
+    def supply(self, process: Process, handle: StudyHandle, pack: Pack) -> None:
         """Not `scatter`: Dask drops copies that it thinks spare, and sends them again for the next task."""
         if process in self._supplied:
             return
@@ -82,16 +82,16 @@ class Dask:
             file = io.BytesIO()
             pack(file)
             payload = file.getvalue()
-            done = self._client.run(worker.receive, ticket.token, payload, workers=list(lacking), on_error="ignore")
+            done = self._client.run(worker.receive, handle.token, payload, workers=list(lacking), on_error="ignore")
             self._supplied.update(lacking[address] for address in done)
 
 
-class _Errand:
-    def __init__(self, ticket: Ticket, order: Order) -> None:
-        self._ticket, self._order = ticket, order
+class _BoundTask:
+    def __init__(self, handle: StudyHandle, task: CellTask) -> None:
+        self._handle, self._task = handle, task
 
     def __call__(self) -> Any:
-        return worker.fulfil(self._ticket, self._order)
+        return worker.run_task(self._handle, self._task)
 
 
 def transport_for(executor: object) -> Pool | Dask:

@@ -21,9 +21,9 @@ from qwidget.graph import turns
 from qwidget.jobs import Job, finish
 from qwidget.numerics.metrics import Metric
 from qwidget.numerics.quantizer import Quantizer
+from qwidget.recipes.setting import Setting
 from qwidget.simulation.remote.shipment import unpack
 from qwidget.simulation.replayer import SCRATCH_RUN
-from qwidget.simulation.setting import Setting
 from qwidget.simulation.study import Study
 
 Process = tuple[str, int]
@@ -40,7 +40,7 @@ class NeedsModel(Exception):
     """A replay will not do for this run, so only the thread that ordered it can measure it."""
 
 
-class Order(NamedTuple):
+class CellTask(NamedTuple):
     """Cells to measure: the variants of one site if `alone`, and otherwise settings of the whole model."""
 
     cells: list[dict[int, Quantizer]]  # by the site's position in the layout
@@ -49,7 +49,7 @@ class Order(NamedTuple):
     metrics: Sequence[Metric] | bytes  # pickled, unless the workers are threads
 
 
-class Ticket(NamedTuple):
+class StudyHandle(NamedTuple):
     """Names a study, and says where a worker without a copy may get one: from a file, or right here."""
 
     token: str
@@ -58,7 +58,7 @@ class Ticket(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """A user's metric comes back as its position in the order, since its copy equals no other function."""
+    """A user's metric comes back as its position in the task, since its copy equals no other function."""
 
     scores: list[tuple[list[Metric | int], np.ndarray]]
     failures: list[str]
@@ -69,7 +69,7 @@ class Missing(NamedTuple):
 
 
 class Declined(NamedTuple):
-    reason: str | None  # None if it is only this order that needs the real model
+    reason: str | None  # None if it is only this task that needs the real model
 
 
 def this_process() -> Process:
@@ -84,10 +84,10 @@ def forget(token: str) -> None:
     _copies.pop(token, None)
 
 
-def fulfil(ticket: Ticket, order: Order) -> Measured | Missing | Declined:
-    study = HOME.get((ticket.token, this_process()))
+def run_task(handle: StudyHandle, task: CellTask) -> Measured | Missing | Declined:
+    study = HOME.get((handle.token, this_process()))
     with contextlib.nullcontext() if study else _own_threads(), turns.asking(_decline):
-        study = study or _copy(ticket)
+        study = study or _copy(handle)
         if study is None:
             return Missing(this_process())
         try:
@@ -96,7 +96,7 @@ def fulfil(ticket: Ticket, order: Order) -> Measured | Missing | Declined:
         except NeedsModel:
             return Declined("a worker's replay differs from the real model's float results")
         try:
-            return _measure(dataclasses.replace(study, scores={}, failures={}), order)
+            return _measure(dataclasses.replace(study, scores={}, failures={}), task)
         except NeedsModel:
             return Declined(None)
 
@@ -113,26 +113,26 @@ def measure(study: Study, settings: Sequence[Setting], metrics: Sequence[Metric]
         yield from study.measure(setting, metrics, remember=SCRATCH_RUN)
 
 
-def _measure(study: Study, order: Order) -> Measured:
+def _measure(study: Study, task: CellTask) -> Measured:
     with _loading():
-        metrics = pickle.loads(order.metrics) if isinstance(order.metrics, bytes) else order.metrics
+        metrics = pickle.loads(task.metrics) if isinstance(task.metrics, bytes) else task.metrics
     sites = study.layout.sites
-    settings = [Setting({sites[i]: grid for i, grid in cell.items()}, order.freeze_indices) for cell in order.cells]
-    finish(measure(study, settings, metrics, order.alone))
+    settings = [Setting({sites[i]: grid for i, grid in cell.items()}, task.freeze_indices) for cell in task.cells]
+    finish(measure(study, settings, metrics, task.alone))
     scores = [study.scores[setting.key] for setting in settings]
     named = [([metrics.index(m) if m.function else m for m in score.metrics], score.values) for score in scores]
     return Measured(named, list(study.failures))
 
 
-def _copy(ticket: Ticket) -> Study | None:
+def _copy(handle: StudyHandle) -> Study | None:
     with _unpacking, _loading():
-        found = _copies.get(ticket.token, ticket.payload)
+        found = _copies.get(handle.token, handle.payload)
         if isinstance(found, bytes):
-            found = _copies[ticket.token] = unpack(io.BytesIO(found))
-        elif found is None and ticket.path and os.path.exists(ticket.path):
-            with open(ticket.path, "rb") as file:
-                found = _copies[ticket.token] = unpack(file)
-            threading.Thread(target=_forget_with_file, args=(ticket.token, ticket.path), daemon=True).start()
+            found = _copies[handle.token] = unpack(io.BytesIO(found))
+        elif found is None and handle.path and os.path.exists(handle.path):
+            with open(handle.path, "rb") as file:
+                found = _copies[handle.token] = unpack(file)
+            threading.Thread(target=_forget_with_file, args=(handle.token, handle.path), daemon=True).start()
         return found
 
 

@@ -9,17 +9,17 @@ from typing import Any, TypeVar
 import jinja2
 import pandas as pd
 
+from qwidget.cures.advice import Finding, advice
 from qwidget.errors import QwidgetError, unknown
 from qwidget.files import PathLike, replacing
 from qwidget.jobs import Job, part_of
 from qwidget.numerics.observers import parse_observer
+from qwidget.recipes.plan import Plan
 from qwidget.reports import compare, methods
-from qwidget.reports.advice import Finding, advice
 from qwidget.reports.error import error_table, whole_model
 from qwidget.reports.sites import cost, coverage
 from qwidget.reports.summary import notes, summary
 from qwidget.reports.sweep import Sweep
-from qwidget.simulation.plan import Plan
 from qwidget.simulation.study import Study
 from qwidget.storage.html import charts, tables
 

@@ -6,18 +6,18 @@ from qwidget.errors import QwidgetError
 from qwidget.files import PathLike, parse_target
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics.observers import parse_observer
+from qwidget.recipes import recipe_text
+from qwidget.recipes.history import Entry, History
+from qwidget.recipes.plan import Plan
+from qwidget.recipes.recipe import Edit
 from qwidget.reports.compare import compare_per_layer
 from qwidget.reports.error import whole_model
 from qwidget.reports.local import local_error
-from qwidget.simulation import recipe_text
 from qwidget.simulation.fingerprint import PARTS, Fingerprint, take_fingerprint
-from qwidget.simulation.history import Entry, History
-from qwidget.simulation.plan import Plan
-from qwidget.simulation.recipe import Edit
-from qwidget.simulation.scoring import Judge
+from qwidget.simulation.scoring import Evaluator
 from qwidget.simulation.study import Description, Study
 from qwidget.storage.saved import archive, schema
-from qwidget.storage.saved.layout import op_record, output_record, read_grids, read_layout, site_records
+from qwidget.storage.saved.layout import op_record, output_record, read_factory, read_layout, site_records
 from qwidget.storage.saved.results import read_results, results_record
 
 
@@ -34,7 +34,7 @@ def save(study: Study, history: History, path: PathLike) -> Job[None]:
         version=schema.VERSION,
         subject=_subject_record(study),
         ops=[op_record(op) for op in layout.ops],
-        sites=site_records(layout, study.grids),
+        sites=site_records(layout, study.factory),
         outputs=[output_record(output) for output in layout.outputs],
         gaps=[(gap.op_name, gap.op_type, gap.reason) for gap in layout.gaps],
         history=_history_record(entries, position),
@@ -69,7 +69,7 @@ def _subject_record(study: Study) -> schema.Subject:
         notes=description.notes,
         is_prepared=description.is_prepared,
         has_baseline=description.has_baseline,
-        padding_mask=study.judge.padding_mask,
+        padding_mask=study.evaluator.padding_mask,
         fallbacks=tuple(study.fallbacks),
         failures=tuple(study.failures),
     )
@@ -94,8 +94,8 @@ def open_saved(document: schema.Document) -> tuple[Study, History]:
     observer = parse_observer(recipe_text.from_document(document.history.start).observer)
     study = Study(
         layout,
-        read_grids(document.sites, layout, observer, None),
-        Judge(layout, padding_mask=subject.padding_mask),
+        read_factory(document.sites, layout, observer, None),
+        Evaluator(layout, padding_mask=subject.padding_mask),
         Description(
             model=subject.model,
             batches=subject.batches,
@@ -119,7 +119,7 @@ def read_history(record: schema.History, study: Study) -> History:
     edits = [recipe_text.from_entry(entry, number) for number, entry in enumerate(record.edits, 1)]
     recipes = [dataclasses.replace(start, edits=tuple(edits[each] for each in step.edits)) for step in record.steps]
     entries = [
-        Entry(Plan(study.layout, study.grids, recipe), step.label)
+        Entry(Plan(study.layout, study.factory, recipe), step.label)
         for recipe, step in zip(recipes, record.steps, strict=True)
     ]
     return History.restored(entries, record.position, read_only=study.live is None)

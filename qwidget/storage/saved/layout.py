@@ -12,9 +12,8 @@ from qwidget.numerics.dtypes import DTYPES
 from qwidget.numerics.observers import Observer, parse_observer
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.statistics import Statistics
-from qwidget.simulation.calibration import Calibration
-from qwidget.simulation.grids import Grids
-from qwidget.simulation.weights import Weights
+from qwidget.recipes.calibration import Calibration, WeightOf
+from qwidget.recipes.factory import QuantizerFactory
 from qwidget.storage.saved import schema
 
 # A tape's keys hold line numbers, so they are never stored. Resuming traces the model again.
@@ -44,9 +43,9 @@ def output_record(output: Output) -> schema.Output:
     return schema.Output(output.name, output.op, output.is_float, output.is_main, output.is_logits)
 
 
-def site_records(layout: Layout, grids: Grids) -> list[schema.Site]:
+def site_records(layout: Layout, factory: QuantizerFactory) -> list[schema.Site]:
     ranges: dict[Site, list[schema.Range]] = {site: [] for site in layout.sites}
-    for (site, observer, symmetric), (low, high) in grids.ranges.copy().items():
+    for (site, observer, symmetric), (low, high) in factory.ranges.copy().items():
         if observer.name != "minmax":
             ranges[site].append(schema.Range(observer.spec, symmetric, float(low), float(high)))
     return [
@@ -64,7 +63,7 @@ def site_records(layout: Layout, grids: Grids) -> list[schema.Site]:
             tied_to=layout.tied[site][0].name if len(layout.tied[site]) > 1 else None,
             folded=site.folds is not None,
             holder=site.holder,
-            statistics=_statistics_record(grids.calibration, site),
+            statistics=_statistics_record(factory.calibration, site),
             ranges=tuple(ranges[site]),
         )
         for site in layout.sites
@@ -152,15 +151,17 @@ def _read_grid(record: schema.Grid) -> Quantizer:
     return Quantizer(DTYPES[record.dtype], record.qmin, record.qmax, record.scale, record.zero_point, record.axis)
 
 
-def read_grids(records: Sequence[schema.Site], layout: Layout, observer: Observer, weights: Weights | None) -> Grids:
+def read_factory(
+    records: Sequence[schema.Site], layout: Layout, observer: Observer, weights: WeightOf | None
+) -> QuantizerFactory:
     """The saved calibration, for the saved layout or for an equal one that was traced anew."""
     known = {SiteId(each.name, each.stub): _read_statistics(each.statistics) for each in records if each.statistics}
-    grids = Grids(Calibration(known, weights), observer)
+    factory = QuantizerFactory(Calibration(known, weights), observer)
     for record in records:
         site = layout.by_id[SiteId(record.name, record.stub)]
         for each in record.ranges:
-            grids.ranges[site, parse_observer(each.observer), each.symmetric] = each.low, each.high
-    return grids
+            factory.ranges[site, parse_observer(each.observer), each.symmetric] = each.low, each.high
+    return factory
 
 
 def _read_statistics(record: schema.Statistics) -> Statistics:

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from qwidget.numerics.metrics import METRICS, MISMATCH, REDUCTIONS, Metric
+from qwidget.recipes.recipe_text import from_entry
 from qwidget.reports import compare, estimate
 from qwidget.reports.local import LOCAL_COLUMNS
-from qwidget.simulation.recipe_text import from_entry
 from qwidget.simulation.scoring import STANDARD, Score
 from qwidget.simulation.study import Study
 from qwidget.storage.saved import schema

@@ -8,13 +8,13 @@ from qwidget.backends.layout import Layout
 from qwidget.errors import QwidgetError
 from qwidget.numerics.metrics import TASK
 from qwidget.numerics.observers import parse_observer
+from qwidget.recipes.history import History
+from qwidget.recipes.recipe_text import from_document
 from qwidget.simulation import fingerprint
-from qwidget.simulation.history import History
-from qwidget.simulation.recipe_text import from_document
 from qwidget.simulation.study import Study
 from qwidget.storage.saved import schema
 from qwidget.storage.saved.document import read_history
-from qwidget.storage.saved.layout import read_grids
+from qwidget.storage.saved.layout import read_factory
 from qwidget.storage.saved.results import read_results
 
 
@@ -27,8 +27,8 @@ def resume(document: schema.Document, saved: Study, fresh: Study) -> History:
         or _other_layout(saved.layout, fresh.layout)
         or fingerprint.other_answers(saved.fingerprint, fresh.simulator)
     )
-    if saved.judge.padding_mask != fresh.judge.padding_mask:
-        difference = f"it was made with padding_mask={saved.judge.padding_mask!r}."
+    if saved.evaluator.padding_mask != fresh.evaluator.padding_mask:
+        difference = f"it was made with padding_mask={saved.evaluator.padding_mask!r}."
     if saved.description.has_baseline != fresh.description.has_baseline:
         difference = f"it was made {'with' if saved.description.has_baseline else 'without'} baseline=."
     if difference:
@@ -37,11 +37,11 @@ def resume(document: schema.Document, saved: Study, fresh: Study) -> History:
             "To start afresh from its recipe: qwidget.analyze(model, data, recipe=qwidget.load(path).recipe)."
         )
     observer = parse_observer(from_document(document.history.start).observer)
-    fresh.grids = read_grids(document.sites, fresh.layout, observer, fresh.simulator.weights)
+    fresh.factory = read_factory(document.sites, fresh.layout, observer, fresh.simulator.weights.tensor)
     fresh.description, fresh.fingerprint = saved.description, saved.fingerprint
     fresh.failures, fresh.saved_fallbacks = saved.failures, saved.saved_fallbacks
     # Nothing tells whether a function is the one from before, so a task metric is measured again.
-    read_results(document.results, fresh, without=[TASK] if fresh.judge.task_metric else [])
+    read_results(document.results, fresh, without=[TASK] if fresh.evaluator.task_metric else [])
     return read_history(document.history, fresh)
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from qwidget.reports.advice import Finding
+from qwidget.cures.advice import Finding
 from qwidget.widgets.agenda import Task
 from qwidget.widgets.controls.markup import Html, Markup, button, join, tag
 from qwidget.widgets.metrics import METRICS

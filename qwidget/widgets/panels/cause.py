@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from qwidget.backends.layout import Site
-from qwidget.reports.advice import Finding
-from qwidget.simulation.recipe import Edit
+from qwidget.cures.advice import Finding
+from qwidget.recipes.recipe import Edit
 from qwidget.widgets.controls.markup import Markup, button, tag
 from qwidget.widgets.controls.table import State
 from qwidget.widgets.panels.advice import Findings
@@ -89,7 +89,7 @@ class Cause:
         elif action == "widen":
             with session.editing():
                 (site,) = session.sites_of([subject])
-                seen = session.results.statistics[site].merge(session.study.grids.calibration.statistics(site))
+                seen = session.results.statistics[site].merge(session.study.factory.calibration.statistics(site))
                 session.edit([Edit(*site.id, range=seen.range)])
         else:
             self._findings.act(action, subject)

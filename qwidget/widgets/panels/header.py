@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from qwidget.numerics.observers import parse_observer
+from qwidget.recipes.plan import Plan
 from qwidget.reports.summary import notes
-from qwidget.simulation.plan import Plan
 from qwidget.widgets.controls.markup import Html, Markup, join, tag
 from qwidget.widgets.panels.parts import counted, line, push_button
 from qwidget.widgets.session import Session

@@ -8,8 +8,8 @@ import numpy as np
 
 from qwidget.numerics.dtypes import QINT8
 from qwidget.numerics.metrics import TASK, TOP1, parse_metric
+from qwidget.recipes.plan import Plan
 from qwidget.reports.sites import cost
-from qwidget.simulation.plan import Plan
 from qwidget.simulation.scoring import Score
 from qwidget.widgets.controls.markup import Html, Markup, tag
 from qwidget.widgets.metrics import bytes_text, number_text

@@ -7,8 +7,8 @@ import ipywidgets
 from qwidget.backends.layout import Site
 from qwidget.numerics.observers import OBSERVERS, parse_observer
 from qwidget.numerics.quantizer import Quantizer
+from qwidget.recipes.recipe import Edit
 from qwidget.reports.detail import SiteDetail, site_detail
-from qwidget.simulation.recipe import Edit
 from qwidget.widgets.charts.channels import ChannelChart
 from qwidget.widgets.controls.histogram import Histogram
 from qwidget.widgets.controls.markup import Html, Markup, breakable, button, join, tag

@@ -3,7 +3,7 @@
 import ipywidgets
 import numpy as np
 
-from qwidget.simulation.plan import Plan
+from qwidget.recipes.plan import Plan
 from qwidget.widgets.charts.worst import SLOTS, SiteBar, WorstSitesChart
 from qwidget.widgets.controls.markup import Markup, button, tag
 from qwidget.widgets.controls.table import RowKey, State, Table

@@ -4,9 +4,9 @@ import math
 
 import ipywidgets
 
+from qwidget.cures.tune import Request, Step, Tuner, parse_request
 from qwidget.errors import QwidgetError
 from qwidget.numerics.metrics import parse_metric
-from qwidget.reports.tune import Request, Step, Tuner, parse_request
 from qwidget.widgets.agenda import Task
 from qwidget.widgets.charts.curve import CostCurve, Point
 from qwidget.widgets.controls.markup import Markup, button, tag

@@ -1,0 +1,1 @@
+"""What mends a recipe: advice, repairs and tuning. They measure and propose; only the history applies."""

@@ -1,0 +1,167 @@
+"""Rules about the values that an activation's grid has to hold."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from qwidget.backends.layout import Layout, Site
+from qwidget.cures import ranges
+from qwidget.cures.advice.suspects import (
+    ORDINARY_DB,
+    Evidence,
+    Fix,
+    Suspect,
+    Weight,
+    called,
+    finer_dtypes,
+    named,
+    number,
+    percent,
+    span,
+)
+from qwidget.numerics.dtypes import QINT16
+from qwidget.numerics.metrics import SQNR, pool
+from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.statistics import Statistics
+from qwidget.recipes.recipe import Edit
+
+_SEVERE_DB = 18.0
+_SLIGHT_DB = 42.0  # an observer that cuts too much does so at every site, and that adds up
+_BEYOND_CHANCE = 20  # times as many values outside the range as a sample of that size leaves there
+_OUTLIER_CHANNEL = 16.0  # its peak over the median channel's
+_LONG_TAIL = 30.0  # the peak over the median magnitude; about 7 for a Gaussian
+_ERASED_DB, _BLURRED_DB = 12.0, 25.0
+_UNEQUAL_BRANCHES = 10.0
+
+
+def clipping(evidence: Evidence) -> Iterator[Suspect]:
+    plan = evidence.plan
+    for site, grid, seen in evidence.activations():
+        count, total = evidence.survey.clipped.get(site, 0), int(seen.counts.sum())
+        if not count or ranges.unmasked(plan.layout, site, seen):
+            continue
+        # Some values of any fresh sample lie beyond all that calibration saw. That alone is no fault.
+        known = ranges.calibrated(plan, site)
+        is_chance = (
+            known is not None
+            and not ranges.clips(grid, known)
+            and count / total < max(_BEYOND_CHANCE / max(known.counts.sum(), 1), 0.01)
+        )
+        wider = ranges.wider_range(plan, site, seen, grid.dtype)
+        fixes = [
+            Fix(
+                f"Widen the range of {called(site)} to {span(*wider)}. int16 will not help: a flip keeps the range.",
+                (Edit(*site.id, range=wider),),
+            ),
+            *finer_dtypes(plan, [site], range=ranges.wider_range(plan, site, seen, QINT16)),
+        ]
+        text = (
+            f"{percent(count / total)} of the values of {called(site)} are clipped: they span {span(*seen.range)}, "
+            f"and the grid covers {span(grid.low.min(), grid.high.max())}."
+        )
+        yield Suspect.at(site, "clipping", text, fixes, part="clip", below_db=_SEVERE_DB if is_chance else _SLIGHT_DB)
+
+
+def outliers(evidence: Evidence) -> Iterator[Suspect]:
+    plan = evidence.plan
+    for site, grid, seen in evidence.activations():
+        if not grid.dtype.is_integer or grid.axis is not None or ranges.unmasked(plan.layout, site, seen):
+            continue
+        peak = max(-seen.low, seen.high)
+        typical, zeroed = _typical_and_zeroed(seen, grid)
+        channel, ratio = _largest_channel(seen)
+        if ratio >= _OUTLIER_CHANNEL:
+            blame = (
+                f"Channel {channel} of {called(site)} reaches {number(peak)}, "
+                f"which is {ratio:.0f} times the median channel"
+            )
+        elif peak >= _LONG_TAIL * typical > 0:
+            where = "" if channel is None else f" (the largest is in channel {channel})"
+            blame = f"A few large values stretch {called(site)} to {span(*seen.range)}{where}"
+        else:
+            continue
+        text = (
+            f"{blame}, while the median magnitude is {number(typical)}. "
+            f"At a step of {number(float(grid.scale))}, about {percent(zeroed)} of the nonzero values round to zero."
+        )
+        wider = {"range": ranges.wider_range(plan, site, seen, QINT16)} if site in evidence.survey.clipped else {}
+        # A channel that large can drown the output's SQNR as it drowns the site's, so it needs no low figure.
+        below_db = math.inf if ratio >= _OUTLIER_CHANNEL and zeroed >= 0.1 else ORDINARY_DB
+        yield Suspect.at(site, "outliers", text, finer_dtypes(plan, [site], **wider), part="round", below_db=below_db)
+
+
+def mask_constant(evidence: Evidence) -> Iterator[Suspect]:
+    layout = evidence.plan.layout
+    for site, grid, seen in evidence.activations():
+        real, narrow = ranges.unmasked(layout, site, seen), ranges.mask_range(layout, site, seen)
+        if real is None or narrow is None or real[0] == real[1]:  # a bare mask has nothing to lose
+            continue
+        if grid.low.min() > 2 * min(narrow[0], -narrow[1]):
+            continue
+        softmax = ranges.softmax_after(layout, site.op)
+        assert softmax is not None
+        text = (
+            f"A mask of {number(seen.low)} sets the range of {called(site)}, on the way to {named(softmax)}. "
+            f"The real scores span {span(*real)}, and one step is {number(float(grid.scale.max()))}."
+        )
+        fix = (
+            f"Set the range of {called(site)} to {span(*narrow)}: {ranges.MASK_DEPTH:g} below the lowest real score, "
+            "since any tighter leaks attention to masked positions."
+        )
+        fixes = [Fix(fix, (Edit(*site.id, range=narrow),)), *finer_dtypes(evidence.plan, [site], range=narrow)]
+        yield Suspect.at(site, "mask_constant", text, fixes)
+
+
+def mixed_range_concat(evidence: Evidence) -> Iterator[Suspect]:
+    plan, graph = evidence.plan, evidence.study.simulator.graph
+    for site, grid, seen in evidence.activations():
+        branches = {tap: each for tap, each in evidence.survey.branches.items() if tap.key == site.tap.key}
+        if not branches or not grid.dtype.is_integer:
+            continue
+        tap = min(branches, key=lambda each: SQNR.of(branches[each][1]))
+        small, sums = branches[tap]
+        sqnr = SQNR.of(sums)
+        if sqnr >= _BLURRED_DB or max(map(abs, seen.range)) < _UNEQUAL_BRANCHES * max(map(abs, small.range)):
+            continue
+        whole = SQNR.of(pool([each for _, each in branches.values()]))
+        source = graph.source(tap.key, tap.position)
+        op = next((op for op in plan.layout.ops if source and source.key in op.keys), None)
+        text = (
+            f"{named(site)} joins values in {span(*seen.range)} on one grid, in steps of {number(float(grid.scale))}. "
+            f"That {'erases' if sqnr < _ERASED_DB else 'blurs'} branch {tap.position} "
+            f"({named(op) if op else 'a constant'}), which spans {span(*small.range)}: "
+            f"its own SQNR is {sqnr:.1f} dB, while that of the whole tensor is {whole:.1f} dB."
+        )
+        sharing = [each for each in plan.layout.sites if each is site or (each.tap in site.observes)]
+        fixes = finer_dtypes(plan, sharing)
+        if sums.xx / sums.elements < 100 * (float(grid.scale) / 256) ** 2 / 12:  # under 20 dB even at int16
+            fixes = fixes[-1:]
+        fixes = [fix._replace(text=f"{fix.text} Or split it, so that each branch has its own scale.") for fix in fixes]
+        # The SQNR of the whole tensor hides the loss of a small branch, so the outputs need not show it.
+        is_lost = op is not None and (sqnr < _ERASED_DB or _is_output(plan.layout, site))
+        weight, below_db = (Weight.ALWAYS, math.inf) if is_lost else (Weight.FAULT, ORDINARY_DB)
+        yield Suspect.at(site, "mixed_range_concat", text, fixes, sites=sharing, weight=weight, below_db=below_db)
+
+
+def _is_output(layout: Layout, site: Site) -> bool:
+    outputs = (layout.op_named[output.op] for output in layout.outputs if output.op and output.is_main)
+    return any(op.grid == site.id for op in outputs)
+
+
+def _typical_and_zeroed(seen: Statistics, grid: Quantizer) -> tuple[float, float]:
+    """The median magnitude and the share that rounds to zero, both of the values that are not zero already."""
+    magnitudes = seen.magnitudes()
+    zeros, small = magnitudes.share_below(np.array([np.finfo(np.float32).tiny, float(grid.scale) / 2]))
+    if zeros >= 1:
+        return 0.0, 0.0
+    return magnitudes.quantile((1 + zeros) / 2), float((small - zeros) / (1 - zeros))
+
+
+def _largest_channel(seen: Statistics) -> tuple[int | None, float]:
+    """The channel with the largest value, and its peak over that of the median live channel."""
+    if seen.channel_range is None or len(seen.channel_range[0]) < 2:
+        return None, 1.0
+    peaks = np.abs(seen.channel_range).max(0)
+    others = np.delete(peaks, peaks.argmax())
+    return int(peaks.argmax()), float(peaks.max() / np.median(others[others > 0])) if others.any() else 1.0

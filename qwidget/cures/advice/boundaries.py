@@ -1,0 +1,145 @@
+"""Rules about what goes into the model and what comes out."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from qwidget.backends.layout import Layout, Site
+from qwidget.cures import ranges
+from qwidget.cures.advice.suspects import (
+    ORDINARY_DB,
+    Evidence,
+    Fix,
+    Suspect,
+    Weight,
+    called,
+    finer_dtypes,
+    number,
+    percent,
+    span,
+)
+from qwidget.graph import kinds
+from qwidget.numerics.statistics import Statistics
+from qwidget.recipes.recipe import Edit
+
+_OUTSIDE = 0.05  # the share of evaluation values beyond all that calibration saw
+_BEYOND_CHANCE = 20
+_TOO_WIDE = 8.0
+_FEW = 8
+_LARGEST_LOGIT = 64.0
+_HARMLESS_LOGIT_STEP = 0.02  # it moves no probability by more than 1%
+
+
+def calibration_mismatch(evidence: Evidence) -> Iterator[Suspect]:
+    plan, entries = evidence.plan, _entries(evidence.plan.layout)
+    calibrated = {
+        site: (seen, known)
+        for site, _, seen in evidence.activations()
+        if (known := ranges.calibrated(plan, site)) and site.preset is None and not evidence.has_own_range(site)
+    }
+    found = {site: text for site, pair in calibrated.items() if site in entries and (text := _mismatch(site, *pair))}
+    if not found:
+        return
+    edits = tuple(
+        Edit(*site.id, range=ranges.mask_range(plan.layout, site, seen) or ranges.outward(*seen.range))
+        for site, (seen, _) in calibrated.items()
+        if any(seen.range)
+    )
+    fix = Fix(
+        "Calibrate on real data, prepared as the evaluation data is. "
+        f"Until then, this edit takes the ranges of {len(edits)} activations from the evaluation data itself.",
+        edits,
+    )
+    yield Suspect.at(
+        next(iter(found)),
+        "calibration_mismatch",
+        " ".join(list(found.values())[:2]),
+        [fix],
+        sites=list(calibrated),
+        below_db=ORDINARY_DB,
+        explains=("clipping", "one_signed_input", "output_precision"),
+    )
+
+
+def one_signed_input(evidence: Evidence) -> Iterator[Suspect]:
+    entries = _entries(evidence.plan.layout)
+    for site, grid, seen in evidence.activations():
+        low, high = seen.range
+        is_symmetric = grid.dtype.is_integer and math.isclose(-grid.low.min(), grid.high.max(), rel_tol=0.2)
+        is_input = site.op.op_type == "input" or (site.stub == "input" and site in entries)
+        if not (is_input and is_symmetric and low * high >= 0 and seen.bins.size > 2):  # not a flag or a constant
+            continue
+        known = (ranges.calibrated(evidence.plan, site) or seen).range
+        if known[0] * known[1] < 0:
+            continue
+        text = (
+            f"The values of {called(site)} span {span(low, high)}, all of one sign, and its symmetric grid covers "
+            f"{span(grid.low.min(), grid.high.max())}: half of the codes are never used."
+        )
+        centre = f" Or centre it: subtract {number((low + high) / 2)} beforehand, and fold that into the first layer."
+        fixes = [Fix(f"Give {called(site)} an affine grid.{centre}", (Edit(*site.id, symmetric=False),))]
+        yield Suspect.at(site, "one_signed_input", text, fixes, weight=Weight.BLEMISH)
+
+
+def output_precision(evidence: Evidence) -> Iterator[Suspect]:
+    layout = evidence.plan.layout
+    outputs = {layout.op_named[output.op].grid: output for output in layout.outputs if output.op and output.is_main}
+    for site, grid, seen in evidence.activations():
+        output = outputs.get(site.id)
+        if output is None or site.op.op_type not in kinds.GEMMS or grid.dtype.bits > 8 or seen.low == seen.high:
+            continue
+        step = float(grid.scale.max())
+        if not _is_regression(site, seen, step, output.is_logits):
+            continue
+        text = (
+            f"Output {output.name} comes straight from the {site.op.op_type} {site.name}, rounded to steps of "
+            f"{number(step)}. Its values span {span(*seen.range)}, so it can take only "
+            f"{math.ceil((seen.high - seen.low) / step)} different ones."
+        )
+        fixes = [
+            fix._replace(text=f"{fix.text} A high-precision output costs next to nothing: no layer reads it.")
+            if not layout.readers[site.op.name]
+            else fix
+            for fix in finer_dtypes(evidence.plan, [site])
+        ]
+        yield Suspect.at(site, "output_precision", text, fixes, part="round", weight=Weight.BLEMISH)
+
+
+def _is_regression(site: Site, seen: Statistics, step: float, may_be_logits: bool) -> bool:
+    """8 bits are plenty for logits and feature maps, but not for a few numbers that are the answer itself."""
+    if site.elements == 1 or (site.elements <= _FEW and max(map(abs, seen.range)) > _LARGEST_LOGIT):
+        return True
+    is_off_centre = _deviation(seen) < _FEW * step
+    return is_off_centre and not (may_be_logits and step < _HARMLESS_LOGIT_STEP)
+
+
+def _mismatch(site: Site, seen: Statistics, known: Statistics) -> str | None:
+    below, up_to = seen.share_below(np.array([np.nextafter(known.low, -np.inf), np.nextafter(known.high, np.inf)]))
+    outside = float(below + 1 - up_to)
+    text = f"In calibration {called(site)} spanned {span(*known.range)}, but in evaluation {span(*seen.range)}"
+    ratio = known.quantile(0.9, magnitude=True) / (max(map(abs, seen.range)) or math.inf)
+    if ratio >= _TOO_WIDE:
+        return f"{text}: the calibration values are about {ratio:.0f} times too large."
+    if outside >= max(_OUTSIDE, min(_BEYOND_CHANCE / max(known.counts.sum(), 1), 0.5)):
+        return f"{text}: {percent(outside)} of the real values lie beyond all that calibration saw."
+    return None
+
+
+def _entries(layout: Layout) -> set[Site]:
+    """The activation sites that have no other one before them."""
+    entries: set[Site] = set()
+    covered: set[str] = set()
+    for op in layout.ops:
+        own = [site for site in layout.sites_of[op] if not site.is_weight]
+        if covered.isdisjoint(op.sources):
+            entries.update(own)
+        if own or not covered.isdisjoint(op.sources):
+            covered.add(op.name)
+    return entries
+
+
+def _deviation(seen: Statistics) -> float:
+    left, right, counts = seen.histogram()
+    values = (left + right) / 2
+    return math.sqrt(np.average((values - np.average(values, weights=counts)) ** 2, weights=counts))

@@ -1,0 +1,128 @@
+"""A finding, its row in the table, and its place in the study's cache."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from qwidget.errors import QwidgetError
+from qwidget.recipes.plan import Plan
+from qwidget.recipes.recipe import Edit, describe_edits
+from qwidget.simulation.study import Study
+
+COLUMNS = ["op_name", "fake_stub_type", "cause", "message", "fix", "gain_db"]
+_KIND = "advice"
+_RANGE_CHOICES = {"range", "scale", "observer"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A group of faults goes by the site and the cause of its worst."""
+
+    op_name: str
+    fake_stub_type: str
+    cause: str
+    message: str
+    fix: str
+    gain_db: float  # the measured change in the worst output's SQNR; NaN if the simulation cannot show one
+    edits: tuple[Edit, ...] = ()
+    replaces: tuple[Edit, ...] = ()  # what the recipe said of those sites when the gain was measured
+
+    @property
+    def label(self) -> str:
+        """A few words for the history."""
+        return describe_edits(self.edits) if self.edits else self.cause
+
+    def made_for(self, plan: Plan) -> "Finding":
+        """With a note of what `plan` says of the sites that the fix edits."""
+        edited = {edit.site for edit in self.edits}
+        return dataclasses.replace(self, replaces=tuple(edit for edit in plan.recipe.edits if edit.site in edited))
+
+    def applied_to(self, plan: Plan) -> Plan:
+        """`plan` with the fix. It may be a later plan than the finding's, unless that undoes a later choice."""
+        if not self.edits:
+            raise QwidgetError(f"No edit of the recipe mends this {self.cause} finding. {self.fix}")
+        then, now = ({edit.site: edit for edit in edits} for edits in (self.replaces, plan.recipe.edits))
+        for edit in self.edits:
+            names = edit.changes.keys() | (_RANGE_CHOICES if edit.changes.keys() & _RANGE_CHOICES else set())
+            for name in sorted(names):
+                choice = getattr(now.get(edit.site), name, None)
+                if choice not in (None, getattr(then.get(edit.site), name, None), getattr(edit, name)):
+                    raise QwidgetError(
+                        f"This advice is out of date: the {name} of the {edit.stub} of {edit.op} has been set "
+                        f"to {choice} since. Call advice() again."
+                    )
+        return plan.with_edits(self.edits)
+
+
+def advice_table(findings: Sequence[Finding]) -> pd.DataFrame:
+    rows = [[getattr(finding, column) for column in COLUMNS] for finding in findings]
+    return pd.DataFrame(rows, columns=COLUMNS).astype({"gain_db": float})
+
+
+def known_advice(study: Study, plan: Plan) -> list[Finding] | None:
+    """Recipes that differ may quantize alike, and then share their findings."""
+    records = study.reports.get((_KIND, plan.setting.key))
+    return None if records is None else [_from_record(record).made_for(plan) for record in records]
+
+
+def remember(study: Study, plan: Plan, findings: Sequence[Finding]) -> None:
+    """Keep them as lists, dicts, texts and numbers, which a saved analysis can hold."""
+    study.reports[_KIND, plan.setting.key] = [
+        dataclasses.asdict(finding)
+        | {name: [_plain(edit) for edit in getattr(finding, name)] for name in ("edits", "replaces")}
+        for finding in findings
+    ]
+
+
+def finding_of(study: Study, plan: Plan, row: Any) -> Finding:
+    """The finding behind a row of any table that this study gave. Rows are known by their content alone."""
+    cells = _cells(row)
+    earlier = [
+        _from_record(record)
+        for key, records in reversed(list(study.reports.items()))
+        if isinstance(key, tuple) and key[0] == _KIND
+        for record in records
+    ]
+    for findings in (known_advice(study, plan) or [], earlier):
+        matches = [each for each in findings if all(_same(getattr(each, k), v) for k, v in cells.items())]
+        if matches and (len(cells) == len(COLUMNS) or len({each.edits for each in matches}) == 1):
+            return matches[0]
+        if matches:
+            raise QwidgetError("Several findings fit this row. Pass it with all the columns of advice().")
+    raise QwidgetError("This row is not from this analysis's advice(), or it was changed. Call advice() again.")
+
+
+def _cells(row: Any) -> dict[str, Any]:
+    given = row
+    if isinstance(row, pd.DataFrame) and len(row) == 1:
+        row = row.iloc[0]
+    if hasattr(row, "_asdict"):
+        row = row._asdict()
+    elif isinstance(row, tuple) and len(row) in (len(COLUMNS), len(COLUMNS) + 1):  # with or without the index
+        row = dict(zip(COLUMNS, row[-len(COLUMNS) :], strict=True))
+    if not isinstance(row, Mapping | pd.Series) or not any(name in row for name in ("cause", "message", "fix")):
+        what = f"{len(given)} rows" if isinstance(given, pd.DataFrame) else f"a {type(given).__name__}"
+        raise QwidgetError(f"apply takes one row of advice(), such as advice().iloc[0]; got {what}.")
+    return {column: row[column] for column in COLUMNS if column in row}
+
+
+def _same(ours: str | float, theirs: Any) -> bool:
+    if isinstance(ours, str):
+        return isinstance(theirs, str) and ours == theirs
+    gain = float(pd.to_numeric(theirs, errors="coerce"))
+    return math.isnan(gain) if math.isnan(ours) else math.isclose(ours, gain, abs_tol=0.5)  # it may be rounded
+
+
+def _plain(edit: Edit) -> dict[str, Any]:
+    changes = edit.changes | ({"observer": edit.observer.spec} if edit.observer else {})
+    lists = {name: list(value) for name, value in changes.items() if isinstance(value, tuple)}
+    return {"op": edit.op, "stub": edit.stub} | changes | lists
+
+
+def _from_record(record: Mapping[str, Any]) -> Finding:
+    edits: dict[str, Any] = {name: tuple(Edit(**each) for each in record[name]) for name in ("edits", "replaces")}
+    return Finding(**{column: record[column] for column in COLUMNS}, **edits)

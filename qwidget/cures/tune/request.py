@@ -1,0 +1,144 @@
+"""The arguments of `tune`, checked."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple
+
+from qwidget.backends.layout import Site
+from qwidget.errors import QwidgetError, unknown
+from qwidget.numerics import metrics
+from qwidget.numerics.dtypes import DType, parse_dtype
+from qwidget.numerics.metrics import Metric, parse_metric
+from qwidget.recipes.selection import select_outputs, select_sites, several
+from qwidget.reports.sites import COSTS
+from qwidget.simulation.study import Study
+
+_FORMS = "{'SQNR': 30}, {'task_metric': 0.9} or, by output, {'logits': {'SQNR': 30}}"
+# These metrics go with the energy of the error, or with its root: decibels per factor of ten.
+_DECIBELS = {metrics.NSR: 10, metrics.MSE: 10, metrics.KL: 10, metrics.COSINE: 10, metrics.L1: 20, metrics.ATOL: 20}
+
+
+class Goal(NamedTuple):
+    """A bound on one metric at one output."""
+
+    output: str
+    metric: Metric
+    limit: float
+
+    def shortfall(self, value: float) -> float:
+        """How far `value` is on the wrong side of the limit; zero or less if it meets it."""
+        if math.isnan(value):
+            return math.inf
+        if value == self.limit:
+            return 0.0
+        return self.limit - value if self.metric.higher_is_better else value - self.limit
+
+    def excess_db(self, value: float) -> float:
+        """By how much the energy of the error must fall; NaN where the metric does not tell."""
+        if self.metric == metrics.SQNR:
+            return self.limit - value if math.isfinite(self.limit - value) else math.nan
+        now, wanted = (1 - value, 1 - self.limit) if self.metric == metrics.COSINE else (value, self.limit)
+        if self.metric not in _DECIBELS or not (0 < now < math.inf and 0 < wanted < math.inf):
+            return math.nan
+        return _DECIBELS[self.metric] * math.log10(now / wanted)
+
+    @property
+    def label(self) -> str:
+        return f"{self.metric.name} {'>=' if self.metric.higher_is_better else '<='} {self.limit:g}"
+
+
+@dataclass(frozen=True)
+class Request:
+    goals: tuple[Goal, ...]  # none, if there is only a budget
+    outputs: tuple[str, ...]
+    dtypes: tuple[DType, ...]
+    cost: str
+    budget: float | None
+    skipped: frozenset[Site]
+
+    @property
+    def metrics(self) -> list[Metric]:
+        return list(dict.fromkeys(goal.metric for goal in self.goals))
+
+    @property
+    def label(self) -> str:
+        """A few words for the history."""
+        budget = [] if self.budget is None else [f"{self.cost} <= {self.budget:.4g}"]
+        return f"Tune: {', '.join([*dict.fromkeys(goal.label for goal in self.goals), *budget])}"
+
+
+def parse_request(
+    study: Study,
+    target: Any = None,
+    *,
+    dtypes: Any = ("qint16",),
+    cost: str = "bits",
+    skip_prefixes: Any = (),
+    output_names: Any = None,
+    budget: Any = None,
+) -> Request:
+    layout = study.layout
+    if target is None and budget is None:
+        raise QwidgetError(f"Give a target, such as {_FORMS}, or a budget in the units of cost().")
+    if str(cost).strip().lower() not in COSTS:
+        raise unknown("cost", cost, COSTS)
+    if budget is not None and not (_is_number(budget) and 0 < budget < math.inf):
+        raise QwidgetError(
+            f"budget is a positive number in the units of cost(), as in 1.1 * analysis.cost()['bits']; got {budget!r}."
+        )
+    outputs = select_outputs(layout, output_names, layout.main_outputs)
+    goals = () if target is None else tuple(_goals(study, target, outputs))
+    if several(output_names) and (left_out := [goal.output for goal in goals if goal.output not in outputs]):
+        raise QwidgetError(f"The target names {left_out[0]!r}, which output_names leaves out. Drop one of them.")
+    skipped = select_sites(layout, skip_prefixes) if several(skip_prefixes) else []
+    return Request(
+        goals=goals,
+        outputs=tuple(select_outputs(layout, [goal.output for goal in goals], outputs)),
+        dtypes=tuple(dict.fromkeys(map(parse_dtype, several(dtypes)))),
+        cost=str(cost).strip().lower(),
+        budget=None if budget is None else float(budget),
+        skipped=frozenset(twin for site in skipped for twin in layout.tied[site]),
+    )
+
+
+def _goals(study: Study, target: Any, outputs: list[str]) -> Iterator[Goal]:
+    if not isinstance(target, Mapping) or not target:
+        raise QwidgetError(f"A target is a dict such as {_FORMS}; got {target!r}.")
+    names = study.layout.float_outputs
+    for key, value in target.items():
+        if not isinstance(value, Mapping):
+            if str(key) in names and not _is_metric(key):
+                raise QwidgetError(f"Name a metric for that output, as in {{{key!r}: {{'SQNR': {value!r}}}}}.")
+            yield from _bounds(study, key, value, outputs)
+            continue
+        if not value:
+            raise QwidgetError(f"The target for {key!r} is empty. Write a dict such as {_FORMS}.")
+        by_output = str(key) in names or not _is_metric(key)
+        for inner, limit in value.items():
+            output, metric = (key, inner) if by_output else (inner, key)
+            yield from _bounds(study, metric, limit, select_outputs(study.layout, [output], ()))
+
+
+def _bounds(study: Study, spec: object, limit: Any, outputs: list[str]) -> list[Goal]:
+    metric = parse_metric(spec)
+    if not _is_number(limit):
+        raise QwidgetError(f"The target for {metric.name} must be a number; got {limit!r}.")
+    if metric == metrics.TASK and study.evaluator.task_metric is None:
+        raise QwidgetError("There is no task metric. Pass task_metric=lambda outputs, batch: ... to analyze.")
+    if metric == metrics.TOP1:
+        outputs = [output.name for output in study.layout.outputs if output.is_logits and output.name in outputs]
+        if not outputs:
+            raise QwidgetError("top1_agreement needs an output of logits. Choose another metric, such as SQNR.")
+    return [Goal(output, metric, float(limit)) for output in outputs]
+
+
+def _is_metric(spec: object) -> bool:
+    return callable(spec) or str(spec).strip().lower() in map(str.lower, metrics.METRICS)
+
+
+def _is_number(value: Any) -> bool:
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    return isinstance(value, Real) and not isinstance(value, bool) and not math.isnan(value)

@@ -1,0 +1,1 @@
+"""Taking a recipe out to a runtime."""

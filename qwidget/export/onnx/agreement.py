@@ -1,0 +1,103 @@
+"""The exported graph against the simulation, one op at a time.
+
+End to end the two drift apart, since one value rounded the other way changes everything after it. So each op is
+given the simulation's own inputs, and then has to agree to within a step.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qwidget.backends.layout import Op
+from qwidget.export.onnx.lowering import Lowered
+from qwidget.export.onnx.runtime import Session, cut, has_integer_kernel
+from qwidget.graph.batches import Batch
+from qwidget.graph.environment import drawing_from, measuring
+from qwidget.graph.tape import Call, Tap, tensors_in
+from qwidget.graph.tracer import trace
+from qwidget.numerics.quantizer import Quantizer
+from qwidget.recipes.plan import Plan
+from qwidget.simulation.injector import Injector
+from qwidget.simulation.simulator import Simulator
+
+
+class Simulated(NamedTuple):
+    tensors: dict[Tap, Tensor]
+    outputs: dict[str, Tensor]
+
+
+def simulate(simulator: Simulator, plan: Plan, lowered: Lowered, batch: Batch) -> Simulated:
+    """The real model under the plan, on any batch, with the activations that the graph has a value for."""
+    injector = Injector(simulator.weights, plan.setting)
+    on_operands = {site.tap: grid for site, grid in plan.setting.quantizers.items() if not site.tap.is_result}
+    tensors: dict[Tap, Tensor] = {}
+
+    def watch(call: Call, operands: list[Tensor]) -> Any:
+        for position, operand in enumerate(operands):
+            if (tap := Tap(call.key, position, False)) in lowered.values:
+                tensors[tap] = on_operands.get(tap, Tensor.clone)(operand).cpu()
+        result = injector(call, operands)
+        for position, tensor in enumerate(tensors_in(result)):
+            if (tap := Tap(call.key, position)) in lowered.values:
+                tensors[tap] = tensor.to("cpu", copy=True)
+        return result
+
+    with measuring(simulator.float_model.device), drawing_from(None, simulator.float_model.device):
+        outputs = trace(simulator.float_model, batch, watch).outputs
+    return Simulated(tensors, {name: tensor.cpu() for name, tensor in outputs.items()})
+
+
+class OpByOp:
+    """Runs every op of a graph on the simulation's inputs to it. `options` are those of `Session`."""
+
+    def __init__(self, lowered: Lowered, **options: bool) -> None:
+        self._lowered, self._options = lowered, options
+        self._taps: set[Tap] | None = None
+        self._stands_for: dict[str, str] = {}
+        self._session: Session
+        self._makers: dict[str, Tap] = {}
+
+    def run(self, feed: Mapping[str, Tensor], simulated: Simulated) -> Simulated:
+        names = {tap: self._lowered.values[tap] for tap in simulated.tensors}
+        if names.keys() != self._taps:
+            model, self._stands_for = cut(self._lowered.model, names.values())
+            self._session, self._taps = Session(model, **self._options), set(names)
+        # Where an op does nothing, as dropout does, two taps share a value. The first made it.
+        self._makers = {name: tap for tap, name in reversed(names.items())}
+        tensors = {name: simulated.tensors[tap] for name, tap in self._makers.items()}
+        given = {stand_in: tensors[name] for stand_in, name in self._stands_for.items()}
+        for value in self._session.kernels.input:  # a `squeeze()` also drops a batch axis of size 1, but only in torch
+            if value.name in given and given[value.name].dim() != len(dims := value.type.tensor_type.shape.dim):
+                given[value.name] = given[value.name].reshape([dim.dim_value or 1 for dim in dims])
+        results = {**feed, **self._session.run({**feed, **given})}
+        outputs = {value.name: results[value.name] for value in self._lowered.model.graph.output}
+        found = {tap: (results if self._makers[name] == tap else tensors)[name] for tap, name in names.items()}
+        return Simulated(found, outputs)
+
+    def integer_kernels(self, ops: Iterable[Op]) -> set[Op]:
+        """Those of `ops` that the last run gave to an integer kernel."""
+        nodes = {name: node for node in self._session.kernels.node for name in node.output}
+        made = {tap: name for name, tap in self._makers.items()}
+        return {op for op in ops if op.result in made and has_integer_kernel(nodes, made[op.result], moves=op.moves)}
+
+
+def difference(expected: Tensor, found: Tensor, grid: Quantizer | None = None) -> float:
+    """The largest difference: in steps of an integer `grid`, or else as it is. Infinite if the shapes differ."""
+    if expected.squeeze().shape != found.squeeze().shape:
+        return math.inf
+    x, y = expected.double(), found.double().reshape(expected.shape)
+    gaps = torch.where((x == y) | (x.isnan() & y.isnan()), 0, (x - y).abs().nan_to_num(math.inf, math.inf))
+    if grid is None or not gaps.numel():
+        return float(gaps.max()) if gaps.numel() else 0.0
+    scale = torch.tensor(grid.scale.reshape(-1))
+    if grid.axis is None or not gaps.dim() or gaps.shape[grid.axis % gaps.dim()] != len(scale):
+        return float(gaps.max() / scale.max())
+    return float((gaps.movedim(grid.axis % gaps.dim(), -1) / scale).max())
+
+
+def magnitude(x: Tensor) -> float:
+    """The largest finite one."""
+    return float(x.double().abs().nan_to_num(0, 0).max()) if x.numel() else 0.0

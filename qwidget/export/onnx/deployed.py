@@ -1,0 +1,100 @@
+"""The columns of `compare_per_layer` that come from the real runtime."""
+
+import math
+import warnings
+from collections.abc import Collection, Sequence
+
+import pandas as pd
+from torch import Tensor
+
+from qwidget.backends.layout import Op
+from qwidget.export.onnx.agreement import OpByOp, difference, magnitude, simulate
+from qwidget.export.onnx.capture import Inexpressible, capture
+from qwidget.export.onnx.lowering import Lowered, lower
+from qwidget.export.onnx.runtime import PRECISE, feed_for
+from qwidget.export.onnx.writing import choices_of_axes
+from qwidget.jobs import Job, Progress
+from qwidget.recipes.plan import Plan
+from qwidget.simulation.simulator import Simulator
+
+GRAPH, KERNEL, _DEFAULT = "same_in_qatbc_qdiff", "same_in_intbc_qdiff", "default"
+
+
+def fill(simulator: Simulator, plan: Plan, table: pd.DataFrame, batches: Sequence[int]) -> Job[pd.DataFrame]:
+    """A copy of a per-layer table, with the largest differences over these batches filled in."""
+    yield Progress(0, 1)
+    ops = [plan.layout.op_named[name] for name in table.op_name]
+    choices = choices_of_axes(simulator)
+    for extents in choices:
+        try:
+            lowered = lower(simulator, plan, capture(simulator, extents))
+            steps, left_out = yield from _measure(simulator, plan, lowered, ops, batches)
+            break
+        except Inexpressible:
+            if extents is choices[-1]:
+                raise
+    if left_out:
+        more = f" So are {len(left_out) - 1} more." * (len(left_out) > 1)
+        warnings.warn(f"qwidget: {left_out[0]} does not fit the ONNX graph, so it is left out.{more}", stacklevel=5)
+    gaps = {op.name: steps[_DEFAULT].get(op.name, 0) for op in ops}
+    saturated = {name: gap for name, gap in gaps.items() if gap > steps[KERNEL].get(name, 0) + 1}
+    _warn_of_saturation(saturated)
+    advice = [
+        _with_hint(hint, saturated[op.name]) if op.name in saturated else hint
+        for op, hint in zip(ops, table.advice, strict=True)
+    ]
+    columns = {column: [steps[column].get(op.name, math.nan) for op in ops] for column in (GRAPH, KERNEL)}
+    return table.assign(**columns, advice=advice)
+
+
+def _measure(
+    simulator: Simulator, plan: Plan, lowered: Lowered, ops: Sequence[Op], batches: Sequence[int]
+) -> Job[tuple[dict[str, dict[str, float]], list[str]]]:
+    """The largest difference by column and op, and the batches that the graph does not take."""
+    runners = {
+        GRAPH: OpByOp(lowered, optimized=False),
+        KERNEL: OpByOp(lowered, optimized=True, inspect=True),
+        _DEFAULT: OpByOp(lowered, optimized=True, precise=False, inspect=True),
+    }
+    steps: dict[str, dict[str, float]] = {column: {} for column in runners}
+    left_out = []
+    for done, index in enumerate(batches):
+        batch = simulator.examples[index].batch
+        if (feed := feed_for(lowered, batch)) is None:
+            left_out.append(batch.describe())
+            continue
+        expected = simulate(simulator, plan, lowered, batch)
+        for column, runner in runners.items():
+            found = runner.run(feed, expected)
+            for op in ops if column == GRAPH else runner.integer_kernels(ops):
+                if op.result in found.tensors:
+                    gap = _steps(plan, op, expected.tensors[op.result], found.tensors[op.result])
+                    steps[column][op.name] = max(gap, steps[column].get(op.name, gap))
+        yield Progress(done + 1, len(batches))
+    return steps, left_out
+
+
+def _steps(plan: Plan, op: Op, expected: Tensor, found: Tensor) -> float:
+    grid = op.grid and plan.quantizer(plan.layout.by_id[op.grid])
+    if grid and grid.dtype.is_integer:
+        steps = difference(expected, found, grid)
+        return round(steps, 1 if grid.dtype.bits > 8 else 3)  # the rest is float32's own rounding
+    if not grid and not any(map(plan.quantizer, plan.layout.sites_of[op])):
+        return math.nan
+    gap = difference(expected, found)
+    return round(gap / max(magnitude(expected) / 127.5, 1e-37), 3)  # no even steps: those that int8 would have
+
+
+def _with_hint(advice: object, steps: float) -> str:
+    hint = f"On this CPU, ONNX Runtime's default kernel saturates and is off by {steps:.0f} steps. Set {PRECISE}."
+    return f"{advice} {hint}" if isinstance(advice, str) else hint
+
+
+def _warn_of_saturation(names: Collection[str]) -> None:
+    if names:
+        warnings.warn(
+            f"qwidget: the deployed columns were measured with {PRECISE} on. With ONNX Runtime's default settings, "
+            f"8-bit products saturate on this CPU (as on AVX2 without VNNI) in {len(names)} of these ops, first in "
+            f"{next(iter(names))}. Deploy with SessionOptions.add_session_config_entry({PRECISE!r}, '1').",
+            stacklevel=6,
+        )

@@ -1,0 +1,1 @@
+"""Recipes, the plans that resolve them against a model, their history, and selecting by name."""

@@ -1,0 +1,100 @@
+"""From a site, its statistics and its edit to its quantizer."""
+
+import dataclasses
+
+import numpy as np
+
+from qwidget.backends.layout import Site
+from qwidget.errors import QwidgetError
+from qwidget.numerics.dtypes import DTYPES, FP32, DType
+from qwidget.numerics.observers import Observer
+from qwidget.numerics.quantizer import Part, Quantizer
+from qwidget.recipes.calibration import Calibration
+from qwidget.recipes.recipe import Edit
+
+
+class QuantizerFactory:
+    """Remembers every quantizer it made, so that a new plan only works out what its edit changed."""
+
+    def __init__(self, calibration: Calibration, observer: Observer) -> None:
+        self.calibration = calibration
+        self._observer = observer
+        self._made: dict[tuple[Site, Edit | None, str, Part], Quantizer] = {}
+        self.ranges: dict[tuple[Site, Observer, bool], tuple[float, float]] = {}
+
+    def quantizer(self, site: Site, edit: Edit | None, dtype: DType, part: Part = "both") -> Quantizer | None:
+        if dtype == FP32:
+            return None
+        key = site, edit, dtype.name, part
+        if key not in self._made:
+            whole = (
+                self._make(site, edit or Edit(*site.id), dtype) if part == "both" else self.quantizer(site, edit, dtype)
+            )
+            assert whole is not None
+            self._made[key] = whole.only(part)
+        return self._made[key]
+
+    def observed_range(self, site: Site, observer: Observer, symmetric: bool) -> tuple[float, float]:
+        """Chosen for the site's starting grid, so that a flip keeps it."""
+        key = site, observer, symmetric
+        if key not in self.ranges:
+            statistics = self.calibration.statistics(site, histogram=observer.name != "minmax")
+            bits = site.dtype.bits if site.dtype.is_integer else 8
+            self.ranges[key] = observer.choose(statistics, symmetric=symmetric, bits=bits)
+        return self.ranges[key]
+
+    def _make(self, site: Site, edit: Edit, dtype: DType) -> Quantizer:
+        if not dtype.scaled:
+            return Quantizer(dtype, dtype.qmin, dtype.qmax)
+        symmetric = site.symmetric if edit.symmetric is None else edit.symmetric
+        min_scale = max(site.min_scale, edit.min_scale or 0.0)
+        if edit.scale is not None:
+            return _regrid(self._with_scale(site, edit, symmetric), dtype, symmetric)
+        if site.preset is not None and edit.changes.keys() <= {"dtype"}:
+            return _regrid(site.preset, dtype, symmetric)
+        codes = None
+        if site.preset is not None and site.preset.dtype == dtype:
+            codes = site.preset.qmin, site.preset.qmax
+        low, high, axis = self._range(site, edit, symmetric)
+        return Quantizer.from_range(dtype, low, high, symmetric=symmetric, axis=axis, min_scale=min_scale, codes=codes)
+
+    def _range(self, site: Site, edit: Edit, symmetric: bool) -> tuple[np.ndarray, np.ndarray, int | None]:
+        observer = edit.observer or (Observer() if site.is_weight else self._observer)
+        low, high = edit.range or self.observed_range(site, observer, symmetric)
+        per_channel = site.per_channel and edit.range is None if edit.per_channel is None else edit.per_channel
+        if not per_channel:
+            return np.asarray(low), np.asarray(high), None
+        statistics = self.calibration.statistics(site)
+        if statistics.channel_range is None:
+            raise QwidgetError(
+                f"The {site.stub} of {site.name} has no fixed channel axis, so it cannot be per channel."
+            )
+        lows, highs = np.clip(statistics.channel_range, low, high)
+        return lows, highs, statistics.axis
+
+    def _with_scale(self, site: Site, edit: Edit, symmetric: bool) -> Quantizer:
+        dtype = DTYPES[edit.scale_dtype or edit.dtype or site.dtype.name]
+        if not dtype.scaled:
+            raise QwidgetError(f"The {site.stub} of {site.name} is {dtype.name}, which has no scale. Give a dtype too.")
+        plain = self.quantizer(site, Edit(*site.id, symmetric=edit.symmetric), dtype)
+        assert plain is not None
+        scale = np.asarray(edit.scale, np.float32)
+        zero_point = plain.zero_point.reshape(-1)[0]
+        if not symmetric and dtype.is_integer:
+            zero_point = np.clip(plain.qmin - np.rint(plain.low.min() / scale), plain.qmin, plain.qmax)
+        return Quantizer(dtype, plain.qmin, plain.qmax, scale, np.asarray(zero_point, np.int64))
+
+
+def _regrid(grid: Quantizer, dtype: DType, symmetric: bool) -> Quantizer:
+    """The range of `grid` in another dtype."""
+    if grid.dtype == dtype:
+        return grid
+    if grid.dtype.is_integer and dtype.is_integer and grid.dtype.bits == dtype.bits:  # signed and unsigned
+        shift = int(dtype.qmin - grid.dtype.qmin)
+        zero_point = np.asarray(grid.zero_point + shift)
+        return dataclasses.replace(
+            grid, dtype=dtype, qmin=grid.qmin + shift, qmax=grid.qmax + shift, zero_point=zero_point
+        )
+    threshold = grid.scale.astype(np.float64) * (grid.qmax - grid.qmin) / 2
+    low, high = (-threshold, threshold) if symmetric else (grid.low, grid.high)
+    return Quantizer.from_range(dtype, low, high, symmetric=symmetric, axis=grid.axis)

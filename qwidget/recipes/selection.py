@@ -1,0 +1,152 @@
+"""From the names that users write to ops, sites and outputs."""
+
+import inspect
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from qwidget.backends.layout import Layout, Op, Site, SiteId
+from qwidget.errors import QwidgetError, unknown
+from qwidget.graph import kinds
+from qwidget.recipes.recipe import Edit, parse_stub
+
+_FOR_WEIGHTS = ("per_channel", "min_scale")
+
+
+def several(value: Any) -> list[Any]:
+    """A filter takes nothing, one value or several."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | type) else [value]
+
+
+def select_ops(layout: Layout, prefixes: Any = None, types: Any = None) -> list[Op]:
+    """Values within a filter add up, and the filters narrow each other."""
+    named = _with_prefixes({op: op.name for op in layout.ops}, _prefixes(layout, prefixes))
+    typed = _of_types(layout, types)
+    return [op for op in named if op in typed]
+
+
+def select_sites(layout: Layout, prefixes: Any = None, types: Any = None) -> list[Site]:
+    names = {op: op.name for op in layout.ops} | {site: site.name for site in layout.sites}
+    typed = _of_types(layout, types)
+    return [
+        each
+        for each in _with_prefixes(names, _prefixes(layout, prefixes))
+        if isinstance(each, Site) and each.op in typed
+    ]
+
+
+def select_outputs(layout: Layout, names: Any, default: Sequence[str]) -> list[str]:
+    wanted = [str(name) for name in several(names)]
+    for name in wanted:
+        if name not in layout.float_outputs:
+            raise unknown("float output", name, layout.float_outputs)
+    return [name for name in layout.float_outputs if name in (wanted or default)]
+
+
+def _prefixes(layout: Layout, prefixes: Any) -> tuple[str, ...]:
+    """A fused member's name stands for its group's, unless it is a prefix of something itself."""
+    return tuple(
+        layout.op_named[prefix].name
+        if prefix in layout.op_named and not any(op.name.startswith(prefix) for op in layout.ops)
+        else prefix
+        for prefix in map(str, several(prefixes))
+    )
+
+
+def _with_prefixes(names: dict[Any, str], wanted: tuple[str, ...]) -> list[Any]:
+    for prefix in wanted:
+        if not any(name.startswith(prefix) for name in names.values()):
+            raise unknown("prefix", prefix, names.values())
+    return [each for each, name in names.items() if not wanted or name.startswith(wanted)]
+
+
+def _of_types(layout: Layout, types: Any) -> set[Op]:
+    if not several(types):
+        return set(layout.ops)
+    labels = {
+        op: {op.op_type, *op.fused_types, *op.classes, *(cls.rpartition(".")[2] for cls in op.classes)}
+        for op in layout.ops
+    }
+    found: set[Op] = set()
+    for wanted in several(types):
+        text = f"{wanted.__module__}.{wanted.__name__}" if isinstance(wanted, type) else str(wanted)
+        if inspect.isroutine(wanted):
+            text = kinds.name_of(wanted)[0]
+        matches = {op for op, known in labels.items() if text.lower() in map(str.lower, known)}
+        if not matches:
+            options = sorted({label for known in labels.values() for label in known if "." not in label})
+            raise unknown("type", getattr(wanted, "__name__", wanted), options)
+        found |= matches
+    return found
+
+
+def make_edits(layout: Layout, ops: Any, stub: str | None, changes: dict[str, Any]) -> list[Edit]:
+    """Edits that make `changes` at a name, a glob or a list of them."""
+    stub = None if stub is None else parse_stub(stub)
+    edits = []
+    for pattern in several(ops):
+        groups, is_glob = _named_sites(layout, pattern)
+        if stub is not None and (site := layout.by_id.get(SiteId(pattern, stub))):
+            groups = [[site]]  # a name and a stub are one row of a table, even if the op has more such sites
+        found = [
+            Edit(*site.id, **chosen)
+            for sites in groups
+            for site in sites
+            if (chosen := {name: value for name, value in changes.items() if _is_meant(site, sites, stub, name)})
+        ]
+        if not found:
+            raise _nothing_to_edit(layout, pattern, stub, groups, is_glob)
+        edits += found
+    return edits
+
+
+def _named_sites(layout: Layout, pattern: object) -> tuple[list[list[Site]], bool]:
+    """The sites of each op that `pattern` names, and whether it is a glob."""
+    if not isinstance(pattern, str):
+        raise QwidgetError(f"Name an op by its text, as sites() lists it; got {pattern!r}.")
+    if pattern in layout.op_named:
+        return [layout.sites_of[layout.op_named[pattern]]], False
+    if sites := [site for site in layout.sites if site.name == pattern]:
+        return [sites], False
+    groups = []
+    for op, sites in layout.sites_of.items():
+        if any(fnmatchcase(name, pattern) for name in (op.name, *op.fused)) or (
+            sites := [site for site in sites if fnmatchcase(site.name, pattern)]
+        ):
+            groups.append(sites)
+    if not groups:
+        raise unknown("op", pattern, [*(site.name for site in layout.sites), *layout.op_named])
+    return groups, True
+
+
+def _is_meant(site: Site, siblings: list[Site], stub: str | None, change: str) -> bool:
+    if stub is not None or change == "dtype":
+        return stub in (None, site.stub)
+    present = {sibling.stub for sibling in siblings}
+    if change in _FOR_WEIGHTS:
+        return site.is_weight
+    return site.stub == next(each for each in ("output", "input", "weight") if each in present)
+
+
+def _nothing_to_edit(
+    layout: Layout, pattern: str, stub: str | None, groups: list[list[Site]], is_glob: bool
+) -> QwidgetError:
+    if present := sorted({site.stub for sites in groups for site in sites}):
+        return QwidgetError(
+            f"{pattern!r} has no {stub or 'weight'} site. Pass one of its own as stub: {', '.join(present)}."
+        )
+    if is_glob:
+        return QwidgetError(f"None of the ops that match {pattern!r} has a site. See sites() for those that do.")
+    op = layout.op_named[pattern]
+    if op.result is None:
+        return QwidgetError(
+            f"{pattern} makes integers, booleans, complex or sparse tensors, which are never quantized."
+        )
+    if op.moves and op.grid is not None:
+        return QwidgetError(
+            f"{pattern} only moves values, so it has no site: it keeps the grid of {op.grid.name}. "
+            f"Edit {op.grid.name!r} with stub={op.grid.stub!r}."
+        )
+    return QwidgetError(f"{pattern} has no site under this backend, so it stays float. See sites() and coverage().")
