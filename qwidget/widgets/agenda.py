@@ -1,124 +1,95 @@
-"""What the worker does, in which order, and what sets each task off."""
+"""Which tasks the worker is given, and when. Panels declare the tasks; the agenda knows none of them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING
+from typing import Any
 
-from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError
-from qwidget.widgets import tasks
-from qwidget.widgets.sheet import CAUSES
-from qwidget.widgets.sweeping import Sweeping
+from qwidget.widgets.worker import Worker
 
-if TYPE_CHECKING:
-    from qwidget.widgets.session import Session
+RECIPE = "recipe"
+"""The event of an edit. Opening the dashboard and Re-run count as one."""
+RANKED = "ranked"
+"""The event that more rows were measured, so that another site may be the worst."""
 
 
-class Task(IntEnum):
-    """Most urgent first. Those up to `TUNE` answer a click, so they run even after Stop."""
+class Urgency(IntEnum):
+    """Most urgent first. Those up to `REQUEST` answer a click, so they run even after Stop."""
 
     HEADLINE = 0
     EDITED_ROWS = 1
-    READ = 2
-    INSPECT = 3
-    TUNE = 4
+    CACHED_ROWS = 2
+    SELECTION = 3
+    REQUEST = 4
     CHANGE = 5
     ESTIMATE = 6
-    LAYERS = 7
+    CHARTS = 7
     TOP_ROWS = 8
     ADVICE = 9
     OTHER_ROWS = 10
 
-    @property
-    def label(self) -> str:
-        return _LABELS.get(self, "Measuring")
 
+@dataclass(frozen=True, order=True)
+class Task:
+    """Work that a panel needs. `steps(session)` yields after at most about one forward pass.
 
-_LABELS = {Task.TUNE: "Tuning", Task.ESTIMATE: "Estimating", Task.LAYERS: "Comparing", Task.ADVICE: "Advising"}
-_SWEEP = (Task.READ, Task.ESTIMATE, Task.TOP_ROWS, Task.OTHER_ROWS)
-_AFTER_EDIT = tuple(task for task in Task if task != Task.TUNE)
-_AFTER_LOOKING = {
-    "prefixes": (*_SWEEP, Task.INSPECT),
-    "types": (*_SWEEP, Task.INSPECT),
-    "output_names": (*_SWEEP, Task.INSPECT, Task.LAYERS),
-    "metric": (Task.INSPECT, Task.TOP_ROWS, Task.LAYERS),
-    "selected": (Task.INSPECT,),
-    "tab": (Task.LAYERS, Task.CHANGE),
-    "ranking": (Task.CHANGE, Task.TOP_ROWS, Task.OTHER_ROWS),
-    "batch": (Task.LAYERS,),
-}
+    `after` holds what starts it over: events, and the names of fields of the `View`. With none, it runs only when a
+    panel queues it. With a `tab`, it runs only while that tab is open.
+    """
+
+    urgency: Urgency
+    name: str
+    steps: Callable[[Any], Iterator[object]] = field(compare=False)
+    after: Collection[str] = field(default=(), compare=False)
+    label: str = field(default="Measuring", compare=False)
+    tab: str | None = field(default=None, compare=False)
 
 
 class Agenda:
     """Call it under the session's lock. A task that is queued again starts over, and finds its results cached."""
 
-    def __init__(self, session: "Session") -> None:
-        self._session = session
-        self._sweeping = Sweeping(session, edited=())
+    def __init__(self, session: object, worker: Worker[Task], tab: str, *, has_model: bool) -> None:
+        self._session, self._worker, self._tab, self._has_model = session, worker, tab, has_model
+        self._tasks: set[Task] = set()
         self.stopped = False
         self.closed = False
         self._unseen = False
 
-    def recipe_changed(self, edited: Sequence[Site]) -> None:
-        self._sweeping = Sweeping(self._session, edited)
-        self.queue(*_AFTER_EDIT)
+    def add(self, tasks: Iterable[Task]) -> None:
+        self._tasks.update(tasks)
 
-    def view_changed(self, fields: set[str]) -> None:
-        if self._sweeping.sheet is not self._session.sheet:
-            self._sweeping = Sweeping(self._session, edited=())
-        self.queue(*{task for name in fields for task in _AFTER_LOOKING[name]})
+    def notify(self, *events: str) -> None:
+        self.queue(*(task for task in self._tasks if any(event in task.after for event in events)))
 
-    def scrolled(self) -> None:
-        session = self._session
-        if Task.TOP_ROWS not in session.worker.jobs and not session.sheet.measured(CAUSES)[session.on_screen].all():
-            self.queue(Task.TOP_ROWS)
+    def open_tab(self, tab: str) -> None:
+        self._tab = tab
+        if hidden := [task for task in self._worker.jobs if task.tab not in (None, tab)]:
+            self._worker.cancel(*hidden)
+        self.queue(*(task for task in self._tasks if task.tab == tab and task.after))
 
     def run(self) -> None:
         """Queue whatever is not known yet."""
         self.stopped = self._unseen = False
-        self._session.failure = None
-        self.queue(*_AFTER_EDIT)
+        self.notify(RECIPE)
 
     def stop(self) -> None:
         self.stopped = True
-        self._session.worker.cancel()
+        self._worker.cancel()
 
     def set_shown(self, shown: bool) -> None:
         """A dashboard whose last view has gone does no work until it is shown, or waited for, again."""
         was_unseen, self._unseen = self._unseen, not shown
         if not shown:
-            self._session.worker.cancel()
+            self._worker.cancel()
         elif was_unseen:
-            self.queue(*_AFTER_EDIT)
+            self.notify(RECIPE)
 
-    def queue(self, *chosen: Task) -> None:
-        for task in chosen:
-            if not (self.closed or self._unseen or (self.stopped and task > Task.TUNE)):
-                steps = self._job(task)()
-                self._session.worker.submit(task, steps if self._session.editable else _if_cached(steps))
-
-    def _job(self, task: Task) -> Callable[[], Iterator[object]]:
-        session, sweeping = self._session, self._sweeping
-        plan, view = session.plan, session.view
-        return {
-            Task.HEADLINE: lambda: tasks.headline(session, plan),
-            Task.EDITED_ROWS: sweeping.edited_rows,
-            Task.READ: sweeping.read_all,
-            Task.INSPECT: lambda: tasks.inspect(session, sweeping),
-            Task.TUNE: lambda: tasks.tune(session.results.tuning),
-            Task.CHANGE: lambda: tasks.change(session, plan, view),
-            Task.ESTIMATE: sweeping.estimate,
-            Task.LAYERS: lambda: tasks.layers(session, plan, view),
-            Task.TOP_ROWS: lambda: self._then_inspect(sweeping.top_rows()),
-            Task.ADVICE: lambda: tasks.advise(session, plan),
-            Task.OTHER_ROWS: lambda: self._then_inspect(sweeping.other_rows()),
-        }[task]
-
-    def _then_inspect(self, steps: Iterator[object]) -> Iterator[object]:
-        """With nothing selected the inspector shows the worst site, which measuring may have changed."""
-        yield from steps
-        with self._session.lock:
-            self.queue(Task.INSPECT)
+    def queue(self, *tasks: Task) -> None:
+        for task in () if self.closed or self._unseen else tasks:
+            if task.tab in (None, self._tab) and not (self.stopped and task.urgency > Urgency.REQUEST):
+                steps = task.steps(self._session)
+                self._worker.submit(task, steps if self._has_model else _if_cached(steps))
 
 
 def _if_cached(steps: Iterator[object]) -> Iterator[object]:

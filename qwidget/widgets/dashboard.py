@@ -2,6 +2,7 @@
 
 import sys
 import uuid
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import ipywidgets
@@ -9,7 +10,7 @@ import traitlets
 from IPython.display import display
 
 from qwidget.errors import QwidgetError, unknown
-from qwidget.widgets import lifetime, view
+from qwidget.widgets import lifetime
 from qwidget.widgets.controls.presence import Presence
 from qwidget.widgets.panels.advice import AdviceTab
 from qwidget.widgets.panels.cause import Cause
@@ -20,7 +21,7 @@ from qwidget.widgets.panels.history import HistoryTab
 from qwidget.widgets.panels.layers import LayersTab
 from qwidget.widgets.panels.sensitivity import SensitivityTab
 from qwidget.widgets.panels.status import Status
-from qwidget.widgets.panels.tabs import Panel, Tabs
+from qwidget.widgets.panels.tabs import Panel, Tab, Tabs
 from qwidget.widgets.panels.tune import TuneTab
 from qwidget.widgets.session import Session
 from qwidget.widgets.snapshot import Snapshot
@@ -28,6 +29,14 @@ from qwidget.widgets.view import PARSERS, View
 
 if TYPE_CHECKING:
     from qwidget.analysis import Analysis
+
+TABS: tuple[Callable[[Session], Tab], ...] = (
+    SensitivityTab,
+    LayersTab,
+    AdviceTab,
+    TuneTab,
+    HistoryTab,
+)
 
 
 class _Setting(traitlets.TraitType):
@@ -81,15 +90,8 @@ class Dashboard(ipywidgets.VBox):
 
         header, headline, cause = Header(session), Headline(session), Cause(session)
         controls, status = Filters(session), Status(session)
-        pages: dict[str, Panel] = {
-            view.SENSITIVITY: SensitivityTab(session),
-            view.PER_LAYER: LayersTab(session),
-            view.ADVICE: AdviceTab(session),
-            view.TUNE: TuneTab(session),
-            view.HISTORY: HistoryTab(session),
-        }
-        tabs = Tabs(session, pages)
-        self._pages = [page.widget for page in pages.values()]
+        tabs = Tabs(session, [make(session) for make in TABS])
+        self._pages = [page.widget for page in tabs.panels.values()]
         children = [
             Presence(snapshot_class, lifetime.weakly(self._views_counted)),
             header.widget,
@@ -103,11 +105,12 @@ class Dashboard(ipywidgets.VBox):
         super().__init__(children, _dom_classes=["qw-dashboard"])
         lifetime.register_weakly(self)
         # The table comes first, since a click waits for it, and the status last, to show any panel's failure.
-        session.painters = [each.paint for each in (tabs, headline, cause, header, controls, self._snapshot, status)]
+        panels: list[Panel] = [tabs, headline, cause, header, controls, self._snapshot, status]
+        session.painters = [panel.paint for panel in panels]
+        session.agenda.add(task for panel in panels for task in panel.needs)
         session.on_view = lifetime.weakly(self._mirror)
         self._mirror()
-        with session.changing():
-            session.agenda.run()
+        session.run()
 
     def wait(self, timeout: float | None = None) -> None:
         """Return when the work is done, or has been stopped. A failure in it is shown in the dashboard.

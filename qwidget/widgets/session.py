@@ -14,14 +14,15 @@ from qwidget.recipes.history import History
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe import Edit, describe_edits
 from qwidget.recipes.selection import select_ops, select_outputs, select_sites
+from qwidget.reports.sweep import Sweep
 from qwidget.simulation.study import Study
-from qwidget.widgets.agenda import Agenda, Task
+from qwidget.widgets.agenda import RECIPE, Agenda, Task
+from qwidget.widgets.cells import CAUSES, OTHER_DTYPES, Ranking, SweepCells
 from qwidget.widgets.controls.table import RowKey
 from qwidget.widgets.metrics import METRICS, MetricStyle
 from qwidget.widgets.pace import Pace
 from qwidget.widgets.results import Results
-from qwidget.widgets.sheet import Ranking, Sheet
-from qwidget.widgets.view import View
+from qwidget.widgets.view import FILTERS, View
 from qwidget.widgets.worker import Worker
 
 
@@ -39,24 +40,37 @@ class Session:
         self.results = Results()
         self.failure: tuple[str, Exception] | None = None
         self.on_screen: list[int] = []
+        self.edited: list[Site] = []  # by the last change of recipe
+        self._sweep: Sweep | None = None
         self.painters: list[Callable[[], None]] = []
         self.on_view: Callable[[], None] = lambda: None  # outside the lock, since it runs the user's observers
-        self.sheet = Sheet(self.layout, self.layout.main_outputs)
+        self.cells = SweepCells(self.layout, self.layout.main_outputs)
         self._apply_filters()
         self._pace = Pace()
         self._background = background
-        self.worker = Worker(self._stepped, self._job_failed, background=background, on_delay=self.paint)
-        self.agenda = Agenda(self)
+        self.worker = Worker[Task](self._stepped, self._job_failed, background=background, on_delay=self.paint)
+        self.agenda = Agenda(self, self.worker, view.tab, has_model=self.editable)
         history.listen(self._recipe_changed)
 
     @property
     def style(self) -> MetricStyle:
         return METRICS[self.view.metric]
 
+    @property
+    def sweep(self) -> Sweep:
+        """The sweep of every site under the current plan. Read it under the lock."""
+        if self._sweep is None:
+            self._sweep = self.sweep_of(None)
+        return self._sweep
+
+    def sweep_of(self, sites: Sequence[Site] | None) -> Sweep:
+        variants = (*CAUSES, *OTHER_DTYPES)
+        return Sweep(self.study, self.plan, sites, self.cells.outputs, variants=variants, metrics=list(METRICS))
+
     def ranking(self, by: str | None = None, rows: Sequence[int] | None = None) -> Ranking:
         """The filtered sites, or the given rows, ranked as the view asks."""
         chosen = self.rows if rows is None else np.array(rows, int)
-        return Ranking(self.sheet, chosen, self.outputs, self.style, by or self.view.ranking)
+        return Ranking(self.cells, chosen, self.outputs, self.style, by or self.view.ranking)
 
     def sites_of(self, keys: Iterable[RowKey]) -> list[Site]:
         return [site for key in keys if (site := self.layout.by_id.get(SiteId(*key)))]
@@ -74,21 +88,17 @@ class Session:
         with self.lock:
             before, self.view = self.view, dataclasses.replace(self.view, **changes)
             changed = {name for name in changes if getattr(before, name) != getattr(self.view, name)}
-            if changed & {"prefixes", "types", "output_names"}:
+            if changed & set(FILTERS):
                 self._apply_filters()
-            self.agenda.view_changed(changed)
+            if "tab" in changed:
+                self.agenda.open_tab(self.view.tab)
+            self.agenda.notify(*changed)
             self.paint()
         self.worker.start()
         self.on_view()
 
     def select(self, keys: Iterable[RowKey]) -> None:
         self.look(selected=tuple((op, stub) for op, stub in keys))
-
-    def scrolled(self, keys: Iterable[RowKey]) -> None:
-        self.on_screen = [self.sheet.row_of[site] for site in self.sites_of(keys)]
-        with self.lock:
-            self.agenda.scrolled()
-        self.worker.start()
 
     def flip(self, keys: Iterable[RowKey], dtype: str) -> None:
         """Set the dtype of the sites as one edit. `qint8` stands for each site's own 8-bit grid."""
@@ -122,6 +132,17 @@ class Session:
             self.paint()
         self.worker.start()
 
+    def request(self, task: Task) -> None:
+        """Start a task that a click asks for."""
+        with self.changing():
+            self.agenda.queue(task)
+
+    def run(self) -> None:
+        """Measure whatever is not known yet."""
+        with self.changing():
+            self.failure = None
+            self.agenda.run()
+
     def set_shown(self, shown: bool) -> None:
         with self.changing():
             self.agenda.set_shown(shown)
@@ -147,10 +168,11 @@ class Session:
     def _apply_filters(self) -> None:
         view, layout = self.view, self.layout
         self.outputs = select_outputs(layout, view.output_names, layout.main_outputs)
-        if not set(self.outputs) <= set(self.sheet.outputs):
-            self.sheet = Sheet(layout, list(dict.fromkeys([*layout.main_outputs, *self.outputs])))
+        if not set(self.outputs) <= set(self.cells.outputs):
+            self.cells = SweepCells(layout, list(dict.fromkeys([*layout.main_outputs, *self.outputs])))
+            self._sweep = None
         sites = select_sites(layout, view.prefixes, view.types)
-        self.rows = np.array([self.sheet.row_of[site] for site in sites], int)
+        self.rows = np.array([self.cells.row_of[site] for site in sites], int)
         typed = (op.name for op in select_ops(layout, types=view.types))
         self.ops = {name for name in typed if name.startswith(view.prefixes or "")} | {site.op.name for site in sites}
 
@@ -158,10 +180,11 @@ class Session:
         with self.lock:
             before, self.plan = self.plan, self.history.plan
             sites = before.edits.keys() | self.plan.edits.keys()
-            edited = [site for site in sites if before.edits.get(site) != self.plan.edits.get(site)]
-            self.sheet.outdate(edited)
+            self._sweep = None
+            self.edited = [site for site in sites if before.edits.get(site) != self.plan.edits.get(site)]
+            self.cells.outdate(self.edited)
             self.failure = None
-            self.agenda.recipe_changed(edited)
+            self.agenda.notify(RECIPE)
             if self._pace.is_due(news=True) or not self.worker.jobs:
                 self.paint()
         self.worker.start()

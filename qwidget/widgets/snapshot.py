@@ -3,13 +3,14 @@
 from typing import Any
 
 from IPython.display import DisplayHandle
+from markupsafe import Markup
 
-from qwidget.widgets.controls.markup import Html, tag
+from qwidget.widgets.cells import CAUSES
 from qwidget.widgets.controls.table import State
+from qwidget.widgets.markup import tag
 from qwidget.widgets.panels.header import title
 from qwidget.widgets.panels.headline import figures
 from qwidget.widgets.session import Session
-from qwidget.widgets.sheet import CAUSES
 
 TOP_ROWS = 10
 _LEFT = "text-align: left"
@@ -17,6 +18,8 @@ _LEFT = "text-align: left"
 
 class Snapshot:
     """It is an output of its own, because updating the widget's output would rebuild the view."""
+
+    needs = ()
 
     def __init__(self, session: Session, css_class: str) -> None:
         self._session, self._css_class = session, css_class
@@ -45,7 +48,7 @@ class Snapshot:
     def _text(self) -> str:
         return "; ".join(f"{each.name} {each.value}" for each in figures(self._session) if not each.stale)
 
-    def _html(self) -> Html:
+    def _html(self) -> Markup:
         session = self._session
         ranking = session.ranking("current")
         style = ranking.style

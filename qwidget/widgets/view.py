@@ -10,7 +10,8 @@ from qwidget.recipes.selection import select_ops, select_outputs, select_sites, 
 from qwidget.widgets.controls.table import RowKey
 from qwidget.widgets.metrics import METRICS
 
-SENSITIVITY, PER_LAYER, ADVICE, TUNE, HISTORY = "Sensitivity", "Per layer", "Advice", "Tune", "History"
+SENSITIVITY = "Sensitivity"
+FILTERS = ("prefixes", "types", "output_names")
 
 
 @dataclass(frozen=True)

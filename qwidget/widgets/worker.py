@@ -5,13 +5,17 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from enum import IntEnum
-from typing import Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from qwidget.graph import turns
 from qwidget.widgets.pauses import PAUSES, Withdrawn
 
-Job = TypeVar("Job", bound=IntEnum)
+
+class _Ordered(Protocol):
+    def __lt__(self, other: Any, /) -> bool: ...
+
+
+Job = TypeVar("Job", bound=_Ordered)
 _FINISHED = object()
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 

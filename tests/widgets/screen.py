@@ -22,7 +22,7 @@ HOSTILE_NAME = "<img src=x onerror=\"alert(1)\"> $a$ & 'b', c"
 class Screen:
     def __init__(self, dashboard):
         self.dashboard = dashboard
-        self._tickets = itertools.count(1)
+        self._requests = itertools.count(1)
         self._between_paints = dashboard._session.lock  # or one part would be read new and the next old
 
     def widgets(self, kind=ipywidgets.Widget):
@@ -55,7 +55,7 @@ class Screen:
         self.dashboard.wait()
 
     def tell_table(self, event, *rows, **more):
-        message = {"event": event, "rows": [list(row) for row in rows], "ticket": next(self._tickets), **more}
+        message = {"event": event, "rows": [list(row) for row in rows], "request": next(self._requests), **more}
         self.part("qw-sites").receive(message)
 
     def flip(self, op, stub, dtype):

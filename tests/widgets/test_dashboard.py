@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import qwidget
-from qwidget.widgets.controls.markup import Markup
+from qwidget.widgets.controls.markup import MarkupView
 from tests.widgets.screen import HOSTILE_NAME, hostile_analysis
 
 ROUNDS, CLIPS = ("class_head.hidden", "output"), ("box_head.mul", "output")
@@ -280,7 +280,7 @@ def test_names_are_escaped_everywhere(show):
     screen.flip(HOSTILE_NAME, "weight", "qint4")
     for tab in ("Advice", "History"):
         screen.open(tab)
-    pages = [widget.state.html for widget in screen.widgets(Markup)]
+    pages = [widget.state.html for widget in screen.widgets(MarkupView)]
     pages.append(screen.dashboard._repr_mimebundle_()["text/html"])
     assert sum("&lt;img" in page for page in pages) >= 4
     assert not any("<img" in page for page in pages)
@@ -288,6 +288,6 @@ def test_names_are_escaped_everywhere(show):
 
 @pytest.mark.parametrize(("output", "fix"), [("logits", "Try int16"), ("boxes", "Try a wider range")])
 def test_the_sweep_alone_offers_a_fix_that_works(analysis, show, monkeypatch, output, fix):
-    monkeypatch.setattr("qwidget.widgets.tasks.advise", lambda session, plan: iter(()))
+    monkeypatch.setattr("qwidget.widgets.panels.cause.Cause._main_finding", lambda *_: None)
     show(analysis, output_names=output).click("qw-cause", fix)
     assert analysis.error().SQNR[output] > 30

@@ -14,12 +14,12 @@ interface State {
   texts: DataView;
   numbers: Record<string, { values: DataView; states: DataView }>;
   selected: RowKey[];
-  /** The ticket of the last flip or selection that the kernel has dealt with. */
+  /** The number of the last flip or selection that the kernel has dealt with. */
   settled: number;
 }
 
 const SCROLL_REST_MS = 150;
-let ticket = 0;
+let request = 0;
 
 function decodeNumbers(columns: State["numbers"]): Record<string, Numbers> {
   return Object.fromEntries(
@@ -33,9 +33,9 @@ function decodeNumbers(columns: State["numbers"]): Record<string, Numbers> {
 function render({ model, el }: View<State>) {
   let lastSelect = 0;
   const ask = (message: object) => {
-    ticket = Math.max(ticket, model.get("settled")) + 1;
-    model.send({ ...message, ticket });
-    return ticket;
+    request = Math.max(request, model.get("settled")) + 1;
+    model.send({ ...message, request });
+    return request;
   };
   let onScreen = "";
   let scrollTimer: ReturnType<typeof setTimeout> | undefined;

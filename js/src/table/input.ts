@@ -1,10 +1,24 @@
 import type { Line } from "./order";
-import type { Table } from "./table";
+import type { Selecting, TableState } from "./state";
+
+/** What the pointer and the keyboard need of a table. */
+export interface Controls {
+  readonly state: TableState;
+  readonly header: HTMLElement;
+  readonly body: HTMLElement;
+  readonly grid: HTMLElement;
+  draw(): void;
+  select(line: Line, how: Selecting): void;
+  flip(line: Line, dtype: string): void;
+  scrollTo(place: number): void;
+  lineAt(node: Element): Line | undefined;
+  nodeOf(line: Line): HTMLElement | undefined;
+}
 
 const PAGE = 10;
 
 /** Wires the pointer and the keyboard to a table. */
-export function listen(table: Table): void {
+export function listen(table: Controls): void {
   const { body, grid, state } = table;
   const hold = (held: boolean) => {
     const moves = !held && state.outOfOrder;
@@ -49,7 +63,7 @@ export function listen(table: Table): void {
 }
 
 /** Returns whether the key was the table's. */
-function onKey(table: Table, event: KeyboardEvent): boolean {
+function onKey(table: Controls, event: KeyboardEvent): boolean {
   const { state, grid } = table;
   const place = state.placeOf(state.active);
   const last = state.lines.length - 1;
@@ -89,7 +103,7 @@ function onKey(table: Table, event: KeyboardEvent): boolean {
 }
 
 /** Moves along the line's dtype buttons, starting from the one that is pressed. */
-function focusDtype(table: Table, line: Line, step: number): boolean {
+function focusDtype(table: Controls, line: Line, step: number): boolean {
   const buttons = [...(table.nodeOf(line)?.querySelectorAll<HTMLElement>("[data-dtype]:enabled") ?? [])];
   const focused = buttons.indexOf(document.activeElement as HTMLElement);
   const from = focused >= 0 ? focused : buttons.findIndex((button) => button.ariaPressed === "true");

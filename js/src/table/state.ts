@@ -1,6 +1,8 @@
 import { type Column, Data, type RowKey, type Sort, idOf } from "./data";
 import { type Line, groupedLines, moduleOf, rowLines, sortRows } from "./order";
 
+export type Selecting = "only" | "toggle" | "extend";
+
 /** What one view of a table shows, apart from the DOM: order, grouping, columns and selection. */
 export class TableState {
   data = new Data();
@@ -100,7 +102,7 @@ export class TableState {
   }
 
   /** Selects as a file manager does, and returns the selection with the chosen line first. */
-  select(line: Line, how: "only" | "toggle" | "extend"): RowKey[] {
+  select(line: Line, how: Selecting): RowKey[] {
     const own = line.rows.map((row) => this.data.ids[row]!);
     const from = this.placeOf(this.anchor);
     if (how === "toggle") {

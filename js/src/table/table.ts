@@ -4,7 +4,7 @@ import { columnChoices, headings, markSorted, tracksOf } from "./header";
 import { listen } from "./input";
 import type { Line } from "./order";
 import { ROW_HEIGHT, RowView } from "./row";
-import { TableState } from "./state";
+import { type Selecting, TableState } from "./state";
 
 const SPARE_ROWS = 8;
 let tablesMade = 0;
@@ -30,7 +30,7 @@ export class Table {
   private readonly resort = element("button", "qw-resort", { type: "button" }, "New results: sort again");
   private readonly choices = element("div", "qw-column-choices");
   private readonly views = new Map<string, RowView>();
-  private readonly pending = new Map<string, { dtype: string; ticket: number }>();
+  private readonly pending = new Map<string, { dtype: string; request: number }>();
   private readonly resizes = new ResizeObserver(() => this.draw());
   private readonly name = `qw-table-${tablesMade++}-${Math.random().toString(36).slice(2)}`;
   private longestBar = 0;
@@ -90,21 +90,21 @@ export class Table {
     if (isNew && first) this.scrollTo(state.placeOf(state.active));
   }
 
-  select(line: Line, how: "only" | "toggle" | "extend"): void {
+  select(line: Line, how: Selecting): void {
     const keys = this.state.select(line, how);
     this.events.select?.(keys);
     this.draw();
   }
 
   flip(line: Line, dtype: string): void {
-    const ticket = this.events.flip?.(this.state.keysOf([line]), dtype);
-    if (ticket !== undefined) this.pending.set(line.id, { dtype, ticket });
+    const request = this.events.flip?.(this.state.keysOf([line]), dtype);
+    if (request !== undefined) this.pending.set(line.id, { dtype, request });
     this.draw();
   }
 
-  /** Forgets the flips up to a ticket: the data now shows what became of them. */
+  /** Forgets the flips up to a request: the data now shows what became of them. */
   settle(upTo: number): void {
-    for (const [id, { ticket }] of this.pending) if (ticket <= upTo) this.pending.delete(id);
+    for (const [id, { request }] of this.pending) if (request <= upTo) this.pending.delete(id);
     this.draw();
   }
 

@@ -85,4 +85,4 @@ class Table(Control):
             else:
                 self._on_flip(rows, message["dtype"])
         finally:
-            self.update(settled=message["ticket"])
+            self.update(settled=message["request"])

@@ -1,15 +1,28 @@
 """The Advice tab: each finding with its evidence, its fix and the gain that was measured for it."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
-from qwidget.cures.advice import Finding
-from qwidget.widgets.agenda import Task
-from qwidget.widgets.controls.markup import Html, Markup, button, join, tag
+from markupsafe import Markup
+
+from qwidget.cures.advice import Finding, advice
+from qwidget.widgets.agenda import RECIPE, Task, Urgency
+from qwidget.widgets.controls.markup import MarkupView
+from qwidget.widgets.markup import button, join, tag
 from qwidget.widgets.metrics import METRICS
 from qwidget.widgets.panels.parts import counted
+from qwidget.widgets.results import Found
 from qwidget.widgets.session import Session
 from qwidget.widgets.view import SENSITIVITY
+
+
+def _advise(session: Session) -> Iterator[object]:
+    plan = session.plan
+    session.results.advice = Found(plan, (yield from advice(session.study, plan)))
+
+
+ADVICE = Task(Urgency.ADVICE, "advice", _advise, [RECIPE], "Advising")
 
 
 class Findings:
@@ -32,14 +45,14 @@ class Findings:
         )
         return [finding for finding in (found.value if found else []) if finding.op_name not in hidden]
 
-    def link(self, name: str, stub: str) -> Html:
+    def link(self, name: str, stub: str) -> Markup:
         if not self._session.sites_of([(name, stub)]):
             return tag("b", name)
         return button("qw-link", name, "inspect", [name, stub], title="Show it in the inspector")
 
-    def apply(self, finding: Finding, label: str) -> Html:
+    def apply(self, finding: Finding, label: str) -> Markup:
         if not (finding.edits and self._session.editable):
-            return Html()
+            return Markup()
         return button("qw-button.qw-primary", label, "apply", self._offered.setdefault(finding, len(self._offered)))
 
     def act(self, action: str, subject: Any) -> None:
@@ -53,17 +66,20 @@ class Findings:
 
 
 class AdviceTab:
+    title = "Advice"
+    needs = (ADVICE,)
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._findings = Findings(session)
-        self.widget = Markup("qw-findings", self._findings.act)
+        self.widget = MarkupView("qw-findings", self._findings.act)
 
     def paint(self) -> None:
         session, findings = self._session, self._findings
         shown = findings.in_view()
         if not findings.are_current:
             note = "Trying fixes, and measuring what they gain…"
-            if Task.ADVICE not in session.worker.jobs:
+            if ADVICE not in session.worker.jobs:
                 note = "Press Re-run for advice on this recipe." if session.editable else "No advice was saved."
         elif hidden := len(session.results.advice.value if session.results.advice else ()) - len(shown):
             note = f"The filters hide {counted(hidden, 'finding')}."
@@ -71,7 +87,7 @@ class AdviceTab:
             note = "" if shown else "Nothing stands out: the error is ordinary rounding. Tune can lower it, at a cost."
         self.widget.show(*map(self._card, shown), tag("p.qw-note" if shown else "p.qw-blank", note) if note else "")
 
-    def _card(self, finding: Finding) -> Html:
+    def _card(self, finding: Finding) -> Markup:
         findings = self._findings
         heading = tag(
             "p",
@@ -80,7 +96,7 @@ class AdviceTab:
             f" {finding.fake_stub_type or ''}",
         )
         text = tag("div", heading, tag("p", finding.message), tag("p", tag("b", "Fix: "), finding.fix))
-        gain = Html()
+        gain = Markup()
         if not math.isnan(finding.gain_db):
             where = "measured" if len(self._session.layout.main_outputs) == 1 else "worst output"
             amount = tag("b", METRICS["SQNR"].text(finding.gain_db, sign="+"))

@@ -7,11 +7,13 @@ import numpy as np
 from qwidget.backends.layout import Site
 from qwidget.cures.advice import Finding
 from qwidget.recipes.recipe import Edit
-from qwidget.widgets.controls.markup import Markup, button, tag
+from qwidget.widgets.cells import Ranking
+from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import State
-from qwidget.widgets.panels.advice import Findings
+from qwidget.widgets.markup import button, tag
+from qwidget.widgets.panels.advice import ADVICE, Findings
 from qwidget.widgets.session import Session
-from qwidget.widgets.sheet import Ranking
+from qwidget.widgets.sweeping import SWEEP
 
 _MAIN_GAIN_DB = 3.0  # a fix that halves the error energy has found the main cause, wherever its site ranks
 _PHRASES = {
@@ -28,10 +30,12 @@ _PHRASES = {
 class Cause:
     """The sweep gives a first answer. Advice, which takes longer, replaces it with a fix that was measured."""
 
+    needs = (*SWEEP, ADVICE)
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._findings = Findings(session)
-        self.widget = Markup("qw-cause", self._act)
+        self.widget = MarkupView("qw-cause", self._act)
 
     def paint(self) -> None:
         session = self._session

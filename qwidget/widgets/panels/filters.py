@@ -4,7 +4,7 @@ import ipywidgets
 
 from qwidget.backends.layout import Layout
 from qwidget.errors import QwidgetError
-from qwidget.widgets.controls.markup import Markup
+from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.metrics import METRICS
 from qwidget.widgets.panels.parts import Inputs, choose, line, set_visible
 from qwidget.widgets.session import Session
@@ -14,6 +14,8 @@ MOST_SUGGESTIONS = 300
 
 
 class Filters:
+    needs = ()
+
     def __init__(self, session: Session) -> None:
         self._session, layout = session, session.layout
         self._shown: View | None = None
@@ -33,7 +35,7 @@ class Filters:
         inputs.watch(self._output, lambda names: session.look(output_names=names))
         inputs.watch(self._metric, lambda name: session.look(metric=name))
         set_visible(self._output, len(layout.float_outputs) > 1)
-        self._hint = Markup("qw-hint")
+        self._hint = MarkupView("qw-hint")
         self.widget = line(self._prefix, self._type, self._output, self._metric, self._hint, css_class="qw-filters")
 
     def paint(self) -> None:

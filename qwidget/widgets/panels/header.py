@@ -2,20 +2,25 @@
 
 from collections.abc import Callable
 
+from markupsafe import Markup
+
 from qwidget.numerics.observers import parse_observer
 from qwidget.recipes.plan import Plan
 from qwidget.reports.summary import notes
-from qwidget.widgets.controls.markup import Html, Markup, join, tag
+from qwidget.widgets.controls.markup import MarkupView
+from qwidget.widgets.markup import join, tag
 from qwidget.widgets.panels.parts import counted, line, push_button
 from qwidget.widgets.session import Session
 
 
 class Header:
+    needs = ()
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._plan: Plan | None = None
         history = session.history
-        self._title, self._notes, self._copy = Markup("qw-title"), Markup("qw-notes"), Markup("qw-copy")
+        self._title, self._notes, self._copy = MarkupView("qw-title"), MarkupView("qw-notes"), MarkupView("qw-copy")
         self._undo = push_button("Undo", "Take back the last edit", lambda: self._act(history.undo))
         self._redo = push_button("Redo", "Make the edit again", lambda: self._act(history.redo))
         self._reset = push_button("Reset", "Drop every edit; Undo brings them back", lambda: self._act(self._restart))
@@ -46,7 +51,7 @@ class Header:
         self._session.revise(lambda plan: plan.start, "Reset")
 
 
-def title(session: Session) -> Html:
+def title(session: Session) -> Markup:
     description, recipe = session.study.description, session.plan.recipe
     facts = [
         "prepared" if description.is_prepared else f"{recipe.backend.name}, {parse_observer(recipe.observer)}",

@@ -2,17 +2,23 @@
 
 import math
 import weakref
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from markupsafe import Markup
 
 from qwidget.numerics.dtypes import QINT8
 from qwidget.numerics.metrics import TASK, TOP1, parse_metric
 from qwidget.recipes.plan import Plan
+from qwidget.reports import error
 from qwidget.reports.sites import cost
 from qwidget.simulation.scoring import Score
-from qwidget.widgets.controls.markup import Html, Markup, tag
-from qwidget.widgets.metrics import bytes_text, number_text
+from qwidget.widgets.agenda import RECIPE, Task, Urgency
+from qwidget.widgets.controls.markup import MarkupView
+from qwidget.widgets.markup import tag
+from qwidget.widgets.metrics import METRICS, bytes_text, number_text
+from qwidget.widgets.results import Found
 from qwidget.widgets.session import Session
 
 MOST_OUTPUTS = 3
@@ -27,16 +33,38 @@ class Figure(NamedTuple):
     stale: bool = False
 
 
+def _measure_error(session: Session) -> Iterator[object]:
+    plan = session.plan
+    session.results.score = Found(plan, (yield from error.whole_model(session.study, plan)))
+
+
+def _measure_change(session: Session) -> Iterator[object]:
+    """What it takes to judge the last edit: the error before it, which quick clicks skip, and the noise."""
+    study, plan, entries, position = session.study, session.plan, session.history.entries, session.history.position
+    for entry in entries[max(position - 1, 0) : position]:
+        yield from study.measure(entry.plan.setting)
+    if position > 0 or session.view.ranking == "gain":
+        noise = {}
+        for name in METRICS:  # the first runs the model, and the rest read the same runs
+            noise[name] = yield from error.noise(study, plan, parse_metric(name))
+        session.results.noise[plan] = noise
+
+
 class Headline:
+    needs = (
+        Task(Urgency.HEADLINE, "error", _measure_error, [RECIPE]),
+        Task(Urgency.CHANGE, "change", _measure_change, [RECIPE, "ranking"]),
+    )
+
     def __init__(self, session: Session) -> None:
         self._session = session
-        self.widget = Markup("qw-headline")
+        self.widget = MarkupView("qw-headline")
 
     def paint(self) -> None:
         self.widget.show(*map(_tile, figures(self._session)))
 
 
-def _tile(figure: Figure) -> Html:
+def _tile(figure: Figure) -> Markup:
     name, value = tag("span.qw-figure-name", figure.name), tag("span.qw-figure-value", figure.value)
     return tag("div.qw-stale" if figure.stale else "div", name, " ", value, " ", figure.aside, " ", title=figure.help)
 
@@ -64,13 +92,13 @@ def worst_outputs(session: Session, score: Score) -> list[int]:
     return positions[np.argsort(-metric.badness(score.of(metric)[positions]), kind="stable")].tolist()
 
 
-def change_text(session: Session, now: float, before: float, noise: float | None) -> Html:
+def change_text(session: Session, now: float, before: float, noise: float | None) -> Markup:
     """A signed change. It is called better or worse only if it is known to exceed the noise."""
     style = session.style
     change = 0.0 if now == before else now - before
     text = style.digits(change, sign="+")
     if math.isnan(change):
-        return Html()
+        return Markup()
     if change == 0:
         return tag("span.qw-change.qw-noise", "no change")
     if noise is None:
@@ -93,7 +121,7 @@ def _error_figures(session: Session) -> list[Figure]:
     shown = sorted(worst_outputs(session, score)[:MOST_OUTPUTS])
     result = []
     for position in shown:
-        value, aside = score.of(metric)[position], Html()
+        value, aside = score.of(metric)[position], Markup()
         if before is not None:
             bound = noise[style.name][position] if noise else None
             aside = change_text(session, value, before.of(metric)[position], bound)

@@ -1,17 +1,29 @@
 """The History tab: each edit with its error and cost. A click goes back to it."""
 
+from collections.abc import Iterator
+
 from qwidget.numerics.metrics import parse_metric
-from qwidget.widgets.controls.markup import Markup, button
+from qwidget.widgets.agenda import RECIPE, Task, Urgency
+from qwidget.widgets.controls.markup import MarkupView
+from qwidget.widgets.markup import button
 from qwidget.widgets.metrics import bytes_text
 from qwidget.widgets.panels.headline import change_text, compute_text, cost_of, worst_outputs
 from qwidget.widgets.panels.parts import listing
 from qwidget.widgets.session import Session
 
 
+def _measure_entries(session: Session) -> Iterator[object]:
+    for entry in session.history.entries:
+        yield from session.study.measure(entry.plan.setting)
+
+
 class HistoryTab:
+    title = "History"
+    needs = (Task(Urgency.CHANGE, "history", _measure_entries, [RECIPE], tab=title),)
+
     def __init__(self, session: Session) -> None:
         self._session = session
-        self.widget = Markup("qw-scroll qw-history", self._go_to)
+        self.widget = MarkupView("qw-scroll qw-history", self._go_to)
 
     def paint(self) -> None:
         session, style = self._session, self._session.style

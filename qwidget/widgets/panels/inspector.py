@@ -1,37 +1,60 @@
 """One site up close. Dragging its range, or picking an observer or a dtype, is an edit like a flip."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import ipywidgets
+from markupsafe import Markup
 
 from qwidget.backends.layout import Site
 from qwidget.numerics.observers import OBSERVERS, parse_observer
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.recipes.recipe import Edit
-from qwidget.reports.detail import SiteDetail, site_detail
+from qwidget.reports.detail import SiteDetail, evaluation_statistics, site_detail
+from qwidget.reports.local import local_error
+from qwidget.widgets.agenda import RANKED, RECIPE, Task, Urgency
+from qwidget.widgets.cells import CAUSES, EVERY_DTYPE, Ranking
 from qwidget.widgets.charts.channels import ChannelChart
 from qwidget.widgets.controls.histogram import Histogram
-from qwidget.widgets.controls.markup import Html, Markup, breakable, button, join, tag
+from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import RowKey, State
+from qwidget.widgets.markup import breakable, button, join, tag
 from qwidget.widgets.metrics import share_text
 from qwidget.widgets.panels.parts import Changes, Inputs, TitledChart, choose, line, set_visible, stack
+from qwidget.widgets.results import Found
 from qwidget.widgets.session import Session
-from qwidget.widgets.sheet import EVERY_DTYPE, Ranking
-from qwidget.widgets.view import keys_of_op
+from qwidget.widgets.sweeping import RowMeasurer
+from qwidget.widgets.view import FILTERS, keys_of_op
 
 MOST_NEIGHBOURS = 3
 _PARTS = {"clip": ("clipping", "clipped_share", "clipped"), "round": ("rounding", "zeroed_share", "rounded to 0")}
 
 
+def _inspect(session: Session) -> Iterator[object]:
+    study, results = session.study, session.results
+    with session.lock:
+        site, rows = session.inspected, RowMeasurer(session)
+    if site is None:
+        return
+    if site not in results.statistics and not site.is_weight and session.editable:
+        results.statistics[site] = yield from evaluation_statistics(study, site)
+    yield from rows.measure(site, CAUSES)
+    table = yield from local_error(study, rows.plan, [site])
+    results.shares[site] = Found(rows.plan, table.iloc[0])
+    yield from rows.measure(site, EVERY_DTYPE)
+
+
 class Inspector:
+    needs = (Task(Urgency.SELECTION, "inspect", _inspect, [RECIPE, RANKED, *FILTERS, "metric", "selected"]),)
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._site: Site | None = None
         self._changes = Changes()
-        self._name, self._facts = Markup("qw-site-name"), Markup("qw-facts")
+        self._name, self._facts = MarkupView("qw-site-name"), MarkupView("qw-facts")
         self._histogram = Histogram(self._range_dragged)
-        self._dtypes = Markup("qw-each-dtype", self._dtype_picked)
-        self._links = Markup("qw-neighbours", lambda op: session.select(keys_of_op(session.layout, op)[::-1][:1]))
+        self._dtypes = MarkupView("qw-each-dtype", self._dtype_picked)
+        self._links = MarkupView("qw-neighbours", lambda op: session.select(keys_of_op(session.layout, op)[::-1][:1]))
         self._chart = ChannelChart()
         self._channels = TitledChart(self._chart.figure)
         self._inputs = Inputs()
@@ -58,7 +81,7 @@ class Inspector:
             return
         if self._changes.among(site, session.plan, session.results.statistics.get(site), session.failure):
             self._paint_values(site)
-        ranking = session.ranking("current", [session.sheet.row_of[site]])
+        ranking = session.ranking("current", [session.cells.row_of[site]])
         self._paint_facts(site, ranking)
         self._paint_dtypes(site, ranking)
 
@@ -73,7 +96,7 @@ class Inspector:
         edges, shares = detail.histogram()
         has_values = detail.statistics.counts.any()  # a saved analysis may hold only a weight's range
         shown = {
-            "name": session.sheet.row_of[site],
+            "name": session.cells.row_of[site],
             "source": source,
             "edges": edges.tolist(),
             "counts": (shares * has_values).tolist(),
@@ -166,7 +189,7 @@ class Inspector:
                 self._session.edit([Edit(*site.id, **changes)])
 
 
-def _cell(ranking: Ranking, variant: str, *, unit: bool = False) -> Html:
+def _cell(ranking: Ranking, variant: str, *, unit: bool = False) -> Markup:
     (value,), (state,) = ranking.values(variant), ranking.states(variant)
     text = ranking.style.text(value) if unit else ranking.style.digits(value)
     if state == State.STALE:

@@ -1,19 +1,46 @@
 """The Per layer tab: how error builds up along the model."""
 
+from collections.abc import Iterator
+
 import ipywidgets
 import numpy as np
 import pandas as pd
 
+from qwidget.numerics.metrics import parse_metric
+from qwidget.reports import compare, error
+from qwidget.widgets.agenda import RECIPE, Task, Urgency
 from qwidget.widgets.charts.trend import TrendChart
-from qwidget.widgets.controls.markup import Markup, button, tag
+from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import State, Table
+from qwidget.widgets.markup import button, tag
 from qwidget.widgets.metrics import METRICS, MetricStyle
 from qwidget.widgets.panels.columns import layer_columns
 from qwidget.widgets.panels.parts import Changes, TitledChart, line, set_visible, stack
+from qwidget.widgets.results import Found, Layers, WorstInput
 from qwidget.widgets.session import Session
 from qwidget.widgets.view import keys_of_op, ops_of_keys
 
 _TRENDS = ("L1", "COSINE", "ATOL")
+_TITLE = "Per layer"
+
+
+def _compare(session: Session) -> Iterator[object]:
+    study, results, plan, view = session.study, session.results, session.plan, session.view
+    in_full = view.tab == _TITLE
+    batch = view.batch if in_full else None
+    now = yield from compare.compare_per_layer(study, plan, batch, split=in_full and session.editable)
+    results.layers = Found(plan, Layers(now, None, batch))
+    if plan.edits:
+        before = yield from compare.compare_per_layer(study, plan.start, batch)
+        results.layers = Found(plan, Layers(now, before, batch))
+    if in_full:
+        outputs = session.outputs
+        samples = yield from error.sample_errors(study, plan, parse_metric(view.metric), outputs)
+        results.worst_input = Found(plan, WorstInput(samples.iloc[0], outputs)) if len(samples) else None
+
+
+LAYERS = Task(Urgency.CHARTS, "layers", _compare, [RECIPE, "output_names", "metric", "tab", "batch"], "Comparing")
+"""Fills `results.layers`, the error that has built up after each op."""
 
 
 def _in_view(session: Session, table: pd.DataFrame) -> pd.DataFrame:
@@ -31,6 +58,8 @@ def _is_stale(session: Session, batch: int | None) -> bool:
 
 class Trend:
     """One metric of the accumulated error along the model, with and without the edits."""
+
+    needs = (LAYERS,)
 
     def __init__(self, session: Session, ticks: int = 4) -> None:
         self._session = session
@@ -57,6 +86,9 @@ class Trend:
 
 
 class LayersTab:
+    title = _TITLE
+    needs = (LAYERS,)
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._trends = [Trend(session, ticks=3) for _ in _TRENDS]
@@ -69,7 +101,7 @@ class LayersTab:
         self._batch.observe(lambda change: session.look(batch=change["new"] - 1 if change["new"] else None), "index")
         self._can_choose = session.editable and session.study.description.batches > 1
         set_visible(self._batch, self._can_choose)
-        self._worst_input = Markup("qw-worst-input", lambda batch: setattr(self._batch, "value", str(batch)))
+        self._worst_input = MarkupView("qw-worst-input", lambda batch: setattr(self._batch, "value", str(batch)))
         self.widget = stack(
             stack(*(trend.widget for trend in self._trends), css_class="qw-charts qw-trends"),
             line(self._batch, self._worst_input),

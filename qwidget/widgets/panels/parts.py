@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import ipywidgets
+from markupsafe import Markup
 
-from qwidget.widgets.controls.markup import Html, Markup, join, tag
+from qwidget.widgets.controls.markup import MarkupView
+from qwidget.widgets.markup import join, tag
 
 
 def line(*children: ipywidgets.Widget, css_class: str = "") -> ipywidgets.Box:
@@ -33,7 +35,7 @@ class TitledChart:
     """A figure under a line that names it and its colours."""
 
     def __init__(self, figure: ipywidgets.Widget) -> None:
-        self._title = Markup("qw-chart-title")
+        self._title = MarkupView("qw-chart-title")
         self.widget = stack(self._title, figure, css_class="")
 
     def name(self, title: str, **keys: str | None) -> None:
@@ -84,7 +86,7 @@ def choose(dropdown: ipywidgets.Dropdown, options: Sequence[tuple[str, Any]], va
     dropdown.value = value
 
 
-def listing(headings: Sequence[str], rows: Sequence[Sequence[str]], current: int | None = None) -> Html:
+def listing(headings: Sequence[str], rows: Sequence[Sequence[str]], current: int | None = None) -> Markup:
     """A short table, in which the row at `current` is highlighted."""
     head = tag("tr", *(tag("th", heading, scope="col") for heading in headings))
     body = join(

@@ -1,24 +1,32 @@
 """The Sensitivity tab: which site is to blame, in charts and in the table, with the inspector beside it."""
 
+from functools import partial
+
 import ipywidgets
 import numpy as np
 
 from qwidget.recipes.plan import Plan
+from qwidget.widgets.cells import CAUSES, OTHER_DTYPES, RECIPE_WIDE, Ranking
 from qwidget.widgets.charts.worst import SLOTS, SiteBar, WorstSitesChart
-from qwidget.widgets.controls.markup import Markup, button, tag
+from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import RowKey, State, Table
+from qwidget.widgets.markup import button, tag
 from qwidget.widgets.panels.columns import sensitivity_columns, worst_first
 from qwidget.widgets.panels.inspector import Inspector
 from qwidget.widgets.panels.layers import Trend
 from qwidget.widgets.panels.parts import TitledChart, line, stack
 from qwidget.widgets.session import Session
-from qwidget.widgets.sheet import CAUSES, OTHER_DTYPES, RECIPE_WIDE, Ranking
+from qwidget.widgets.sweeping import SWEEP, bring_forward
+from qwidget.widgets.view import SENSITIVITY
 
 _BULK_DTYPES = {"qint4": "4", "qint8": "8", "qint16": "16", "fp16": "f16", "fp32": "f32"}
 _VARIANTS = (*CAUSES, *OTHER_DTYPES, "cumulative", *RECIPE_WIDE, "gain")
 
 
 class SensitivityTab:
+    title = SENSITIVITY
+    needs = (*SWEEP, *Inspector.needs, *Trend.needs)
+
     def __init__(self, session: Session) -> None:
         self._session = session
         sites = session.layout.sites
@@ -28,13 +36,15 @@ class SensitivityTab:
         self._plan: Plan | None = None
         self._dtypes: list[str] = []
         self._edited = np.zeros(len(sites))
-        self._table = Table("Sensitivity of each site", "qw-sites", session.select, session.flip, session.scrolled)
+        self._table = Table(
+            "Sensitivity of each site", "qw-sites", session.select, session.flip, partial(bring_forward, session)
+        )
         self._table.update(editable=session.editable, empty_text="No site matches all the filters.")
         self._bars = WorstSitesChart(session.select)
         self._worst = TitledChart(self._bars.figure)
         self._trend = Trend(session)
         self._inspector = Inspector(session)
-        self._bulk = Markup("qw-bulk", self._flip_many)
+        self._bulk = MarkupView("qw-bulk", self._flip_many)
         rankings = ipywidgets.ToggleButtons(
             options=[("This site alone", "current"), ("Gain from fixing it now", "gain")],
             tooltips=[

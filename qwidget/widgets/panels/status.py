@@ -2,33 +2,38 @@
 
 import traceback
 
+from markupsafe import Markup
+
 from qwidget.errors import QwidgetError
-from qwidget.widgets.controls.markup import Html, Markup, button, join, tag
+from qwidget.widgets.cells import CAUSES, OTHER_DTYPES
+from qwidget.widgets.controls.markup import MarkupView
+from qwidget.widgets.markup import button, join, tag
 from qwidget.widgets.panels.parts import line, push_button, set_visible
 from qwidget.widgets.session import Session
-from qwidget.widgets.sheet import CAUSES, OTHER_DTYPES
 
 
 class Status:
+    needs = ()
+
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._progress = Markup("qw-progress")
+        self._progress = MarkupView("qw-progress")
         self._stop = push_button("Stop", "Stop measuring. What is finished is kept", self._stop_work)
-        self._rerun = push_button("Re-run", "Measure whatever is missing or out of date", self._run_work)
+        self._rerun = push_button("Re-run", "Measure whatever is missing or out of date", session.run)
         for each in (self._stop, self._rerun):
             set_visible(each, session.editable)
         self.widget = line(self._progress, self._stop, self._rerun, css_class="qw-work")
-        self.notice = Markup("qw-notice", self._dismiss)
+        self.notice = MarkupView("qw-notice", self._dismiss)
 
     def paint(self) -> None:
         session = self._session
-        jobs, sheet, rows = session.worker.jobs, session.sheet, session.rows
+        jobs, cells, rows = session.worker.jobs, session.cells, session.rows
         self._stop.disabled = not jobs
         main = ["restored"] if session.view.ranking == "gain" else CAUSES
-        words = f"{sheet.measured(main)[rows].sum():,}/{len(rows):,} exact"
+        words = f"{cells.measured(main)[rows].sum():,}/{len(rows):,} exact"
         if jobs:
             columns = {*main, *CAUSES, *OTHER_DTYPES, "cumulative", "tuned_cumulative"}
-            share = sum(sheet.measured([each])[rows].sum() for each in columns) / max(len(columns) * len(rows), 1)
+            share = sum(cells.measured([each])[rows].sum() for each in columns) / max(len(columns) * len(rows), 1)
             meter = tag("span.qw-meter", tag("span", style=f"width: {share:.0%}"))
             doing = "Waiting for the cell" if session.worker.is_delayed else jobs[0].label
             self._progress.show(tag("span.qw-busy", doing), " ", meter, " ", tag("span", words))
@@ -40,16 +45,12 @@ class Status:
         with self._session.changing():
             self._session.agenda.stop()
 
-    def _run_work(self) -> None:
-        with self._session.changing():
-            self._session.agenda.run()
-
     def _dismiss(self) -> None:
         with self._session.changing():
             self._session.failure = None
 
 
-def _failure(what: str, error: Exception) -> Html:
+def _failure(what: str, error: Exception) -> Markup:
     """An error raised on purpose explains itself. Any other comes with its traceback."""
     parts: list[str] = [tag("b", f"{what}. "), str(error)]
     if not isinstance(error, QwidgetError):

@@ -1,26 +1,38 @@
 """The tab bar. Only the open tab is painted, and a tab reaches the page when it is first opened."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Protocol
 
 import ipywidgets
 
+from qwidget.widgets.agenda import Task
 from qwidget.widgets.panels.parts import Changes, stack
 from qwidget.widgets.session import Session
 
 
 class Panel(Protocol):
     @property
-    def widget(self) -> ipywidgets.Widget: ...
+    def needs(self) -> Sequence[Task]:
+        """The tasks whose results it paints."""
 
-    def paint(self) -> None: ...
+    def paint(self) -> None:
+        """Show what the session knows. This runs under the session's lock, so it must not run the model."""
+
+
+class Tab(Panel, Protocol):
+    @property
+    def title(self) -> str: ...
+
+    @property
+    def widget(self) -> ipywidgets.Widget: ...
 
 
 class Tabs:
-    def __init__(self, session: Session, panels: Mapping[str, Panel]) -> None:
-        self._session, self.panels = session, panels
+    def __init__(self, session: Session, tabs: Sequence[Tab]) -> None:
+        self._session, self.panels = session, {tab.title: tab for tab in tabs}
+        self.needs = [task for tab in tabs for task in tab.needs]
         self._changes = Changes()
-        names = list(panels)
+        names = list(self.panels)
         self._pages = {name: stack() for name in names}
         self.widget = ipywidgets.Tab(children=list(self._pages.values()), titles=names)
         self.widget.observe(lambda change: session.look(tab=names[change["new"] or 0]), "selected_index")

@@ -1,15 +1,17 @@
 """The Tune tab: name a target or a budget, watch the curve of cost against error grow, and click a recipe."""
 
 import math
+from collections.abc import Iterator
 
 import ipywidgets
 
 from qwidget.cures.tune import Request, Step, Tuner, parse_request
 from qwidget.errors import QwidgetError
 from qwidget.numerics.metrics import parse_metric
-from qwidget.widgets.agenda import Task
+from qwidget.widgets.agenda import Task, Urgency
 from qwidget.widgets.charts.curve import CostCurve, Point
-from qwidget.widgets.controls.markup import Markup, button, tag
+from qwidget.widgets.controls.markup import MarkupView
+from qwidget.widgets.markup import button, tag
 from qwidget.widgets.metrics import METRICS, MetricStyle, number_text
 from qwidget.widgets.panels.headline import cost_of, worst_outputs
 from qwidget.widgets.panels.parts import TitledChart, counted, line, listing, push_button, set_visible, stack
@@ -24,7 +26,26 @@ _INTRODUCTION = (
 )
 
 
+def _search(session: Session) -> Iterator[object]:
+    if (tuning := session.results.tuning) is None:
+        return
+    job = tuning.tuner.run()
+    try:
+        while True:
+            done, total = next(job)
+            tuning.share = done / total
+            yield None
+    except StopIteration as stop:
+        tuning.result = stop.value
+
+
+_TUNE = Task(Urgency.REQUEST, "tune", _search, label="Tuning")
+
+
 class TuneTab:
+    title = "Tune"
+    needs = (_TUNE,)
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._target_metric: str | None = None
@@ -35,7 +56,7 @@ class TuneTab:
         self._dtypes = ipywidgets.Dropdown(description="May use", options=list(_DTYPES.items()))
         self._start = push_button("Tune", "Search from the current recipe", self._tune, "qw-primary")
         self._start.disabled = not session.editable
-        self._verdict, self._list = Markup("qw-verdict", self._apply), Markup("qw-scroll", self._apply)
+        self._verdict, self._list = MarkupView("qw-verdict", self._apply), MarkupView("qw-scroll", self._apply)
         self._curve = CostCurve(self._apply)
         self._frame = TitledChart(self._curve.figure)
         self._found = stack(self._frame.widget, self._list, css_class="qw-split qw-tuning")
@@ -84,7 +105,7 @@ class TuneTab:
 
     def _paint_verdict(self, tuning: Tuning, steps: list[Step], style: MetricStyle) -> None:
         session, best, request = self._session, tuning.tuner.best, tuning.tuner.request
-        running = Task.TUNE in session.worker.jobs
+        running = _TUNE in session.worker.jobs
         if best is None or best not in steps:
             self._verdict.show(tag("p.qw-note", "Searching…" if running else "Stopped before any result."))
             return
@@ -126,7 +147,7 @@ class TuneTab:
         session = self._session
         with session.editing(), session.changing():
             session.results.tuning = Tuning(Tuner(session.study, session.plan, self._request()))
-            session.agenda.queue(Task.TUNE)
+            session.agenda.queue(_TUNE)
 
     def _request(self) -> Request:
         session, cost = self._session, self._cost.value

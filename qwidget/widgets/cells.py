@@ -22,7 +22,7 @@ _METRICS = [parse_metric(name) for name in METRICS]
 _SIGNS = np.array([[1.0 if style.higher_is_better else -1.0] for style in METRICS.values()])
 
 
-class Sheet:
+class SweepCells:
     """`values[variant][site, metric, output]` and `states[variant][site]`.
 
     `gain` is `restored` less the whole model's error, signed so that more is better. It is kept, not worked out
@@ -81,19 +81,21 @@ class Sheet:
 
 
 class Ranking:
-    """Some rows of a sheet in one metric. Each row is read at the output where its `by` column is worst."""
+    """Some rows of the cells in one metric. Each row is read at the output where its `by` column is worst."""
 
-    def __init__(self, sheet: Sheet, rows: np.ndarray, outputs: Sequence[str], style: MetricStyle, by: str) -> None:
+    def __init__(
+        self, cells: SweepCells, rows: np.ndarray, outputs: Sequence[str], style: MetricStyle, by: str
+    ) -> None:
         self.rows, self.style = rows, style
-        self._sheet, self._metric = sheet, list(METRICS).index(style.name)
-        places = np.array([sheet.outputs.index(name) for name in outputs])
-        values = sheet.values[by][rows, self._metric][:, places]
+        self._cells, self._metric = cells, list(METRICS).index(style.name)
+        places = np.array([cells.outputs.index(name) for name in outputs])
+        values = cells.values[by][rows, self._metric][:, places]
         sizes = values if by == "gain" else style.error_size(values)
         # A measured NaN means that quantizing the site breaks the model, which is as bad as it gets.
-        broken = (sheet.states[by][rows] == State.MEASURED)[:, None] & (by != "gain")
+        broken = (cells.states[by][rows] == State.MEASURED)[:, None] & (by != "gain")
         sizes = np.where(np.isnan(sizes), np.where(broken, np.inf, -np.inf), sizes)
         # An output that the site does not feed shows no error and no gain. It must not win a tie.
-        errors = (style.error_size(sheet.values[each][rows, self._metric][:, places]) for each in ("current", "qint8"))
+        errors = (style.error_size(cells.values[each][rows, self._metric][:, places]) for each in ("current", "qint8"))
         unfed = np.all([error == 0 for error in errors], axis=0)
         chosen = np.where(unfed, -np.inf, sizes).argmax(axis=1)
         self._places = places[chosen]
@@ -104,18 +106,18 @@ class Ranking:
 
     @property
     def outputs(self) -> list[str]:
-        return [self._sheet.outputs[place] for place in self._places]
+        return [self._cells.outputs[place] for place in self._places]
 
     def values(self, variant: str) -> np.ndarray:
-        return self._sheet.values[variant][self.rows, self._metric, self._places]
+        return self._cells.values[variant][self.rows, self._metric, self._places]
 
     def states(self, variant: str) -> np.ndarray:
-        states = self._sheet.states[variant][self.rows]
+        states = self._cells.states[variant][self.rows]
         return np.where((states == State.MEASURED) & np.isnan(self.values(variant)), State.FAILED, states)
 
     def clip_shares(self) -> np.ndarray:
         """Clipping's part of the error energy of clipping and rounding; NaN until both are known."""
         sqnr = list(METRICS).index("SQNR")
-        clip, rounding = (self._sheet.values[part][self.rows, sqnr, self._places] for part in ("clip", "round"))
+        clip, rounding = (self._cells.values[part][self.rows, sqnr, self._places] for part in ("clip", "round"))
         with np.errstate(invalid="ignore", over="ignore"):
             return 1 / (1 + 10 ** ((clip - rounding) / 10))
