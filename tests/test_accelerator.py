@@ -7,8 +7,8 @@ import torch
 import qwidget
 from qwidget.graph.environment import measuring
 from qwidget.numerics.dtypes import QINT8
+from qwidget.numerics.grid import Grid
 from qwidget.numerics.metrics import compare_on_device
-from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.statistics import Reading
 from tests import zoo
 
@@ -32,7 +32,7 @@ def x():
 
 
 def test_quantizing_and_comparing_never_wait(x):
-    grid = Quantizer.from_range(QINT8, -np.ones(4), np.arange(4), symmetric=False, axis=0)
+    grid = Grid.from_range(QINT8, -np.ones(4), np.arange(4), symmetric=False, axis=0)
     there = x.as_subclass(Elsewhere)
     found = compare_on_device(there, grid(there), top1=True, kl=True)
     torch.testing.assert_close(found.as_subclass(torch.Tensor), compare_on_device(x, grid(x), top1=True, kl=True))

@@ -11,7 +11,7 @@ from typing import Any
 from qwidget.errors import QwidgetError, unknown
 from qwidget.graph import kinds
 from qwidget.numerics.dtypes import parse_dtype
-from qwidget.numerics.quantizer import EPSILON
+from qwidget.numerics.grid import EPSILON
 
 _PLACEMENTS = ("outputs", "inputs")
 _FUSIONS = (

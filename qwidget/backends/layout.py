@@ -9,7 +9,7 @@ from typing import NamedTuple
 from qwidget.graph.kinds import Shape
 from qwidget.graph.tape import Tap
 from qwidget.numerics.dtypes import DType
-from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.grid import Grid
 
 STUBS = ("output", "weight", "input")
 
@@ -67,7 +67,7 @@ class Site:
     axis: int | None = None  # a weight's output channels
     min_scale: float = 0.0
     observes: tuple[Tap, ...] = ()  # the activations that its range covers
-    preset: Quantizer | None = None  # a grid that calibration does not decide
+    preset: Grid | None = None  # a grid that calibration does not decide
     tie: str | None = None  # equal for the sites of one weight
     folds: str | None = None  # the key of the batch norm that is folded into this weight
     holder: str | None = None  # in a prepared model, the module that holds its quantizer

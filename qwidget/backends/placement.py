@@ -13,7 +13,7 @@ from qwidget.graph import kinds
 from qwidget.graph.graph import Graph
 from qwidget.graph.tape import Tap
 from qwidget.numerics.dtypes import parse_dtype
-from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.grid import Grid
 
 
 def place(graph: Graph, backend: Backend, calibrated: Container[Tap]) -> Layout:
@@ -66,9 +66,7 @@ def _output_sites(graph: Graph, op: Op, backend: Backend) -> Iterator[Site]:
     site = _activation_site(graph, op, backend, op.name, op.result)
     if fixed := backend.fixed.get((op.op_type, *op.fused_types)[-1]):
         scale, zero_point = fixed
-        grid = Quantizer(
-            site.dtype, site.dtype.qmin, site.dtype.qmax, np.array(scale, np.float32), np.array(zero_point)
-        )
+        grid = Grid(site.dtype, site.dtype.qmin, site.dtype.qmax, np.array(scale, np.float32), np.array(zero_point))
         site = dataclasses.replace(site, preset=grid, symmetric=site.symmetric and zero_point == 0 and grid.qmin < 0)
     yield site
     tape, node = graph.find(op.result.key)

@@ -19,6 +19,7 @@ from qwidget.graph.batches import BatchReader
 from qwidget.graph.environment import drawing_from, measuring
 from qwidget.graph.tape import Tap
 from qwidget.jobs import Job, Progress, finish
+from qwidget.numerics.grid import Grid
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.selection import select_outputs
 from qwidget.recipes.setting import Setting
@@ -137,8 +138,8 @@ def _whole(simulator: Simulator, plan: Plan, op: Op) -> Setting:
             site = owner and plan.layout.by_id[owner]
             if site and site.op is not op and (grid := plan.quantizer(site)):
                 private = dataclasses.replace(site, stub="input", op=op, tap=Tap(op.keys[0], position, False))
-                # A grid per channel only fits the tensor before it was reshaped.
-                pairs.append((private if grid.axis is None else site, grid))
+                # Several scales only fit the tensor before it was reshaped.
+                pairs.append((private if isinstance(grid, Grid) and grid.axis is None else site, grid))
     return Setting.of(pairs)
 
 

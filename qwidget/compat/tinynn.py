@@ -79,8 +79,7 @@ def _quantizer_inputs(analysis: Analysis, setting: Setting) -> dict[Site, Tensor
     """What reaches each activation site under `setting`, before its own quantizer, in execution order."""
     simulator = analysis._study.simulator
     sites = {site.tap: site for site in simulator.layout.sites if not site.is_weight}
-    before_results = {site: grid for site, grid in setting.quantizers.items() if not site.tap.is_result}
-    injector = Injector(simulator.weights, Setting(before_results))
+    injector = Injector(simulator.weights, setting.where(lambda site: not site.tap.is_result))
     found: dict[Site, Tensor] = {}
 
     def watch(call: Call, operands: list[Tensor]) -> Any:

@@ -6,26 +6,13 @@ import numpy as np
 
 from qwidget.backends.layout import Site
 from qwidget.jobs import Job, part_of
-from qwidget.numerics.dtypes import DTYPES
 from qwidget.numerics.metrics import NSR
-from qwidget.numerics.quantizer import Part
-from qwidget.recipes.plan import Plan
-from qwidget.recipes.recipe import Edit
 from qwidget.recipes.setting import Setting
 from qwidget.reports.estimate import estimate
 from qwidget.simulation.scoring import Score
 from qwidget.simulation.study import Study
 
 _RUINED = 1e3  # noise over signal that stands for NaN, infinity and all that is as bad
-
-
-def alone(plan: Plan, site: Site, edit: Edit | None = None, part: Part = "both") -> Setting:
-    """The site and its tied twins alone, after `edit`. It spares building a whole plan for each."""
-    now = plan.edits.get(site)
-    if edit is not None:
-        now = (now or Edit(*site.id)).with_choices(edit)
-    dtype = DTYPES[now.dtype] if now and now.dtype else site.dtype
-    return Setting.of((twin, plan.factory.quantizer(twin, now, dtype, part)) for twin in plan.layout.tied[site])
 
 
 def noise_at(study: Study, score: Score, outputs: Sequence[str]) -> np.ndarray:

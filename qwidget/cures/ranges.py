@@ -5,8 +5,8 @@ import numpy as np
 from qwidget.backends.layout import Layout, Op, Site
 from qwidget.graph import kinds
 from qwidget.numerics.dtypes import DType
+from qwidget.numerics.grid import Grid
 from qwidget.numerics.observers import Range
-from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.plan import Plan
 
@@ -16,7 +16,7 @@ _HOPS_TO_SOFTMAX = 8
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def clips(grid: Quantizer, seen: Statistics) -> bool:
+def clips(grid: Grid, seen: Statistics) -> bool:
     low, high = grid.limits
     return grid.dtype.scaled and bool(seen.low < low.min() or seen.high > high.max())
 

@@ -14,8 +14,8 @@ from qwidget.graph.tape import Call, Interceptor, Tap, tensors_in
 from qwidget.graph.tracer import ModelFailed
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics import metrics
+from qwidget.numerics.grid import Grid
 from qwidget.numerics.metrics import Sums
-from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.statistics import Reading, Statistics
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.setting import FLOAT, Setting
@@ -55,7 +55,7 @@ class _Reader:
         for site in sites:
             if not site.tap.is_result:
                 self._read(site, operands[site.tap.position])
-            elif call.op_type in kinds.CONCATENATIONS and self._plan and (grid := self._plan.quantizer(site)):
+            elif call.op_type in kinds.CONCATENATIONS and self._plan and (grid := self._plan.grid(site)):
                 self._read_branches(call, operands, grid)
         result = call.run(operands)
         for site in sites:
@@ -68,12 +68,12 @@ class _Reader:
         axis = self._calibration.statistics(site).axis if site.observes else None
         seen = Reading(x, axis if x.dim() > 1 else None).statistics()
         survey.statistics[site] = survey.statistics.get(site, Statistics()).merge(seen)
-        if self._plan and (grid := self._plan.quantizer(site)) and x.is_floating_point():
+        if self._plan and (grid := self._plan.grid(site)) and x.is_floating_point():
             low, high = grid.limits
             if seen.low < low.max() or seen.high > high.min():
                 survey.clipped[site] = survey.clipped.get(site, 0) + int(grid.clipped(x).sum())
 
-    def _read_branches(self, call: Call, operands: list[Tensor], grid: Quantizer) -> None:
+    def _read_branches(self, call: Call, operands: list[Tensor], grid: Grid) -> None:
         for position, x in enumerate(operands):
             if x.is_floating_point() and grid.axis is None:
                 tap = Tap(call.key, position, False)

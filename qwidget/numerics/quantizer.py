@@ -1,169 +1,58 @@
-"""Fake quantization: a grid, how a range gives one, and what it does to a tensor."""
+"""What every quantizer can do. Few callers need to know which kind they hold."""
 
-import hashlib
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Literal
+import abc
+from typing import Literal, NamedTuple, Self
 
-import numpy as np
-import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from qwidget.numerics.dtypes import DType
 
 Part = Literal["both", "clip", "round"]
 
-EPSILON = float(np.finfo(np.float32).eps)
-_SMALLEST_SCALE = 1e-37  # its reciprocal is still a finite float32
+
+class Encoded(NamedTuple):
+    """A tensor as it is stored: its values are `(codes - zero_point) * scale`. Codes are held as float32.
+
+    Under a `Grid`, `codes` has the tensor's shape, and the other two are scalars or have an entry per channel.
+    Under `Blocks`, `codes` is `[rows, inputs]`, as `to_rows` arranges it, and the other two are `[rows, blocks]`.
+    """
+
+    codes: Tensor
+    scale: Tensor
+    zero_point: Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class Quantizer:
-    """A grid of values. `scale` and `zero_point` hold one entry, or one per channel along `axis`."""
+class Quantizer(abc.ABC):
+    """Immutable. Infinities and NaN pass through it, and never set a scale."""
 
     dtype: DType
-    qmin: float
-    qmax: float
-    scale: np.ndarray = field(default_factory=lambda: np.ones((), np.float32))
-    zero_point: np.ndarray = field(default_factory=lambda: np.zeros((), np.int64))
-    axis: int | None = None
-    part: Part = "both"
+    part: Part
 
-    @classmethod
-    def from_range(
-        cls,
-        dtype: DType,
-        low: ArrayLike,
-        high: ArrayLike,
-        *,
-        symmetric: bool,
-        axis: int | None = None,
-        min_scale: float = 0.0,
-        codes: tuple[float, float] | None = None,
-    ) -> "Quantizer":
-        """The grid of `dtype` that spans `low..high`, in float32 arithmetic like PyTorch's observers."""
-        qmin, qmax = codes or (dtype.qmin, dtype.qmax)
-        if not dtype.scaled:
-            return cls(dtype, qmin, qmax)
-        below = np.minimum(np.asarray(low, np.float32), 0)
-        above = np.maximum(np.asarray(high, np.float32), 0)
-        steps = np.float32(qmax - qmin)
-        if symmetric or not dtype.is_integer:
-            scale = np.maximum(-below, above) / (steps / np.float32(2))
-            scale = np.where(scale > 0, np.maximum(scale, max(min_scale, _SMALLEST_SCALE)), EPSILON)
-            zero_point = np.full(scale.shape, (qmin + qmax + 1) // 2 if qmin >= 0 else 0)
-        else:
-            with np.errstate(over="ignore"):
-                scale = (above - below) / steps
-            scale = np.where(np.isfinite(scale), scale, above / steps - below / steps)
-            scale = np.maximum(scale, np.float32(max(min_scale, EPSILON)))
-            zero_point = np.clip(qmin - np.rint(below / scale), qmin, qmax)
-        return cls(dtype, qmin, qmax, np.asarray(scale, np.float32), np.asarray(zero_point, np.int64), axis)
+    @abc.abstractmethod
+    def __call__(self, x: Tensor) -> Tensor:
+        """A fake-quantized copy of `x`."""
 
-    def only(self, part: Part) -> "Quantizer":
-        """The same grid, clipping without rounding or rounding without clipping."""
-        return replace(self, part=part)
-
-    def channels(self, index: np.ndarray) -> "Quantizer":
-        """The grid for a tensor whose channels are these channels of the original."""
-        if self.axis is None:
-            return self
-        return replace(self, scale=self.scale[index], zero_point=self.zero_point[index])
-
-    @cached_property
+    @property
+    @abc.abstractmethod
     def key(self) -> bytes:
         """Equal for quantizers that do the same, in any process."""
-        header = f"{self.dtype.name} {self.qmin:g} {self.qmax:g} {self.axis} {self.part}".encode()
-        grid = self.scale.astype("<f4").tobytes() + self.zero_point.astype("<i8").tobytes()
-        return hashlib.blake2b(header + grid, digest_size=16).digest()
 
-    @property
-    def low(self) -> np.ndarray:
-        """The lowest value on the grid."""
-        return (self.qmin - self.zero_point) * self.scale.astype(np.float64)
+    @abc.abstractmethod
+    def only(self, part: Part) -> Self:
+        """The same quantizer, clipping without rounding or rounding without clipping."""
 
-    @property
-    def high(self) -> np.ndarray:
-        """The highest value on the grid."""
-        return (self.qmax - self.zero_point) * self.scale.astype(np.float64)
+    @abc.abstractmethod
+    def stretched(self, share: float) -> Self:
+        """With every scale larger by `share`, so that it rounds anew."""
 
-    @property
-    def limits(self) -> tuple[np.ndarray, np.ndarray]:
-        """Values beyond these count as clipped: half a step outside the grid, plus float32 slack."""
-        step = self.scale.astype(np.float64)
-        if self.dtype.cast is not None:
-            step = step * 2 ** np.floor(np.log2(self.qmax)) * torch.finfo(self.dtype.cast).eps
-        return (self.low - step / 2) * (1 + 1e-6), (self.high + step / 2) * (1 + 1e-6)
-
+    @abc.abstractmethod
     def clipped(self, x: Tensor) -> Tensor:
-        """Which elements of `x` count as clipped."""
-        wide = x.double()
-        low, high = (self._along(limit, wide) for limit in self.limits)
-        return ((wide < low) | (wide > high)) & wide.isfinite()
+        """Which elements of `x` lie more than half a step beyond what their scale can hold."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """A fake-quantized copy of `x`. Infinities and NaN pass through."""
-        if not self.dtype.scaled and self.part == "both":
-            return x.to(self.dtype.cast).to(x.dtype, copy=x.dtype == self.dtype.cast)
-        wide = x if x.dtype == torch.float64 else x.float()
-        if self.part == "clip":
-            result = _clamp_(wide.clone(), self._along(self.low, wide), self._along(self.high, wide))
-        else:
-            result = self._round(wide)
-        largest = torch.finfo(x.dtype).max
-        if self._reach > largest or (self.part == "round" and x.element_size() < 4):
-            result.clamp_(-largest, largest)
-        # On an accelerator, asking whether there is an infinity costs more than handling one.
-        if not x.is_cpu or not wide.sum().isfinite():
-            if self.part == "round":
-                result.clamp_(-largest, largest)
-            torch.where(wide.isinf(), wide, result, out=result)
-        return result.to(x.dtype)
+    @abc.abstractmethod
+    def encode(self, x: Tensor) -> Encoded:
+        """The codes, scales and zero points of `x`."""
 
-    def _round(self, x: Tensor) -> Tensor:
-        """The same bits as `torch.fake_quantize_*_affine`, several times faster."""
-        inverse, scale, first, last = (self._along(array, x) for array in self._factors)
-        codes = x * inverse
-        if self.dtype.cast is None:
-            codes.round_()
-        else:
-            codes = _round_like(codes, self.dtype.cast)
-        if self.part == "both":
-            _clamp_(codes, first, last)
-        # Adding to zero turns -0.0 into 0.0, as an integer code would, at no extra pass.
-        if isinstance(scale, Tensor):
-            return torch.addcmul(x.new_zeros(()), codes, scale, out=codes)
-        return torch.add(x.new_zeros(()), codes, alpha=scale, out=codes)
-
-    @cached_property
-    def _factors(self) -> tuple[np.ndarray, ...]:
-        zero_point = self.zero_point
-        if zero_point.size and (zero_point == zero_point.flat[0]).all():
-            zero_point = np.asarray(zero_point.flat[0])
-        return np.float32(1) / self.scale, self.scale, self.qmin - zero_point, self.qmax - zero_point
-
-    @cached_property
-    def _reach(self) -> float:
-        return float(np.maximum(-self.low, self.high).max(initial=0)) * (1 + 1e-6)
-
-    def _along(self, array: np.ndarray, x: Tensor) -> Tensor | float:
-        """`array` in a form that broadcasts against `x`."""
-        if self.axis is None or np.ndim(array) == 0:
-            largest = torch.finfo(x.dtype).max
-            return min(max(float(array), -largest), largest)
-        shape = [1] * x.dim()
-        shape[self.axis] = -1
-        return torch.from_numpy(np.ascontiguousarray(array)).to(x.device, x.dtype, non_blocking=True).view(shape)
-
-
-def _clamp_(x: Tensor, low: Tensor | float, high: Tensor | float) -> Tensor:
-    return x.clamp_(low, high)  # type: ignore[arg-type]
-
-
-def _round_like(x: Tensor, cast: torch.dtype) -> Tensor:
-    """Round to a float format as if its exponent had no upper end."""
-    info = torch.finfo(cast)
-    mantissa, exponent = torch.frexp(x)
-    beyond = torch.ldexp((mantissa * (2 / info.eps)).round_() * info.eps, exponent - 1)
-    return torch.where(x.abs() <= info.max, x.to(cast).to(x.dtype), beyond)
+    def for_rows(self, index: Tensor) -> "Quantizer | None":
+        """One that quantizes these rows of a matrix as this one does the whole; None if that takes the whole."""
+        return None

@@ -7,8 +7,9 @@ import numpy as np
 from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError
 from qwidget.numerics.dtypes import DTYPES, FP32, DType
+from qwidget.numerics.grid import Grid
 from qwidget.numerics.observers import Observer
-from qwidget.numerics.quantizer import Part, Quantizer
+from qwidget.numerics.quantizer import Part
 from qwidget.recipes.calibration import Calibration
 from qwidget.recipes.recipe import Edit
 
@@ -19,10 +20,10 @@ class QuantizerFactory:
     def __init__(self, calibration: Calibration, observer: Observer) -> None:
         self.calibration = calibration
         self._observer = observer
-        self._made: dict[tuple[Site, Edit | None, str, Part], Quantizer] = {}
+        self._made: dict[tuple[Site, Edit | None, str, Part], Grid] = {}
         self.ranges: dict[tuple[Site, Observer, bool], tuple[float, float]] = {}
 
-    def quantizer(self, site: Site, edit: Edit | None, dtype: DType, part: Part = "both") -> Quantizer | None:
+    def quantizer(self, site: Site, edit: Edit | None, dtype: DType, part: Part = "both") -> Grid | None:
         if dtype == FP32:
             return None
         key = site, edit, dtype.name, part
@@ -43,9 +44,9 @@ class QuantizerFactory:
             self.ranges[key] = observer.choose(statistics, symmetric=symmetric, bits=bits)
         return self.ranges[key]
 
-    def _make(self, site: Site, edit: Edit, dtype: DType) -> Quantizer:
+    def _make(self, site: Site, edit: Edit, dtype: DType) -> Grid:
         if not dtype.scaled:
-            return Quantizer(dtype, dtype.qmin, dtype.qmax)
+            return Grid(dtype, dtype.qmin, dtype.qmax)
         symmetric = site.symmetric if edit.symmetric is None else edit.symmetric
         min_scale = max(site.min_scale, edit.min_scale or 0.0)
         if edit.scale is not None:
@@ -56,7 +57,7 @@ class QuantizerFactory:
         if site.preset is not None and site.preset.dtype == dtype:
             codes = site.preset.qmin, site.preset.qmax
         low, high, axis = self._range(site, edit, symmetric)
-        return Quantizer.from_range(dtype, low, high, symmetric=symmetric, axis=axis, min_scale=min_scale, codes=codes)
+        return Grid.from_range(dtype, low, high, symmetric=symmetric, axis=axis, min_scale=min_scale, codes=codes)
 
     def _range(self, site: Site, edit: Edit, symmetric: bool) -> tuple[np.ndarray, np.ndarray, int | None]:
         observer = edit.observer or (Observer() if site.is_weight else self._observer)
@@ -72,7 +73,7 @@ class QuantizerFactory:
         lows, highs = np.clip(statistics.channel_range, low, high)
         return lows, highs, statistics.axis
 
-    def _with_scale(self, site: Site, edit: Edit, symmetric: bool) -> Quantizer:
+    def _with_scale(self, site: Site, edit: Edit, symmetric: bool) -> Grid:
         dtype = DTYPES[edit.scale_dtype or edit.dtype or site.dtype.name]
         if not dtype.scaled:
             raise QwidgetError(f"The {site.stub} of {site.name} is {dtype.name}, which has no scale. Give a dtype too.")
@@ -82,10 +83,10 @@ class QuantizerFactory:
         zero_point = plain.zero_point.reshape(-1)[0]
         if not symmetric and dtype.is_integer:
             zero_point = np.clip(plain.qmin - np.rint(plain.low.min() / scale), plain.qmin, plain.qmax)
-        return Quantizer(dtype, plain.qmin, plain.qmax, scale, np.asarray(zero_point, np.int64))
+        return Grid(dtype, plain.qmin, plain.qmax, scale, np.asarray(zero_point, np.int64))
 
 
-def _regrid(grid: Quantizer, dtype: DType, symmetric: bool) -> Quantizer:
+def _regrid(grid: Grid, dtype: DType, symmetric: bool) -> Grid:
     """The range of `grid` in another dtype."""
     if grid.dtype == dtype:
         return grid
@@ -97,4 +98,4 @@ def _regrid(grid: Quantizer, dtype: DType, symmetric: bool) -> Quantizer:
         )
     threshold = grid.scale.astype(np.float64) * (grid.qmax - grid.qmin) / 2
     low, high = (-threshold, threshold) if symmetric else (grid.low, grid.high)
-    return Quantizer.from_range(dtype, low, high, symmetric=symmetric, axis=grid.axis)
+    return Grid.from_range(dtype, low, high, symmetric=symmetric, axis=grid.axis)

@@ -7,6 +7,7 @@ from functools import cached_property
 from qwidget.backends.layout import Layout, Site
 from qwidget.errors import QwidgetError, unknown
 from qwidget.numerics.dtypes import DTYPES, DType
+from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Part, Quantizer
 from qwidget.recipes.factory import QuantizerFactory
 from qwidget.recipes.recipe import Edit, Recipe
@@ -49,6 +50,25 @@ class Plan:
     def quantizer(self, site: Site, dtype: DType | None = None, part: Part = "both") -> Quantizer | None:
         """The site's quantizer, or the one it would have at `dtype`. None means float."""
         return self.factory.quantizer(site, self.edits.get(site), dtype or self.dtype(site), part)
+
+    def grid(self, site: Site, dtype: DType | None = None) -> Grid | None:
+        """The site's quantizer if that is one static grid."""
+        found = self.quantizer(site, dtype)
+        return found if isinstance(found, Grid) else None
+
+    def alone(self, sites: Iterable[Site], part: Part = "both", dtype: DType | None = None) -> Setting:
+        """These sites and their tied twins quantized, and no other."""
+        return Setting.of(
+            (twin, self.quantizer(twin, dtype, part)) for site in sites for twin in self.layout.tied[site]
+        )
+
+    def alone_after(self, site: Site, edit: Edit | None, part: Part = "both") -> Setting:
+        """`with_edits([edit]).alone([site], part)`, which spares building a whole plan for each of many edits."""
+        now = self.edits.get(site)
+        if edit is not None:
+            now = (now or Edit(*site.id)).with_choices(edit)
+        dtype = DTYPES[now.dtype] if now and now.dtype else site.dtype
+        return Setting.of((twin, self.factory.quantizer(twin, now, dtype, part)) for twin in self.layout.tied[site])
 
     @cached_property
     def setting(self) -> Setting:

@@ -1,8 +1,8 @@
 """Which sites are quantized, and how, in one run."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import xor
 
@@ -23,21 +23,33 @@ def token(site: Site, quantizer: Quantizer | None) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Setting:
-    """Sites that are not among `quantizers` stay float."""
+    """Sites that are not among `quantizers` stay float. A `Plan` makes it, so that no choice is left out."""
 
     quantizers: Mapping[Site, Quantizer] = field(default_factory=dict)
     freeze_indices: bool = False
     is_baseline: bool = False  # the baseline model runs, not the one under analysis
 
     @classmethod
-    def of(cls, pairs: Iterable[tuple[Site, Quantizer | None]], freeze_indices: bool = False) -> "Setting":
-        return cls({site: quantizer for site, quantizer in pairs if quantizer is not None}, freeze_indices)
+    def of(cls, pairs: Iterable[tuple[Site, Quantizer | None]]) -> "Setting":
+        return cls({site: quantizer for site, quantizer in pairs if quantizer is not None})
 
     @cached_property
     def key(self) -> int:
         """Equal for settings that compute the same, in any process. Results are cached under it."""
         tokens = (token(site, quantizer) for site, quantizer in self.quantizers.items())
         return reduce(xor, tokens, FROZEN_INDICES * self.freeze_indices + _BASELINE * self.is_baseline)
+
+    def where(self, keeps: Callable[[Site], bool]) -> "Setting":
+        """With the other sites in float."""
+        return replace(self, quantizers={site: each for site, each in self.quantizers.items() if keeps(site)})
+
+    def frozen(self, freeze_indices: bool) -> "Setting":
+        return self if freeze_indices == self.freeze_indices else replace(self, freeze_indices=freeze_indices)
+
+    def rerolled(self, share: float) -> "Setting":
+        """With the scales of activations larger by `share`, so that they round anew."""
+        pairs = self.quantizers.items()
+        return replace(self, quantizers={site: q if site.is_weight else q.stretched(share) for site, q in pairs})
 
     def differences(self, other: "Setting") -> list[Site]:
         mine, theirs = self.quantizers, other.quantizers

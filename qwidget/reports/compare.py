@@ -15,8 +15,8 @@ from qwidget.errors import QwidgetError
 from qwidget.graph import kinds
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics import metrics
+from qwidget.numerics.grid import Grid
 from qwidget.numerics.metrics import Sums
-from qwidget.numerics.quantizer import Quantizer
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.replayer import RECIPE_RUN
 from qwidget.simulation.study import Study
@@ -140,7 +140,7 @@ def _min_max_mean(parts: Sequence[Tensor]) -> tuple[float, float, float]:
 
 def _record(plan: Plan, op: Op, row: _Row) -> dict[str, Any]:
     site = op.grid and plan.layout.by_id[op.grid]
-    grid = site and plan.quantizer(site)
+    grid = site and plan.grid(site)
     scale = float(grid.scale.max()) if grid and grid.dtype.scaled else math.nan
     sums = _pooled(row.total)
     record = {
@@ -169,13 +169,13 @@ def _record(plan: Plan, op: Op, row: _Row) -> dict[str, Any]:
 
 
 def _quantized_type(plan: Plan, op: Op) -> str:
-    sites = [site for site in plan.layout.sites_of[op] if plan.quantizer(site)]
+    sites = [site for site in plan.layout.sites_of[op] if plan.grid(site)]
     folded = any(site.folds for site in sites)
     members = "+".join((op.op_type, *op.fused_types[folded:]))
     return f"quantized {members}" if sites else members
 
 
-def _hints(plan: Plan, site: Site, grid: Quantizer, low: float, high: float) -> list[str]:
+def _hints(plan: Plan, site: Site, grid: Grid, low: float, high: float) -> list[str]:
     hints = []
     step = float(grid.scale.max())
     symmetric = plan.is_symmetric(site)

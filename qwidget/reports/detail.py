@@ -6,7 +6,7 @@ import numpy as np
 
 from qwidget.backends.layout import Site
 from qwidget.jobs import Job, Progress
-from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.grid import Grid
 from qwidget.numerics.statistics import Reading, Statistics
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.setting import FLOAT
@@ -16,7 +16,7 @@ from qwidget.simulation.study import Study
 @dataclass(frozen=True)
 class SiteDetail:
     statistics: Statistics
-    quantizer: Quantizer | None
+    quantizer: Grid | None
     sources: tuple[str, ...]  # the nearest ops with a site that feed it
     readers: tuple[str, ...]  # and that read it
 
@@ -30,7 +30,7 @@ class SiteDetail:
         below[0] = self.statistics.share_below(np.nextafter(edges[:1], -np.inf))[0]
         return edges, np.diff(below)
 
-    def shares(self, quantizer: Quantizer) -> tuple[float, float]:
+    def shares(self, quantizer: Grid) -> tuple[float, float]:
         """Estimates of the shares that a per-tensor grid would clip and round to zero; `local_error` counts them."""
         low, high = quantizer.limits
         half = float(quantizer.scale.max()) / 2 if quantizer.dtype.is_integer else 0.0
@@ -63,4 +63,4 @@ def site_detail(plan: Plan, site: Site, statistics: Statistics | None = None) ->
         return tuple(name for name in queue if layout.sites_of[layout.op_named[name]])
 
     statistics = statistics or plan.factory.calibration.statistics(site, histogram=True)
-    return SiteDetail(statistics, plan.quantizer(site), nearest(sources), nearest(layout.readers))
+    return SiteDetail(statistics, plan.grid(site), nearest(sources), nearest(layout.readers))

@@ -1,6 +1,5 @@
 """The whole quantized model against float: overall, per sample, and how much of a change is chance."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +13,6 @@ from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics import metrics
 from qwidget.numerics.metrics import Metric
 from qwidget.recipes.plan import Plan
-from qwidget.recipes.setting import Setting
 from qwidget.simulation.replayer import RECIPE_RUN
 from qwidget.simulation.scoring import Score
 from qwidget.simulation.study import Study
@@ -58,22 +56,10 @@ def noise(study: Study, plan: Plan, metric: Metric) -> Job[np.ndarray]:
     """
     values = [(yield from whole_model(study, plan, [metric])).of(metric)]
     for done, nudge in enumerate(NUDGES):
-        setting = rerolled(plan.setting, nudge)
+        setting = plan.setting.rerolled(nudge)
         values.append((yield from part_of(study.measure(setting, [metric]), done, len(NUDGES))).of(metric))
     with np.errstate(invalid="ignore"):
         return np.nan_to_num(2 * math.sqrt(2) * np.std(values, axis=0, ddof=1))
-
-
-def rerolled(setting: Setting, nudge: float) -> Setting:
-    """The setting with its activation scales moved by the share `nudge`, so that they round anew."""
-    return Setting(
-        {
-            site: grid
-            if site.is_weight or not grid.dtype.scaled
-            else dataclasses.replace(grid, scale=np.asarray(grid.scale * np.float32(1 + nudge)))
-            for site, grid in setting.quantizers.items()
-        }
-    )
 
 
 def sample_errors(study: Study, plan: Plan, metric: Metric, outputs: Sequence[str]) -> Job[pd.DataFrame]:

@@ -21,6 +21,7 @@ from qwidget.graph.replay import Values, replay
 from qwidget.graph.tape import Tape
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics import metrics
+from qwidget.numerics.grid import Grid
 from qwidget.numerics.metrics import Sums
 from qwidget.recipes.setting import Setting
 from qwidget.simulation.examples import Example
@@ -181,10 +182,10 @@ def _project(
             continue
         if slot == tape.slot(site.tap) and site.tap.is_result:
             y = quantizer(x)
-            if quantizer.dtype.is_integer:
+            if isinstance(quantizer, Grid) and quantizer.dtype.is_integer:
                 rounding[position] = x.numel() * float(quantizer.scale.max()) ** 2 / 12
         else:
-            injector = Injector(study.simulator.weights, Setting({site: quantizer}), passing=True)
+            injector = Injector(study.simulator.weights, setting.where(lambda each: each is site), passing=True)
             y = replay(tape, values, injector, redo=[tape.index[site.tap.key]], want=[slot])[slot]
         torch.sub(_by_sample(y, samples), rows, out=changes[:, position])
     changes.nan_to_num_(0.0, math.inf, -math.inf)  # the same infinity on both sides

@@ -22,7 +22,7 @@ def identify(plan: Plan, site: Site) -> dict[str, Any]:
 def sites_table(plan: Plan) -> pd.DataFrame:
     rows = []
     for site in plan.layout.sites:
-        grid = plan.quantizer(site)
+        grid = plan.grid(site)
         scale: Any = math.nan
         zero_point: Any = None
         if grid is not None and grid.dtype.scaled:

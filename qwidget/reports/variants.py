@@ -7,7 +7,7 @@ from operator import xor
 from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError, unknown
 from qwidget.numerics.dtypes import DTYPES, QINT8, parse_dtype
-from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.quantizer import Part
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.setting import FROZEN_INDICES, Setting, token
 
@@ -23,7 +23,8 @@ DEFAULT_VARIANTS = (
     "cumulative",
     "tuned_cumulative",
 )
-_NAMED = ("current", "clip", "round", *WHOLE_MODEL)
+_PARTS: dict[str, Part] = {"current": "both", "clip": "clip", "round": "round"}
+_NAMED = (*_PARTS, *WHOLE_MODEL)
 
 
 def parse_variant(spec: object) -> str:
@@ -43,14 +44,7 @@ class Variants:
         self._keys: dict[tuple[Site, str], int] = {}
 
     def setting(self, site: Site, variant: str) -> Setting:
-        layout = self._plan.layout
-        if variant not in WHOLE_MODEL:
-            return Setting.of(((twin, self._quantizer(twin, variant)) for twin in layout.tied[site]), self._frozen)
-        whole = (self._plan.start if variant == "cumulative" else self._plan).setting.quantizers
-        if variant == "restored":
-            return Setting({each: grid for each, grid in whole.items() if each not in layout.tied[site]}, self._frozen)
-        last = self._positions[site]
-        return Setting({each: grid for each, grid in whole.items() if self._joins_at[each] <= last}, self._frozen)
+        return self._setting(site, variant).frozen(self._frozen)
 
     def key(self, site: Site, variant: str) -> int:
         """`setting(site, variant).key`, without building a setting of the whole model for each site."""
@@ -70,16 +64,19 @@ class Variants:
                 self._keys[site, variant] = self.setting(site, variant).key
         return self._keys[site, variant]
 
-    def _quantizer(self, site: Site, variant: str) -> Quantizer | None:
-        if variant == "current":
-            return self._plan.quantizer(site)
-        if variant == "clip" or variant == "round":
-            return self._plan.quantizer(site, part=variant)  # type: ignore[arg-type]
+    def _setting(self, site: Site, variant: str) -> Setting:
+        plan = self._plan
+        if variant == "restored":
+            return plan.setting.where(lambda each: each not in plan.layout.tied[site])
+        if variant in WHOLE_MODEL:
+            whole = (plan.start if variant == "cumulative" else plan).setting
+            return whole.where(lambda each: self._joins_at[each] <= self._positions[site])
+        if variant in _PARTS:
+            return plan.alone([site], _PARTS[variant])
         dtype = DTYPES[variant]
         if dtype == QINT8:  # the backend's 8-bit grid, signed or not
-            candidates = (self._plan.dtype(site), site.dtype, QINT8)
-            dtype = next(each for each in candidates if each.is_integer and each.bits == 8)
-        return self._plan.quantizer(site, dtype)
+            dtype = next(each for each in (plan.dtype(site), site.dtype, QINT8) if each.is_integer and each.bits == 8)
+        return plan.alone([site], dtype=dtype)
 
     @cached_property
     def _positions(self) -> dict[Site, int]:

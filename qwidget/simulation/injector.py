@@ -11,6 +11,7 @@ from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError
 from qwidget.graph import kinds
 from qwidget.graph.tape import Call, map_arguments
+from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.recipes.setting import Setting
 from qwidget.simulation.weights import Layer, Weights
@@ -58,8 +59,9 @@ class Injector:
                 continue
             if not site.is_weight:
                 operands[site.tap.position] = _quantize(quantizer, operands[site.tap.position])
-            elif looks_up_rows(call) and operands[0].is_cpu:  # elsewhere, reading the ids would wait for the device
-                return _quantized_rows(call, operands, quantizer)
+            elif (for_rows := _for_looked_up_rows(call, operands, quantizer)) is not None:
+                rows = call.run(operands)
+                return for_rows(rows.reshape(-1, rows.shape[-1])).view(rows.shape)
             elif operands[site.tap.position].shape != site.shape:  # it is spread over a batch of another size
                 operands[site.tap.position] = quantizer(operands[site.tap.position])
             else:
@@ -77,7 +79,11 @@ def looks_up_rows(call: Call) -> bool:
 def _quantize(quantizer: Quantizer | None, x: Tensor) -> Tensor:
     if quantizer is None or not x.is_floating_point():
         return x
-    if quantizer.axis is not None and quantizer.scale.size not in (1, x.shape[quantizer.axis]):
+    if (
+        isinstance(quantizer, Grid)
+        and quantizer.axis is not None
+        and quantizer.scale.size not in (1, x.shape[quantizer.axis])
+    ):
         raise QwidgetError(
             f"A site has scales for {quantizer.scale.size} channels on axis {quantizer.axis}, but this batch gives it "
             f"the shape {tuple(x.shape)}. Configure it with per_channel=False."
@@ -87,12 +93,11 @@ def _quantize(quantizer: Quantizer | None, x: Tensor) -> Tensor:
     return quantizer(x)
 
 
-def _quantized_rows(call: Call, operands: list[Tensor], quantizer: Quantizer) -> Tensor:
+def _for_looked_up_rows(call: Call, operands: list[Tensor], quantizer: Quantizer) -> Quantizer | None:
     """Quantizing the few rows that are looked up gives the same bits as quantizing the whole table."""
-    rows: Tensor = call.run(operands)
-    if quantizer.axis == 0:
-        quantizer = quantizer.channels(operands[0].reshape(-1).numpy())
-    return quantizer(rows.reshape(-1, rows.shape[-1])).view(rows.shape)
+    if not looks_up_rows(call) or not operands[0].is_cpu:  # elsewhere, reading the ids would wait for the device
+        return None
+    return quantizer.for_rows(operands[0].reshape(-1))
 
 
 def _with_indices(call: Call, operands: list[Tensor], indices: Tensor) -> Any:

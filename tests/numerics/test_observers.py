@@ -4,8 +4,8 @@ import torch
 
 from qwidget import QwidgetError
 from qwidget.numerics.dtypes import QINT8
+from qwidget.numerics.grid import Grid
 from qwidget.numerics.observers import parse_observer
-from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.statistics import Reading
 
 
@@ -57,7 +57,7 @@ def test_mse_is_as_good_as_a_search_on_the_data(symmetric):
     x = torch.distributions.Laplace(0.5, 1.0).sample((100_000,))
 
     def error(low, high):
-        return (Quantizer.from_range(QINT8, low, high, symmetric=symmetric)(x) - x).square().mean()
+        return (Grid.from_range(QINT8, low, high, symmetric=symmetric)(x) - x).square().mean()
 
     best = min(error(x.min() * a, x.max() * b) for a in np.linspace(0.5, 1, 8) for b in np.linspace(0.5, 1, 8))
     assert error(*parse_observer("mse").choose(statistics(x), symmetric=symmetric, bits=8)) <= best * 1.02

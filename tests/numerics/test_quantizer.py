@@ -7,7 +7,7 @@ from torch.ao.quantization import MinMaxObserver
 
 from qwidget import QwidgetError
 from qwidget.numerics.dtypes import BF16, FP8, FP16, QINT4, QINT8, QINT16, QUINT8, parse_dtype
-from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.grid import Grid
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 grids = st.sampled_from([QINT4, QINT8, QUINT8, QINT16])
@@ -21,7 +21,7 @@ def bits(x):
 @given(grids, st.booleans(), st.integers(0, 1000), st.integers(-20, 20))
 def test_per_tensor_has_the_bits_of_torch(dtype, symmetric, seed, exponent):
     x = torch.randn(500, generator=torch.Generator().manual_seed(seed)) * 2.0**exponent
-    grid = Quantizer.from_range(dtype, x.min() * 0.5, x.max() * 0.8, symmetric=symmetric)
+    grid = Grid.from_range(dtype, x.min() * 0.5, x.max() * 0.8, symmetric=symmetric)
     x = torch.cat([x, (torch.arange(-9, 9) + 0.5) * float(grid.scale)])  # ties
     expected = torch.fake_quantize_per_tensor_affine(x, float(grid.scale), int(grid.zero_point), dtype.qmin, dtype.qmax)
     assert torch.equal(bits(grid(x)), bits(expected))
@@ -32,7 +32,7 @@ def test_per_tensor_has_the_bits_of_torch(dtype, symmetric, seed, exponent):
 def test_per_channel_has_the_bits_of_torch(dtype, symmetric, seed, axis):
     x = torch.randn(5, 6, 7, generator=torch.Generator().manual_seed(seed))
     flat = x.movedim(axis, 0).flatten(1)
-    grid = Quantizer.from_range(dtype, flat.amin(1), flat.amax(1) * 0.9, symmetric=symmetric, axis=axis)
+    grid = Grid.from_range(dtype, flat.amin(1), flat.amax(1) * 0.9, symmetric=symmetric, axis=axis)
     scale, zero_point = torch.tensor(grid.scale), torch.tensor(grid.zero_point, dtype=torch.int32)
     expected = torch.fake_quantize_per_channel_affine(x, scale, zero_point, axis, dtype.qmin, dtype.qmax)
     assert torch.equal(bits(grid(x)), bits(expected))
@@ -45,7 +45,7 @@ def test_ranges_give_the_parameters_of_torchs_observer(low, width, symmetric):
     scheme = torch.per_tensor_symmetric if symmetric else torch.per_tensor_affine
     observer = MinMaxObserver(torch.quint8, scheme)
     observer(x)
-    grid = Quantizer.from_range(QUINT8, x.min(), x.max(), symmetric=symmetric)
+    grid = Grid.from_range(QUINT8, x.min(), x.max(), symmetric=symmetric)
     assert (float(grid.scale), int(grid.zero_point)) == tuple(each.item() for each in observer.calculate_qparams())
 
 
@@ -53,7 +53,7 @@ def test_ranges_give_the_parameters_of_torchs_observer(low, width, symmetric):
 @pytest.mark.parametrize("part", ["both", "clip", "round"])
 def test_infinities_and_nan_pass_through(dtype, part):
     x = torch.tensor([torch.inf, -torch.inf, torch.nan, 0.0])
-    torch.testing.assert_close(Quantizer.from_range(dtype, -1, 1, symmetric=True).only(part)(x), x, equal_nan=True)
+    torch.testing.assert_close(Grid.from_range(dtype, -1, 1, symmetric=True).only(part)(x), x, equal_nan=True)
 
 
 @pytest.mark.parametrize("kind", [torch.float32, torch.float16, torch.bfloat16])
@@ -61,12 +61,12 @@ def test_infinities_and_nan_pass_through(dtype, part):
 @pytest.mark.parametrize("part", ["both", "clip", "round"])
 def test_a_finite_value_saturates(kind, symmetric, part):
     info = torch.finfo(kind)
-    grid = Quantizer.from_range(QINT8, info.min, info.max, symmetric=symmetric).only(part)
+    grid = Grid.from_range(QINT8, info.min, info.max, symmetric=symmetric).only(part)
     assert grid(torch.tensor([info.min, 0, info.max], dtype=kind)).isfinite().all()
 
 
 def test_clip_and_round_are_the_two_halves():
-    grid = Quantizer.from_range(QINT8, -127.5, 127.5, symmetric=True)
+    grid = Grid.from_range(QINT8, -127.5, 127.5, symmetric=True)
     x = torch.tensor([-300.2, 0.4, 300.2])
     assert grid.only("clip")(x).tolist() == pytest.approx([-128, 0.4, 127])
     assert grid.only("round")(x).tolist() == [-300, 0, 300]
@@ -75,16 +75,16 @@ def test_clip_and_round_are_the_two_halves():
 
 def test_float_formats():
     x = torch.randn(1000, generator=torch.Generator().manual_seed(0))
-    assert torch.equal(Quantizer.from_range(FP16, 0, 0, symmetric=True)(x * 1e5), (x * 1e5).half().float())
-    assert torch.equal(Quantizer.from_range(BF16, 0, 0, symmetric=True)(x), x.bfloat16().float())
-    fp8 = Quantizer.from_range(FP8, -1.75, 0.5, symmetric=False)
+    assert torch.equal(Grid.from_range(FP16, 0, 0, symmetric=True)(x * 1e5), (x * 1e5).half().float())
+    assert torch.equal(Grid.from_range(BF16, 0, 0, symmetric=True)(x), x.bfloat16().float())
+    fp8 = Grid.from_range(FP8, -1.75, 0.5, symmetric=False)
     assert float(fp8.scale) == 1.75 / 448
     assert torch.equal(fp8(x), (x * 256).clamp(-448, 448).to(torch.float8_e4m3fn).float() / 256)
 
 
 def test_an_all_zero_range_has_a_positive_scale():
     for symmetric in (True, False):
-        grid = Quantizer.from_range(QINT8, np.zeros(2), np.zeros(2), symmetric=symmetric, axis=0)
+        grid = Grid.from_range(QINT8, np.zeros(2), np.zeros(2), symmetric=symmetric, axis=0)
         assert (grid.scale > 0).all()
         assert not grid(torch.zeros(2, 3)).any()
 

@@ -17,7 +17,7 @@ from qwidget.backends import layout
 from qwidget.cures.advice import Finding
 from qwidget.numerics import observers
 from qwidget.numerics.dtypes import QINT8
-from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.grid import Grid
 from qwidget.recipes.setting import Setting
 from qwidget.reports.detail import site_detail
 from qwidget.simulation.simulator import Simulator
@@ -258,8 +258,8 @@ def test_odd_values_and_fallbacks_survive(tmp_path):
 def test_the_keys_of_results_never_change(saved):
     """Saved files hold their results under these keys. docs/formats.md spells them out."""
     sites = {site.id: site for site in saved[0]._plan.layout.sites}
-    grid = Quantizer(QINT8, -128, 127, np.array([0.5, 0.25], np.float32), np.zeros(2, np.int64), 0)
-    setting = {sites["conv", "weight"]: grid, sites["mean", "output"]: Quantizer(QINT8, -128, 127).only("clip")}
+    grid = Grid(QINT8, -128, 127, np.array([0.5, 0.25], np.float32), np.zeros(2, np.int64), 0)
+    setting = {sites["conv", "weight"]: grid, sites["mean", "output"]: Grid(QINT8, -128, 127).only("clip")}
     assert f"{Setting(setting).key:032x}" == "5b482045cffd97b1f782d37669e0aa55"
     assert Setting(setting, freeze_indices=True).key == Setting(setting).key ^ 1
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qwidget.numerics.dtypes import FP16, FP32, QINT4, QINT8, QINT16, QUINT8, DType
-from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.grid import Grid
 
 _LIBRARIES = ("torch.ao.", "torchao.")
 _SYMMETRIC = (torch.per_tensor_symmetric, torch.per_channel_symmetric)
@@ -24,7 +24,7 @@ class State(enum.Enum):
     OFF = enum.auto()  # fake quantization is disabled
     UNCALIBRATED = enum.auto()
     IDLE = enum.auto()  # it stands for no quantization
-    UNSUPPORTED = enum.auto()  # an observer whose grid no `Quantizer` can be
+    UNSUPPORTED = enum.auto()  # an observer whose grid no `Grid` can be
     FOREIGN = enum.auto()  # likewise, but it changes the model's own forward pass
 
 
@@ -34,7 +34,7 @@ class OwnQuantizer:
 
     state: State
     dtype: DType = FP32
-    grid: Quantizer | None = None
+    grid: Grid | None = None
     symmetric: bool = False
     why: str = ""  # what makes it unsupported or foreign
     frozen: nn.Module | None = None  # a copy of a foreign one, to run in its place
@@ -173,7 +173,7 @@ def _on_grid(state: State, observer: Any, scale: Tensor, zero_point: Tensor) -> 
     zeros = np.asarray(np.clip(zeros.astype(np.int64) + shift, low, high))
     # The fused module puts a one-signed tensor on an affine grid, whatever its scheme says.
     symmetric = _is_symmetric(observer) and bool((np.abs(zeros - (low + high) / 2) <= 0.5).all())
-    return OwnQuantizer(state, dtype, Quantizer(dtype, low, high, scales.astype(np.float32), zeros, axis), symmetric)
+    return OwnQuantizer(state, dtype, Grid(dtype, low, high, scales.astype(np.float32), zeros, axis), symmetric)
 
 
 def _probe(observer: Any, reach: Tensor) -> Tensor:

@@ -21,8 +21,8 @@ from qwidget.cures.advice.suspects import (
     span,
 )
 from qwidget.numerics.dtypes import QINT16
+from qwidget.numerics.grid import Grid
 from qwidget.numerics.metrics import SQNR, pool
-from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.recipe import Edit
 
@@ -149,7 +149,7 @@ def _is_output(layout: Layout, site: Site) -> bool:
     return any(op.grid == site.id for op in outputs)
 
 
-def _typical_and_zeroed(seen: Statistics, grid: Quantizer) -> tuple[float, float]:
+def _typical_and_zeroed(seen: Statistics, grid: Grid) -> tuple[float, float]:
     """The median magnitude and the share that rounds to zero, both of the values that are not zero already."""
     magnitudes = seen.magnitudes()
     zeros, small = magnitudes.share_below(np.array([np.finfo(np.float32).tiny, float(grid.scale) / 2]))

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from qwidget.backends.layout import Op, Site
 from qwidget.cures.survey import Survey
-from qwidget.numerics.quantizer import Part, Quantizer
+from qwidget.numerics.grid import Grid
+from qwidget.numerics.quantizer import Part
 from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe import Edit
@@ -61,10 +62,10 @@ class Evidence:
     plan: Plan
     survey: Survey
 
-    def activations(self) -> Iterator[tuple[Site, Quantizer, Statistics]]:
+    def activations(self) -> Iterator[tuple[Site, Grid, Statistics]]:
         """Each activation site that has a scaled grid, with the float values of the evaluation data."""
         for site in self.plan.layout.sites:
-            grid, seen = self.plan.quantizer(site), self.survey.statistics.get(site)
+            grid, seen = self.plan.grid(site), self.survey.statistics.get(site)
             if grid is not None and grid.dtype.scaled and seen is not None and seen.low <= seen.high:
                 yield site, grid, seen
 
@@ -73,10 +74,10 @@ class Evidence:
         edit = self.plan.edits.get(site)
         return edit is not None and (edit.scale is not None or edit.range is not None)
 
-    def weights(self) -> Iterator[tuple[Site, Quantizer]]:
+    def weights(self) -> Iterator[tuple[Site, Grid]]:
         """Each weight that has a scaled grid; a tied one once."""
         for site, twins in self.plan.layout.tied.items():
-            grid = self.plan.quantizer(site)
+            grid = self.plan.grid(site)
             if site.is_weight and site is twins[0] and grid is not None and grid.dtype.scaled:
                 yield site, grid
 

@@ -8,10 +8,9 @@ import numpy as np
 
 from qwidget.backends.layout import Site
 from qwidget.cures.advice.suspects import ORDINARY_DB, Fix, Suspect, Weight
-from qwidget.cures.harm import alone, harms, noise_at
+from qwidget.cures.harm import harms, noise_at
 from qwidget.jobs import Job, part_of
 from qwidget.recipes.plan import Plan
-from qwidget.recipes.setting import Setting
 from qwidget.reports.error import whole_model
 from qwidget.simulation.study import Study
 
@@ -68,7 +67,7 @@ def _those_that_matter(
         for site in suspect.sites:
             if suspect.part not in parts[tied[site][0]]:
                 parts[tied[site][0]].append(suspect.part)
-    cells = {site: [alone(plan, site, part=part) for part in row] for site, row in parts.items()}  # type: ignore[arg-type]
+    cells = {site: [plan.alone([site], part) for part in row] for site, row in parts.items()}  # type: ignore[arg-type]
     found = yield from harms(study, cells, outputs)
 
     def total(sites: Iterable[Site], part: str = "both") -> np.ndarray:
@@ -115,8 +114,7 @@ def _cure(study: Study, plan: Plan, suspect: Suspect, outputs: Sequence[str]) ->
     """The first fix that leaves its sites harmless; failing that, one that is clearly better than those before."""
 
     def harm_under(each: Plan, part: str = "both") -> Job[np.ndarray]:
-        sites = [twin for site in suspect.sites for twin in plan.layout.tied[site]]
-        setting = Setting.of((site, each.quantizer(site, part=part)) for site in sites)  # type: ignore[arg-type]
+        setting = each.alone(suspect.sites, part)  # type: ignore[arg-type]
         if len(suspect.sites) == 1:
             yield from study.measure_alone([setting])
         return noise_at(study, (yield from study.measure(setting)), outputs)

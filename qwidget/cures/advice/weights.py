@@ -113,7 +113,7 @@ def _overflow(evidence: Evidence, site: Site) -> tuple[float, Site, str, float] 
     plan, products = evidence.plan, site.op.products
     if not site.is_weight or site.op.op_type not in kinds.AFFINE or not products or products[0].left is None:
         return None
-    source, grid = plan.quantizer(plan.layout.by_id[products[0].left]), plan.quantizer(site)
+    source, grid = plan.grid(plan.layout.by_id[products[0].left]), plan.grid(site)
     if source is None or grid is None or not all(g.dtype.is_integer and g.dtype.bits <= 8 for g in (source, grid)):
         return None
     if (tensor := _bias(evidence, site)) is None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qwidget.backends.layout import Site
-from qwidget.cures.harm import alone, harms
+from qwidget.cures.harm import harms
 from qwidget.cures.ranges import clips, mask_range, wider_range
 from qwidget.cures.survey import site_statistics
 from qwidget.cures.tune.request import Request
@@ -38,7 +38,7 @@ def make_menu(study: Study, plan: Plan, request: Request) -> Job[Menu]:
         for site, twins in plan.layout.tied.items()
         if site is twins[0]
     }
-    cells = {site: [alone(plan, site, edit) for edit in row] for site, row in edits.items()}
+    cells = {site: [plan.alone_after(site, edit) for edit in row] for site, row in edits.items()}
     noise = yield from part_of(harms(study, cells, request.outputs), 1, 10, 9)
     return {
         site: _worthwhile(
@@ -64,7 +64,7 @@ def _edits(plan: Plan, site: Site, dtypes: Sequence[DType], seen: Statistics | N
 
 def _mend(plan: Plan, site: Site, dtype: DType, seen: Statistics | None) -> dict[str, Any]:
     """The change that gives the site a better range at `dtype`, if its own clips or is set by a mask."""
-    grid = plan.quantizer(site, dtype)
+    grid = plan.grid(site, dtype)
     if grid is None or not dtype.scaled:
         return {}
     if site.is_weight:

@@ -19,7 +19,7 @@ from qwidget.numerics.dtypes import QINT4
 from qwidget.numerics.metrics import SQNR, TASK
 from qwidget.recipes.plan import Plan
 from qwidget.reports import sites
-from qwidget.reports.error import NUDGES, rerolled, whole_model
+from qwidget.reports.error import NUDGES, whole_model
 from qwidget.simulation.replayer import SCRATCH_RUN
 from qwidget.simulation.scoring import Score
 from qwidget.simulation.study import Study
@@ -167,7 +167,7 @@ class Tuner:
         """The goals that another roll of the rounding misses. The more chaotic the model, the more margin this asks."""
         close = [goal for goal, value in step.measured.items() if not goal.excess_db(value) < -_BEYOND_CHANCE_DB]
         for done, nudge in enumerate(NUDGES if close else ()):
-            job = self.study.measure(rerolled(step.plan.setting, nudge), self.request.metrics)
+            job = self.study.measure(step.plan.setting.rerolled(nudge), self.request.metrics)
             score = yield from part_of(job, done, len(NUDGES))
             if missed := {goal: value for goal in close if goal.shortfall(value := self._value(score, goal)) > 0}:
                 return missed

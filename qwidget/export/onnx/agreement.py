@@ -18,7 +18,7 @@ from qwidget.graph.batches import Batch
 from qwidget.graph.environment import drawing_from, measuring
 from qwidget.graph.tape import Call, Tap, tensors_in
 from qwidget.graph.tracer import trace
-from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.grid import Grid
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.injector import Injector
 from qwidget.simulation.simulator import Simulator
@@ -84,7 +84,7 @@ class OpByOp:
         return {op for op in ops if op.result in made and has_integer_kernel(nodes, made[op.result], moves=op.moves)}
 
 
-def difference(expected: Tensor, found: Tensor, grid: Quantizer | None = None) -> float:
+def difference(expected: Tensor, found: Tensor, grid: Grid | None = None) -> float:
     """The largest difference: in steps of an integer `grid`, or else as it is. Infinite if the shapes differ."""
     if expected.squeeze().shape != found.squeeze().shape:
         return math.inf

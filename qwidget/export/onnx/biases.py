@@ -58,12 +58,12 @@ def runtime_would_spoil(simulator: Simulator, plan: Plan, op: Op, folded: dict[s
     if op.op_type not in kinds.GEMMS or not op.products or op.products[0].left is None:
         return False
     weight: Site | None = next((site for site in plan.layout.sites_of[op] if site.is_weight), None)
-    source = plan.quantizer(plan.layout.by_id[op.products[0].left])
+    source = plan.grid(plan.layout.by_id[op.products[0].left])
     if source is None or not source.dtype.scaled:
         return False
     if weight is None:
         return op.op_type in kinds.AFFINE
-    grid = plan.quantizer(weight)
+    grid = plan.grid(weight)
     if grid is None or not grid.dtype.is_integer or not source.dtype.is_integer or source.axis is not None:
         return True
     if max(grid.dtype.bits, source.dtype.bits) <= 8:

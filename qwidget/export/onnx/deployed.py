@@ -75,7 +75,7 @@ def _measure(
 
 
 def _steps(plan: Plan, op: Op, expected: Tensor, found: Tensor) -> float:
-    grid = op.grid and plan.quantizer(plan.layout.by_id[op.grid])
+    grid = op.grid and plan.grid(plan.layout.by_id[op.grid])
     if grid and grid.dtype.is_integer:
         steps = difference(expected, found, grid)
         return round(steps, 1 if grid.dtype.bits > 8 else 3)  # the rest is float32's own rounding

@@ -16,7 +16,7 @@ from qwidget.graph import kinds
 from qwidget.graph.recorder import input_key
 from qwidget.graph.tape import Tap
 from qwidget.numerics.dtypes import FP8, QINT4, QINT8, QUINT8
-from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.grid import Grid
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.simulator import Simulator
 
@@ -98,7 +98,7 @@ class _Lowering:
             # The same grid on both sides changes no value, and lets the op before run as an integer kernel.
             if (grid := self._byte_grid(site)) and grid.zero_point > grid.qmin and not self._needs_fence(site):
                 source = writer.activation(source, grid)
-        elif site and (grid := self._plan.quantizer(site)):
+        elif site and (grid := self._plan.grid(site)):
             source = self._activation(writer, site, grid, source)
             self._owners[source] = site
         self._graph.insert_before(node, writer.nodes)
@@ -142,11 +142,11 @@ class _Lowering:
     def _writer(self, site: Site) -> Writer:
         return Writer(self._graph, f"{site.name}/{site.stub}", self._taken)
 
-    def _activation(self, writer: Writer, site: Site, grid: Quantizer, x: ir.Value) -> ir.Value:
+    def _activation(self, writer: Writer, site: Site, grid: Grid, x: ir.Value) -> ir.Value:
         # ONNX Runtime fuses 4-bit and fp8 quantizers into kernels that do not exist, or drops a relu before one.
         is_isolated = grid.dtype in (QINT4, FP8)
         # It also merges two quantizers in a row into a third.
-        earlier = (owner := self._owners.get(x)) and self._plan.quantizer(owner)
+        earlier = (owner := self._owners.get(x)) and self._plan.grid(owner)
         if is_isolated or (grid.dtype.scaled and ((earlier and earlier.key != grid.key) or self._needs_fence(site))):
             x = writer.fence(x)
         elif (byte_grid := self._byte_grid(site)) and byte_grid.key != grid.key and site.tap.is_result:
@@ -160,7 +160,7 @@ class _Lowering:
         readers = result.consumers()
         if len(readers) == 1 and readers[0].op_type == "Transpose" and "perm" in readers[0].attributes:
             order, result = list(readers[0].attributes["perm"].as_ints()), readers[0].outputs[0]
-        weight, grid = self._simulator.weights.tensor(site), self._plan.quantizer(site)
+        weight, grid = self._simulator.weights.tensor(site), self._plan.grid(site)
         is_int8 = grid is not None and grid.dtype == QINT8
         # Shared codes would need a fence, which keeps a product from its integer kernel.
         alone = site.folds or (is_int8 and site.op.op_type in kinds.GEMMS)
@@ -179,9 +179,9 @@ class _Lowering:
         )
         return result, writer.fence(self._weights[key]) if is_raised and fused else self._weights[key]
 
-    def _byte_grid(self, site: Site) -> Quantizer | None:
+    def _byte_grid(self, site: Site) -> Grid | None:
         """The site's grid with all 256 codes, if it is of the one kind that integer kernels take."""
-        grid = self._plan.quantizer(site)
+        grid = self._plan.grid(site)
         if grid is None or grid.dtype not in (QINT8, QUINT8) or grid.axis is not None or self._meets_non_finite(site):
             return None
         return dataclasses.replace(grid, qmin=grid.dtype.qmin, qmax=grid.dtype.qmax)

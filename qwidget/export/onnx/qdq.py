@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.grid import Grid
 
 _FLOAT = ir.DataType.FLOAT
 _LARGEST = float(np.finfo(np.float32).max)
@@ -30,7 +30,7 @@ class Writer:
         self.nodes: list[ir.Node] = []
         self._graph, self._name, self._taken = graph, name, taken
 
-    def activation(self, x: ir.Value, grid: Quantizer, *, keep_non_finite: bool = False) -> ir.Value:
+    def activation(self, x: ir.Value, grid: Grid, *, keep_non_finite: bool = False) -> ir.Value:
         """`x` on the grid."""
         assert x.dtype is not None
         if not grid.dtype.scaled:
@@ -48,7 +48,7 @@ class Writer:
             result = self.op("Where", [self.op("Or", tests, ir.DataType.BOOL), wide, result], _FLOAT)
         return self._cast(result, x.dtype)
 
-    def weight(self, weight: Tensor, grid: Quantizer | None, dtype: ir.DataType, order: list[int]) -> ir.Value:
+    def weight(self, weight: Tensor, grid: Grid | None, dtype: ir.DataType, order: list[int]) -> ir.Value:
         """The weight, stored in the grid's own type, with its dimensions in this `order`."""
         values = weight.detach().cpu().to(torch.promote_types(weight.dtype, torch.float32))
         if grid is None:
@@ -93,7 +93,7 @@ class Writer:
         self.nodes.append(ir.node(op_type, inputs, attributes, outputs=[result], name=name))
         return result
 
-    def _parameters(self, grid: Quantizer, axis: int | None) -> list[ir.Value]:
+    def _parameters(self, grid: Grid, axis: int | None) -> list[ir.Value]:
         shape = () if axis is None else (-1,)
         zero_point = np.broadcast_to(grid.zero_point, grid.scale.shape).astype(np.float32)
         return [

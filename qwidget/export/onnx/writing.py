@@ -15,7 +15,7 @@ from qwidget.export.onnx.runtime import feed_for
 from qwidget.files import PathLike, replacing
 from qwidget.graph.tracer import ModelFailed
 from qwidget.jobs import Job, Progress, part_of
-from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.grid import Grid
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.simulator import Simulator
 
@@ -84,7 +84,7 @@ def _disagreements(plan: Plan, expected: Simulated, found: Simulated) -> Iterato
     for tap, x in expected.tensors.items():
         site = sites.get(tap)
         # Indices are fed but not compared: quantization makes ties, which either side may break its own way.
-        if x.is_floating_point() and not _agree(x, found.tensors[tap], plan.quantizer(site) if site else None):
+        if x.is_floating_point() and not _agree(x, found.tensors[tap], plan.grid(site) if site else None):
             yield f"the {site.stub} of {site.name}" if site else f"the result of {ops[tap].name}"
     for name in dict.fromkeys([*expected.outputs, *found.outputs]):
         is_in_both = name in expected.outputs and name in found.outputs
@@ -92,7 +92,7 @@ def _disagreements(plan: Plan, expected: Simulated, found: Simulated) -> Iterato
             yield f"the output {name!r}"
 
 
-def _agree(expected: Tensor, found: Tensor, grid: Quantizer | None) -> bool:
+def _agree(expected: Tensor, found: Tensor, grid: Grid | None) -> bool:
     if not expected.is_floating_point():
         return difference(expected, found) == 0
     largest = magnitude(expected)

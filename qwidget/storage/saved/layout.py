@@ -9,8 +9,8 @@ from qwidget.backends.layout import Gap, Layout, Op, Output, Product, Site, Site
 from qwidget.errors import QwidgetError
 from qwidget.graph.tape import Tap
 from qwidget.numerics.dtypes import DTYPES
+from qwidget.numerics.grid import Grid
 from qwidget.numerics.observers import Observer, parse_observer
-from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.calibration import Calibration, WeightOf
 from qwidget.recipes.factory import QuantizerFactory
@@ -70,7 +70,7 @@ def site_records(layout: Layout, factory: QuantizerFactory) -> list[schema.Site]
     ]
 
 
-def _grid_record(grid: Quantizer) -> schema.Grid:
+def _grid_record(grid: Grid) -> schema.Grid:
     return schema.Grid(grid.dtype.name, grid.qmin, grid.qmax, grid.scale, grid.zero_point, grid.axis)
 
 
@@ -147,8 +147,8 @@ def _read_site(record: schema.Site, op: Op) -> Site:
     )
 
 
-def _read_grid(record: schema.Grid) -> Quantizer:
-    return Quantizer(DTYPES[record.dtype], record.qmin, record.qmax, record.scale, record.zero_point, record.axis)
+def _read_grid(record: schema.Grid) -> Grid:
+    return Grid(DTYPES[record.dtype], record.qmin, record.qmax, record.scale, record.zero_point, record.axis)
 
 
 def read_factory(

@@ -1,0 +1,175 @@
+"""Static quantization: a grid, how a range gives one, and what it does to a tensor."""
+
+import hashlib
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from qwidget.numerics.dtypes import DType
+from qwidget.numerics.quantizer import Encoded, Part, Quantizer
+
+EPSILON = float(np.finfo(np.float32).eps)
+_SMALLEST_SCALE = 1e-37  # its reciprocal is still a finite float32
+
+
+@dataclass(frozen=True, eq=False)
+class Grid(Quantizer):
+    """A grid of values. `scale` and `zero_point` hold one entry, or one per channel along `axis`."""
+
+    dtype: DType
+    qmin: float
+    qmax: float
+    scale: np.ndarray = field(default_factory=lambda: np.ones((), np.float32))
+    zero_point: np.ndarray = field(default_factory=lambda: np.zeros((), np.int64))
+    axis: int | None = None
+    part: Part = "both"
+
+    @classmethod
+    def from_range(
+        cls,
+        dtype: DType,
+        low: ArrayLike,
+        high: ArrayLike,
+        *,
+        symmetric: bool,
+        axis: int | None = None,
+        min_scale: float = 0.0,
+        codes: tuple[float, float] | None = None,
+    ) -> Self:
+        """The grid of `dtype` that spans `low..high`, in float32 arithmetic like PyTorch's observers."""
+        qmin, qmax = codes or (dtype.qmin, dtype.qmax)
+        if not dtype.scaled:
+            return cls(dtype, qmin, qmax)
+        below = np.minimum(np.asarray(low, np.float32), 0)
+        above = np.maximum(np.asarray(high, np.float32), 0)
+        steps = np.float32(qmax - qmin)
+        if symmetric or not dtype.is_integer:
+            scale = np.maximum(-below, above) / (steps / np.float32(2))
+            scale = np.where(scale > 0, np.maximum(scale, max(min_scale, _SMALLEST_SCALE)), EPSILON)
+            zero_point = np.full(scale.shape, (qmin + qmax + 1) // 2 if qmin >= 0 else 0)
+        else:
+            with np.errstate(over="ignore"):
+                scale = (above - below) / steps
+            scale = np.where(np.isfinite(scale), scale, above / steps - below / steps)
+            scale = np.maximum(scale, np.float32(max(min_scale, EPSILON)))
+            zero_point = np.clip(qmin - np.rint(below / scale), qmin, qmax)
+        return cls(dtype, qmin, qmax, np.asarray(scale, np.float32), np.asarray(zero_point, np.int64), axis)
+
+    def only(self, part: Part) -> Self:
+        return replace(self, part=part)
+
+    def stretched(self, share: float) -> Self:
+        return replace(self, scale=np.asarray(self.scale * np.float32(1 + share))) if self.dtype.scaled else self
+
+    def for_rows(self, index: Tensor) -> Self:
+        if self.axis != 0:
+            return self
+        rows = index.numpy()
+        return replace(self, scale=self.scale[rows], zero_point=self.zero_point[rows])
+
+    @cached_property
+    def key(self) -> bytes:
+        header = f"{self.dtype.name} {self.qmin:g} {self.qmax:g} {self.axis} {self.part}".encode()
+        grid = self.scale.astype("<f4").tobytes() + self.zero_point.astype("<i8").tobytes()
+        return hashlib.blake2b(header + grid, digest_size=16).digest()
+
+    @property
+    def low(self) -> np.ndarray:
+        """The lowest value on the grid."""
+        return (self.qmin - self.zero_point) * self.scale.astype(np.float64)
+
+    @property
+    def high(self) -> np.ndarray:
+        """The highest value on the grid."""
+        return (self.qmax - self.zero_point) * self.scale.astype(np.float64)
+
+    @property
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """Values beyond these count as clipped: half a step outside the grid, plus float32 slack."""
+        step = self.scale.astype(np.float64)
+        if self.dtype.cast is not None:
+            step = step * 2 ** np.floor(np.log2(self.qmax)) * torch.finfo(self.dtype.cast).eps
+        return (self.low - step / 2) * (1 + 1e-6), (self.high + step / 2) * (1 + 1e-6)
+
+    def clipped(self, x: Tensor) -> Tensor:
+        wide = x.double()
+        low, high = (self._along(limit, wide) for limit in self.limits)
+        return ((wide < low) | (wide > high)) & wide.isfinite()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not self.dtype.scaled and self.part == "both":
+            return x.to(self.dtype.cast).to(x.dtype, copy=x.dtype == self.dtype.cast)
+        wide = x if x.dtype == torch.float64 else x.float()
+        if self.part == "clip":
+            result = _clamp_(wide.clone(), self._along(self.low, wide), self._along(self.high, wide))
+        else:
+            result = self._round(wide)
+        largest = torch.finfo(x.dtype).max
+        if self._reach > largest or (self.part == "round" and x.element_size() < 4):
+            result.clamp_(-largest, largest)
+        # On an accelerator, asking whether there is an infinity costs more than handling one.
+        if not x.is_cpu or not wide.sum().isfinite():
+            if self.part == "round":
+                result.clamp_(-largest, largest)
+            torch.where(wide.isinf(), wide, result, out=result)
+        return result.to(x.dtype)
+
+    def encode(self, x: Tensor) -> Encoded:
+        codes = self._codes(x if x.dtype == torch.float64 else x.float()).float()
+        codes += self._along(self.zero_point, codes)
+        return Encoded(codes, *(torch.tensor(each, device=x.device) for each in (self.scale, self.zero_point)))
+
+    def _codes(self, x: Tensor) -> Tensor:
+        """Less the zero point."""
+        inverse, _, first, last = self._factors
+        codes = x * self._along(inverse, x)
+        if self.dtype.cast is None:
+            codes.round_()
+        else:
+            codes = _round_like(codes, self.dtype.cast)
+        return _clamp_(codes, self._along(first, x), self._along(last, x)) if self.part == "both" else codes
+
+    def _round(self, x: Tensor) -> Tensor:
+        """The same bits as `torch.fake_quantize_*_affine`, several times faster."""
+        codes, scale = self._codes(x), self._along(self.scale, x)
+        # Adding to zero turns -0.0 into 0.0, as an integer code would, at no extra pass.
+        if isinstance(scale, Tensor):
+            return torch.addcmul(x.new_zeros(()), codes, scale, out=codes)
+        return torch.add(x.new_zeros(()), codes, alpha=scale, out=codes)
+
+    @cached_property
+    def _factors(self) -> tuple[np.ndarray, ...]:
+        zero_point = self.zero_point
+        if zero_point.size and (zero_point == zero_point.flat[0]).all():
+            zero_point = np.asarray(zero_point.flat[0])
+        return np.float32(1) / self.scale, self.scale, self.qmin - zero_point, self.qmax - zero_point
+
+    @cached_property
+    def _reach(self) -> float:
+        return float(np.maximum(-self.low, self.high).max(initial=0)) * (1 + 1e-6)
+
+    def _along(self, array: np.ndarray, x: Tensor) -> Tensor | float:
+        """`array` in a form that broadcasts against `x`."""
+        if self.axis is None or np.ndim(array) == 0:
+            largest = torch.finfo(x.dtype).max
+            return min(max(float(array), -largest), largest)
+        shape = [1] * x.dim()
+        shape[self.axis] = -1
+        return torch.from_numpy(np.ascontiguousarray(array)).to(x.device, x.dtype, non_blocking=True).view(shape)
+
+
+def _clamp_(x: Tensor, low: Tensor | float, high: Tensor | float) -> Tensor:
+    return x.clamp_(low, high)  # type: ignore[arg-type]
+
+
+def _round_like(x: Tensor, cast: torch.dtype) -> Tensor:
+    """Round to a float format as if its exponent had no upper end."""
+    info = torch.finfo(cast)
+    mantissa, exponent = torch.frexp(x)
+    beyond = torch.ldexp((mantissa * (2 / info.eps)).round_() * info.eps, exponent - 1)
+    return torch.where(x.abs() <= info.max, x.to(cast).to(x.dtype), beyond)
