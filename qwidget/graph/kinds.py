@@ -85,6 +85,28 @@ RELUS = _words("relu relu6")
 EXPONENTIALS = _words("softmax log_softmax logsumexp exp") | {ATTENTION}
 _FAMILIES = {"conv": AFFINE - {"linear"}, "relu": RELUS, "plain_relu": {"relu"}}
 CONCATENATIONS = _words("cat stack hstack vstack dstack")
+WRITES = _words("""
+    setitem index_put put scatter scatter_add scatter_reduce index_copy index_add masked_scatter
+    slice_scatter select_scatter diagonal_scatter
+""")  # into a part of their first operand
+CHOICES = _words("where")
+JOINS = CONCATENATIONS | WRITES | CHOICES | _words("column_stack row_stack block_diag")
+ARITHMETIC = _words("add sub rsub mul div neg")
+SOFTMAXES = _words("softmax")
+# Beyond these inputs, an op's result is constant to within a few parts in ten thousand.
+_RESPONSIVE: dict[str, tuple[float, float]] = {
+    "sigmoid": (-8, 8),
+    "tanh": (-4, 4),
+    "erf": (-3, 3),
+    "hardsigmoid": (-3, 3),
+    "relu6": (0, 6),
+    "relu": (0, math.inf),
+    "hardswish": (-3, math.inf),
+    "gelu": (-4, math.inf),
+    "log_sigmoid": (-math.inf, 8),
+    **dict.fromkeys(("silu", "mish", "elu", "selu", "softplus", "exp"), (-10, math.inf)),
+}
+MODEL_INPUT = "input"
 AVERAGE_POOLS = frozenset(f"{adaptive}avg_pool{rank}d" for adaptive in ("", "adaptive_") for rank in "123")
 # Their gradient says nothing of what a change in their input does.
 STEPWISE = _words("round floor ceil trunc sign sgn heaviside floor_divide fake_quantize_per_tensor_affine")
@@ -184,6 +206,19 @@ def is_higher_order(func: Callable[..., Any]) -> bool:
 def ordering_dim(call: "Call") -> int:
     """The dimension along which a topk, sort, max or min picks."""
     return int(call.argument(2 if call.op_type == "topk" else 1, "dim", -1))
+
+
+def responsive_range(call: "Call") -> tuple[float, float] | None:
+    """The inputs that a saturating op on one tensor tells apart; None for any other op."""
+    if call.op_type == "hardtanh":
+        return call.argument(1, "min_val", -1), call.argument(2, "max_val", 1)
+    if call.op_type in ("clamp", "clamp_min", "clamp_max"):
+        low = None if call.op_type == "clamp_max" else call.argument(1, "min")
+        high = None if call.op_type == "clamp_min" else call.argument(1 if call.op_type == "clamp_max" else 2, "max")
+        return -math.inf if low is None else low, math.inf if high is None else high
+    if call.op_type == "softplus" and call.argument(1, "beta", 1) != 1:
+        return None
+    return _RESPONSIVE.get(call.op_type)
 
 
 def in_family(op_type: str, family: str) -> bool:

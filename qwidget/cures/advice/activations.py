@@ -7,12 +7,12 @@ import numpy as np
 
 from qwidget.backends.layout import Layout, Site
 from qwidget.cures import ranges
-from qwidget.cures.advice.suspects import (
+from qwidget.cures.advice.candidates import (
     ORDINARY_DB,
+    Candidate,
     Evidence,
     Fix,
-    Suspect,
-    Weight,
+    Severity,
     called,
     finer_dtypes,
     named,
@@ -35,7 +35,7 @@ _ERASED_DB, _BLURRED_DB = 12.0, 25.0
 _UNEQUAL_BRANCHES = 10.0
 
 
-def clipping(evidence: Evidence) -> Iterator[Suspect]:
+def clipping(evidence: Evidence) -> Iterator[Candidate]:
     plan = evidence.plan
     for site, grid, seen in evidence.activations():
         count, total = evidence.survey.clipped.get(site, 0), int(seen.counts.sum())
@@ -60,10 +60,10 @@ def clipping(evidence: Evidence) -> Iterator[Suspect]:
             f"{percent(count / total)} of the values of {called(site)} are clipped: they span {span(*seen.range)}, "
             f"and the grid covers {span(grid.low.min(), grid.high.max())}."
         )
-        yield Suspect.at(site, "clipping", text, fixes, part="clip", below_db=_SEVERE_DB if is_chance else _SLIGHT_DB)
+        yield Candidate.at(site, "clipping", text, fixes, part="clip", below_db=_SEVERE_DB if is_chance else _SLIGHT_DB)
 
 
-def outliers(evidence: Evidence) -> Iterator[Suspect]:
+def outliers(evidence: Evidence) -> Iterator[Candidate]:
     plan = evidence.plan
     for site, grid, seen in evidence.activations():
         if not grid.dtype.is_integer or grid.axis is not None or ranges.unmasked(plan.layout, site, seen):
@@ -88,10 +88,10 @@ def outliers(evidence: Evidence) -> Iterator[Suspect]:
         wider = {"range": ranges.wider_range(plan, site, seen, QINT16)} if site in evidence.survey.clipped else {}
         # A channel that large can drown the output's SQNR as it drowns the site's, so it needs no low figure.
         below_db = math.inf if ratio >= _OUTLIER_CHANNEL and zeroed >= 0.1 else ORDINARY_DB
-        yield Suspect.at(site, "outliers", text, finer_dtypes(plan, [site], **wider), part="round", below_db=below_db)
+        yield Candidate.at(site, "outliers", text, finer_dtypes(plan, [site], **wider), part="round", below_db=below_db)
 
 
-def mask_constant(evidence: Evidence) -> Iterator[Suspect]:
+def mask_constant(evidence: Evidence) -> Iterator[Candidate]:
     layout = evidence.plan.layout
     for site, grid, seen in evidence.activations():
         real, narrow = ranges.unmasked(layout, site, seen), ranges.mask_range(layout, site, seen)
@@ -110,10 +110,10 @@ def mask_constant(evidence: Evidence) -> Iterator[Suspect]:
             "since any tighter leaks attention to masked positions."
         )
         fixes = [Fix(fix, (Edit(*site.id, range=narrow),)), *finer_dtypes(evidence.plan, [site], range=narrow)]
-        yield Suspect.at(site, "mask_constant", text, fixes)
+        yield Candidate.at(site, "mask_constant", text, fixes)
 
 
-def mixed_range_concat(evidence: Evidence) -> Iterator[Suspect]:
+def mixed_range_concat(evidence: Evidence) -> Iterator[Candidate]:
     plan, graph = evidence.plan, evidence.study.simulator.graph
     for site, grid, seen in evidence.activations():
         branches = {tap: each for tap, each in evidence.survey.branches.items() if tap.key == site.tap.key}
@@ -140,8 +140,8 @@ def mixed_range_concat(evidence: Evidence) -> Iterator[Suspect]:
         fixes = [fix._replace(text=f"{fix.text} Or split it, so that each branch has its own scale.") for fix in fixes]
         # The SQNR of the whole tensor hides the loss of a small branch, so the outputs need not show it.
         is_lost = op is not None and (sqnr < _ERASED_DB or _is_output(plan.layout, site))
-        weight, below_db = (Weight.ALWAYS, math.inf) if is_lost else (Weight.FAULT, ORDINARY_DB)
-        yield Suspect.at(site, "mixed_range_concat", text, fixes, sites=sharing, weight=weight, below_db=below_db)
+        severity, below_db = (Severity.ALWAYS, math.inf) if is_lost else (Severity.FAULT, ORDINARY_DB)
+        yield Candidate.at(site, "mixed_range_concat", text, fixes, sites=sharing, severity=severity, below_db=below_db)
 
 
 def _is_output(layout: Layout, site: Site) -> bool:

@@ -7,12 +7,12 @@ import numpy as np
 
 from qwidget.backends.layout import Layout, Site
 from qwidget.cures import ranges
-from qwidget.cures.advice.suspects import (
+from qwidget.cures.advice.candidates import (
     ORDINARY_DB,
+    Candidate,
     Evidence,
     Fix,
-    Suspect,
-    Weight,
+    Severity,
     called,
     finer_dtypes,
     number,
@@ -31,7 +31,7 @@ _LARGEST_LOGIT = 64.0
 _HARMLESS_LOGIT_STEP = 0.02  # it moves no probability by more than 1%
 
 
-def calibration_mismatch(evidence: Evidence) -> Iterator[Suspect]:
+def calibration_mismatch(evidence: Evidence) -> Iterator[Candidate]:
     plan, entries = evidence.plan, _entries(evidence.plan.layout)
     calibrated = {
         site: (seen, known)
@@ -51,7 +51,7 @@ def calibration_mismatch(evidence: Evidence) -> Iterator[Suspect]:
         f"Until then, this edit takes the ranges of {len(edits)} activations from the evaluation data itself.",
         edits,
     )
-    yield Suspect.at(
+    yield Candidate.at(
         next(iter(found)),
         "calibration_mismatch",
         " ".join(list(found.values())[:2]),
@@ -62,12 +62,12 @@ def calibration_mismatch(evidence: Evidence) -> Iterator[Suspect]:
     )
 
 
-def one_signed_input(evidence: Evidence) -> Iterator[Suspect]:
+def one_signed_input(evidence: Evidence) -> Iterator[Candidate]:
     entries = _entries(evidence.plan.layout)
     for site, grid, seen in evidence.activations():
         low, high = seen.range
         is_symmetric = grid.dtype.is_integer and math.isclose(-grid.low.min(), grid.high.max(), rel_tol=0.2)
-        is_input = site.op.op_type == "input" or (site.stub == "input" and site in entries)
+        is_input = site.op.op_type == kinds.MODEL_INPUT or (site.stub == "input" and site in entries)
         if not (is_input and is_symmetric and low * high >= 0 and seen.bins.size > 2):  # not a flag or a constant
             continue
         known = (ranges.calibrated(evidence.plan, site) or seen).range
@@ -79,10 +79,10 @@ def one_signed_input(evidence: Evidence) -> Iterator[Suspect]:
         )
         centre = f" Or centre it: subtract {number((low + high) / 2)} beforehand, and fold that into the first layer."
         fixes = [Fix(f"Give {called(site)} an affine grid.{centre}", (Edit(*site.id, symmetric=False),))]
-        yield Suspect.at(site, "one_signed_input", text, fixes, weight=Weight.BLEMISH)
+        yield Candidate.at(site, "one_signed_input", text, fixes, severity=Severity.BLEMISH)
 
 
-def output_precision(evidence: Evidence) -> Iterator[Suspect]:
+def output_precision(evidence: Evidence) -> Iterator[Candidate]:
     layout = evidence.plan.layout
     outputs = {layout.op_named[output.op].grid: output for output in layout.outputs if output.op and output.is_main}
     for site, grid, seen in evidence.activations():
@@ -103,7 +103,7 @@ def output_precision(evidence: Evidence) -> Iterator[Suspect]:
             else fix
             for fix in finer_dtypes(evidence.plan, [site])
         ]
-        yield Suspect.at(site, "output_precision", text, fixes, part="round", weight=Weight.BLEMISH)
+        yield Candidate.at(site, "output_precision", text, fixes, part="round", severity=Severity.BLEMISH)
 
 
 def _is_regression(site: Site, seen: Statistics, step: float, may_be_logits: bool) -> bool:

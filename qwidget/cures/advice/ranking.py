@@ -1,4 +1,4 @@
-"""From culprits to findings: the gain of each fix on the whole model, alone and in groups."""
+"""From faults to findings: the gain of each fix on the whole model, alone and in groups."""
 
 import math
 from collections import Counter
@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from qwidget.cures.advice import activations, boundaries, structure, weights
+from qwidget.cures.advice.candidates import Candidate, Evidence, Severity, listing
 from qwidget.cures.advice.findings import Finding, known_advice, remember
-from qwidget.cures.advice.suspects import Evidence, Suspect, Weight, listing
-from qwidget.cures.advice.trial import Culprit, convict
+from qwidget.cures.advice.screening import Fault, confirm
 from qwidget.cures.survey import survey
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics.metrics import SQNR
@@ -19,7 +19,7 @@ from qwidget.recipes.recipe import Edit
 from qwidget.simulation.study import Study
 
 # Where several rules name one site, the more telling cause comes first.
-RULES: tuple[Callable[[Evidence], Iterable[Suspect]], ...] = (
+RULES: tuple[Callable[[Evidence], Iterable[Candidate]], ...] = (
     structure.non_finite,
     boundaries.calibration_mismatch,
     activations.mask_constant,
@@ -44,21 +44,21 @@ def advice(study: Study, plan: Plan) -> Job[list[Finding]]:
     if (known := known_advice(study, plan)) is not None:
         return known
     evidence = Evidence(study, plan, (yield from part_of(survey(study, plan), 0, 10)))
-    suspects: list[Suspect] = []
+    candidates: list[Candidate] = []
     for rule in RULES:
-        suspects += rule(evidence)
+        candidates += rule(evidence)
         yield Progress(1, 10)
-    culprits = yield from part_of(convict(study, plan, suspects, plan.layout.main_outputs), 1, 10, 7)
-    findings = (yield from part_of(_Ranking(study, plan).findings(culprits), 8, 10, 2)) if culprits else []
+    faults = yield from part_of(confirm(study, plan, candidates, plan.layout.main_outputs), 1, 10, 7)
+    findings = (yield from part_of(_Ranking(study, plan).findings(faults), 8, 10, 2)) if faults else []
     remember(study, plan, findings)
     return findings
 
 
 @dataclass(frozen=True, eq=False)
 class _Offer:
-    """The fixes of one culprit or several, with the SQNR of each main output before and after."""
+    """The fixes of one fault or several, with the SQNR of each main output before and after."""
 
-    culprits: Sequence[Culprit]
+    faults: Sequence[Fault]
     before: np.ndarray
     after: np.ndarray
 
@@ -73,7 +73,7 @@ class _Offer:
 
     @property
     def is_unconditional(self) -> bool:
-        return any(each.suspect.weight is Weight.ALWAYS for each in self.culprits)
+        return any(each.candidate.severity is Severity.ALWAYS for each in self.faults)
 
     @property
     def is_worth_it(self) -> bool:
@@ -86,32 +86,32 @@ class _Ranking:
         self._outputs = plan.layout.main_outputs
         self._positions = plan.layout.output_positions(self._outputs)
 
-    def findings(self, culprits: Sequence[Culprit]) -> Job[list[Finding]]:
-        simulated = [each for each in culprits if each.fix.edits and each.suspect.weight is not Weight.UNSIMULATED]
-        causes = list(dict.fromkeys(each.suspect.cause for each in simulated))
+    def findings(self, faults: Sequence[Fault]) -> Job[list[Finding]]:
+        simulated = [each for each in faults if each.fix.edits and each.candidate.severity is not Severity.UNSIMULATED]
+        causes = list(dict.fromkeys(each.candidate.cause for each in simulated))
         offers: dict[_Offer, str] = {}
         for done, cause in enumerate(causes):
             offers |= yield from part_of(self._offers_for(cause, simulated), done, len(causes) + 1)
         # Faults of different kinds can mask each other too.
-        kept = {each.suspect.cause for offer in offers for each in offer.culprits}
-        faults = [each for each in simulated if each.suspect.cause in kept and each.is_serious]
-        if len({each.suspect.cause for each in faults}) > 1:
-            everything = yield from part_of(self._offer(faults), len(causes), len(causes) + 1)
+        kept = {each.candidate.cause for offer in offers for each in offer.faults}
+        serious = [each for each in simulated if each.candidate.cause in kept and each.is_serious]
+        if len({each.candidate.cause for each in serious}) > 1:
+            everything = yield from part_of(self._offer(serious), len(causes), len(causes) + 1)
             if _beyond(list(offers), everything) >= 3 * _WORTH_DB:
                 offers[everything] = yield from part_of(self._describe_group(everything), 1, 1, 0)
         ranked = sorted(offers, key=lambda offer: (-offer.gain, -offer.best_gain))
         return [
-            *(self._finding(offer.culprits, offers[offer] + self._elsewhere(offer), offer.gain) for offer in ranked),
-            *(self._finding([each], each.suspect.evidence, math.nan) for each in culprits if each not in simulated),
+            *(self._finding(offer.faults, offers[offer] + self._elsewhere(offer), offer.gain) for offer in ranked),
+            *(self._finding([each], each.candidate.evidence, math.nan) for each in faults if each not in simulated),
         ]
 
-    def _offers_for(self, cause: str, culprits: Sequence[Culprit]) -> Job[dict[_Offer, str]]:
+    def _offers_for(self, cause: str, faults: Sequence[Fault]) -> Job[dict[_Offer, str]]:
         """The worst few alone, and all of the cause together where that gains more. Each with its message."""
-        members = [each for each in culprits if each.suspect.cause == cause]
+        members = [each for each in faults if each.candidate.cause == cause]
         singles = []
         for done, member in enumerate(members[:_PER_CAUSE]):
             singles.append((yield from part_of(self._offer([member]), done, _PER_CAUSE + 2)))
-        offers = {each: self._describe(each.culprits[0]) for each in singles if each.is_worth_it}
+        offers = {each: self._describe(each.faults[0]) for each in singles if each.is_worth_it}
         group = yield from part_of(self._offer(members), _PER_CAUSE, _PER_CAUSE + 2)
         is_partial = _beyond(singles, group) >= _WORTH_DB or (len(members) > _PER_CAUSE and group.is_unconditional)
         if len(members) > 1 and group.is_worth_it and (is_partial or not offers):
@@ -119,40 +119,40 @@ class _Ranking:
         if offers:
             return offers
         text = self._describe(members[0]) + _others(members)
-        others = [each for each in culprits if each not in members and each.is_serious]
+        others = [each for each in faults if each not in members and each.is_serious]
         if others and members[0].is_serious:
             rest = yield from part_of(self._offer(others), 1, 1, 0)
             both = yield from part_of(self._offer([*others, *members]), 1, 1, 0)
             if (hidden := float(_change(rest.after, both.after).max())) >= _WORTH_DB:
                 return {group: f"{text} Other faults mask it: once they are fixed, this fix gains {hidden:.1f} dB."}
-        if members[0].suspect.weight is Weight.BLEMISH and group.best_gain > -_WORTH_DB:
+        if members[0].candidate.severity is Severity.BLEMISH and group.best_gain > -_WORTH_DB:
             return {group: f"{text} Its share of the error is small, so the measured gain is within chance."}
         return {}
 
-    def _offer(self, culprits: Sequence[Culprit]) -> Job[_Offer]:
+    def _offer(self, faults: Sequence[Fault]) -> Job[_Offer]:
         sqnr = []
-        for plan in (self._plan, self._plan.with_edits(_edits(culprits))):
+        for plan in (self._plan, self._plan.with_edits(_edits(faults))):
             score = yield from self._study.measure(plan.setting)
             sqnr.append(np.nan_to_num(score.of(SQNR)[self._positions], nan=-np.inf, posinf=np.inf, neginf=-np.inf))
-        return _Offer(culprits, *sqnr)
+        return _Offer(faults, *sqnr)
 
-    def _describe(self, culprit: Culprit) -> str:
-        if culprit.suspect.weight is Weight.ALWAYS:
-            return culprit.suspect.evidence
-        worst = int(culprit.harm.argmax())
+    def _describe(self, fault: Fault) -> str:
+        if fault.candidate.severity is Severity.ALWAYS:
+            return fault.candidate.evidence
+        worst = int(fault.harm.argmax())
         output = "the output" if len(self._outputs) == 1 else f"output {self._outputs[worst]}"
-        sqnr = -10 * math.log10(culprit.harm[worst])
+        sqnr = -10 * math.log10(fault.harm[worst])
         level = f"to {sqnr:.1f} dB" if sqnr > -30 else "below -30 dB"
-        return f"{culprit.suspect.evidence} That alone takes {output} {level}."
+        return f"{fault.candidate.evidence} That alone takes {output} {level}."
 
     def _describe_group(self, group: _Offer) -> Job[str]:
-        worst = yield from self._offer(group.culprits[:1])
+        worst = yield from self._offer(group.faults[:1])
         # The gain that the table shows, unless the faults lie on the way to another output than the worst.
         alone, together = (worst.gain, group.gain) if group.gain >= _WORTH_DB else (worst.best_gain, group.best_gain)
         verb = "mask each other" if alone < min(together / 2, together - 3 * _WORTH_DB) else "add up"
         return (
-            f"{self._describe(group.culprits[0])}{_others(group.culprits)} These faults {verb}: fixing "
-            f"the worst alone gains {alone:.1f} dB, and the group of {len(group.culprits)} gains {together:.1f} dB."
+            f"{self._describe(group.faults[0])}{_others(group.faults)} These faults {verb}: fixing "
+            f"the worst alone gains {alone:.1f} dB, and the group of {len(group.faults)} gains {together:.1f} dB."
         )
 
     def _elsewhere(self, offer: _Offer) -> str:
@@ -161,13 +161,13 @@ class _Ranking:
         at = int(_change(offer.before, offer.after).argmax())
         return f" The fix takes output {self._outputs[at]} from {offer.before[at]:.1f} to {offer.after[at]:.1f} dB."
 
-    def _finding(self, culprits: Sequence[Culprit], message: str, gain: float) -> Finding:
-        first, edits = culprits[0], _edits(culprits)
+    def _finding(self, faults: Sequence[Fault], message: str, gain: float) -> Finding:
+        first, edits = faults[0], _edits(faults)
         fix = first.fix.text
-        if len(culprits) > 1:
-            fix = f"{fix} In the same step, give {_changes(culprits[1:])}."
-        suspect = first.suspect
-        return Finding(suspect.name, suspect.stub, suspect.cause, message, fix, gain, edits).made_for(self._plan)
+        if len(faults) > 1:
+            fix = f"{fix} In the same step, give {_changes(faults[1:])}."
+        candidate = first.candidate
+        return Finding(candidate.name, candidate.stub, candidate.cause, message, fix, gain, edits).made_for(self._plan)
 
 
 def _beyond(offers: Sequence[_Offer], group: _Offer) -> float:
@@ -181,21 +181,23 @@ def _change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
         return np.where(before == after, 0.0, after - before)
 
 
-def _edits(culprits: Sequence[Culprit]) -> tuple[Edit, ...]:
+def _edits(faults: Sequence[Fault]) -> tuple[Edit, ...]:
     """A fix for one site goes on top of one for the whole model."""
-    fixes = sorted((each.fix for each in culprits), key=lambda fix: -len(fix.edits))
+    fixes = sorted((each.fix for each in faults), key=lambda fix: -len(fix.edits))
     return tuple(edit for fix in fixes for edit in fix.edits)
 
 
-def _others(culprits: Sequence[Culprit]) -> str:
+def _others(faults: Sequence[Fault]) -> str:
     """A sentence that names all but the first, each with its cause if that is another."""
-    cause = culprits[0].suspect.cause
-    names = [each.suspect.label + f" ({each.suspect.cause})" * (each.suspect.cause != cause) for each in culprits[1:]]
+    cause = faults[0].candidate.cause
+    names = [
+        each.candidate.label + f" ({each.candidate.cause})" * (each.candidate.cause != cause) for each in faults[1:]
+    ]
     return f" Also at fault: {listing(names)}." if names else ""
 
 
-def _changes(culprits: Sequence[Culprit]) -> str:
-    kinds = Counter(edit.dtype or _WORDS.get(next(iter(edit.changes)), "a new range") for edit in _edits(culprits))
+def _changes(faults: Sequence[Fault]) -> str:
+    kinds = Counter(edit.dtype or _WORDS.get(next(iter(edit.changes)), "a new range") for edit in _edits(faults))
     return " and ".join(
         f"{kind.removeprefix('q')} to {count} more site{'s' * (count > 1)}" for kind, count in kinds.items()
     )

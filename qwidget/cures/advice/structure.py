@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from qwidget.backends.layout import Layout, Op, Site
-from qwidget.cures.advice.suspects import Evidence, Fix, Suspect, Weight, called, listing, named, number
+from qwidget.cures.advice.candidates import Candidate, Evidence, Fix, Severity, called, listing, named, number
 from qwidget.cures.ranges import softmax_after
 from qwidget.cures.survey import Breakdown
 from qwidget.graph import kinds
@@ -13,7 +13,7 @@ from qwidget.recipes.recipe import Edit
 _REACHES = (1, 2, 4, 8)  # how many sites back a fix may go to keep an op from breaking down
 
 
-def unfused(evidence: Evidence) -> Iterator[Suspect]:
+def unfused(evidence: Evidence) -> Iterator[Candidate]:
     plan, layout = evidence.plan, evidence.plan.layout
     heads = [chain[0] for chain in plan.recipe.backend.fusions if chain[1] == kinds.BATCH_NORM]
     pairs = [
@@ -34,7 +34,7 @@ def unfused(evidence: Evidence) -> Iterator[Suspect]:
     )
     if len(pairs) > 1:
         text += f" Nor can {listing([named(other) for other, _ in pairs[1:]])}."
-    yield Suspect("unfused", norm.name, "output", text, [Fix(cure)], sites, weight=Weight.BLEMISH)
+    yield Candidate("unfused", norm.name, "output", text, [Fix(cure)], sites, severity=Severity.BLEMISH)
 
 
 def _blocker(layout: Layout, norm: Op, layer: Op) -> tuple[str, str]:
@@ -55,7 +55,7 @@ def _blocker(layout: Layout, norm: Op, layer: Op) -> tuple[str, str]:
     )
 
 
-def non_finite(evidence: Evidence) -> Iterator[Suspect]:
+def non_finite(evidence: Evidence) -> Iterator[Candidate]:
     layout, survey = evidence.plan.layout, evidence.survey
     ops = {key: op for op in layout.ops for key in op.keys}
 
@@ -71,7 +71,7 @@ def non_finite(evidence: Evidence) -> Iterator[Suspect]:
         op, made = found
         text = f"{named(op)} is the first op to make {_made(made)} from inputs that hold none, already in float."
         cure = f"Change the model or the data, so that the input of {named(op)} stays where {op.op_type} is finite."
-        yield Suspect("non_finite", op.name, "output", text, [Fix(cure)], weight=Weight.UNSIMULATED)
+        yield Candidate("non_finite", op.name, "output", text, [Fix(cure)], severity=Severity.UNSIMULATED)
     new = {
         key: made
         for key, made in survey.quantized_breakdowns.items()
@@ -87,7 +87,7 @@ def _is_mask(evidence: Evidence, op: Op) -> bool:
     return not overflows_upward and softmax_after(evidence.plan.layout, op) is not None
 
 
-def _overflow(evidence: Evidence, op: Op, made: Breakdown) -> Suspect | None:
+def _overflow(evidence: Evidence, op: Op, made: Breakdown) -> Candidate | None:
     """Where a plain float format is too narrow for the site's values."""
     plan = evidence.plan
     peaks: dict[Site, float] = {}
@@ -113,10 +113,10 @@ def _overflow(evidence: Evidence, op: Op, made: Breakdown) -> Suspect | None:
             ("fp32", f"Keep {names} in float"),
         )
     ]
-    return Suspect.at(site, "non_finite", text, fixes, sites=list(peaks), weight=Weight.ALWAYS)
+    return Candidate.at(site, "non_finite", text, fixes, sites=list(peaks), severity=Severity.ALWAYS)
 
 
-def _breakdown(evidence: Evidence, op: Op, made: Breakdown) -> Suspect:
+def _breakdown(evidence: Evidence, op: Op, made: Breakdown) -> Candidate:
     """Where rounding pushed an operand to a value that the op cannot take, such as zero for a logarithm."""
     plan = evidence.plan
     fixes: list[Fix] = []
@@ -132,7 +132,7 @@ def _breakdown(evidence: Evidence, op: Op, made: Breakdown) -> Suspect:
         f"quantization moves its input to where {op.op_type} is not finite."
     )
     fixes = fixes or [Fix(f"Guard {named(op)} in the model with a clamp.")]
-    return Suspect("non_finite", op.name, "output", text, fixes, sites, weight=Weight.ALWAYS)
+    return Candidate("non_finite", op.name, "output", text, fixes, sites, severity=Severity.ALWAYS)
 
 
 def _sites_before(layout: Layout, op: Op, reach: int) -> list[Site]:

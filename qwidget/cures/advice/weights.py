@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from qwidget.backends.layout import Site
-from qwidget.cures.advice.suspects import (
+from qwidget.cures.advice.candidates import (
     ORDINARY_DB,
+    Candidate,
     Evidence,
     Fix,
-    Suspect,
-    Weight,
+    Severity,
     called,
     finer_dtypes,
     listing,
@@ -33,7 +33,7 @@ _SAMPLE = 1 << 20
 _INT32 = 2.0**31 - 1
 
 
-def channel_spread(evidence: Evidence) -> Iterator[Suspect]:
+def channel_spread(evidence: Evidence) -> Iterator[Candidate]:
     for site, grid in evidence.weights():
         ends = evidence.plan.factory.calibration.statistics(site).channel_range
         if grid.axis is not None or ends is None or not grid.dtype.is_integer:
@@ -50,10 +50,10 @@ def channel_spread(evidence: Evidence) -> Iterator[Suspect]:
         )
         edit = Edit(*site.id, per_channel=True, observer=Observer() if evidence.has_own_range(site) else None)
         fix = Fix(f"Give {called(site)} a scale per channel.", (edit,))
-        yield Suspect.at(site, "channel_spread", text, [fix], weight=Weight.BLEMISH)
+        yield Candidate.at(site, "channel_spread", text, [fix], severity=Severity.BLEMISH)
 
 
-def weight_clipping(evidence: Evidence) -> Iterator[Suspect]:
+def weight_clipping(evidence: Evidence) -> Iterator[Candidate]:
     for site, grid in evidence.weights():
         seen = evidence.plan.factory.calibration.statistics(site)
         if clips(grid, seen):
@@ -66,10 +66,10 @@ def weight_clipping(evidence: Evidence) -> Iterator[Suspect]:
                 f"Widen the range of {called(site)} to all of its values. int16 will not help: a flip keeps the range.",
                 (Edit(*site.id, observer=Observer()),),
             )
-            yield Suspect.at(site, "clipping", text, [fix], part="clip", below_db=ORDINARY_DB)
+            yield Candidate.at(site, "clipping", text, [fix], part="clip", below_db=ORDINARY_DB)
 
 
-def weight_outliers(evidence: Evidence) -> Iterator[Suspect]:
+def weight_outliers(evidence: Evidence) -> Iterator[Candidate]:
     for site, grid in evidence.weights():
         weight = evidence.study.simulator.weights.tensor(site)
         if not grid.dtype.is_integer or not weight.numel():
@@ -88,10 +88,10 @@ def weight_outliers(evidence: Evidence) -> Iterator[Suspect]:
                 f"About {percent(float((steps < 0.5).float().mean()))} of the nonzero weights round to zero."
             )
             fixes = finer_dtypes(evidence.plan, [site])
-            yield Suspect.at(site, "outliers", text, fixes, part="round", below_db=ORDINARY_DB)
+            yield Candidate.at(site, "outliers", text, fixes, part="round", below_db=ORDINARY_DB)
 
 
-def bias_overflow(evidence: Evidence) -> Iterator[Suspect]:
+def bias_overflow(evidence: Evidence) -> Iterator[Candidate]:
     """An 8-bit kernel keeps its bias as an int32, in steps of input scale x weight scale."""
     found = [each for site in evidence.plan.layout.sites if (each := _overflow(evidence, site))]
     if not found:
@@ -105,7 +105,7 @@ def bias_overflow(evidence: Evidence) -> Iterator[Suspect]:
     floors = {each: floor for _, each, _, floor in sorted(found, key=lambda each: each[3])}
     edits = tuple(Edit(*each.id, min_scale=floor) for each, floor in floors.items())
     text += " The simulation keeps biases in float, so it does not show this loss."
-    yield Suspect.at(site, "bias_overflow", text, [Fix(f"{fix}.", edits)], weight=Weight.UNSIMULATED)
+    yield Candidate.at(site, "bias_overflow", text, [Fix(f"{fix}.", edits)], severity=Severity.UNSIMULATED)
 
 
 def _overflow(evidence: Evidence, site: Site) -> tuple[float, Site, str, float] | None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from qwidget.backends.layout import Op, Site
 from qwidget.cures.survey import Survey
+from qwidget.graph import kinds
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Part
 from qwidget.numerics.statistics import Statistics
@@ -19,8 +20,8 @@ ORDINARY_DB = 35.0
 """A sound 8-bit site, quantized alone, leaves the outputs at about 40 dB. Below this, it does real harm."""
 
 
-class Weight(enum.Enum):
-    """What it takes for a suspect to be reported."""
+class Severity(enum.Enum):
+    """What it takes for a candidate to be reported."""
 
     FAULT = enum.auto()  # its fix gains a decibel, alone or with those that mask it
     BLEMISH = enum.auto()  # it causes a percent or more of the error; its gain may be lost in chance
@@ -34,7 +35,7 @@ class Fix(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Suspect:
+class Candidate:
     cause: str
     name: str
     stub: str
@@ -42,7 +43,7 @@ class Suspect:
     fixes: Sequence[Fix]  # cheapest first; the first that cures it is offered
     sites: Sequence[Site] = ()  # those whose harm it is judged by
     part: Part = "both"
-    weight: Weight = Weight.FAULT
+    severity: Severity = Severity.FAULT
     below_db: float = math.inf  # it counts only if its sites alone take an output below this
     explains: tuple[str, ...] = ()  # causes that only follow from this one
 
@@ -52,7 +53,7 @@ class Suspect:
         return self.name if site is None else named(site) if self.stub == "output" else called(site)
 
     @classmethod
-    def at(cls, site: Site, cause: str, evidence: str, fixes: Sequence[Fix], **options: object) -> "Suspect":
+    def at(cls, site: Site, cause: str, evidence: str, fixes: Sequence[Fix], **options: object) -> "Candidate":
         return cls(cause, site.name, site.stub, evidence, fixes, **{"sites": (site,), **options})  # type: ignore[arg-type]
 
 
@@ -89,7 +90,7 @@ def named(each: Op | Site) -> str:
 
 
 def called(site: Site) -> str:
-    return site.name if site.op.op_type == "input" else f"the {site.stub} of {named(site)}"
+    return site.name if site.op.op_type == kinds.MODEL_INPUT else f"the {site.stub} of {named(site)}"
 
 
 def span(low: float, high: float) -> str:
