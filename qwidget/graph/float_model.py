@@ -3,16 +3,16 @@
 import contextlib
 import functools
 import inspect
-import sys
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qwidget.errors import QwidgetError
+from qwidget.graph.compilers import compilers_off
+from qwidget.graph.constants import Constant, stamp
 from qwidget.graph.programs import traceable_forward
 from qwidget.graph.states import ModuleState, set_training
 
@@ -20,20 +20,6 @@ Forward = Callable[..., Any]
 
 # One lock for all, since two analyses may share a model or a part of one.
 _BORROWING = threading.RLock()
-
-
-@dataclass(frozen=True, eq=False)
-class Constant:
-    """A parameter, buffer or other tensor that the model holds, as it was when the analysis began."""
-
-    name: str
-    original: Tensor
-    frozen: Tensor
-    version: tuple[int, int]
-
-    @property
-    def is_parameter(self) -> bool:
-        return isinstance(self.original, nn.Parameter)
 
 
 class FloatModel:
@@ -58,6 +44,7 @@ class FloatModel:
         self.float_dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.get_default_dtype())
         self.stand_ins: dict[nn.Module, Forward] = {}  # forward methods to run in place of a module's own
         self.constants: dict[int, Constant] = {}
+        self.len_callers: dict[int, dict[str, Any]] = {}  # the globals of the code that has called `len` on a tensor
         self._states = {module: ModuleState(module) for module in self.modules}
         for module, path in self.modules.items():
             if isinstance(module, torch.fx.GraphModule) and "forward" not in vars(module):
@@ -70,18 +57,18 @@ class FloatModel:
     def freeze(self, tensor: Tensor, name: str) -> Constant:
         if id(tensor) not in self.constants:
             frozen = tensor.detach().to(self.device, copy=True)
-            self.constants[id(tensor)] = Constant(name, tensor, frozen, _fingerprint(tensor))
+            self.constants[id(tensor)] = Constant(name, tensor, frozen, stamp(tensor))
         return self.constants[id(tensor)]
 
     @property
     def has_changed(self) -> bool:
         """Whether the model's tensors were visibly written since they were frozen."""
-        return any(_fingerprint(held.original) != held.version for held in list(self.constants.values()))
+        return any(stamp(held.original) != held.version for held in list(self.constants.values()))
 
     @contextlib.contextmanager
     def borrowed(self, wrap: Callable[[nn.Module, Forward], Forward]) -> Iterator[None]:
         """The model in eval mode and as it was at the start, with each forward method wrapped."""
-        with _BORROWING, _compilers_off():
+        with _BORROWING, compilers_off():
             before = [ModuleState(module) for module in self.modules]
             try:
                 for module, state in self._states.items():
@@ -124,31 +111,6 @@ def _named_modules(module: nn.Module, path: str, seen: set[nn.Module]) -> Iterat
             yield from _named_modules(child, f"{path}.{name}".lstrip("."), seen)
 
 
-@contextlib.contextmanager
-def _compilers_off() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.jit.optimized_execution(False))
-        if "torch._dynamo" in sys.modules:  # importing it takes seconds, and without it nothing is compiled
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            yield
-            return
-        plain = torch.compile
-
-        @functools.wraps(plain)
-        def compile_nothing(*args: Any, **kwargs: Any) -> Any:
-            """For a model that first compiles as it runs, as `torch.cond` does."""
-            if torch.compile is compile_nothing:
-                torch.compile = plain
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            return plain(*args, **kwargs)
-
-        try:
-            torch.compile = compile_nothing
-            yield
-        finally:
-            torch.compile = plain
-
-
 def _signature(model: nn.Module) -> inspect.Signature:
     schema = getattr(model.forward, "schema", None)
     if schema is None:
@@ -160,11 +122,6 @@ def _signature(model: nn.Module) -> inspect.Signature:
             for argument in schema.arguments[1:]
         ]
     )
-
-
-def _fingerprint(tensor: Tensor) -> tuple[int, int]:
-    plain = tensor.layout == torch.strided and not tensor.is_inference()
-    return (tensor._version, tensor.data_ptr()) if plain else (0, 0)
 
 
 def _usable_device(device: torch.device | str) -> torch.device:

@@ -5,12 +5,11 @@ import functools
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-if TYPE_CHECKING:
-    from qwidget.graph.tape import Call
+from qwidget.graph.calls import Call
 
 Shape = tuple[int, ...]
 
@@ -65,7 +64,13 @@ _FILLS = _words("""
 FROM_PYTHON = _words("tensor as_tensor asarray new_tensor")  # they can make a tensor of an array or a list
 _RANDOM = _words("rand randn randint randperm rand_like randn_like randint_like normal uniform bernoulli multinomial")
 RESIZINGS = CASTS | _words("view reshape expand broadcast_to repeat tile")
-_OWN = {"input": Kind.INPUT, "overwrite": Kind.ALIAS, "quantizer_marker": Kind.MARKER}
+INPUT, OVERWRITE, GETITEM, SETITEM, ITEM, LEN = "input", "overwrite", "getitem", "setitem", "item", "len"
+LINEAR, SOFTMAX, FAKE_QUANTIZE = "linear", "softmax", "fake_quantize"
+TEXTS = _words("repr format")
+# Kernels that run outside every traced call when a constant is made of an array, and the op type of each.
+CONVERSIONS = {"detach": "detach", "to_copy": "to"}
+FROM_ARRAY = "lift_fresh"
+_OWN = {INPUT: Kind.INPUT, OVERWRITE: Kind.ALIAS, "quantizer_marker": Kind.MARKER}
 # Their second operand only lends its shape or dtype.
 BORROWS_METADATA = _words("to type_as view_as reshape_as expand_as")
 
@@ -164,7 +169,7 @@ def refine_name(op_type: str, args: Sequence[Any], kwargs: dict[str, Any]) -> st
     return op_type
 
 
-def kind_of(call: "Call", operands: int) -> Kind:
+def kind_of(call: Call, operands: int) -> Kind:
     op_type = call.op_type
     if op_type in _OWN:
         return _OWN[op_type]
@@ -180,19 +185,19 @@ def kind_of(call: "Call", operands: int) -> Kind:
     return Kind.MOVE if moves else Kind.COMPUTE
 
 
-def makes_activation(call: "Call", kind: Kind) -> bool:
+def makes_activation(call: Call, kind: Kind) -> bool:
     """Whether the result is no constant even if the operands are: a layer's, such as a position embedding, or noise."""
     op_type = call.op_type
     is_random = op_type in _RANDOM or (op_type in DROPOUTS and kind is Kind.COMPUTE)
     return kind in (Kind.INPUT, Kind.OPAQUE) or op_type in AFFINE or op_type in LOOKUPS or is_random
 
 
-def is_training(call: "Call") -> bool:
+def is_training(call: Call) -> bool:
     """Whether a dropout or batch norm runs in training mode."""
     return bool(call.argument(5 if call.op_type == BATCH_NORM else 2, "training", call.kwargs.get("train")))
 
 
-def is_custom(call: "Call") -> bool:
+def is_custom(call: Call) -> bool:
     """Whether this is an operator whose inner steps are hidden, such as one from outside torch."""
     name = getattr(getattr(call.func, "overloadpacket", call.func), "_qualified_op_name", "aten::")
     return not name.startswith(("aten::", "prims::")) or is_higher_order(call.func)
@@ -203,7 +208,7 @@ def is_higher_order(func: Callable[..., Any]) -> bool:
     return isinstance(func, torch._ops.HigherOrderOperator)
 
 
-def ordering_dim(call: "Call") -> int:
+def ordering_dim(call: Call) -> int:
     """The dimension along which a topk, sort, max or min picks."""
     return int(call.argument(2 if call.op_type == "topk" else 1, "dim", -1))
 
@@ -246,14 +251,19 @@ def factors(op_type: str, operands: int) -> Sequence[int]:
     return range(operands) if op_type == "einsum" else (0, 1)
 
 
-def weight_axes(call: "Call", shapes: Sequence[Shape]) -> dict[int, int | None]:
+def first_recurrent_weight(op_type: str) -> int:
+    """The weights of a recurrent layer follow its input and its state."""
+    return 3 if op_type.startswith("lstm") else 2
+
+
+def weight_axes(call: Call, shapes: Sequence[Shape]) -> dict[int, int | None]:
     """The operands that are weights if they are constant, each with its output channel axis."""
     op_type = call.op_type
     if op_type in AFFINE | LOOKUPS:
         position = 0 if op_type in LOOKUPS and len(shapes[0]) == 2 and _table_comes_first(call) else 1
         return {position: (int(op_type in TRANSPOSED_CONVOLUTIONS) if len(shapes[position]) > 1 else None)}
     if op_type in RECURRENT:
-        first = 3 if op_type.startswith("lstm") else 2  # after the input and the state
+        first = first_recurrent_weight(op_type)
         return {position: 0 for position, shape in enumerate(shapes) if position >= first and len(shape) == 2}
     if op_type == "einsum":
         return {position: _einsum_axis(call, position, shapes) for position in range(len(shapes))}
@@ -266,12 +276,12 @@ def weight_axes(call: "Call", shapes: Sequence[Shape]) -> dict[int, int | None]:
     return {}
 
 
-def _table_comes_first(call: "Call") -> bool:
+def _table_comes_first(call: Call) -> bool:
     """`torch.embedding(weight, ids)`, against `torch.nn.functional.embedding(ids, weight)`."""
     return getattr(call.func, "__module__", None) != "torch.nn.functional"
 
 
-def _einsum_labels(call: "Call", shapes: Sequence[Shape]) -> tuple[list[list[str]], str]:
+def _einsum_labels(call: Call, shapes: Sequence[Shape]) -> tuple[list[list[str]], str]:
     """A label for each dimension of each operand, and the output's labels."""
     terms, arrow, output = str(call.args[0]).replace(" ", "").partition("->")
     if not arrow:
@@ -284,7 +294,7 @@ def _einsum_labels(call: "Call", shapes: Sequence[Shape]) -> tuple[list[list[str
     return labels, output
 
 
-def _einsum_axis(call: "Call", position: int, shapes: Sequence[Shape]) -> int | None:
+def _einsum_axis(call: Call, position: int, shapes: Sequence[Shape]) -> int | None:
     labels, output = _einsum_labels(call, shapes)
     if position >= len(labels):
         return None
@@ -293,7 +303,7 @@ def _einsum_axis(call: "Call", position: int, shapes: Sequence[Shape]) -> int | 
     return own[-1] if own else None
 
 
-def multiply_accumulates(call: "Call", shapes: Sequence[Shape], result: Shape, weights: Sequence[int]) -> int:
+def multiply_accumulates(call: Call, shapes: Sequence[Shape], result: Shape, weights: Sequence[int]) -> int:
     """The work of one call, without bias. `weights` says which operands are weights."""
     op_type = call.op_type
     if op_type in CONVOLUTIONS:

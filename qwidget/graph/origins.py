@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 
 from qwidget.graph import kinds
-from qwidget.graph.float_model import Constant
+from qwidget.graph.constants import Constant
 from qwidget.graph.kinds import Kind
 from qwidget.graph.tape import Node, Tape
 
@@ -41,7 +41,7 @@ class Origins:
         if op_type in kinds.AFFINE:
             return "".join(self._words.get(slot, "") for slot in inputs[1:2])
         if op_type in kinds.RECURRENT:  # the state before them may be a parameter in the first step only
-            inputs = inputs[3 if op_type.startswith("lstm") else 2 :]
+            inputs = inputs[kinds.first_recurrent_weight(op_type) :]
         return " ".join(self._words[slot] for slot in inputs if slot in self._learned)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qwidget.graph.float_model import Constant
+from qwidget.graph.constants import Constant
 
 _NAMESPACES = ("torch.nn.functional:", "torch:", "torch:Tensor", "torch:_C.TensorBase", "torch:_C._nn", "torch:_VF")
 

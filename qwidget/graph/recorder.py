@@ -73,7 +73,7 @@ class Recorder:
         return self._input(name, source, self.frozen(tensor))
 
     def _input(self, name: str, source: int, tensor: Tensor) -> Tensor:
-        call = Call(input_key(name), "input", _unchanged, (Hole(0),), {})
+        call = Call(input_key(name), kinds.INPUT, _unchanged, (Hole(0),), {})
         result: Tensor = self._intercept(call, [tensor.clone()])
         self._append(call, Kind.INPUT, (source,), [result], fresh=False)
         return result
@@ -98,11 +98,11 @@ class Recorder:
         if op_type in kinds.WEIGHTED:
             place += f"|{self._origins.of_weights(op_type, [self.slot_of(tensor) for tensor in originals])}"
         key = self._key(op_type, place)
-        return Call(key, op_type, setitem if op_type == "setitem" else func, args, kwargs, written), originals
+        return Call(key, op_type, setitem if op_type == kinds.SETITEM else func, args, kwargs, written), originals
 
     def record(self, func: Callable[..., Any], op_type: str, writes: bool, place: str, args: Any, kwargs: Any) -> Any:
-        if op_type == "getitem" and self._picks_a_weight(*args):
-            args = args[0], self.record(Tensor.item, "item", False, place, args[1:], {})
+        if op_type == kinds.GETITEM and self._picks_a_weight(*args):
+            args = args[0], self.record(Tensor.item, kinds.ITEM, False, place, args[1:], {})
         call, originals = self.describe(func, op_type, writes, place, args, kwargs)
         op_type, written = call.op_type, call.writes
         inputs = tuple(self.slot_of(tensor) for tensor in originals)
@@ -142,10 +142,10 @@ class Recorder:
 
     def record_conversion(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Tensor | None:
         """The result, if this unseen step only makes a constant, as in `torch.from_numpy` and `torch.FloatTensor`."""
-        if name in ("detach", "to_copy") and self.slot_of(args[0]) in self._origins and not self.tape.obstacle:
-            converted: Tensor = self.record(func, "detach" if name == "detach" else "to", False, "unseen", args, kwargs)
+        if name in kinds.CONVERSIONS and self.slot_of(args[0]) in self._origins and not self.tape.obstacle:
+            converted: Tensor = self.record(func, kinds.CONVERSIONS[name], False, "unseen", args, kwargs)
             return converted
-        if name != "lift_fresh" or not args[0].is_cpu or args[0].dtype == torch.bfloat16:
+        if name != kinds.FROM_ARRAY or not args[0].is_cpu or args[0].dtype == torch.bfloat16:
             return None
         written = (self.slot_of(tensor) for tensor, _ in list(self._backups.values()))
         if self._has_escaped or self.tape.obstacle or not all(slot in self._origins for slot in written):
@@ -196,7 +196,7 @@ class Recorder:
                 slot = write.slot
             else:
                 arguments = (Hole(0), Hole(1), write.geometry, geometry)
-                call = Call(self._key("overwrite", ""), "overwrite", overwrite, arguments, {})
+                call = Call(self._key(kinds.OVERWRITE, ""), kinds.OVERWRITE, overwrite, arguments, {})
                 self._append(call, Kind.ALIAS, (write.slot, slot), [tensor])
                 slot = self.tape.nodes[-1].outputs[0]
             self._bindings.bind(tensor, slot)

@@ -1,8 +1,8 @@
 """Running the real model on an exporter's symbolic tensors, with each call under the key that it has on the tapes."""
 
-import builtins
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -44,7 +44,7 @@ def follow(
         else float_model.root
     )
     try:
-        with float_model.borrowed(tracer.scoped), _symbolic_len(), tracer:
+        with float_model.borrowed(tracer.scoped), _symbolic_len(float_model), tracer:
             result = call(*args, **kwargs)
     except Exception as error:
         raise Lost(tracer.failed_in) from error
@@ -79,11 +79,21 @@ class _Follower(Recorder):
 
 
 @contextlib.contextmanager
-def _symbolic_len() -> Iterator[None]:
-    """Python turns the result of `len(x)` into a plain number, which would fix the batch size."""
-    plain = builtins.len
+def _symbolic_len(float_model: FloatModel) -> Iterator[None]:
+    """Python turns the result of `len(x)` into a plain number, which would fix the batch size.
+
+    So the name is shadowed, in the few Python modules where the traced runs used it on a tensor.
+    """
+    thread = threading.get_ident()
+
+    def length(x: Any) -> int:
+        return x.shape[0] if threading.get_ident() == thread and isinstance(x, Tensor) and x.dim() else len(x)
+
+    namespaces = [each for each in float_model.len_callers.values() if "len" not in each]
     try:
-        builtins.len = lambda x: x.shape[0] if isinstance(x, Tensor) and x.dim() else plain(x)
+        for namespace in namespaces:
+            namespace["len"] = length
         yield
     finally:
-        builtins.len = plain
+        for namespace in namespaces:
+            namespace.pop("len", None)

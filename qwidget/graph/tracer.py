@@ -9,7 +9,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -165,7 +165,10 @@ class Tracer(TorchFunctionMode):
         if op_type in self._decompositions and func is not scaled_dot_product_attention:
             with self:
                 return self._decompositions[op_type](*args, **kwargs)
-        if op_type in kinds.METADATA and op_type not in ("repr", "format"):
+        if op_type in kinds.METADATA and op_type not in kinds.TEXTS:
+            if op_type == kinds.LEN:
+                namespace = _caller().f_globals
+                self._float_model.len_callers[id(namespace)] = namespace
             if writes:  # such as requires_grad_, which must not reach the model's own tensors
                 return func(*args, **kwargs) if self._recorder.frozen(args[0]) is args[0] else args[0]
             return func(*map_arguments(args, Tensor, self._recorder.frozen), **kwargs)
@@ -178,8 +181,8 @@ class Tracer(TorchFunctionMode):
         with self.unwatched():
             if op_type in kinds.METADATA:
                 return func(*args, **kwargs)
-            result = self._recorder.record(func, op_type, writes, _place(), args, kwargs)
-        return None if op_type == "setitem" else result
+            result = self._recorder.record(func, op_type, writes, _place(_caller()), args, kwargs)
+        return None if op_type == kinds.SETITEM else result
 
 
 class _Watcher(_python_dispatch.TorchDispatchMode):
@@ -217,11 +220,16 @@ def _classes(module_class: type) -> tuple[str, ...]:
     return tuple(f"{cls.__module__}.{cls.__name__}" for cls in module_class.__mro__ if cls not in nn.Module.__mro__)
 
 
-def _place() -> str:
-    """Where in the model's code the call was made; it tells apart the ops of two branches."""
+def _caller() -> FrameType:
+    """The frame of the model's code that made the call which the tracer is handling."""
     frame = sys._getframe(2)
     while frame.f_back and frame.f_code.co_filename.startswith(_TORCH_FOLDER):
         frame = frame.f_back
+    return frame
+
+
+def _place(frame: FrameType) -> str:
+    """Where in the model's code the call was made; it tells apart the ops of two branches."""
     return _position(frame.f_code, frame.f_lasti)
 
 

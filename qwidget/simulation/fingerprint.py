@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qwidget.graph.float_model import Constant
+from qwidget.graph.constants import Constant
 from qwidget.simulation.examples import Example
 from qwidget.simulation.simulator import Simulator
 

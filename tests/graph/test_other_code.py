@@ -3,6 +3,7 @@
 import collections
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -166,3 +167,18 @@ def test_tensors_without_a_shape_or_values_are_refused():
         analysed(lambda m, x: m.a(x), zoo.rows().to("meta"))
     with pytest.raises(QwidgetError, match="meta device holds no values"):
         qwidget.analyze(nn.Linear(6, 2), zoo.rows(), device="meta")
+
+
+def test_other_threads_compile_while_the_model_runs_eagerly():
+    plain, stance, compiling = torch.compile, [], []
+    probe = torch.compile(lambda x: (x + 1, torch.compiler.is_compiling()), backend="eager", fullgraph=True)
+
+    def run(m, x):
+        other = threading.Thread(target=lambda: compiling.append(probe(torch.ones(1))[1]))
+        other.start()
+        other.join()
+        stance.append((torch.compile is plain, probe(x)[1]))
+        return m.a(x)
+
+    analysed(run, zoo.rows())
+    assert (stance, compiling) == ([(True, False)], [True])
