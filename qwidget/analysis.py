@@ -19,7 +19,7 @@ from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe import Recipe, describe_edits
 from qwidget.recipes.selection import make_edits, select_ops, select_outputs, select_sites
 from qwidget.reports import compare, error, local, methods, sites, summary
-from qwidget.reports.sweep import Sweep
+from qwidget.reports.sweep import Sweep, default_outputs
 from qwidget.simulation.quantized_model import QuantizedModel
 from qwidget.simulation.study import Study
 from qwidget.storage.html.report import write_report
@@ -115,7 +115,7 @@ class Analysis:
             self._study,
             plan,
             select_sites(plan.layout, prefixes, types),
-            select_outputs(plan.layout, output_names, plan.layout.float_outputs),
+            select_outputs(plan.layout, output_names, default_outputs(self._study)),
             variants=variants,
             metrics=metrics,
             reduce=reduce,
@@ -149,7 +149,7 @@ class Analysis:
         """
         if self._study.live is not None:
             self._study.live.can_replay(0)
-        return pd.DataFrame(sites.coverage(self._study), columns=["op_name", "op_type", "reason"])
+        return pd.DataFrame(sites.coverage(self._study, self._plan), columns=["op_name", "op_type", "reason"])
 
     def summary(self) -> str:
         """The model, the data, the error, the worst sites found so far, and any caveats, as text.

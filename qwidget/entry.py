@@ -16,6 +16,7 @@ from qwidget.files import PathLike
 from qwidget.graph.environment import drawing_from, measuring
 from qwidget.graph.float_model import FloatModel
 from qwidget.jobs import finish
+from qwidget.numerics.objectives import parse_objective
 from qwidget.numerics.observers import ObserverSpec
 from qwidget.recipes.history import History
 from qwidget.recipes.plan import Plan
@@ -24,6 +25,7 @@ from qwidget.simulation.cache import parse_memory_limit
 from qwidget.simulation.intake import Options, open_study
 from qwidget.simulation.remote.dispatch import Remote
 from qwidget.simulation.remote.transport import transport_for
+from qwidget.simulation.scoring import parse_task
 from qwidget.storage.saved import archive
 from qwidget.storage.saved.document import open_saved
 from qwidget.storage.saved.resume import resume
@@ -45,7 +47,9 @@ def analyze(
     observer: ObserverSpec = _MINMAX,
     recipe: Recipe | None = None,
     forward: Callable[[Any, Any], Any] | None = None,
-    task_metric: Callable[[Any, Any], float] | None = None,
+    task_metric: Callable[[Any, Any], float] | str | None = None,
+    higher_is_better: bool = True,
+    objective: str = "SQNR",
     baseline: nn.Module | None = None,
     expand: str | Iterable[str] = (),
     max_batches: int | None = 32,
@@ -65,7 +69,9 @@ def analyze(
         observer: For activations: `"minmax"`, `"percentile"`, `("percentile", 99.9)`, `"mse"` or `"entropy"`.
         recipe: Edits to start from. It brings its own backend, observer and `expand`.
         forward: `forward(model, batch)`, to call the model your own way.
-        task_metric: `task_metric(outputs, batch)`, such as accuracy. Higher is better.
+        task_metric: `task_metric(outputs, batch)`, such as accuracy; or `"perplexity"`, of the next token.
+        higher_is_better: The direction of a `task_metric` function. For perplexity, lower is better.
+        objective: `"SQNR"` or `"KL"`: what ranks the sweep, and guides advice, repairs and tuning within a budget.
         baseline: For a prepared model that was trained since: the float model to compare with.
         expand: `"layer_norm"`, `"attention"` or both, to analyse the steps inside them.
         max_batches: How many to read from a loader or generator; None for all. A list is used whole.
@@ -82,15 +88,16 @@ def analyze(
         isinstance(max_batches, bool) or not isinstance(max_batches, int | np.integer) or max_batches < 1
     ):
         raise QwidgetError(f"max_batches is a positive whole number, or None for all; got {max_batches!r}.")
-    for name, function in (("forward", forward), ("task_metric", task_metric)):
-        if function is not None and not callable(function):
-            raise QwidgetError(f"{name} must be a function of two arguments; got {function!r}.")
+    if forward is not None and not callable(forward):
+        raise QwidgetError(f"forward must be a function of two arguments; got {forward!r}.")
+    task_metric, higher_is_better = parse_task(task_metric, higher_is_better)
+    goal = parse_objective(objective)
     transport = None if executor is None else transport_for(executor)
     with torch.inference_mode(False):
         float_model = FloatModel(model, forward, device, recipe.expand)
     limit = parse_memory_limit(memory_limit, float_model.device)
     placing = dataclasses.replace(recipe, backend=BACKENDS["symmetric"]) if recipe.backend == PREPARED else recipe
-    options = Options(placing, limit, max_batches, task_metric, padding_mask, baseline)
+    options = Options(placing, limit, max_batches, task_metric, padding_mask, baseline, higher_is_better, goal)
     with measuring(float_model.device), drawing_from(None, float_model.device):
         study = finish(open_study(float_model, data, calibration, options), "Calibrating")
     if study.description.is_prepared:
@@ -128,7 +135,7 @@ def load(path: PathLike, model: nn.Module | None = None, data: Any = None, **opt
         saved, history = open_saved(document)
     if model is None:
         return Analysis(saved, history)
-    options = {"max_batches": saved.description.batches, "padding_mask": saved.evaluator.padding_mask, **options}
+    options = {"max_batches": saved.batches, **saved.evaluator.as_options(), **options}
     fresh = analyze(model, data, recipe=history.plan.start.recipe, **options)._study
     return Analysis(fresh, resume(document, saved, fresh))
 

@@ -9,7 +9,7 @@ from qwidget.jobs import Job, part_of
 from qwidget.numerics.metrics import NSR
 from qwidget.recipes.setting import Setting
 from qwidget.reports.estimate import estimate
-from qwidget.simulation.scoring import Score
+from qwidget.simulation.scores import Score
 from qwidget.simulation.study import Study
 
 _RUINED = 1e3  # noise over signal that stands for NaN, infinity and all that is as bad

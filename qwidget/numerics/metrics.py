@@ -1,8 +1,9 @@
 """Error metrics, built from sums that add up over batches."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -136,8 +137,9 @@ class Metric:
     """A built-in metric, the task metric, or a user's `function(x, y)`, for which lower is better."""
 
     name: str
-    higher_is_better: bool = False
-    function: Callable[[Tensor, Tensor], Any] | None = None
+    higher_is_better: bool = field(default=False, compare=False)  # a study's task metric is `TASK`, either way
+    function: Callable[[Tensor, Tensor], Any] | None = field(default=None, compare=False)
+    serial: int = 0  # tells users' functions apart
 
     def of(self, sums: Sums) -> float:
         return _FORMULAS[self.name](sums)
@@ -160,12 +162,16 @@ COSINE, SQNR, TOP1, TASK = (Metric(name, True) for name in ("COSINE", "SQNR", "t
 METRICS = {metric.name: metric for metric in (L1, ATOL, MSE, COSINE, NSR, SQNR, KL, TOP1, TASK)}
 
 
+_SERIALS = itertools.count(1)
+
+
 def parse_metric(spec: object) -> Metric:
+    """A function gives a new metric each time, so no cached value is served: what it reads may have changed."""
     if isinstance(spec, Metric):
         return spec
     if callable(spec):
         name = getattr(spec, "__name__", type(spec).__name__)
-        return Metric("custom" if name == "<lambda>" else name, function=spec)
+        return Metric("custom" if name == "<lambda>" else name, function=spec, serial=next(_SERIALS))
     for metric in METRICS.values():
         if metric.name.lower() == str(spec).strip().lower():
             return metric

@@ -18,7 +18,6 @@ from qwidget.numerics import metrics
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.metrics import Sums
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.replayer import RECIPE_RUN
 from qwidget.simulation.study import Study
 
 _SHOWN = (metrics.L1, metrics.COSINE, metrics.ATOL, metrics.SQNR)
@@ -66,7 +65,7 @@ def compare_per_layer(
 
 def chosen_batches(study: Study, plan: Plan, batch: int | str | None) -> Job[list[int]]:
     if isinstance(batch, str) and batch.lower() == "worst":
-        batch = yield from _worst_batch(study, plan)
+        batch = yield from worst_batch(study, plan)
     return _batches(study.description.batches, batch)
 
 
@@ -78,12 +77,11 @@ def _batches(count: int, batch: object) -> list[int]:
     return [int(batch) % count]
 
 
-def _worst_batch(study: Study, plan: Plan) -> Job[int]:
-    """The batch with the largest L1 at a main output."""
-    simulator, errors = study.simulator, []
-    for index in range(len(simulator.examples)):
-        example = simulator.examples[index]
-        outputs = simulator.outputs(index, example, plan.setting, remember=RECIPE_RUN)
+def worst_batch(study: Study, plan: Plan) -> Job[int]:
+    """The batch with the largest L1 at a main output. One that has no number is the worst of all."""
+    errors = []
+    for index in range(study.batches):
+        example, outputs = study.outputs(index, plan.setting)
         pairs = [
             study.evaluator.pair(example, name, outputs) for name in plan.layout.main_outputs if name in example.outputs
         ]
@@ -95,10 +93,9 @@ def _worst_batch(study: Study, plan: Plan) -> Job[int]:
 
 
 def _add_batch(study: Study, plan: Plan, index: int, rows: dict[Op, _Row], split: bool) -> Job[None]:
-    simulator = study.simulator
-    base = simulator.tensors(index, study.reference)
+    base = study.tensors(index, study.reference)
     yield Progress(1, 4)
-    quantized = simulator.tensors(index, plan.setting)
+    quantized = study.tensors(index, plan.setting)
     yield Progress(2, 4)
     by_tap = {op.result: row for op, row in rows.items() if op.result in base}
     for tap, row in by_tap.items():
@@ -109,7 +106,7 @@ def _add_batch(study: Study, plan: Plan, index: int, rows: dict[Op, _Row], split
         if y is not None:
             row.analy.append(_extent(y))
     yield Progress(3, 4)
-    for tap, handed in simulator.inherited(index, plan.setting) if split else ():
+    for tap, handed in study.inherited(index, plan.setting) if split else ():
         if tap in by_tap:
             by_tap[tap].inherited.append(metrics.compare_on_device(base[tap], handed))
             by_tap[tap].new.append(metrics.compare_on_device(handed, quantized[tap]))

@@ -14,7 +14,7 @@ from qwidget.numerics import metrics
 from qwidget.numerics.metrics import Metric
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.replayer import RECIPE_RUN
-from qwidget.simulation.scoring import Score
+from qwidget.simulation.scores import Score
 from qwidget.simulation.study import Study
 
 _SHOWN = (metrics.L1, metrics.ATOL, metrics.MSE, metrics.COSINE, metrics.SQNR)
@@ -24,7 +24,7 @@ NUDGES = (1e-3, 2e-3, 3e-3, 4e-3)  # all widen the ranges: a narrower one would 
 def whole_model(study: Study, plan: Plan, wanted: Sequence[Metric] = ()) -> Job[Score]:
     """The plan's score. Its run is cached, so that the next flip only replays what follows the flipped site."""
     if study.evaluator.task_metric is not None:
-        wanted = (*wanted, metrics.TASK)
+        wanted = (*wanted, study.metric(metrics.TASK))
         yield from study.measure(study.reference, (metrics.TASK,))
     return (yield from study.measure(plan.setting, wanted, remember=RECIPE_RUN))
 
@@ -36,6 +36,8 @@ def error_table(study: Study, score: Score) -> pd.DataFrame:
         return np.where(applies, score.of(metric), math.nan)
 
     columns = {metric.name: column(metric, [output.is_float for output in outputs]) for metric in _SHOWN}
+    if study.objective.needs_logits and score.has([metrics.KL]):
+        columns["KL"] = column(metrics.KL, [output.name in study.objective_outputs for output in outputs])
     for metric, applies in (
         (metrics.TOP1, [output.is_logits for output in outputs]),
         (metrics.MISMATCH, [not output.is_float for output in outputs]),
@@ -66,11 +68,9 @@ def sample_errors(study: Study, plan: Plan, metric: Metric, outputs: Sequence[st
     """A row per sample and output, worst first. An output that has no sample axis gets one row per batch."""
     if metric == metrics.TASK:
         raise QwidgetError("The task metric is known per batch, not per sample. Choose another, such as L1.")
-    simulator = study.simulator
     rows: list[tuple[Any, ...]] = []
-    for index in range(len(simulator.examples)):
-        example = simulator.examples[index]
-        quantized = simulator.outputs(index, example, plan.setting, remember=RECIPE_RUN)
+    for index in range(study.batches):
+        example, quantized = study.outputs(index, plan.setting)
         for name in (name for name in outputs if name in example.outputs):
             x, y = example.outputs[name], quantized.get(name)
             axis = sample_axis(x.shape, example.batch.size)
@@ -83,7 +83,7 @@ def sample_errors(study: Study, plan: Plan, metric: Metric, outputs: Sequence[st
                 if real is not None and sample is not None:
                     pair = [t[real[sample : sample + 1]] for t in pair]
                 rows.append((index, sample, name, metrics.evaluate(metric, *pair)))
-        yield Progress(index + 1, len(simulator.examples))
+        yield Progress(index + 1, study.batches)
     table = pd.DataFrame(rows, columns=["batch", "sample", "output", metric.name])
     order = np.argsort(-metric.badness(table[metric.name].to_numpy(float)), kind="stable")
     return table.iloc[order].reset_index(drop=True)

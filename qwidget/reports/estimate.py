@@ -26,7 +26,7 @@ from qwidget.numerics.metrics import Sums
 from qwidget.recipes.setting import Setting
 from qwidget.simulation.examples import Example
 from qwidget.simulation.injector import Injector
-from qwidget.simulation.scoring import Score
+from qwidget.simulation.scores import Score
 from qwidget.simulation.study import Study
 
 METRICS = (metrics.L1, metrics.ATOL, metrics.MSE, metrics.COSINE, metrics.NSR, metrics.SQNR)
@@ -67,9 +67,7 @@ def estimate(study: Study, cells: Mapping[Site, Sequence[Setting]], outputs: Seq
                 parts.setdefault(name, []).append(part)
     for key, parts in sums.items():
         score = Score.from_sums([parts.get(output.name, []) for output in study.layout.outputs], METRICS)
-        if earlier := study.estimates.get(key):  # made for other outputs
-            score = Score(METRICS, np.where(np.isnan(score.values), earlier.values, score.values))
-        study.estimates[key] = score
+        study.estimates.merge(key, score)
 
 
 def _estimate_batch(

@@ -49,8 +49,10 @@ def cost(plan: Plan) -> dict[str, float]:
     }
 
 
-def coverage(study: Study) -> list[Gap]:
+def coverage(study: Study, plan: Plan) -> list[Gap]:
+    caused = (each.text for each in study.caveats.of(plan.setting.key) if each.kind == "fallback")
     fallbacks = [
-        Gap("(model)", "fallback", f"the real model runs in place of a replay: {why}") for why in study.fallbacks
+        Gap("(model)", "fallback", f"the real model runs in place of a replay: {why}")
+        for why in dict.fromkeys([*study.fallbacks, *caused])
     ]
     return [*study.layout.gaps, *fallbacks]

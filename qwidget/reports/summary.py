@@ -13,6 +13,20 @@ from qwidget.simulation.study import Study
 _TOP_ROWS = 5
 _OUTPUTS_SHOWN = 6
 _GAPS_NAMED = 3
+_CAVEATS_NAMED = 2
+# For the recipe itself, and for cells of its sweep.
+_CAVEATS = {
+    "failure": (
+        "Quantized, the model fails ({}), so its error has no number.",
+        "Quantized, the model fails ({}) in parts of the sweep; those cells are empty.",
+    ),
+    "shape": (
+        "Quantized, {}. Tensors of different shapes have no error: return the values from before the selection with "
+        "forward=, or judge them with a task_metric.",
+        "In parts of the sweep, {}; those cells are empty, and rank as the worst.",
+    ),
+    "task": ("The task metric has no number: {}", "The task metric has no number in parts of the sweep: {}"),
+}
 
 
 def summary(study: Study, plan: Plan) -> str:
@@ -31,21 +45,34 @@ def summary(study: Study, plan: Plan) -> str:
         *_error_lines(study, plan),
         *_worst_site_lines(study, plan),
     ]
-    if found := notes(study):
+    if found := notes(study, plan):
         lines += ["", *(f"Note: {note}" for note in found)]
     return "\n".join(lines)
 
 
-def notes(study: Study) -> list[str]:
+def notes(study: Study, plan: Plan) -> list[str]:
     """What a reader must know to trust the numbers."""
     found = list(study.description.notes)
     if gaps := study.layout.gaps:
         names = ", ".join(gap.op_name for gap in gaps[:_GAPS_NAMED]) + ", ..." * (len(gaps) > _GAPS_NAMED)
         found.append(f"Partly or wholly in float: {_count(len(gaps), 'op')} ({names}). See coverage().")
-    found += [f"Fallback: {gap.reason}." for gap in coverage(study)[len(gaps) :]]
-    found += [f"Quantized, the model fails ({failure}); those cells are empty." for failure in list(study.failures)]
+    found += [f"Fallback: {gap.reason}." for gap in coverage(study, plan)[len(gaps) :]]
+    found += caveat_notes(study, plan)
     if study.live is not None and study.live.float_model.has_changed:
         found.append("The model's weights have changed since analyze(). Every number describes them as they were.")
+    return found
+
+
+def caveat_notes(study: Study, plan: Plan) -> list[str]:
+    """Why numbers are missing under this plan. A sweep's caveats are told only where the plan has none of the kind."""
+    floats = [each for each in study.caveats.of(study.reference.key) if each.kind == "task" and not each.in_sweep]
+    caveats = sorted(dict.fromkeys([*floats, *study.caveats.of(plan.setting.key)]), key=lambda each: each.in_sweep)
+    found = []
+    for kind, words in _CAVEATS.items():
+        if same := [each for each in caveats if each.kind == kind]:
+            texts = [each.text for each in same if each.in_sweep == same[0].in_sweep]
+            text = "; ".join(texts[:_CAVEATS_NAMED]) + "; ..." * (len(texts) > _CAVEATS_NAMED)
+            found.append(words[same[0].in_sweep].format(texts[0] if kind == "task" else text))
     return found
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError, unknown
 from qwidget.jobs import Job, Progress, part_of
-from qwidget.numerics.metrics import ATOL, COSINE, L1, REDUCTIONS, SQNR, parse_metric
+from qwidget.numerics.metrics import ATOL, COSINE, L1, REDUCTIONS, SQNR
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.selection import several
 from qwidget.reports import estimate
@@ -24,6 +24,11 @@ from qwidget.simulation.study import Study
 
 Row = tuple[Site, Sequence[str]]
 """A site, and some of its variants."""
+
+
+def default_outputs(study: Study) -> list[str]:
+    """Every float output, unless the objective ranks only logits."""
+    return study.objective_outputs if study.objective.needs_logits else study.layout.float_outputs
 
 
 class Sweep:
@@ -45,16 +50,18 @@ class Sweep:
             raise unknown("reduce", reduce, REDUCTIONS)
         self.study, self.plan, self.reduce = study, plan, reduce
         self.sites = list(plan.layout.sites if sites is None else sites)
-        self.outputs = list(plan.layout.float_outputs if outputs is None else outputs)
+        self.outputs = list(default_outputs(study) if outputs is None else outputs)
         named = DEFAULT_VARIANTS if variants is None else map(parse_variant, several(variants))
         self.columns = list(dict.fromkeys(["current", *named]))
         self.variants = list(dict.fromkeys(part for column in self.columns for part in column.split("-")))
         """What has to be run for the columns: a difference needs both of its sides."""
         self.alone = [variant for variant in self.variants if variant not in WHOLE_MODEL]
-        self.metrics = list(dict.fromkeys(map(parse_metric, several(metrics) or (ATOL, L1, COSINE, SQNR))))
+        objective = study.objective.metric
+        specs = {id(spec): spec for spec in several(metrics) or (ATOL, L1, COSINE, SQNR, objective)}
+        self.metrics = list(dict.fromkeys(map(study.metric, specs.values())))
         if len({metric.name for metric in self.metrics}) < len(self.metrics):
             raise QwidgetError("Two metrics have the same name. Define each with `def`, under a name of its own.")
-        self.ranking = SQNR if SQNR in self.metrics else self.metrics[0]
+        self.ranking = next(each for each in (objective, SQNR, *self.metrics) if each in self.metrics)
         self.settings = Variants(plan, freeze_indices)
         self._output_positions = plan.layout.output_positions(self.outputs)
 
@@ -81,6 +88,12 @@ class Sweep:
             remember = None if variant == "restored" else SCRATCH_RUN
             job = self.study.measure(self.settings.setting(site, variant), self.metrics, remember=remember)
             yield from part_of(job, done, len(missing))
+        self._note_caveats([site], variants or self.variants)
+
+    def _note_caveats(self, sites: Sequence[Site], variants: Sequence[str]) -> None:
+        if self.study.caveats:
+            keys = (self.settings.key(site, variant) for site in sites for variant in variants)
+            self.study.caveats.add_cells(self.plan.setting.key, keys)
 
     def measure_all(self, sites: Sequence[Site], variants: Sequence[str]) -> Job[None]:
         """Measure many rows, a kind of column at a time, so that each run starts from the one before it."""
@@ -147,6 +160,7 @@ class Sweep:
 
     def table(self, *, prefer_estimates: bool = False, blank: Sequence[str] = ()) -> pd.DataFrame:
         """The cells known now, worst first for each output. The variants in `blank` are left empty."""
+        self._note_caveats(self.sites, self.variants)
         found = {variant: self.cells(variant, prefer_estimates=prefer_estimates) for variant in self.variants}
         values = {variant: cells * math.nan if variant in blank else cells for variant, (cells, _) in found.items()}
         for column in (column for column in self.columns if "-" in column):

@@ -20,6 +20,8 @@ from qwidget.graph.replay import run_plainly
 from qwidget.graph.tape import Call, Interceptor, Tape
 from qwidget.graph.tracer import Trace, trace
 from qwidget.jobs import Job, Progress
+from qwidget.numerics import objectives
+from qwidget.numerics.objectives import Objective
 from qwidget.numerics.observers import parse_observer
 from qwidget.recipes.calibration import Calibration
 from qwidget.recipes.factory import QuantizerFactory
@@ -45,6 +47,8 @@ class Options:
     task_metric: TaskMetric | None = None
     padding_mask: str | None = None
     baseline: nn.Module | None = None
+    higher_is_better: bool = True
+    objective: Objective = objectives.SQNR
 
 
 def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Options) -> Job[Study]:
@@ -87,9 +91,10 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
     factory = QuantizerFactory(
         Calibration.of(layout, collector.statistics, simulator.weights.tensor), parse_observer(recipe.observer)
     )
-    evaluator = Evaluator(layout, options.task_metric, options.padding_mask)
-    if options.task_metric is not None:
-        evaluator.task(first, first.outputs)  # a broken metric should fail here, not in the middle of a sweep
+    evaluator = Evaluator(
+        layout, options.task_metric, options.padding_mask, options.higher_is_better, options.objective
+    )
+    evaluator.check(first)
     notes += [*_reading_notes(readers, recipe, is_prepared), *_padding_notes(examples, evaluator)]
     notes += baseline.notes(first, layout) if baseline else []
     description = Description(

@@ -28,10 +28,11 @@ class Run(NamedTuple):
 
 
 class Replayer:
-    """A method that returns None means that the real model must run; `fallbacks` then says why."""
+    """A method that returns None means that the real model must run; `fallbacks` or `detours` then says why."""
 
     def __init__(self, layout: Layout, cache: Cache) -> None:
-        self.fallbacks: dict[str, None] = {}
+        self.fallbacks: dict[str, None] = {}  # those that hold for every setting
+        self.detours: dict[int, dict[str, None]] = {}  # those that a setting caused, by its key
         self._layout, self._cache = layout, cache
         self._trusted: dict[int, bool] = {}
         self._kept: dict[int, tuple[frozenset[int], int]] = {}
@@ -111,9 +112,10 @@ class Replayer:
         try:
             return replay(tape, start.values, injector, redo=redo, patches=patches, keep=keep)
         except Diverged as change:
-            self.fallbacks[f"quantization changes what {change} hands to Python, and so the path taken"] = None
+            why = f"quantization changes what {change} hands to Python, and so the path taken"
         except Exception as error:  # if the real model fails too, its error is the one to show
-            self.fallbacks[f"a replay failed ({type(error).__name__})"] = None
+            why = f"a replay failed ({type(error).__name__})"
+        self.detours.setdefault(injector.setting.key, {})[why] = None
         return None
 
     def _keepable(self, tape: Tape) -> tuple[frozenset[int], int]:

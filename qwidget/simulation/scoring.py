@@ -1,8 +1,12 @@
 """Turning the outputs of a run over all batches into metrics."""
 
+import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,11 +15,15 @@ from torch import Tensor
 
 from qwidget.backends.layout import Layout
 from qwidget.errors import QwidgetError
-from qwidget.numerics import metrics
-from qwidget.numerics.metrics import REDUCTIONS, Metric, Sums
+from qwidget.numerics import metrics, objectives
+from qwidget.numerics.metrics import Metric, Sums
+from qwidget.numerics.objectives import Objective
 from qwidget.simulation.examples import Example
+from qwidget.simulation.perplexity import PERPLEXITY, next_token_loss
+from qwidget.simulation.scores import Caveat, Score
 
-TaskMetric = Callable[[Any, Any], float]
+TaskMetric = Callable[[Any, Any], float] | str
+NO_TASK = "There is no task metric. Pass task_metric=lambda outputs, batch: ... to analyze."
 
 # These cost next to nothing, so every measurement has them.
 STANDARD = (
@@ -24,30 +32,15 @@ STANDARD = (
 )
 
 
-@dataclass(frozen=True)
-class Score:
-    """`values[metric, output, reduction]`, with outputs in the layout's order."""
-
-    metrics: tuple[Metric, ...]
-    values: np.ndarray
-
-    def has(self, wanted: Sequence[Metric]) -> bool:
-        return all(metric in self.metrics for metric in wanted)
-
-    def of(self, metric: Metric, reduce: str = "pooled") -> np.ndarray:
-        """The metric for each output."""
-        return self.values[self.metrics.index(metric), :, REDUCTIONS.index(reduce)]
-
-    @classmethod
-    def from_sums(cls, sums: Sequence[Sequence[Sums]], wanted: Sequence[Metric] = STANDARD) -> "Score":
-        """From `sums[output][batch]`."""
-        values = np.full((len(wanted), len(sums), len(REDUCTIONS)), math.nan)
-        for output, parts in enumerate(sums):
-            if parts:
-                pooled = metrics.pool(parts)
-                filled = [part for part in parts if part.elements != 0] if len(parts) > 1 else []
-                values[:, output] = [m.reduce(m.of(pooled), [m.of(part) for part in filled]) for m in wanted]
-        return cls(tuple(wanted), values)
+def parse_task(task_metric: Any, higher_is_better: object) -> tuple[TaskMetric | None, bool]:
+    """The two arguments of `analyze`, checked. Perplexity has a direction of its own."""
+    if not isinstance(higher_is_better, bool | np.bool_):
+        raise QwidgetError(f"higher_is_better is True or False; got {higher_is_better!r}.")
+    if isinstance(task_metric, str) and task_metric.strip().lower() == PERPLEXITY:
+        return PERPLEXITY, False
+    if task_metric is not None and not callable(task_metric):
+        raise QwidgetError(f"task_metric must be a function of two arguments, or 'perplexity'; got {task_metric!r}.")
+    return task_metric, bool(higher_is_better)
 
 
 @dataclass(frozen=True)
@@ -57,6 +50,32 @@ class Evaluator:
     layout: Layout
     task_metric: TaskMetric | None = None
     padding_mask: str | None = None
+    higher_is_better: bool = True  # of the task metric
+    objective: Objective = objectives.SQNR
+
+    @cached_property
+    def task_as_metric(self) -> Metric:
+        return dataclasses.replace(metrics.TASK, higher_is_better=self.higher_is_better)
+
+    @property
+    def is_perplexity(self) -> bool:
+        return isinstance(self.task_metric, str) and self.task_metric == PERPLEXITY
+
+    def as_options(self) -> dict[str, Any]:
+        """The keywords of `analyze` that make it again."""
+        options = {"padding_mask": self.padding_mask, "objective": self.objective.name, "task_metric": self.task_metric}
+        return options if self.is_perplexity else options | {"higher_is_better": self.higher_is_better}
+
+    def check(self, example: Example) -> None:
+        """What cannot work should fail at once, not in the middle of a sweep."""
+        if self.task_metric is not None:
+            self.task(example, example.outputs)
+        main = [example.outputs[name] for name in self.layout.main_outputs if name in example.outputs]
+        if self.objective.needs_logits and main and not any(x.dim() and x.shape[-1] > 1 for x in main):
+            raise QwidgetError(
+                f"objective={self.objective.name!r} needs an output of logits, with the classes on its last axis. "
+                "Leave objective= out, or return the logits with forward=."
+            )
 
     def positions(self, example: Example, output: Tensor) -> Tensor | None:
         """Which (sample, position) pairs of an output are not padding; None if all of it counts."""
@@ -74,26 +93,46 @@ class Evaluator:
         real = self.positions(example, x)
         return (x, y) if real is None else (x[real], y[real])
 
-    def task(self, example: Example, outputs: dict[str, Tensor]) -> float:
+    def task(self, example: Example, outputs: dict[str, Tensor]) -> tuple[float, int]:
+        """The task metric of a batch (for perplexity, its logarithm), and the batch's weight."""
         if self.task_metric is None:
-            raise QwidgetError("There is no task metric. Pass task_metric=lambda outputs, batch: ... to analyze.")
+            raise QwidgetError(NO_TASK)
         if outputs.keys() != example.outputs.keys():
-            return math.nan
+            return math.nan, example.batch.size
         try:
-            return float(self.task_metric(example.structured(outputs), example.batch.as_given()))
+            if isinstance(self.task_metric, str):
+                return next_token_loss(outputs, example.batch, self.padding_mask)
+            return float(self.task_metric(example.structured(outputs), example.batch.as_given())), example.batch.size
         except Exception as error:
-            raise QwidgetError(
-                f"task_metric failed on {example.batch.label}: {type(error).__name__}: {error}. "
-                "It must take (outputs, batch) and return a number."
-            ) from error
+            cause = str(error) if isinstance(error, QwidgetError) else f"{type(error).__name__}: {error}"
+            cure = "" if self.is_perplexity else " It must take (outputs, batch) and return a number."
+            raise QwidgetError(f"task_metric failed on {example.batch.label}: {cause}.{cure}") from error
+
+    def pool_task(self, parts: Sequence[tuple[float, int]]) -> tuple[float, float, float]:
+        """What `task` gave for each batch, under each reduction."""
+        if self.is_perplexity:
+            parts = [part for part in parts if part[1]] or [(math.nan, 1)]
+        values, weights = zip(*parts, strict=True)
+        numbers = np.array([np.dot(values, weights) / max(sum(weights), 1), *values])
+        with np.errstate(over="ignore"):
+            pooled, *each = (np.exp(numbers) if self.is_perplexity else numbers).tolist()
+        return self.task_as_metric.reduce(pooled, each)
 
 
 class ScoreAccumulator:
-    """Collects one setting's outputs, batch by batch."""
+    """Collects one setting's outputs, batch by batch. The user's task metric is called inside `calling_task()`."""
 
-    def __init__(self, evaluator: Evaluator, wanted: Sequence[Metric] = ()) -> None:
-        self._evaluator = evaluator
-        self._summed = (*STANDARD, *([metrics.KL] if metrics.KL in wanted else []))
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        wanted: Sequence[Metric] = (),
+        calling_task: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> None:
+        if metrics.TASK in wanted and evaluator.task_metric is None:
+            raise QwidgetError(NO_TASK)
+        self.caveats: dict[object, Caveat] = {}  # the first of each sort
+        self._evaluator, self._calling_task = evaluator, calling_task
+        self._summed = (*STANDARD, *([metrics.KL] if metrics.KL in (*wanted, evaluator.objective.loss) else []))
         self._sums: list[list[Tensor]] = [[] for _ in evaluator.layout.outputs]
         self._called = [metric for metric in dict.fromkeys(wanted) if metric.function]
         self._pairs: list[list[tuple[Tensor, Tensor] | None]] = [[] for _ in evaluator.layout.outputs]
@@ -108,17 +147,28 @@ class ScoreAccumulator:
                 self._sums[position].append(torch.tensor(metrics.INCOMPARABLE) if sums is None else sums)
                 if self._called and output.is_float:
                     self._pairs[position].append(pair)
+                if pair is None and outputs:
+                    self.caveats.setdefault(position, _shape_change(example, output.name, outputs))
         if self._task is not None:
-            self._task.append((self._evaluator.task(example, outputs), example.batch.size))
+            try:
+                with self._calling_task():
+                    self._task.append(self._evaluator.task(example, outputs))
+            except QwidgetError as error:
+                self._task.append((math.nan, 1))
+                self.caveats.setdefault("task", Caveat("task", str(error)))
 
     def score(self) -> Score:
         score = Score.from_sums([[Sums(*each.tolist()) for each in parts] for parts in self._sums], self._summed)
         extra = {metric: [_call(metric, pairs) for pairs in self._pairs] for metric in self._called}
         if self._task is not None:
-            values, sizes = zip(*self._task, strict=True)
-            pooled = float(np.dot(values, sizes) / max(sum(sizes), 1))
-            extra[metrics.TASK] = [metrics.TASK.reduce(pooled, values)] * len(self._sums)
+            extra[metrics.TASK] = [self._evaluator.pool_task(self._task)] * len(self._sums)
         return Score((*score.metrics, *extra), np.stack([*score.values, *map(np.array, extra.values())]))
+
+
+def _shape_change(example: Example, name: str, outputs: dict[str, Tensor]) -> Caveat:
+    before = tuple(example.outputs[name].shape)
+    after = tuple(outputs[name].shape) if name in outputs else "none at all"
+    return Caveat("shape", f"output {name} changes shape from {before} to {after} on {example.batch.label}")
 
 
 def _call(metric: Metric, pairs: list[tuple[Tensor, Tensor] | None]) -> tuple[float, float, float]:

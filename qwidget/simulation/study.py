@@ -1,20 +1,34 @@
 """All that is known about one model and its data, whatever the recipe."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+import contextlib
+import functools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from qwidget.backends.layout import Layout
 from qwidget.errors import QwidgetError
+from qwidget.graph.graph import Graph
+from qwidget.graph.tape import Interceptor, Tap
 from qwidget.graph.tracer import ModelFailed
 from qwidget.jobs import Job, Progress
-from qwidget.numerics.metrics import TASK, Metric
+from qwidget.numerics.metrics import TASK, Metric, parse_metric
+from qwidget.numerics.objectives import Objective
 from qwidget.recipes.factory import QuantizerFactory
 from qwidget.recipes.setting import BASELINE, FLOAT, Setting
+from qwidget.simulation.examples import Example
 from qwidget.simulation.fingerprint import Fingerprint
 from qwidget.simulation.injector import Injector
-from qwidget.simulation.scoring import Evaluator, Score, ScoreAccumulator
-from qwidget.simulation.simulator import Simulator
+from qwidget.simulation.replayer import RECIPE_RUN
+from qwidget.simulation.scores import Caveat, Caveats, Score, ScoreStore
+from qwidget.simulation.scoring import Evaluator, ScoreAccumulator
+from qwidget.simulation.simulator import Outputs, Simulator
+from qwidget.simulation.watch import Watch
+from qwidget.simulation.weights import Weights
 
 if TYPE_CHECKING:
     from qwidget.simulation.remote.dispatch import Remote
@@ -42,17 +56,27 @@ class Study:
     evaluator: Evaluator
     description: Description
     live: Simulator | None  # None for an analysis that was opened without its model
-    scores: dict[int, Score] = field(default_factory=dict)  # by `Setting.key`
-    estimates: dict[int, Score] = field(default_factory=dict)  # likewise; NaN for outputs not estimated
+    scores: ScoreStore = field(default_factory=ScoreStore)  # by `Setting.key`
+    estimates: ScoreStore = field(default_factory=ScoreStore)  # likewise; NaN for outputs not estimated
     doubtful: set[int] = field(default_factory=set)  # the keys of estimates that may be far off
     reports: dict[Hashable, Any] = field(default_factory=dict)  # other small results
-    failures: dict[str, None] = field(default_factory=dict)  # errors of the quantized model
+    caveats: Caveats = field(default_factory=Caveats)
     saved_fallbacks: tuple[str, ...] = ()  # those known when it was saved
     fingerprint: Fingerprint | None = None  # taken when it is first saved
     remote: "Remote | None" = None  # the executor that sweeps are spread over
 
+    def __post_init__(self) -> None:
+        forget = functools.partial(_forget_task, self.scores, self.caveats)
+        self._watch = Watch(self.evaluator.task_metric, forget) if callable(self.evaluator.task_metric) else None
+
+    def without_results(self) -> "Study":
+        """The same model and data, with nothing measured yet."""
+        empty: dict[str, Any] = {"scores": ScoreStore(), "estimates": ScoreStore(), "caveats": Caveats()}
+        return replace(self, **empty, doubtful=set(), reports={}, remote=None)
+
     @property
     def simulator(self) -> Simulator:
+        """For what works on the tapes themselves: gradients and exports. The rest ask the questions below."""
         if self.live is None:
             raise QwidgetError(
                 "This needs the model, and the analysis was opened without it. Use qwidget.load(path, model, data)."
@@ -66,11 +90,77 @@ class Study:
 
     @property
     def fallbacks(self) -> list[str]:
-        """Why the real model runs in place of a replay, as far as is known by now."""
+        """Why the real model runs in place of a replay, whatever the setting, as far as is known by now."""
         if self.live is None:
             return list(self.saved_fallbacks)
         obstacles = (self.live.examples.tape(index).obstacle for index in range(len(self.live.examples)))
         return list(dict.fromkeys([*self.saved_fallbacks, *filter(None, obstacles), *self.live.replayer.fallbacks]))
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the model has raised under any setting."""
+        return any(each.kind == "failure" for _, found in self.caveats.items() for each in found)
+
+    @property
+    def objective(self) -> Objective:
+        return self.evaluator.objective
+
+    @property
+    def objective_outputs(self) -> list[str]:
+        """The main outputs at which the objective means something."""
+        main = self.layout.main_outputs
+        logits = [output.name for output in self.layout.outputs if output.is_logits and output.name in main]
+        return logits if logits and self.objective.needs_logits else main
+
+    def loss(self, score: Score, outputs: Sequence[str] | None = None) -> np.ndarray:
+        """The objective's loss at each of `outputs`, by default its own."""
+        names = self.objective_outputs if outputs is None else outputs
+        return score.of(self.objective.loss)[self.layout.output_positions(names)]
+
+    def metric(self, spec: object) -> Metric:
+        """The metric that a name or a function stands for. The task metric has this study's direction."""
+        metric = parse_metric(spec)
+        if metric != TASK:
+            return metric
+        if self._watch is not None:
+            self._watch.check()
+        return self.evaluator.task_as_metric
+
+    @property
+    def batches(self) -> int:
+        return self.description.batches
+
+    @property
+    def device(self) -> torch.device:
+        return self.simulator.float_model.device
+
+    @property
+    def graph(self) -> Graph:
+        return self.simulator.graph
+
+    @property
+    def weights(self) -> Weights:
+        return self.simulator.weights
+
+    def outputs(self, index: int, setting: Setting) -> tuple[Example, Outputs]:
+        """Batch `index` with the float answers, and the answers under `setting`; none if the model fails."""
+        example = self.simulator.examples[index]
+        try:
+            return example, self.simulator.outputs(index, example, setting, remember=RECIPE_RUN)
+        except ModelFailed as error:
+            return example, self._failed(setting, error)
+
+    def tensors(self, index: int, setting: Setting) -> Mapping[Tap, Tensor]:
+        """The result of every op, and the tensor at every activation site, for batch `index`. Never change them."""
+        return self.simulator.tensors(index, setting)
+
+    def inherited(self, index: int, setting: Setting) -> Iterator[tuple[Tap, Tensor]]:
+        """What each op would give if it ran in float on the quantized model's inputs to it."""
+        return self.simulator.inherited(index, setting)
+
+    def watch(self, index: int, setting: Setting, intercept: Interceptor) -> None:
+        """Pass each call of batch `index` once through `intercept`, which must compute it as `setting` does."""
+        self.simulator.watch(index, setting, intercept)
 
     def known(self, key: int, metrics: Sequence[Metric] = ()) -> Score | None:
         score = self.scores.get(key)
@@ -81,17 +171,17 @@ class Study:
         if score := self.known(setting.key, metrics):
             return score
         examples = self.simulator.examples
-        accumulator = self._accumulator(setting, metrics)
+        accumulator = self._accumulator(metrics)
         for index in range(len(examples)):
             example = examples[index]
             try:
                 outputs = self.simulator.outputs(index, example, setting, remember=remember)
             except ModelFailed as error:
-                outputs = self._failed(error)
+                outputs = self._failed(setting, error)
             accumulator.add(example, outputs)
             if index + 1 < len(examples):
                 yield Progress(index + 1, len(examples))
-        self.scores[setting.key] = score = accumulator.score()
+        score = self._store(setting, accumulator)
         yield Progress(1, 1)
         return score
 
@@ -104,29 +194,36 @@ class Study:
             return
         simulator = self.simulator
         injectors = [Injector(simulator.weights, setting, passing=True) for setting in missing.values()]
-        accumulators = [self._accumulator(setting, metrics) for setting in missing.values()]
+        accumulators = [self._accumulator(metrics) for _ in missing]
         steps = len(simulator.examples) * len(accumulators)
         for index in range(len(simulator.examples)):
             example = simulator.examples[index]
             runs = simulator.outputs_alone(index, example, injectors)
-            for position, (key, accumulator) in enumerate(zip(missing, accumulators, strict=True)):
+            for position, (setting, accumulator) in enumerate(zip(missing.values(), accumulators, strict=True)):
                 try:
                     outputs = next(runs)
                 except ModelFailed as error:
-                    outputs = self._failed(error)
+                    outputs = self._failed(setting, error)
                     runs = simulator.outputs_alone(index, example, injectors[position + 1 :])
                 accumulator.add(example, outputs)
                 if index + 1 == len(simulator.examples):
-                    self.scores[key] = accumulator.score()
+                    self._store(setting, accumulator)
                 yield Progress(index * len(accumulators) + position + 1, steps)
 
-    def _accumulator(self, setting: Setting, metrics: Sequence[Metric]) -> ScoreAccumulator:
-        """Measuring again for one more metric keeps the ones from before."""
-        earlier = self.scores.get(setting.key)
-        kept = [each for each in (earlier.metrics if earlier else ()) if each != TASK or self.evaluator.task_metric]
-        return ScoreAccumulator(self.evaluator, (*metrics, *kept))
+    def _accumulator(self, metrics: Sequence[Metric]) -> ScoreAccumulator:
+        return ScoreAccumulator(self.evaluator, metrics, self._watch.calling if self._watch else contextlib.nullcontext)
 
-    def _failed(self, error: ModelFailed) -> dict[str, Any]:
+    def _store(self, setting: Setting, accumulator: ScoreAccumulator) -> Score:
+        detours = [Caveat("fallback", why) for why in self.simulator.replayer.detours.pop(setting.key, ())]
+        self.caveats.add(setting.key, [*accumulator.caveats.values(), *detours])
+        return self.scores.merge(setting.key, accumulator.score())
+
+    def _failed(self, setting: Setting, error: ModelFailed) -> Outputs:
         """Quantization can break a model outright. That cell has no number; the rest of the work goes on."""
-        self.failures[f"{type(error.__cause__).__name__}: {error.__cause__}"] = None
+        self.caveats.add(setting.key, [Caveat("failure", f"{type(error.__cause__).__name__}: {error.__cause__}")])
         return {}
+
+
+def _forget_task(scores: ScoreStore, caveats: Caveats) -> None:
+    scores.forget(TASK)
+    caveats.forget("task")

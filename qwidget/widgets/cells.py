@@ -8,7 +8,7 @@ from qwidget.backends.layout import Layout, Site
 from qwidget.numerics.dtypes import DTYPES
 from qwidget.numerics.metrics import parse_metric
 from qwidget.reports.sweep import Sweep
-from qwidget.simulation.scoring import Score
+from qwidget.simulation.scores import Score
 from qwidget.widgets.controls.table import State
 from qwidget.widgets.metrics import METRICS, MetricStyle
 

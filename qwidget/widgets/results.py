@@ -12,7 +12,7 @@ from qwidget.cures.advice import Finding
 from qwidget.cures.tune import Tuner, TuneResult
 from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.scoring import Score
+from qwidget.simulation.scores import Score
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError, unknown
 from qwidget.numerics import metrics
 from qwidget.numerics.dtypes import DType, parse_dtype
-from qwidget.numerics.metrics import Metric, parse_metric
+from qwidget.numerics.metrics import Metric
 from qwidget.recipes.selection import select_outputs, select_sites, several
 from qwidget.reports.sites import COSTS
 from qwidget.simulation.study import Study
@@ -122,7 +122,7 @@ def _goals(study: Study, target: Any, outputs: list[str]) -> Iterator[Goal]:
 
 
 def _bounds(study: Study, spec: object, limit: Any, outputs: list[str]) -> list[Goal]:
-    metric = parse_metric(spec)
+    metric = study.metric(spec)
     if not _is_number(limit):
         raise QwidgetError(f"The target for {metric.name} must be a number; got {limit!r}.")
     if metric == metrics.TASK and study.evaluator.task_metric is None:

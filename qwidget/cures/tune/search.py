@@ -21,7 +21,7 @@ from qwidget.recipes.plan import Plan
 from qwidget.reports import sites
 from qwidget.reports.error import NUDGES, whole_model
 from qwidget.simulation.replayer import SCRATCH_RUN
-from qwidget.simulation.scoring import Score
+from qwidget.simulation.scores import Score
 from qwidget.simulation.study import Study
 
 _ROUNDS = 12

@@ -10,15 +10,13 @@ from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 from typing import IO, Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
-
 from qwidget.errors import QwidgetError
 from qwidget.numerics.metrics import TASK, Metric
 from qwidget.recipes.setting import Setting
 from qwidget.simulation.remote import shipment, worker
 from qwidget.simulation.remote.transport import Dask, Pool
 from qwidget.simulation.remote.worker import CellTask, Declined, Measured, Missing, StudyHandle
-from qwidget.simulation.scoring import Score
+from qwidget.simulation.scores import Score
 from qwidget.simulation.study import Study
 
 T = TypeVar("T")
@@ -49,7 +47,7 @@ class Remote:
 
     def __init__(self, study: Study, transport: Pool | Dask) -> None:
         self._transport = transport
-        self._home = dataclasses.replace(study, scores={}, estimates={}, reports={})  # and no way back to `self`
+        self._home = study.without_results()  # and no way back to `self`
         self._positions = {site: position for position, site in enumerate(study.layout.sites)}
         self._lock = threading.Lock()
         self._task_refusal: QwidgetError | None = None
@@ -178,12 +176,9 @@ def _first_done(pending: Sequence[_Pending]) -> _Pending | None:
 
 
 def _store(study: Study, settings: Sequence[Setting], metrics: Sequence[Metric], reply: Measured) -> None:
-    for setting, (names, values) in zip(settings, reply.scores, strict=True):
-        rows = dict(zip((metrics[name] if isinstance(name, int) else name for name in names), values, strict=True))
-        if earlier := study.scores.get(setting.key):  # keep the metrics that were measured before
-            rows = dict(zip(earlier.metrics, earlier.values, strict=True)) | rows
-        study.scores[setting.key] = Score(tuple(rows), np.stack(list(rows.values())))
-    study.failures.update(dict.fromkeys(reply.failures))
+    for setting, (names, values), caveats in zip(settings, reply.scores, reply.caveats, strict=True):
+        study.caveats.add(setting.key, caveats)
+        study.scores.merge(setting.key, Score(tuple(metrics[n] if isinstance(n, int) else n for n in names), values))
 
 
 def _describe(error: BaseException) -> str:

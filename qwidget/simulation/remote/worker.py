@@ -1,7 +1,6 @@
 """What runs on a worker: keep one copy of each study, and measure the cells that are ordered."""
 
 import contextlib
-import dataclasses
 import io
 import multiprocessing
 import os
@@ -24,6 +23,7 @@ from qwidget.numerics.quantizer import Quantizer
 from qwidget.recipes.setting import Setting
 from qwidget.simulation.remote.shipment import unpack
 from qwidget.simulation.replayer import SCRATCH_RUN
+from qwidget.simulation.scores import Caveat
 from qwidget.simulation.study import Study
 
 Process = tuple[str, int]
@@ -61,7 +61,7 @@ class Measured(NamedTuple):
     """A user's metric comes back as its position in the task, since its copy equals no other function."""
 
     scores: list[tuple[list[Metric | int], np.ndarray]]
-    failures: list[str]
+    caveats: list[tuple[Caveat, ...]]
 
 
 class Missing(NamedTuple):
@@ -96,7 +96,7 @@ def run_task(handle: StudyHandle, task: CellTask) -> Measured | Missing | Declin
         except NeedsModel:
             return Declined("a worker's replay differs from the real model's float results")
         try:
-            return _measure(dataclasses.replace(study, scores={}, failures={}), task)
+            return _measure(study.without_results(), task)
         except NeedsModel:
             return Declined(None)
 
@@ -121,7 +121,7 @@ def _measure(study: Study, task: CellTask) -> Measured:
     finish(measure(study, settings, metrics, task.alone))
     scores = [study.scores[setting.key] for setting in settings]
     named = [([metrics.index(m) if m.function else m for m in score.metrics], score.values) for score in scores]
-    return Measured(named, list(study.failures))
+    return Measured(named, [study.caveats.of(setting.key) for setting in settings])
 
 
 def _copy(handle: StudyHandle) -> Study | None:

@@ -54,7 +54,7 @@ def _gather(study: Study, plan: Plan, method: str) -> Job[_Results]:
         try:
             return (yield from part_of(job, done, 100, size))
         except QwidgetError:
-            if study.live is not None and not study.failures:
+            if study.live is not None and not study.has_failed:
                 raise
             return None
 
@@ -102,8 +102,8 @@ def _page(study: Study, plan: Plan, results: _Results) -> str:
         is_saved=study.live is None,
         cost=cost(plan),
         cost_before=cost(plan.start),
-        notes=notes(study),
-        gaps=coverage(study),
+        notes=notes(study, plan),
+        gaps=coverage(study, plan),
         summary=summary(study, plan),
         swept=len(swept) // len(layout.main_outputs),
         has_estimates=not swept.exact.all(),

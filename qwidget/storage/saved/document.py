@@ -1,10 +1,12 @@
 """Saving an analysis, and opening one without its model."""
 
 import dataclasses
+from typing import Any, cast
 
 from qwidget.errors import QwidgetError
 from qwidget.files import PathLike, parse_target
 from qwidget.jobs import Job, Progress, part_of
+from qwidget.numerics.objectives import OBJECTIVES
 from qwidget.numerics.observers import parse_observer
 from qwidget.recipes import recipe_text
 from qwidget.recipes.history import Entry, History
@@ -14,6 +16,7 @@ from qwidget.reports.compare import compare_per_layer
 from qwidget.reports.error import whole_model
 from qwidget.reports.local import local_error
 from qwidget.simulation.fingerprint import PARTS, Fingerprint, take_fingerprint
+from qwidget.simulation.scores import Caveat
 from qwidget.simulation.scoring import Evaluator
 from qwidget.simulation.study import Description, Study
 from qwidget.storage.saved import archive, schema
@@ -50,7 +53,7 @@ def _work_out_basics(study: Study, plan: Plan) -> Job[None]:
         yield from part_of(local_error(study, plan, plan.layout.sites), 1, 3)
         yield from part_of(compare_per_layer(study, plan, split=True), 2, 3)
     except QwidgetError:
-        if not study.failures:  # a model that quantization breaks has no such table, and is still worth saving
+        if not study.has_failed:  # a model that quantization breaks has no such table, and is still worth saving
             raise
 
 
@@ -71,7 +74,9 @@ def _subject_record(study: Study) -> schema.Subject:
         has_baseline=description.has_baseline,
         padding_mask=study.evaluator.padding_mask,
         fallbacks=tuple(study.fallbacks),
-        failures=tuple(study.failures),
+        objective=cast(Any, study.objective.name),
+        higher_is_better=study.evaluator.higher_is_better,
+        task_metric="perplexity" if study.evaluator.is_perplexity else None,
     )
 
 
@@ -95,7 +100,9 @@ def open_saved(document: schema.Document) -> tuple[Study, History]:
     study = Study(
         layout,
         read_factory(document.sites, layout, observer, None),
-        Evaluator(layout, padding_mask=subject.padding_mask),
+        Evaluator(
+            layout, subject.task_metric, subject.padding_mask, subject.higher_is_better, OBJECTIVES[subject.objective]
+        ),
         Description(
             model=subject.model,
             batches=subject.batches,
@@ -106,12 +113,13 @@ def open_saved(document: schema.Document) -> tuple[Study, History]:
             has_baseline=subject.has_baseline,
         ),
         live=None,
-        failures=dict.fromkeys(subject.failures),
         saved_fallbacks=subject.fallbacks,
         fingerprint=Fingerprint(subject.tensor_digests, subject.batch_digests, subject.answers, subject.signed_sums),
     )
     read_results(document.results, study)
-    return study, read_history(document.history, study)
+    history = read_history(document.history, study)
+    study.caveats.add(history.plan.setting.key, (Caveat("failure", text, in_sweep=True) for text in subject.failures))
+    return study, history
 
 
 def read_history(record: schema.History, study: Study) -> History:

@@ -8,11 +8,12 @@ import msgspec
 import numpy as np
 import pandas as pd
 
-from qwidget.numerics.metrics import METRICS, MISMATCH, REDUCTIONS, Metric
+from qwidget.numerics.metrics import METRICS, MISMATCH, REDUCTIONS, TASK, Metric
 from qwidget.recipes.recipe_text import from_entry
 from qwidget.reports import compare, estimate
 from qwidget.reports.local import LOCAL_COLUMNS
-from qwidget.simulation.scoring import STANDARD, Score
+from qwidget.simulation.scores import Caveat, Score
+from qwidget.simulation.scoring import STANDARD
 from qwidget.simulation.study import Study
 from qwidget.storage.saved import schema
 
@@ -24,8 +25,8 @@ def results_record(study: Study) -> schema.Results:
     reports = study.reports.copy()  # a dashboard may be adding to it
     local = _of_kind(reports, "local")
     return schema.Results(
-        measured=_score_records(study.scores.copy()),
-        estimated=_score_records(study.estimates.copy()),
+        measured=_score_records(dict(study.scores)),
+        estimated=_score_records(dict(study.estimates)),
         doubtful=[_hex(key) for key in sorted(study.doubtful)],
         per_layer=[
             schema.PerLayer(_hex(key), _table_record(table), batch, split)
@@ -36,6 +37,7 @@ def results_record(study: Study) -> schema.Results:
             LOCAL_COLUMNS,
             np.array(list(local.values()), np.float64).reshape(-1, len(LOCAL_COLUMNS)),
         ),
+        caveats=tuple((_hex(key), *each) for key, found in study.caveats.items() for each in found),
         advice=tuple(
             schema.Advice(_hex(key), [_finding_record(each) for each in findings])
             for (key,), findings in _of_kind(reports, "advice").items()
@@ -46,8 +48,13 @@ def results_record(study: Study) -> schema.Results:
 def read_results(record: schema.Results, study: Study, *, without: Iterable[Metric] = ()) -> None:
     """Put the saved results into `study`, less the values of the metrics in `without`."""
     outputs = len(study.layout.outputs)
-    study.scores.update(_read_scores(record.measured, outputs, STANDARD, set(without)))
-    study.estimates.update(_read_scores(record.estimated, outputs, estimate.METRICS, set()))
+    for key, score in _read_scores(record.measured, outputs, (*STANDARD, study.objective.loss), set(without)).items():
+        study.scores.merge(key, score)
+    for key, score in _read_scores(record.estimated, outputs, estimate.METRICS, set()).items():
+        study.estimates.merge(key, score)
+    for name, kind, text, in_sweep in record.caveats:
+        if kind != "task" or TASK not in without:
+            study.caveats.add(int(name, 16), [Caveat(kind, text, in_sweep)])
     study.doubtful.update(int(key, 16) for key in record.doubtful)
     for each in record.per_layer:
         table = _read_table(each.table).reindex(columns=compare.COLUMNS + compare.EXTRA_COLUMNS)

@@ -31,6 +31,8 @@ def resume(document: schema.Document, saved: Study, fresh: Study) -> History:
         difference = f"it was made with padding_mask={saved.evaluator.padding_mask!r}."
     if saved.description.has_baseline != fresh.description.has_baseline:
         difference = f"it was made {'with' if saved.description.has_baseline else 'without'} baseline=."
+    if saved.objective != fresh.objective:
+        difference = f"it was made with objective={saved.objective.name!r}."
     if difference:
         raise QwidgetError(
             f"The saved analysis cannot be resumed: {difference} Old and new numbers would mix. "
@@ -39,9 +41,10 @@ def resume(document: schema.Document, saved: Study, fresh: Study) -> History:
     observer = parse_observer(from_document(document.history.start).observer)
     fresh.factory = read_factory(document.sites, fresh.layout, observer, fresh.simulator.weights.tensor)
     fresh.description, fresh.fingerprint = saved.description, saved.fingerprint
-    fresh.failures, fresh.saved_fallbacks = saved.failures, saved.saved_fallbacks
+    fresh.saved_fallbacks = saved.saved_fallbacks
     # Nothing tells whether a function is the one from before, so a task metric is measured again.
-    read_results(document.results, fresh, without=[TASK] if fresh.evaluator.task_metric else [])
+    is_same_task = fresh.evaluator.task_metric is None or saved.evaluator.is_perplexity & fresh.evaluator.is_perplexity
+    read_results(document.results, fresh, without=[] if is_same_task else [TASK])
     return read_history(document.history, fresh)
 
 

@@ -117,8 +117,11 @@ class Subject(Record):
     has_baseline: bool = False
     padding_mask: str | None = None
     fallbacks: tuple[str, ...] = ()
-    failures: tuple[str, ...] = ()
+    failures: tuple[str, ...] = ()  # of no known setting; `Results.caveats` has taken their place
     signed_sums: np.ndarray | None = None
+    objective: Literal["SQNR", "KL"] = "SQNR"
+    higher_is_better: bool = True  # of the task metric
+    task_metric: Literal["perplexity"] | None = None  # a built-in one
 
 
 class Step(Record):
@@ -185,6 +188,7 @@ class Results(Record):
     per_layer: list[PerLayer]
     local: LocalErrors
     advice: tuple[Advice, ...] = ()
+    caveats: tuple[tuple[Key, Literal["failure", "fallback", "shape", "task"], str, bool], ...] = ()
 
 
 class Document(Header):

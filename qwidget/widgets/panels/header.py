@@ -34,7 +34,7 @@ class Header:
         self._redo.disabled = not session.editable or history.position == len(history.entries) - 1
         self._reset.disabled = not session.editable or not plan.edits
         if plan is not self._plan or not session.worker.jobs:
-            found = notes(session.study)
+            found = notes(session.study, session.plan)
             items = tag("ul", *(tag("li", note) for note in found))
             self._notes.show(tag("details", tag("summary", counted(len(found), "note")), items) if found else "")
         if plan is not self._plan:

@@ -13,7 +13,7 @@ from qwidget.numerics.metrics import TASK, TOP1, parse_metric
 from qwidget.recipes.plan import Plan
 from qwidget.reports import error
 from qwidget.reports.sites import cost
-from qwidget.simulation.scoring import Score
+from qwidget.simulation.scores import Score
 from qwidget.widgets.agenda import RECIPE, Task, Urgency
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.markup import tag
