@@ -1,4 +1,5 @@
 // Writes the bundles under qwidget/widgets/static/. They are committed, so that installing needs no Node.
+import { readFileSync } from "node:fs";
 import { build } from "esbuild";
 
 const note = "/* Built from js/src by `npm run build`. Do not edit. */";
@@ -15,13 +16,24 @@ await build({
   format: "esm",
   entryPoints: ["table", "histogram", "markup", "presence"].map((name) => `src/entries/${name}.ts`),
 });
+// Dagre's own file only points to its licence, which asks that the whole notice go with every copy.
+const licence = readFileSync("node_modules/@dagrejs/dagre/LICENSE", "utf8");
+const withDagre = {
+  ...shared,
+  legalComments: "none",
+  banner: {
+    js: `${note}\n/* Includes @dagrejs/dagre and @dagrejs/graphlib, under this licence:\n\n${licence}*/`,
+  },
+};
+await build({ ...withDagre, format: "esm", entryPoints: ["src/entries/graph.ts"] });
+
 const styles = (name) => ({ ...shared, entryPoints: [`src/styles/${name}.css`] });
 await build(styles("dashboard"));
 
-// The report's table carries its own styles, so that one inline script is all that a page needs.
+// The report's script carries its own styles, so that one inline script is all that a page needs.
 const reportStyles = await build({ ...styles("report"), write: false, banner: {} });
 await build({
-  ...shared,
+  ...withDagre,
   format: "iife",
   globalName: "qwidgetReport",
   entryPoints: ["src/entries/report.ts"],

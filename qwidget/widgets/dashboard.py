@@ -15,6 +15,7 @@ from qwidget.widgets.controls.presence import Presence
 from qwidget.widgets.panels.advice import AdviceTab
 from qwidget.widgets.panels.cause import Cause
 from qwidget.widgets.panels.filters import Filters
+from qwidget.widgets.panels.graph import GraphTab
 from qwidget.widgets.panels.header import Header
 from qwidget.widgets.panels.headline import Headline
 from qwidget.widgets.panels.history import HistoryTab
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 TABS: tuple[Callable[[Session], Tab], ...] = (
     SensitivityTab,
+    GraphTab,
     LayersTab,
     AdviceTab,
     TuneTab,

@@ -1,5 +1,5 @@
 /**
- * The table with no kernel and no network, for the HTML report. Inline `report.js` in a script element, then:
+ * The table and the graph with no kernel and no network, for the HTML report. Inline `report.js` in a script element, then:
  *
  *     const table = qwidgetReport.mountTable(document.getElementById("sensitivity"), {
  *       label: "Sensitivity",
@@ -20,7 +20,8 @@
  * scheme; `--qw-table-height` on the element caps the height.
  */
 import { element } from "../dom";
-import { type Column, type JsonRow, type Sort, dataFromRows } from "../table/data";
+import { type GraphData, reportGraph } from "../graph/report";
+import { type Column, type JsonRow, type RowKey, type Sort, dataFromRows } from "../table/data";
 import { Table } from "../table/table";
 
 declare const REPORT_STYLES: string;
@@ -30,13 +31,14 @@ interface Options {
   rows: JsonRow[];
   label?: string;
   sort?: Sort;
+  select?(keys: RowKey[]): void;
 }
 
 const styles = element("style", "", {}, REPORT_STYLES);
 
-export function mountTable(parent: HTMLElement, { columns, rows, label = "Table", sort }: Options) {
+export function mountTable(parent: HTMLElement, { columns, rows, label = "Table", sort, select }: Options) {
   document.head.append(styles);
-  const table = new Table(label);
+  const table = new Table(label, { select });
   table.root.classList.add("qw-report-table");
   parent.append(table.root);
   table.setColumns(columns);
@@ -46,5 +48,12 @@ export function mountTable(parent: HTMLElement, { columns, rows, label = "Table"
     table.setSort(table.state.sort);
   };
   setRows(rows);
-  return { setRows };
+  return { setRows, setSelected: (keys: RowKey[]) => table.setSelected(keys) };
+}
+
+export function mountGraph(parent: HTMLElement, data: GraphData, select: (keys: RowKey[]) => void) {
+  document.head.append(styles);
+  const { root, ...view } = reportGraph(data, select);
+  parent.append(element("div", "qw-report-graph", {}, root));
+  return view;
 }

@@ -80,7 +80,7 @@ export class Data {
 export type JsonRow = Record<string, unknown>;
 
 /** JSON has no infinity or NaN: null is an empty cell, and "inf" or "-Infinity" may come as text. */
-function numberFrom(value: unknown): number {
+export function numberFrom(value: unknown): number {
   if (typeof value === "number") return value;
   if (typeof value !== "string" || value === "") return NaN;
   return Number(value.replace(/^(-?)inf(inity)?$/i, "$1Infinity"));

@@ -22,9 +22,10 @@ from qwidget.reports.summary import notes, summary
 from qwidget.reports.sweep import Sweep
 from qwidget.simulation.study import Study
 from qwidget.storage.html import charts, tables
+from qwidget.storage.html.graph import graph_data
 
 FORMAT = "qwidget-report"
-VERSION = 1
+VERSION = 2
 T = TypeVar("T")
 
 
@@ -66,7 +67,9 @@ def _gather(study: Study, plan: Plan, method: str) -> Job[_Results]:
     layers = yield from step(compare.compare_per_layer(study, plan), 4, 2)
     sweep = Sweep(study, plan, outputs=plan.layout.main_outputs)
     if study.live is not None:
-        yield from step(methods.fill(sweep, method, whole_model_asked=False), 6, 74)
+        yield from step(methods.fill(sweep, method, whole_model_asked=False), 6, 72)
+        if method != "estimate":  # The graph colours by gain, which gradients cannot estimate.
+            yield from step(sweep.measure_all(methods.top_sites(sweep), ["restored"]), 78, 2)
     findings = yield from step(advice(study, plan), 80, 20)
     errors, errors_before = (None if each is None else error_table(study, each) for each in (score, before))
     return _Results(errors, errors_before, layers, layers_before, findings, sweep.table())
@@ -85,6 +88,7 @@ def _page(study: Study, plan: Plan, results: _Results) -> str:
             **({"sensitivity": tables.sensitivity_table(swept)} if len(swept) else {}),
             **({} if layers is None else {"layers": tables.layers_table(layers[compare.COLUMNS])}),
         },
+        "graph": graph_data(study, plan, results.errors, layers),
     }
     trends = [] if layers is None else [charts.trend(name, layers, results.layers_before) for name in charts.TRENDS]
     environment = jinja2.Environment(

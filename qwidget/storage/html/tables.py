@@ -52,7 +52,7 @@ def _table(table: pd.DataFrame, shown: list[str]) -> dict[str, Any]:
     return {
         "columns": [_column(name, table[name]) | {"hidden": name not in shown} for name in names],
         "cells": {
-            name: [_cell(value) for value in table[name].tolist()] for name in (*names, "exact") if name in table
+            name: [json_cell(value) for value in table[name].tolist()] for name in (*names, "exact") if name in table
         },
     }
 
@@ -71,7 +71,7 @@ def _column(name: str, cells: pd.Series) -> Column:
     return column | _PLAIN.get(name, {})
 
 
-def _cell(value: Any) -> Any:
+def json_cell(value: Any) -> Any:
     """JSON has neither NaN nor infinity."""
     if isinstance(value, float):
         return None if math.isnan(value) else str(value) if math.isinf(value) else float(f"{value:.9g}")

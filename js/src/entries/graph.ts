@@ -1,0 +1,78 @@
+/** The graph as an anywidget; `qwidget/widgets/controls/graph.py` is its other half. */
+import type { Colouring, Metric } from "../graph/data";
+import { Graph } from "../graph/graph";
+import { type View, bytesOf, control, watch } from "../model";
+
+type Column = "own" | "gain" | "accumulated";
+
+interface State {
+  /** These four are JSON. */
+  structure: string;
+  recipe: string;
+  filter: string;
+  selected: string;
+  metric: Metric;
+  numbers: Record<Column, { values: DataView; states: DataView }>;
+  colouring: Colouring;
+  /** The ticket of the last request that the kernel has dealt with. */
+  settled: number;
+}
+
+let ticket = 0;
+
+function render({ model, el }: View<State>) {
+  let asked = 0;
+  const ask = (message: object) => {
+    asked = ticket = Math.max(ticket, model.get("settled")) + 1;
+    model.send({ ...message, ticket });
+  };
+  const column = (name: Column) => {
+    const { values, states } = model.get("numbers")[name];
+    return { values: new Float64Array(bytesOf(values)), states: new Uint8Array(bytesOf(states)) };
+  };
+  let graph: Graph | undefined;
+  let structure = "";
+  const traits = [
+    "structure",
+    "recipe",
+    "filter",
+    "selected",
+    "metric",
+    "numbers",
+    "colouring",
+    "settled",
+  ] as const;
+  const stop = watch(model, [...traits], () => {
+    if (structure !== model.get("structure")) {
+      structure = model.get("structure");
+      graph?.dispose();
+      graph = new Graph(JSON.parse(structure), {
+        select: (keys) => ask({ event: "select", keys }),
+        flip: (keys, dtype) => ask({ event: "flip", keys, dtype }),
+        colour: (colouring) => ask({ event: "colour", colouring }),
+      });
+      el.replaceChildren(graph.root);
+    }
+    if (!graph) return;
+    // The answer to an earlier click must not take back a later one.
+    const isSettled = model.get("settled") >= asked;
+    if (isSettled) graph.state.colouring = model.get("colouring");
+    graph.show(
+      JSON.parse(model.get("recipe")),
+      JSON.parse(model.get("filter")),
+      {
+        metric: model.get("metric"),
+        own: column("own"),
+        gain: column("gain"),
+        accumulated: column("accumulated"),
+      },
+      isSettled ? JSON.parse(model.get("selected")) : undefined,
+    );
+  });
+  return () => {
+    stop();
+    graph?.dispose();
+  };
+}
+
+export default control(render);

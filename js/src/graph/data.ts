@@ -1,0 +1,55 @@
+import type { Format } from "../format";
+import type { Bar, Numbers } from "../table/data";
+
+/** What never changes about a model; `qwidget/reports/flow.py` writes it. Ops and sites are known by their places. */
+export interface Structure {
+  model: string;
+  ops: Op[];
+  /** `tie` is the first of the sites that share one weight with this one. */
+  sites: { op: number; name: string; stub: string; tie: number }[];
+  outputs: { name: string; op: number }[];
+}
+
+export interface Op {
+  name: string;
+  type: string;
+  /** The path of the module that it is drawn in. */
+  module: string;
+  sources: number[];
+  /** It has no site, and only rearranges values or gives no floats. */
+  minor: boolean;
+}
+
+/** What the recipe says of each site. */
+export interface Recipe {
+  dtypes: string[];
+  edited: number[];
+  /** The dtypes that a click can give each site, and their buttons' labels. Absent where nothing can be edited. */
+  choices?: string[][];
+  labels?: Record<string, string>;
+}
+
+/** What passes the filters. */
+export interface Filter {
+  ops: number[];
+  sites: number[];
+  outputs: string[];
+}
+
+export interface Metric {
+  name: string;
+  unit: string;
+  format: Format;
+  bar: Bar;
+}
+
+export interface Results {
+  metric: Metric;
+  /** By site: the error with it alone quantized, and the gain from leaving it float. */
+  own: Numbers;
+  gain: Numbers;
+  /** By op, then by output: the error with the whole model quantized. */
+  accumulated: Numbers;
+}
+
+export type Colouring = "own" | "gain" | "dtype";

@@ -1,0 +1,59 @@
+"""The model as a graph to draw: its ops in their modules, and the error that has built up along it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qwidget.backends.layout import Layout, Op, Output
+from qwidget.recipes.plan import Plan
+
+
+def drawn_outputs(layout: Layout, chosen: Sequence[str]) -> list[Output]:
+    """The main outputs and the chosen ones, if an op makes them. A cache's many tensors would bury the rest."""
+    return [output for output in layout.outputs if output.op and (output.is_main or output.name in chosen)]
+
+
+def structure(model: str, layout: Layout, outputs: Sequence[Output]) -> dict[str, Any]:
+    """`Structure` in `js/src/graph/data.ts`. Ops and sites are referred to by their places in the layout."""
+    places = {op: place for place, op in enumerate(layout.ops)}
+    place_of = {name: places[op] for name, op in layout.op_named.items()}
+    rows = {site: row for row, site in enumerate(layout.sites)}
+    ops = [
+        {
+            "name": op.name,
+            "type": "+".join((op.op_type, *op.fused_types)),
+            "module": _enclosing_module(op),
+            "sources": [place_of[name] for name in op.sources],
+            "minor": (op.moves or op.result is None) and not layout.sites_of[op],
+        }
+        for op in layout.ops
+    ]
+    sites = [
+        {"op": places[site.op], "name": site.name, "stub": site.stub, "tie": rows[layout.tied[site][0]]}
+        for site in layout.sites
+    ]
+    ends = [{"name": output.name, "op": place_of[output.op]} for output in outputs if output.op]
+    return {"model": model, "ops": ops, "sites": sites, "outputs": ends}
+
+
+def site_dtypes(plan: Plan) -> dict[str, Any]:
+    """`Recipe` in `js/src/graph/data.ts`, without the buttons."""
+    sites = plan.layout.sites
+    return {
+        "dtypes": [plan.dtype(site).name for site in sites],
+        "edited": [row for row, site in enumerate(sites) if site in plan.edits],
+    }
+
+
+def accumulated(layout: Layout, layers: pd.DataFrame | None, metric: str) -> np.ndarray:
+    """A column of the per-layer table for each op of the layout; NaN for an op that it lacks."""
+    if layers is None or metric not in layers:
+        return np.full(len(layout.ops), np.nan)
+    return layers.set_index("op_name")[metric].reindex([op.name for op in layout.ops]).to_numpy(float)
+
+
+def _enclosing_module(op: Op) -> str:
+    """An op that is named after its module is all of that module, and is drawn in its place."""
+    return op.module if op.name.startswith(f"{op.module}.") else op.module.rpartition(".")[0]
