@@ -13,7 +13,7 @@ from qwidget import QwidgetError
 from qwidget.storage.html import charts
 from tests.browser.jupyter import chromium
 
-SAMPLE = Path(__file__).parents[1] / "samples" / "report-v1.json"
+SAMPLES = Path(__file__).parents[1] / "samples"
 HOSTILE = [
     "</script><script>alert(1)</script>",
     "<img src=x onerror=alert(1)>\"'",
@@ -63,13 +63,27 @@ def test_it_holds_the_numbers_of_the_tables(report):
             assert list(found[column].astype(float)) == pytest.approx(list(expected[column]), 1e-8, nan_ok=True)
 
 
-def test_its_data_keeps_all_that_version_1_had(report):
-    old, new = json.loads(SAMPLE.read_text()), embedded(report[1])
-    assert [new[key] for key in ("format", "version", "outputs")] == [
-        old[key] for key in ("format", "version", "outputs")
-    ]
+@pytest.mark.parametrize("version", [1, 2])
+def test_its_data_keeps_all_that_each_version_had(report, version):
+    old, new = json.loads((SAMPLES / f"report-v{version}.json").read_text()), embedded(report[1])
+    assert (old["version"], new["version"]) == (version, 2)
+    assert [new[key] for key in ("format", "outputs")] == [old[key] for key in ("format", "outputs")]
+    assert set(old) <= set(new)
+    assert set(old.get("graph", ())) <= set(new["graph"])
     for name in old["tables"]:
         assert set(table_of(old, name)) <= set(table_of(new, name))
+
+
+def test_its_graph_holds_the_same_numbers(report):
+    analysis, graph = report[0], embedded(report[1])["graph"]
+    sites = [(site["name"], site["stub"]) for site in graph["structure"]["sites"]]
+    sweep = analysis.sensitivity(variants="restored").set_index(["output", "op_name", "fake_stub_type"])
+    whole = analysis.error().SQNR
+    for output, own, gain in zip(graph["outputs"], graph["own"], graph["gain"], strict=True):
+        assert list(map(float, own)) == pytest.approx(list(sweep.current_SQNR[output][sites]), 1e-8)
+        assert gain == pytest.approx(list(sweep.restored_SQNR[output][sites] - whole[output]), abs=1e-6)
+    assert graph["accumulated"] == pytest.approx([*analysis.compare_per_layer().SQNR, *whole], 1e-8)
+    assert graph["recipe"]["dtypes"] == list(analysis.sites().dtype)
 
 
 def test_without_the_model_it_shows_what_was_saved(analyze_small, tmp_path):
@@ -201,6 +215,23 @@ def test_it_sorts_and_filters_offline(report, visit):
 
 
 @pytest.mark.browser
+def test_a_version_1_file_shows_its_graph_which_shares_selection_and_filters(visit, tmp_path):
+    opened = qwidget.load(SAMPLES / "analysis-v1.qwidget")
+    opened.to_html(tmp_path / "a.html")
+    page, layers = visit(tmp_path / "a.html"), opened.compare_per_layer().set_index("op_name")
+    assert page.locator(".qw-edge[data-from=conv] title").first.text_content().startswith(
+        f"SQNR {layers.SQNR['conv']:.1f} dB after conv"
+    )
+    page.click("[data-node=conv]")
+    assert {row.get_attribute("data-op") for row in page.locator("[role=row][aria-selected=true]").all()} == {"conv"}
+    assert page.locator(".qw-graph [data-dtype]").count() == 0
+    page.click("#layers [data-op=second]")
+    assert page.get_attribute(".qw-node[aria-selected=true]", "data-node") == "second"
+    page.fill(".qw-prefix input", "co")
+    assert page.locator("[data-node]:not(.qw-filtered-out) .qw-node-name").all_text_contents() == ["conv"]
+
+
+@pytest.mark.browser
 def test_names_stay_text(visit, tmp_path):
     torch.manual_seed(0)
     data = torch.randn(8, 4)
@@ -214,6 +245,9 @@ def test_names_stay_text(visit, tmp_path):
     assert page.text_content("#recipe pre") == analysis.recipe.to_python()
     assert page.locator("#advice article").count() == len(analysis.advice()) > 0
     assert column(page, "layers", "op_name") == ["input.x", *HOSTILE]
+    nodes = page.locator(".qw-graph [data-node]")
+    assert nodes.evaluate_all("nodes => nodes.map(node => node.dataset.node)") == ["input.x", *HOSTILE]
+    assert page.locator(".qw-node-name").all_text_contents() == ["input.x", *HOSTILE, *HOSTILE]
     for name in HOSTILE:
         page.fill(".qw-prefix input", name)
         page.select_option("[name=output]", label=name)

@@ -114,19 +114,22 @@ function boxOf(level: Level, id: string): Box {
 /** Dagre gives one point in the middle of each rank. The edge is held there for the rank's whole height. */
 function bendsOf(level: Level, from: string, to: string): Point[] {
   const nodes = level.nodes().map((id) => level.node(id));
-  const [start, end] = [level.node(from), level.node(to)];
-  const down = Math.sign(end.y! - start.y!);
+  const down = Math.sign(level.node(to).y! - level.node(from).y!);
   const halfRank = (y: number) =>
     Math.max(0, ...nodes.filter((node) => node.y === y).map((node) => node.height / 2));
-  const beside = ({ x, y, height }: NodeLabel, side: number) =>
-    halfRank(y!) > height / 2 + RANK_GAP ? [{ x: x!, y: y! + side * halfRank(y!) }] : [];
-  const passing = ({ x, y }: Point) =>
-    halfRank(y) ? [-down, down].map((side) => ({ x, y: y + side * halfRank(y) })) : [];
-  return [
-    ...beside(start, down),
-    ...level.edge(from, to).points!.slice(1, -1).flatMap(passing),
-    ...beside(end, -down),
-  ];
+  const points = level.edge(from, to).points!.slice(1, -1);
+  const beside = (id: string, next: Point, side: number) => {
+    const { y = 0, height } = level.node(id);
+    const isShort = height / 2 + RANK_GAP < halfRank(y);
+    return isShort ? [{ x: within(boxOf(level, id), next.x), y: y + side * halfRank(y) }] : [];
+  };
+  const passing = ({ x, y }: Point) => (halfRank(y) ? [-down, down].map((side) => ({ x, y: y + side * halfRank(y) })) : []);
+  return [...beside(from, points[0]!, down), ...points.flatMap(passing), ...beside(to, points.at(-1)!, -down)];
+}
+
+/** The nearest place on a node's edge that is clear of its corners. */
+function within({ x, width }: Box, wanted: number): number {
+  return Math.max(x + 24, Math.min(x + width - 24, wanted));
 }
 
 function frameOf(level: Level, children: Map<string, boolean>): Box {
@@ -148,7 +151,6 @@ type Stop = { x?: number; y: number; enters?: boolean };
 
 /** Runs as straight as the two nodes allow. A module that is called twice has links that go upwards. */
 function route(from: Box, stops: Stop[], to: Box): Point[] {
-  const within = ({ x, width }: Box, wanted: number) => Math.max(x + 24, Math.min(x + width - 24, wanted));
   const bends = stops.flatMap(({ x }) => x ?? []);
   const narrower = from.width < to.width ? from : to;
   const first = within(from, bends[0] ?? within(to, narrower.x + narrower.width / 2));
