@@ -23,7 +23,8 @@ function model(graph: [name: string, sources: number[]][]): Structure {
 }
 
 const chain = (names: string[]) => model(names.map((name, op) => [name, op ? [op - 1] : []]));
-const numbered = (count: number, name: (number: number) => string) => Array.from({ length: count }, (_, n) => name(n));
+const numbered = (count: number, name: (number: number) => string) =>
+  Array.from({ length: count }, (_, n) => name(n));
 const labels = (item: Item) => item.children.map(titleOf);
 const everything = (item: Item): Item[] => item.children.flatMap((child) => [child, ...everything(child)]);
 
@@ -42,21 +43,23 @@ function stateOf(structure: Structure, own: number[], sites = [...structure.site
   state.setData(
     { dtypes: own.map(() => "qint8"), edited: [] },
     { ops: sites.map((site) => structure.sites[site]!.op), sites, outputs: ["out"] },
-    { metric: SQNR, own: numbers, gain: numbers, accumulated: numbers },
+    { metrics: { nodes: SQNR, edges: SQNR }, own: numbers, gain: numbers, accumulated: numbers },
   );
   return state;
 }
 
 test("a closed module stands for its ops, and an open one shows the residual path", () => {
   const tree = new Hierarchy(residual);
-  const links = (...open: Item[]) => sceneOf(tree, new Set(open)).links.map((l) => `${l.from.label}>${l.to.label}`);
+  const links = (...open: Item[]) =>
+    sceneOf(tree, new Set(open)).links.map((l) => `${l.from.label}>${l.to.label}`);
   assert.deepEqual(labels(tree.root), ["stem", "block", "unused", "head", "out"]);
   assert.deepEqual(links(), ["stem>block", "block>unused", "block>head", "head>out"]);
   assert.deepEqual(links(tree.root.children[1]!).slice(0, 4), ["stem>a", "a>b", "stem>add", "b>add"]);
 });
 
 test("long runs fold, and short or unlike ones do not", () => {
-  const layers = (count: number) => new Hierarchy(chain(numbered(count, (n) => `layers.${n}.fc`))).root.children[0]!;
+  const layers = (count: number) =>
+    new Hierarchy(chain(numbered(count, (n) => `layers.${n}.fc`))).root.children[0]!;
   assert.equal(layers(8).children.length, 8);
   assert.deepEqual(labels(layers(11)), ["layers.0 … 4", "layers.5 … 9", "layers.10"]);
   assert.equal(new Hierarchy(chain([..."abcdefghijkl"])).root.children.length, 13);
@@ -91,7 +94,10 @@ test("a module selects its sites that pass the filters, worst first", () => {
   const state = stateOf(residual, [10, 40, 20, 5, 50, 50], [0, 1, 2]);
   const block = state.tree.root.children[1]!;
   state.setSelected(state.selectionWith(block, "only"));
-  assert.deepEqual(state.selected.map(([name]) => name), ["block.b", "block.a"]);
+  assert.deepEqual(
+    state.selected.map(([name]) => name),
+    ["block.b", "block.a"],
+  );
   assert.equal(state.worstLeaf!.name, "stem");
   assert.ok(state.isSelected(block));
   state.setSelected(state.selectionWith(block.children[0]!, "toggle"));
@@ -102,15 +108,27 @@ test("readings mark estimates and failures, and are graded against the worst", (
   const values = Float64Array.of(20, 40, Infinity, NaN, NaN, 30);
   const readings = new Readings({ values, states: Uint8Array.of(1, 2, 0, 3, 4, 0) }, SQNR);
   const each = [...values.keys()].map((place) => readings.worst([place]));
-  assert.deepEqual(each.map((one) => one?.text), ["≈20.0 dB", "40.0 dB", "∞ dB", "fails", undefined, "30.0 dB"]);
-  assert.deepEqual(each.map((one) => one && readings.share(one).toFixed(1)), ["1.0", "0.1", "0.0", "1.0", undefined, "0.3"]);
+  assert.deepEqual(
+    each.map((one) => one?.text),
+    ["≈20.0 dB", "40.0 dB", "∞ dB", "fails", undefined, "30.0 dB"],
+  );
+  assert.deepEqual(
+    each.map((one) => one && readings.share(one).toFixed(1)),
+    ["1.0", "0.1", "0.0", "1.0", undefined, "0.3"],
+  );
   assert.equal(readings.grade(each[5]!).toFixed(2), "0.50");
   assert.equal(readings.worst(values.keys())!.place, 3);
 });
 
 test("the report reads a site at the output where it is worst", () => {
-  const own = [[20, "inf", null], [10, 30, null]];
-  const gain = [[1, 0, null], [2, -0.5, null]];
+  const own = [
+    [20, "inf", null],
+    [10, 30, null],
+  ];
+  const gain = [
+    [1, 0, null],
+    [2, -0.5, null],
+  ];
   const data = { structure: chain([..."abc"]), recipe: { dtypes: [], edited: [] }, outputs: [], own, gain };
   const values = (...outputs: number[]) => siteValues({ ...data, estimated: [], accumulated: [] }, outputs);
   assert.deepEqual([...values(0, 1).own, ...values(0, 1).gain], [10, 30, NaN, 2, -0.5, NaN]);
@@ -124,14 +142,21 @@ test("in random graphs, with modules that run twice, nodes lie inside their fram
     a.x < b.x && a.y < b.y && a.x + a.width > b.x + b.width && a.y + a.height > b.y + b.height;
   const apart = (a: Box, b: Box) => a.x + a.width <= b.x || a.y + a.height <= b.y;
   for (let trial = 0; trial < 40; trial++) {
-    const names = numbered(2 + below(25), (n) => `${numbered(below(3), () => `m${below(3)}.`).join("")}op${n}`);
-    const tree = new Hierarchy(model(names.map((name, op) => [name, numbered(op && below(3), String).map(() => below(op))])));
+    const names = numbered(
+      2 + below(25),
+      (n) => `${numbered(below(3), () => `m${below(3)}.`).join("")}op${n}`,
+    );
+    const tree = new Hierarchy(
+      model(names.map((name, op) => [name, numbered(op && below(3), String).map(() => below(op))])),
+    );
     const open = new Set(everything(tree.root).filter((item) => isGroup(item) && below(4)));
     const scene = sceneOf(tree, open);
     const { whole, boxes, routes } = place(tree.root, scene, open);
     for (const [item, box] of boxes) {
       assert.ok(holds(boxes.get(item.parent!) ?? whole, box));
-      const siblings = item.parent!.children.filter((other) => other !== item).map((other) => boxes.get(other)!);
+      const siblings = item
+        .parent!.children.filter((other) => other !== item)
+        .map((other) => boxes.get(other)!);
       assert.ok(siblings.every((other) => apart(box, other) || apart(other, box)));
     }
     assert.equal(routes.size, scene.links.length);

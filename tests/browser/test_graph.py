@@ -43,7 +43,9 @@ def test_the_graph_by_mouse_and_by_keyboard(server):
         node("box_head").locator("[data-dtype=fp32]").click()
         kernel.until("list(analysis.sites().query('dtype == \"fp32\"').op_name.str[:8]) == ['box_head'] * 3")
         page.get_by_role("button", name="Follow the error").click()
-        expect(page.locator(".qw-node:not(.qw-dimmed) .qw-node-name")).to_have_text(["box_head", "size", "mul", "boxes"])
+        expect(page.locator(".qw-node:not(.qw-dimmed) .qw-node-name")).to_have_text(
+            ["box_head", "size", "mul", "boxes"]
+        )
 
         node("box_head").focus()
         for key in ("f", "ArrowLeft", "Home", "ArrowDown", "ArrowDown", "ArrowRight", "ArrowRight", "Enter"):

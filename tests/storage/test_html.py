@@ -219,8 +219,10 @@ def test_a_version_1_file_shows_its_graph_which_shares_selection_and_filters(vis
     opened = qwidget.load(SAMPLES / "analysis-v1.qwidget")
     opened.to_html(tmp_path / "a.html")
     page, layers = visit(tmp_path / "a.html"), opened.compare_per_layer().set_index("op_name")
-    assert page.locator(".qw-edge[data-from=conv] title").first.text_content().startswith(
-        f"SQNR {layers.SQNR['conv']:.1f} dB after conv"
+    assert (
+        page.locator(".qw-edge[data-from=conv] title")
+        .first.text_content()
+        .startswith(f"SQNR {layers.SQNR['conv']:.1f} dB after conv")
     )
     page.click("[data-node=conv]")
     assert {row.get_attribute("data-op") for row in page.locator("[role=row][aria-selected=true]").all()} == {"conv"}

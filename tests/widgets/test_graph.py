@@ -59,7 +59,11 @@ def test_it_shares_the_selection_the_filters_and_the_recipe(analysis, screen):
 
     drawing.tell("flip", keys=block, dtype="qint16")
     recipe = drawing.read("recipe")
-    assert recipe["dtypes"] == list(analysis.sites().dtype) == ["qint16" if key in block else "qint8" for key in drawing.sites]
+    assert (
+        recipe["dtypes"]
+        == list(analysis.sites().dtype)
+        == ["qint16" if key in block else "qint8" for key in drawing.sites]
+    )
     analysis.undo()
     assert not analysis.recipe.edits
 

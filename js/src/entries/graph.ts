@@ -1,5 +1,5 @@
 /** The graph as an anywidget; `qwidget/widgets/controls/graph.py` is its other half. */
-import type { Colouring, Metric } from "../graph/data";
+import type { Colouring, Results } from "../graph/data";
 import { Graph } from "../graph/graph";
 import { type View, bytesOf, control, watch } from "../model";
 
@@ -11,20 +11,20 @@ interface State {
   recipe: string;
   filter: string;
   selected: string;
-  metric: Metric;
+  metrics: Results["metrics"];
   numbers: Record<Column, { values: DataView; states: DataView }>;
   colouring: Colouring;
-  /** The ticket of the last request that the kernel has dealt with. */
+  /** The number of the last request that the kernel has dealt with. */
   settled: number;
 }
 
-let ticket = 0;
+let request = 0;
 
 function render({ model, el }: View<State>) {
   let asked = 0;
   const ask = (message: object) => {
-    asked = ticket = Math.max(ticket, model.get("settled")) + 1;
-    model.send({ ...message, ticket });
+    asked = request = Math.max(request, model.get("settled")) + 1;
+    model.send({ ...message, request });
   };
   const column = (name: Column) => {
     const { values, states } = model.get("numbers")[name];
@@ -37,7 +37,7 @@ function render({ model, el }: View<State>) {
     "recipe",
     "filter",
     "selected",
-    "metric",
+    "metrics",
     "numbers",
     "colouring",
     "settled",
@@ -61,7 +61,7 @@ function render({ model, el }: View<State>) {
       JSON.parse(model.get("recipe")),
       JSON.parse(model.get("filter")),
       {
-        metric: model.get("metric"),
+        metrics: model.get("metrics"),
         own: column("own"),
         gain: column("gain"),
         accumulated: column("accumulated"),

@@ -44,7 +44,8 @@ export interface Metric {
 }
 
 export interface Results {
-  metric: Metric;
+  /** An inner tensor has no KL, so the edges may be in another metric than the nodes. */
+  metrics: { nodes: Metric; edges: Metric };
   /** By site: the error with it alone quantized, and the gain from leaving it float. */
   own: Numbers;
   gain: Numbers;

@@ -71,7 +71,7 @@ export class EdgeLayer {
       const isLit = lit && link.edges.some(([source, reader]) => lit.has(source) && lit.has(reader));
       group.style.setProperty("--qw-grade", reading ? accumulated.grade(reading).toFixed(2) : "0");
       const after = reading && `after ${structure.ops[reading.place]!.name}, with the whole model quantized`;
-      setText(title, reading ? `${results.metric.name} ${reading.text} ${after}` : "");
+      setText(title, reading ? `${results.metrics.edges.name} ${reading.text} ${after}` : "");
       if (label) setText(label, reading?.text ?? "");
       for (const each of label ? [group, label] : [group]) {
         setAttribute(each, "data-state", reading?.state ?? "empty");

@@ -123,8 +123,13 @@ function bendsOf(level: Level, from: string, to: string): Point[] {
     const isShort = height / 2 + RANK_GAP < halfRank(y);
     return isShort ? [{ x: within(boxOf(level, id), next.x), y: y + side * halfRank(y) }] : [];
   };
-  const passing = ({ x, y }: Point) => (halfRank(y) ? [-down, down].map((side) => ({ x, y: y + side * halfRank(y) })) : []);
-  return [...beside(from, points[0]!, down), ...points.flatMap(passing), ...beside(to, points.at(-1)!, -down)];
+  const passing = ({ x, y }: Point) =>
+    halfRank(y) ? [-down, down].map((side) => ({ x, y: y + side * halfRank(y) })) : [];
+  return [
+    ...beside(from, points[0]!, down),
+    ...points.flatMap(passing),
+    ...beside(to, points.at(-1)!, -down),
+  ];
 }
 
 /** The nearest place on a node's edge that is clear of its corners. */

@@ -21,7 +21,7 @@ export class Legend {
   readonly root = element("div", "qw-graph-legend");
 
   update({ colouring, shown, accumulated, recipe, results }: GraphState): void {
-    const { name } = results.metric;
+    const { name } = results.metrics.nodes;
     const ramp = (title: string, kind: string, from?: string, to?: string) =>
       element(
         "span",
@@ -37,7 +37,12 @@ export class Legend {
       ...(colouring === "dtype"
         ? [...new Set(recipe.dtypes)].map(swatch)
         : [ramp(title, "nodes", shown.smallest?.text, shown.largest?.text)]),
-      ramp(`Edges, ${name} so far`, "edges", accumulated.smallest?.text, accumulated.largest?.text),
+      ramp(
+        `Edges, ${results.metrics.edges.name} so far`,
+        "edges",
+        accumulated.smallest?.text,
+        accumulated.largest?.text,
+      ),
     ];
     if (keys.map((key) => key.textContent).join("") !== this.root.textContent)
       this.root.replaceChildren(...keys);

@@ -55,7 +55,12 @@ export function reportGraph(data: GraphData, select: (keys: RowKey[]) => void) {
       data,
       [...data.outputs.keys()].filter((place) => output === undefined || data.outputs[place] === output),
     );
-    const results = { metric: SQNR, own: { values: own, states }, gain: { values: gain }, accumulated };
+    const results = {
+      metrics: { nodes: SQNR, edges: SQNR },
+      own: { values: own, states },
+      gain: { values: gain },
+      accumulated,
+    };
     show = (selected) => graph.show(data.recipe, filter, results, selected);
     show(graph.state.selected.filter(([name]) => passes(name)));
   }

@@ -38,10 +38,10 @@ export class GraphState {
     const sites = new Set(filter.sites);
     this.passing = { vertices: new Set([...filter.ops, ...ends]), sites };
     [this.recipe, this.results, this.edited] = [recipe, results, new Set(recipe.edited)];
-    const { metric } = results;
+    const metric = results.metrics.nodes;
     this.own = new Readings(results.own, metric, metric.bar, (site) => sites.has(site));
     this.gain = new Readings(results.gain, metric, "gain", (site) => sites.has(site));
-    this.accumulated = new Readings(results.accumulated, metric);
+    this.accumulated = new Readings(results.accumulated, results.metrics.edges);
   }
 
   /** The numbers that the nodes show. */

@@ -19,7 +19,7 @@ class GraphState(ipywidgets.Widget):
     recipe = traitlets.Unicode().tag(sync=True)
     filter = traitlets.Unicode().tag(sync=True)
     selected = traitlets.Unicode().tag(sync=True)
-    metric = traitlets.Dict().tag(sync=True)
+    metrics = traitlets.Dict().tag(sync=True)
     numbers = traitlets.Dict().tag(sync=True)
     colouring = traitlets.Unicode().tag(sync=True)
     settled = traitlets.Int(0).tag(sync=True)
@@ -56,4 +56,4 @@ class GraphView(Control):
             else:
                 self._on_colour(message["colouring"])
         finally:
-            self.update(settled=message["ticket"])
+            self.update(settled=message["request"])

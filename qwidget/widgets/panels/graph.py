@@ -1,5 +1,6 @@
 """The Graph tab: where in the model an error enters and where it goes, with the inspector beside it."""
 
+import dataclasses
 from collections import defaultdict
 from typing import Any
 
@@ -7,9 +8,10 @@ import numpy as np
 
 from qwidget.backends.layout import Output
 from qwidget.numerics.metrics import parse_metric
-from qwidget.reports import flow
+from qwidget.reports import compare, flow
 from qwidget.widgets.controls.graph import GraphView
 from qwidget.widgets.controls.table import State
+from qwidget.widgets.metrics import METRICS
 from qwidget.widgets.panels.inspector import Inspector
 from qwidget.widgets.panels.layers import LAYERS
 from qwidget.widgets.panels.parts import Changes, stack
@@ -35,10 +37,12 @@ class GraphTab:
     def paint(self) -> None:
         session, style = self._session, self._session.style
         outputs = flow.drawn_outputs(session.layout, session.outputs)
+        edges = style if style.name in (*compare.COLUMNS, *compare.EXTRA_COLUMNS) else METRICS["SQNR"]
+        columns = {"own": self._by_site("current"), "gain": self._by_site("gain")}
         self._graph.show(
             self._changed_documents(outputs),
-            {"own": self._by_site("current"), "gain": self._by_site("gain"), "accumulated": self._accumulated(outputs)},
-            metric={"name": style.name, "unit": style.unit, "format": style.format, "bar": style.bar},
+            columns | {"accumulated": self._accumulated(outputs, edges.name)},
+            metrics={"nodes": dataclasses.asdict(style), "edges": dataclasses.asdict(edges)},
             colouring="gain" if session.view.ranking == "gain" else "dtype" if self._by_dtype else "own",
         )
         self._inspector.paint()
@@ -73,9 +77,9 @@ class GraphTab:
         values[ranking.rows], states[ranking.rows] = ranking.values(variant), ranking.states(variant)
         return values, states
 
-    def _accumulated(self, outputs: list[Output]) -> Column:
+    def _accumulated(self, outputs: list[Output], metric: str) -> Column:
         """After each op, and then at each output as the headline has it."""
-        session, layout, metric = self._session, self._session.layout, self._session.style.name
+        session, layout = self._session, self._session.layout
         layers, score = session.results.layers, session.results.score
         after_ops = flow.accumulated(layout, layers and layers.value.now, metric)
         at_outputs = np.full(len(outputs), np.nan)
