@@ -182,14 +182,23 @@ class Analysis:
         per_channel: bool | None = None,
         symmetric: bool | None = None,
         min_scale: float | None = None,
+        group_size: int | None = None,
+        dynamic: str | bool | None = None,
     ) -> None:
         """Change how an op (a name, a glob or a list) is quantized, as one undo step. No data is read again.
 
-        Without `stub`, `dtype` goes to every site of the op, `per_channel` and `min_scale` (a floor on the scale)
-        to its weight, and the rest to its output. `range`, `scale` and `observer` replace one another.
+        Without `stub`, `dtype` goes to every site of the op, `dynamic` to its activations, `per_channel`,
+        `group_size` and `min_scale` to its weight, and the rest to its output.
+
+        Args:
+            range, scale, observer: Each sets the range, replaces the others, and makes a dynamic site static.
+            min_scale: A floor on the scale.
+            group_size: A scale for every so many inputs of each output channel. False goes back to per channel.
+            dynamic: `"token"` or `"tensor"` takes the range as the model runs. False goes back to calibration.
 
         >>> analysis.configure("fc", range=(-12, 12))
         >>> analysis.configure("layer4.*", observer=("percentile", 99.9))
+        >>> analysis.configure("*.down_proj", stub="weight", dtype="qint4", group_size=32)
         """
         given = {
             "dtype": dtype,
@@ -199,6 +208,8 @@ class Analysis:
             "per_channel": per_channel,
             "symmetric": symmetric,
             "min_scale": min_scale,
+            "group_size": group_size,
+            "dynamic": dynamic,
         }
         changes = {name: value for name, value in given.items() if value is not None}
         if not changes:

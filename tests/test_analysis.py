@@ -54,7 +54,7 @@ def test_columns_and_order_follow_what_was_asked(analysis):
     [
         (lambda a: a.set_dtype("blok.conv1", "int16"), "Nearest: block.conv1"),
         (lambda a: a.set_dtype(["block.conv1", "nothing*"], "int16"), "Unknown op"),
-        (lambda a: a.set_dtype("block.conv1", "int12"), "qint16"),
+        (lambda a: a.set_dtype("block.conv1", "int17"), "qint16"),
         (lambda a: a.set_dtype("flatten", "int16"), "grid of adaptive_avg_pool2d"),
         (lambda a: a.set_dtype("block.add", "int16", "weight"), "no weight site"),
         (lambda a: a.set_dtype("block.add", "int16", "bias"), "Unknown stub"),

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+from qwidget.backends.axes import with_axes
 from qwidget.backends.layout import Gap, Layout, Op, Output, Product, Site, SiteId
 from qwidget.graph import kinds
 from qwidget.graph.graph import Graph, producer_of
@@ -127,7 +128,7 @@ def assemble(graph: Graph, ops: Sequence[Op], sites: Sequence[Site], gaps: Itera
         finished[op] = dataclasses.replace(op, grid=owner(op.result), products=tuple(products))
     return Layout(
         ops=tuple(finished.values()),
-        sites=tuple(dataclasses.replace(site, op=finished[site.op]) for site in sites),
+        sites=tuple(dataclasses.replace(site, op=finished[site.op]) for site in with_axes(graph, sites)),
         outputs=tuple(_outputs(graph, ops)),
         gaps=(*gaps, *_hidden_parts(graph)),
     )

@@ -6,12 +6,13 @@ import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+from qwidget.backends.presets import PRESETS
 from qwidget.errors import QwidgetError, unknown
 from qwidget.graph import kinds
 from qwidget.numerics.dtypes import parse_dtype
-from qwidget.numerics.grid import EPSILON
+from qwidget.numerics.scheme import GRANULARITIES, Dynamic, Scheme, parse_dynamic, parse_group_size
 
 _PLACEMENTS = ("outputs", "inputs")
 _FUSIONS = (
@@ -45,6 +46,14 @@ class Backend:
         min_scale: No scale is smaller.
         integer_ops: The op types that have integer kernels; None for all. Any other op's output has a site
             only where one of these reads it.
+        group_size: Weights have a scale for every so many inputs of each output channel; None for no groups.
+        dynamic: `"token"` or `"tensor"` takes the range of activations as the model runs; None calibrates it.
+        linear_only: Whether only linear layers have sites.
+        float_head: Whether embeddings and the head of a language model have sites that start at `fp32`.
+        activation_dtypes: The dtypes that the target can run activations in; None for any. `advice`, `repair`
+            and `tune` offer no others.
+        weight_dtypes: The same for weights.
+        granularities: The same for `"tensor"`, `"channel"`, `"group"` and `"token"`.
     """
 
     name: str = "custom"
@@ -60,11 +69,30 @@ class Backend:
     fixed: Mapping[str, tuple[float, int]] = dataclasses.field(default_factory=dict, hash=False)
     min_scale: float = 0.0
     integer_ops: Sequence[str] | None = None
+    group_size: int | None = None
+    dynamic: Dynamic | Literal[False] | None = None
+    linear_only: bool = False
+    float_head: bool = False
+    activation_dtypes: Sequence[str] | None = None
+    weight_dtypes: Sequence[str] | None = None
+    granularities: Sequence[str] | None = None
+
+    @classmethod
+    def preset(cls, name: str, /, **changes: Any) -> "Backend":
+        """A built-in backend, with some of its fields changed.
+
+        >>> qwidget.Backend.preset("w4a16", group_size=32)
+        """
+        known = [field.name for field in dataclasses.fields(cls)]
+        for field in changes:
+            if field not in known:
+                raise unknown("backend field", field, known)
+        return dataclasses.replace(parse_backend(name), **changes)
 
     def __post_init__(self) -> None:
         if self.placement not in _PLACEMENTS:
             raise unknown("placement", self.placement, _PLACEMENTS)
-        for flag in ("symmetric", "symmetric_weights", "per_channel"):
+        for flag in ("symmetric", "symmetric_weights", "per_channel", "linear_only", "float_head"):
             if not isinstance(getattr(self, flag), bool):
                 raise QwidgetError(f"A backend's `{flag}` is True or False; got {getattr(self, flag)!r}.")
         for name, (tidy, form) in _FIELDS.items():
@@ -75,10 +103,30 @@ class Backend:
                 raise QwidgetError(f"A backend's `{name}` is {form}; got {value!r}.") from error
         _check_fusions(self)
         _check_fixed(self)
+        for dtype in (self.activations, *(self.activation_dtypes or ())):
+            if dtype and (block := parse_dtype(dtype).block) and block.weights_only:
+                raise QwidgetError(f"{dtype} is a format for weights, so a backend's activations cannot take it.")
 
 
 def _dtype(spelling: object) -> str | None:
     return None if spelling is None else parse_dtype(spelling).name
+
+
+def _listed(parse: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...] | None]:
+    """None, or a list of what `parse` takes. One alone is a list of one."""
+
+    def tidy(given: Any) -> tuple[Any, ...] | None:
+        if given is None:
+            return None
+        return tuple(dict.fromkeys(map(parse, given if isinstance(given, list | tuple | set) else [given])))
+
+    return tidy
+
+
+def _granularity(spelling: str) -> str:
+    if (name := spelling.strip().lower()) not in GRANULARITIES:
+        raise unknown("granularity", spelling, GRANULARITIES)
+    return name
 
 
 def _op_type(name: str) -> str:
@@ -123,6 +171,11 @@ _FIELDS: dict[str, tuple[Callable[[Any], Any], str]] = {
         "a positive scale and a whole zero point for each op type, as in {'sigmoid': (1 / 256, 0)}",
     ),
     "min_scale": (functools.partial(_scale, or_zero=True), "zero or a positive number"),
+    "group_size": (lambda size: None if size is None else parse_group_size(size) or None, "a whole number or None"),
+    "dynamic": (lambda kind: None if kind is None else parse_dynamic(kind) or None, "'token', 'tensor' or None"),
+    "activation_dtypes": (_listed(lambda each: parse_dtype(each).name), "None or a list of dtypes"),
+    "weight_dtypes": (_listed(lambda each: parse_dtype(each).name), "None or a list of dtypes"),
+    "granularities": (_listed(_granularity), "None or a list, as in ['tensor', 'channel']"),
 }
 
 
@@ -149,40 +202,15 @@ def _check_fixed(backend: Backend) -> None:
             )
 
 
-# What FX graph mode does under qnnpack's settings.
-_PYTORCH_SHARED = (
-    *kinds.AVERAGE_POOLS,
-    *("cat", "stack", "mean", "relu6", "hardtanh", "clamp", "interpolate", "add_scalar", "mul_scalar"),
-)
-_PYTORCH_FIXED = {**dict.fromkeys(("sigmoid", "hardsigmoid", "softmax"), (1 / 256, 0)), "tanh": (1 / 128, 128)}
-_PYTORCH = Backend(
-    "pytorch",
-    activations="quint8",
-    symmetric=False,
-    fusions=(
-        *((layer, "batch_norm", "plain_relu") for layer in (*sorted(kinds.CONVOLUTIONS), "linear")),
-        *((layer, "batch_norm") for layer in ("conv", "linear")),
-        *((head, "plain_relu") for head in (*sorted(kinds.CONVOLUTIONS), "linear", "batch_norm", "add", "mul")),
-    ),
-    integer_ops=(
-        *_PYTORCH_SHARED,
-        *_PYTORCH_FIXED,
-        *("conv", "linear", "matmul", "add", "mul", "relu", "max_pool1d", "max_pool2d", "max_pool3d"),
-        *("hardswish", "elu", "leaky_relu", "prelu", "batch_norm", "layer_norm", "group_norm", "instance_norm"),
-    ),
-    shared_ops=_PYTORCH_SHARED,
-    fixed=_PYTORCH_FIXED,
-    min_scale=EPSILON,
-)
-BACKENDS = {
-    backend.name: backend
-    for backend in (
-        Backend("symmetric"),
-        _PYTORCH,
-        Backend("matmul", placement="inputs"),
-        Backend("weight_only", activations=None),
-    )
-}
+BACKENDS = {name: Backend(name, **fields) for name, fields in PRESETS.items()}
+
+
+class _OwnQuantizers(Backend):
+    """A class of its own, so that it equals no backend that a user gave the same name."""
+
+
+PREPARED = _OwnQuantizers("prepared")
+"""The backend in the recipe of a prepared model, whose edits lie on top of that model's own quantizers."""
 
 
 def parse_backend(spec: object) -> Backend:
@@ -196,7 +224,21 @@ def parse_backend(spec: object) -> Backend:
     return backend
 
 
-def differences(backend: Backend) -> dict[str, Any]:
-    """The fields that are not at their defaults."""
-    default = dataclasses.asdict(Backend())
+def can_run(backend: Backend, scheme: Scheme, *, is_weight: bool) -> bool:
+    """Whether the target's lists allow the scheme. The dtype that the backend starts with needs no listing."""
+    listed, own = (
+        (backend.weight_dtypes, backend.weights) if is_weight else (backend.activation_dtypes, backend.activations)
+    )
+    if listed is not None and scheme.dtype.name not in (*listed, own):
+        return False
+    if backend.granularities is None or not scheme.dtype.scaled or scheme.dtype.block:
+        return True
+    if not is_weight and (scheme.granularity == "channel" or (scheme.dynamic and not backend.dynamic)):
+        return False  # no kernel sums over channels that differ in scale, and a static one looks at no range
+    return scheme.granularity in backend.granularities
+
+
+def differences(backend: Backend, base: Backend) -> dict[str, Any]:
+    """The fields that are not those of `base`."""
+    default = dataclasses.asdict(base)
     return {name: value for name, value in dataclasses.asdict(backend).items() if value != default[name]}

@@ -10,6 +10,7 @@ from qwidget.graph.kinds import Shape
 from qwidget.graph.tape import Tap
 from qwidget.numerics.dtypes import DType
 from qwidget.numerics.grid import Grid
+from qwidget.numerics.scheme import Dynamic
 
 STUBS = ("output", "weight", "input")
 
@@ -71,6 +72,10 @@ class Site:
     tie: str | None = None  # equal for the sites of one weight
     folds: str | None = None  # the key of the batch norm that is folded into this weight
     holder: str | None = None  # in a prepared model, the module that holds its quantizer
+    group_size: int | None = None
+    dynamic: Dynamic | None = None
+    inner_axes: tuple[int, ...] | None = None  # what `block_axes` gives, where that is not the usual
+    joint_channels: bool = False  # a weight whose output channels run over several axes, of which `axis` is the last
 
     @cached_property
     def id(self) -> SiteId:
@@ -79,6 +84,18 @@ class Site:
     @property
     def is_weight(self) -> bool:
         return self.stub == "weight"
+
+    @property
+    def block_axes(self) -> tuple[int, ...]:
+        """Groups and blocks run along these: a weight's input features, or an activation's channels."""
+        if self.inner_axes is not None:
+            return self.inner_axes
+        return tuple(each for each in range(len(self.shape)) if each != self.axis) if self.is_weight else (-1,)
+
+    @property
+    def width(self) -> int:
+        """How many values lie along `block_axes`."""
+        return math.prod(self.shape[each] for each in self.block_axes) if self.shape else 1
 
     @property
     def elements(self) -> float:

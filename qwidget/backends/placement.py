@@ -8,6 +8,7 @@ import numpy as np
 from qwidget.backends.assembly import assemble, describe_ops, grid_owner, weight_identity, weight_operands
 from qwidget.backends.backend import Backend
 from qwidget.backends.fusion import fuse
+from qwidget.backends.heads import with_float_ends
 from qwidget.backends.layout import Gap, Layout, Op, Site
 from qwidget.graph import kinds
 from qwidget.graph.graph import Graph
@@ -16,8 +17,11 @@ from qwidget.numerics.dtypes import parse_dtype
 from qwidget.numerics.grid import Grid
 
 
-def place(graph: Graph, backend: Backend, calibrated: Container[Tap]) -> Layout:
-    """The layout of `graph` under `backend`. An activation that is not among `calibrated` stays float."""
+def place(graph: Graph, backend: Backend, calibrated: Container[Tap], heads: Container[str] = ()) -> Layout:
+    """The layout of `graph` under `backend`. An activation that is not among `calibrated` stays float.
+
+    `heads` are the paths of the modules that the model names as its language-model head.
+    """
     ops = describe_ops(graph, fuse(graph, backend.fusions))
     with_output = _wants_output_site(ops, backend)
     sites: list[Site] = []
@@ -38,11 +42,21 @@ def place(graph: Graph, backend: Backend, calibrated: Container[Tap]) -> Layout:
             *_weight_sites(graph, op, backend),
             *(_output_sites(graph, op, backend) if op.name in with_output else ()),
         ]
+        if backend.linear_only and not _is_linear(graph, op):
+            is_table = backend.float_head and op.op_type in kinds.LOOKUPS
+            wanted = [site for site in wanted if is_table and site.is_weight]
         placed = [site for site in wanted if site.is_weight or site.tap in calibrated]
         sites += placed
         if reason := _what_stays_float(graph, op, backend, wanted, placed):
             gaps.append(Gap(op.name, op.op_type, reason))
+    if backend.float_head:
+        sites = with_float_ends(sites, heads)
     return assemble(graph, ops, _share_ranges(graph, sites, backend), gaps)
+
+
+def _is_linear(graph: Graph, op: Op) -> bool:
+    """A product of an activation and a weight, however it is written: GPT-2's layers call `addmm`."""
+    return op.op_type in kinds.MATMULS | {"linear"} and len(weight_operands(*graph.find(op.keys[0]))) == 1
 
 
 def _activation_site(graph: Graph, op: Op, backend: Backend, name: str, tap: Tap) -> Site:
@@ -57,6 +71,7 @@ def _activation_site(graph: Graph, op: Op, backend: Backend, name: str, tap: Tap
         symmetric=backend.symmetric,
         min_scale=backend.min_scale,
         observes=(tap,),
+        dynamic=backend.dynamic or None,
     )
 
 
@@ -67,7 +82,8 @@ def _output_sites(graph: Graph, op: Op, backend: Backend) -> Iterator[Site]:
     if fixed := backend.fixed.get((op.op_type, *op.fused_types)[-1]):
         scale, zero_point = fixed
         grid = Grid(site.dtype, site.dtype.qmin, site.dtype.qmax, np.array(scale, np.float32), np.array(zero_point))
-        site = dataclasses.replace(site, preset=grid, symmetric=site.symmetric and zero_point == 0 and grid.qmin < 0)
+        is_symmetric = site.symmetric and zero_point == 0 and grid.qmin < 0
+        site = dataclasses.replace(site, preset=grid, symmetric=is_symmetric, dynamic=None)
     yield site
     tape, node = graph.find(op.result.key)
     for position, slot in enumerate(node.outputs):  # such as an LSTM's final state, if it is used
@@ -110,6 +126,7 @@ def _weight_sites(graph: Graph, op: Op, backend: Backend) -> Iterator[Site]:
             min_scale=backend.min_scale,
             tie=weight_identity(tape, slot),
             folds=op.keys[1] if folds else None,
+            group_size=backend.group_size,
         )
 
 

@@ -116,6 +116,7 @@ AVERAGE_POOLS = frozenset(f"{adaptive}avg_pool{rank}d" for adaptive in ("", "ada
 # Their gradient says nothing of what a change in their input does.
 STEPWISE = _words("round floor ceil trunc sign sgn heaviside floor_divide fake_quantize_per_tensor_affine")
 ORDERINGS = _words("topk sort argsort argmax argmin max min")
+PERMUTATIONS = _words("permute transpose t mt swapaxes swapdims movedim moveaxis")
 CHANNELS_FIRST = (AFFINE - {"linear"}) | _words("batch_norm group_norm instance_norm")
 CHANNELS_LAST = MATMULS | LOOKUPS | RECURRENT | {"linear", "layer_norm", ATTENTION}
 
@@ -301,6 +302,25 @@ def _einsum_axis(call: Call, position: int, shapes: Sequence[Shape]) -> int | No
     others = {label for index, term in enumerate(labels) if index != position for label in term}
     own = [axis for axis, label in enumerate(labels[position]) if label in output and label not in others]
     return own[-1] if own else None
+
+
+def matmul_axes(call: Call, position: int, shapes: Sequence[Shape]) -> tuple[Shape, Shape]:
+    """The axes of this operand that a matmul sums over, and those that it alone gives the result."""
+    rank = len(shapes[position])
+    if call.op_type == "einsum":
+        labels, output = _einsum_labels(call, shapes)
+        if position >= len(labels):
+            return (), ()
+        others = {label for index, term in enumerate(labels) if index != position for label in term}
+        kept = [axis for axis, label in enumerate(labels[position]) if label in output or label.isdigit()]
+        own = (axis for axis in kept if labels[position][axis] not in others)
+        return tuple(axis for axis in range(rank) if axis not in kept), tuple(own)
+    if (axis := weight_axes(call, shapes).get(position)) is None:
+        return (), ()
+    other = next(shapes[each] for each in factors(call.op_type, len(shapes)) if each != position)
+    spread = (1,) * rank + tuple(other)  # a stack that the other operand is broadcast over
+    stacks = [each for each in range(rank - 2) if call.op_type == "matmul" and spread[each - rank] == 1]
+    return (2 * rank - 3 - axis,), (*stacks, axis)
 
 
 def multiply_accumulates(call: Call, shapes: Sequence[Shape], result: Shape, weights: Sequence[int]) -> int:

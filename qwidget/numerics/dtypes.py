@@ -1,26 +1,14 @@
-"""Number formats, as data."""
-
-from dataclasses import dataclass
+"""The table of number formats."""
 
 import torch
 
-from qwidget.errors import unknown
+from qwidget.errors import QwidgetError, unknown
+from qwidget.numerics.elements import E4M3, DType
+from qwidget.numerics.formats.mx import MXFP4, MXFP8
+from qwidget.numerics.formats.nf4 import NF4
+from qwidget.numerics.formats.nvfp4 import NVFP4
 
-
-@dataclass(frozen=True)
-class DType:
-    """A format that a site can take. `qmin` and `qmax` are its ends before scaling."""
-
-    name: str
-    bits: int
-    qmin: float
-    qmax: float
-    cast: torch.dtype | None = None  # None for an integer grid
-    scaled: bool = True
-
-    @property
-    def is_integer(self) -> bool:
-        return self.cast is None
+WIDTHS = range(2, 17)
 
 
 def _plain_float(name: str, dtype: torch.dtype) -> DType:
@@ -28,23 +16,29 @@ def _plain_float(name: str, dtype: torch.dtype) -> DType:
     return DType(name, info.bits, info.min, info.max, dtype, scaled=False)
 
 
-QINT4 = DType("qint4", 4, -8, 7)
-QINT8 = DType("qint8", 8, -128, 127)
-QUINT8 = DType("quint8", 8, 0, 255)
-QINT16 = DType("qint16", 16, -32768, 32767)
-FP8 = DType("fp8", 8, -448, 448, torch.float8_e4m3fn)
+_INTEGERS = (
+    *(DType(f"qint{bits}", bits, -(1 << bits - 1), (1 << bits - 1) - 1) for bits in WIDTHS),
+    *(DType(f"quint{bits}", bits, 0, (1 << bits) - 1) for bits in WIDTHS),
+)
+FP8 = DType("fp8", 8, -448, 448, torch.float8_e4m3fn, round_=E4M3, top_step=32)
 FP16 = _plain_float("fp16", torch.float16)
 BF16 = _plain_float("bf16", torch.bfloat16)
 FP32 = _plain_float("fp32", torch.float32)
 
-DTYPES = {dtype.name: dtype for dtype in (QINT4, QINT8, QUINT8, QINT16, FP8, FP16, BF16, FP32)}
+DTYPES = {dtype.name: dtype for dtype in (*_INTEGERS, FP8, MXFP8, MXFP4, NVFP4, NF4, FP16, BF16, FP32)}
+QINT4, QINT8, QUINT8, QINT16 = (DTYPES[name] for name in ("qint4", "qint8", "quint8", "qint16"))
+
+CHOICES = ", ".join(
+    [
+        *(f"{kind}{WIDTHS[0]} to {kind}{WIDTHS[-1]} (such as {kind}8)" for kind in ("qint", "quint")),
+        *(name for name, dtype in DTYPES.items() if not dtype.is_integer),
+    ]
+)
+"""Every dtype, for a message."""
 
 _SPELLINGS = {
     **DTYPES,
-    "int4": QINT4,
-    "int8": QINT8,
-    "uint8": QUINT8,
-    "int16": QINT16,
+    **{dtype.name.removeprefix("q"): dtype for dtype in _INTEGERS},
     **dict.fromkeys(("float8", "e4m3", "fp8_e4m3", "float8_e4m3", "float8_e4m3fn"), FP8),
     **dict.fromkeys(("float16", "half", "f16"), FP16),
     "bfloat16": BF16,
@@ -58,5 +52,5 @@ def parse_dtype(spelling: object) -> DType:
         return spelling
     dtype = _SPELLINGS.get(str(spelling).strip().lower().removeprefix("torch."))
     if dtype is None:
-        raise unknown("dtype", spelling, DTYPES)
+        raise QwidgetError(f"{unknown('dtype', spelling, DTYPES)} Choose from: {CHOICES}.")
     return dtype

@@ -1,7 +1,7 @@
 """What every quantizer can do. Few callers need to know which kind they hold."""
 
 import abc
-from typing import Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 from torch import Tensor
 
@@ -25,8 +25,13 @@ class Encoded(NamedTuple):
 class Quantizer(abc.ABC):
     """Immutable. Infinities and NaN pass through it, and never set a scale."""
 
-    dtype: DType
-    part: Part
+    if TYPE_CHECKING:  # a field in some kinds, and derived in others
+
+        @property
+        def dtype(self) -> DType: ...
+
+        @property
+        def part(self) -> Part: ...
 
     @abc.abstractmethod
     def __call__(self, x: Tensor) -> Tensor:
@@ -52,6 +57,10 @@ class Quantizer(abc.ABC):
     @abc.abstractmethod
     def encode(self, x: Tensor) -> Encoded:
         """The codes, scales and zero points of `x`."""
+
+    def parameters(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The scales and zero points of `encode`, which may take less work."""
+        return self.encode(x)[1:]
 
     def for_rows(self, index: Tensor) -> "Quantizer | None":
         """One that quantizes these rows of a matrix as this one does the whole; None if that takes the whole."""

@@ -3,14 +3,18 @@
 import functools
 from collections.abc import Callable, Mapping
 
+import numpy as np
 from torch import Tensor
 
 from qwidget.backends.layout import Layout, Site, SiteId
 from qwidget.errors import QwidgetError
 from qwidget.graph.tape import Tap
+from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.statistics import Reading, Statistics
 
 WeightOf = Callable[[Site], Tensor]
+BlockScales = tuple[np.ndarray, np.ndarray]
+"""Scales and zero points, as `[rows, blocks]`."""
 
 
 class Calibration:
@@ -19,6 +23,7 @@ class Calibration:
     def __init__(self, known: Mapping[SiteId, Statistics], weights: WeightOf | None) -> None:
         self._known = dict(known)
         self._weights = weights
+        self.saved_scales: dict[tuple[SiteId, bytes], BlockScales] = {}  # by the quantizer's key, for want of weights
 
     @classmethod
     def of(cls, layout: Layout, seen: Mapping[Tap, Statistics], weights: WeightOf) -> "Calibration":
@@ -28,6 +33,13 @@ class Calibration:
             if site.observes
         }
         return cls(known, weights)
+
+    def block_scales(self, site: Site, quantizer: Quantizer) -> BlockScales | None:
+        """Those of a weight under a quantizer that takes its scales from the tensor."""
+        if self._weights is None:
+            return self.saved_scales.get((site.id, quantizer.key))
+        scale, zero_point = quantizer.parameters(self._weights(site))
+        return scale.cpu().numpy(), zero_point.cpu().numpy()
 
     def statistics(self, site: Site, *, histogram: bool = False) -> Statistics:
         found = self._known.get(site.id)

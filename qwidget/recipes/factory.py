@@ -1,17 +1,21 @@
 """From a site, its statistics and its edit to its quantizer."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
 from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError
+from qwidget.numerics.blocks import Blocks
 from qwidget.numerics.dtypes import DTYPES, FP32, DType
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.observers import Observer
-from qwidget.numerics.quantizer import Part
+from qwidget.numerics.quantizer import Part, Quantizer
+from qwidget.numerics.scheme import Scheme
 from qwidget.recipes.calibration import Calibration
-from qwidget.recipes.recipe import Edit
+from qwidget.recipes.edit import Edit
+from qwidget.recipes.schemes import scheme_of
 
 
 class QuantizerFactory:
@@ -20,10 +24,10 @@ class QuantizerFactory:
     def __init__(self, calibration: Calibration, observer: Observer) -> None:
         self.calibration = calibration
         self._observer = observer
-        self._made: dict[tuple[Site, Edit | None, str, Part], Grid] = {}
+        self._made: dict[tuple[Site, Edit | None, str, Part], Quantizer] = {}
         self.ranges: dict[tuple[Site, Observer, bool], tuple[float, float]] = {}
 
-    def quantizer(self, site: Site, edit: Edit | None, dtype: DType, part: Part = "both") -> Grid | None:
+    def quantizer(self, site: Site, edit: Edit | None, dtype: DType, part: Part = "both") -> Quantizer | None:
         if dtype == FP32:
             return None
         key = site, edit, dtype.name, part
@@ -44,11 +48,13 @@ class QuantizerFactory:
             self.ranges[key] = observer.choose(statistics, symmetric=symmetric, bits=bits)
         return self.ranges[key]
 
-    def _make(self, site: Site, edit: Edit, dtype: DType) -> Grid:
+    def _make(self, site: Site, edit: Edit, dtype: DType) -> Quantizer:
         if not dtype.scaled:
             return Grid(dtype, dtype.qmin, dtype.qmax)
+        scheme, min_scale = scheme_of(site, edit, dtype), max(site.min_scale, edit.min_scale or 0.0)
+        if scheme.group_size or scheme.dynamic or (scheme.granularity == "channel" and site.joint_channels):
+            return self._blocks(site, edit, scheme, min_scale)
         symmetric = site.symmetric if edit.symmetric is None else edit.symmetric
-        min_scale = max(site.min_scale, edit.min_scale or 0.0)
         if edit.scale is not None:
             return _regrid(self._with_scale(site, edit, symmetric), dtype, symmetric)
         if site.preset is not None and edit.changes.keys() <= {"dtype"}:
@@ -56,13 +62,27 @@ class QuantizerFactory:
         codes = None
         if site.preset is not None and site.preset.dtype == dtype:
             codes = site.preset.qmin, site.preset.qmax
-        low, high, axis = self._range(site, edit, symmetric)
+        low, high, axis = self._range(site, edit, symmetric, per_channel=scheme.granularity == "channel")
         return Grid.from_range(dtype, low, high, symmetric=symmetric, axis=axis, min_scale=min_scale, codes=codes)
 
-    def _range(self, site: Site, edit: Edit, symmetric: bool) -> tuple[np.ndarray, np.ndarray, int | None]:
+    def _blocks(self, site: Site, edit: Edit, scheme: Scheme, min_scale: float) -> Blocks:
+        if (block := scheme.dtype.block) is not None:
+            peak = max(map(abs, self._whole_range(site, edit, True))) if block.has_tensor_scale else 0.0
+            return Blocks(scheme, site.block_axes, tensor_peak=float(peak))
+        if scheme.dynamic:
+            return Blocks(scheme, (-1,) if scheme.granularity == "token" else None, min_scale=min_scale)
+        is_capped = edit.range is not None or edit.observer not in (None, Observer())
+        limits = self._whole_range(site, edit, scheme.symmetric) if is_capped else None
+        return Blocks(scheme, site.block_axes, limits, min_scale)
+
+    def _whole_range(self, site: Site, edit: Edit, symmetric: bool) -> tuple[float, float]:
         observer = edit.observer or (Observer() if site.is_weight else self._observer)
-        low, high = edit.range or self.observed_range(site, observer, symmetric)
-        per_channel = site.per_channel and edit.range is None if edit.per_channel is None else edit.per_channel
+        return edit.range or self.observed_range(site, observer, symmetric)
+
+    def _range(
+        self, site: Site, edit: Edit, symmetric: bool, *, per_channel: bool
+    ) -> tuple[np.ndarray, np.ndarray, int | None]:
+        low, high = self._whole_range(site, edit, symmetric)
         if not per_channel:
             return np.asarray(low), np.asarray(high), None
         statistics = self.calibration.statistics(site)
@@ -75,10 +95,16 @@ class QuantizerFactory:
 
     def _with_scale(self, site: Site, edit: Edit, symmetric: bool) -> Grid:
         dtype = DTYPES[edit.scale_dtype or edit.dtype or site.dtype.name]
-        if not dtype.scaled:
-            raise QwidgetError(f"The {site.stub} of {site.name} is {dtype.name}, which has no scale. Give a dtype too.")
-        plain = self.quantizer(site, Edit(*site.id, symmetric=edit.symmetric), dtype)
-        assert plain is not None
+        if not dtype.scaled or dtype.block:
+            lacks = "scale for the whole tensor" if dtype.block else "scale"
+            raise QwidgetError(
+                f"The {site.stub} of {site.name} is {dtype.name}, which has no {lacks}. Give a dtype too."
+            )
+        static: dict[str, Any] = {"dynamic": False} if site.dynamic else {}
+        if site.group_size or site.joint_channels:
+            static["per_channel"] = False
+        plain = self.quantizer(site, Edit(*site.id, symmetric=edit.symmetric, **static), dtype)
+        assert isinstance(plain, Grid)
         scale = np.asarray(edit.scale, np.float32)
         zero_point = plain.zero_point.reshape(-1)[0]
         if not symmetric and dtype.is_integer:

@@ -52,7 +52,7 @@ class History:
             )
         with self._lock:
             plan = change(self.plan)
-            if plan.recipe == self.plan.recipe:
+            if plan.edits == self.plan.edits:
                 return
             self.entries, self.position = ([*self.entries[: self.position + 1], Entry(plan, label)], self.position + 1)
             self.revision += 1

@@ -3,18 +3,50 @@
 import dataclasses
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-from qwidget.backends.backend import BACKENDS, Backend, differences
+from qwidget.backends.backend import BACKENDS, PREPARED, Backend, differences
 from qwidget.backends.layout import STUBS
 from qwidget.errors import QwidgetError, unknown
-from qwidget.numerics.observers import Observer
-from qwidget.recipes.recipe import PREPARED, Edit, Recipe
+from qwidget.numerics.dtypes import parse_dtype
+from qwidget.numerics.observers import Observer, ObserverSpec
+from qwidget.recipes.edit import Edit
 
 FORMAT = "qwidget-recipe"
-VERSION = 1
+VERSION = 2
 
 _KEYS = ("format", "version", "backend", "observer", "expand", "edits")
+
+# What version 1 knows. A recipe that needs no more is written as version 1, which every release reads.
+_FIRST_BACKENDS = ("symmetric", "pytorch", "matmul", "weight_only")
+_FIRST_DTYPES = (None, "qint4", "qint8", "quint8", "qint16", "fp8", "fp16", "bf16", "fp32")
+_FIRST_CHOICES = ("dtype", "range", "scale", "scale_dtype", "observer", "per_channel", "symmetric", "min_scale")
+_FIRST_FIELDS = (
+    *("name", "activations", "weights", "symmetric", "symmetric_weights", "per_channel", "placement", "fusions"),
+    *("float_ops", "shared_ops", "fixed", "min_scale", "integer_ops"),
+)
+
+
+class Recipe(Protocol):
+    """What is written of a recipe."""
+
+    @property
+    def backend(self) -> Backend: ...
+    @property
+    def observer(self) -> ObserverSpec: ...
+    @property
+    def expand(self) -> tuple[str, ...]: ...
+    @property
+    def edits(self) -> tuple[Edit, ...]: ...
+
+
+class Parts(NamedTuple):
+    """What is read: the arguments of a recipe, which checks them."""
+
+    backend: Any
+    observer: Any
+    expand: Any
+    edits: list[Edit]
 
 
 def _plain_changes(edit: Edit) -> dict[str, Any]:
@@ -31,15 +63,26 @@ def to_entry(edit: Edit) -> dict[str, Any]:
 
 
 def to_document(recipe: Recipe) -> dict[str, Any]:
-    backend = recipe.backend
+    backend, is_first = recipe.backend, _fits_first_version(recipe)
+    fields = {key: value for key, value in dataclasses.asdict(backend).items() if key in _FIRST_FIELDS or not is_first}
     return {
         "format": FORMAT,
-        "version": VERSION,
-        "backend": backend.name if _is_built_in(backend) else dataclasses.asdict(backend),
+        "version": 1 if is_first else VERSION,
+        "backend": backend.name if _is_built_in(backend) else fields,
         "observer": recipe.observer,
         "expand": recipe.expand,
         "edits": [to_entry(edit) for edit in recipe.edits],
     }
+
+
+def _fits_first_version(recipe: Recipe) -> bool:
+    backend, edits = recipe.backend, recipe.edits
+    dtypes = {backend.activations, backend.weights, *(each for e in edits for each in (e.dtype, e.scale_dtype))}
+    return (
+        differences(backend, Backend()).keys() <= set(_FIRST_FIELDS)
+        and dtypes.issubset(_FIRST_DTYPES)
+        and all(name in _FIRST_CHOICES for edit in edits for name in edit.changes)
+    )
 
 
 def write_json(recipe: Recipe) -> str:
@@ -60,13 +103,13 @@ def write_json(recipe: Recipe) -> str:
     return block((f'"{key}": {text}' for key, text in texts.items()), "{}", indent="") + "\n"
 
 
-def read_json(text: str | bytes) -> Recipe:
+def read_json(text: str | bytes) -> Parts:
     if not isinstance(text, str | bytes | bytearray) or (isinstance(text, str) and text.lower().endswith(".json")):
         raise QwidgetError(f"from_json takes the JSON text; got {text!r:.100}. For a file, use Recipe.load(path).")
     return from_document(_parse(text))
 
 
-def from_document(document: Any) -> Recipe:
+def from_document(document: Any) -> Parts:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise QwidgetError(f'This is not a qwidget recipe: it lacks "format": "{FORMAT}".')
     version = document.get("version")
@@ -80,7 +123,7 @@ def from_document(document: Any) -> Recipe:
     _check_keys(document, _KEYS, "recipe key")
     backend = document.get("backend", "symmetric")
     if isinstance(backend, dict):
-        backend = _backend_of(backend)
+        backend = _backend_of(backend, version)
     entries, expand = document.get("edits", []), document.get("expand", [])
     if not isinstance(entries, list) or not isinstance(expand, list | str):
         raise QwidgetError('The recipe\'s "edits" and "expand" must be lists, in square brackets.')
@@ -92,13 +135,16 @@ def from_document(document: Any) -> Recipe:
                 f"Edits {edits[edit.site][0]} and {number} both set the {edit.stub} of {edit.op!r}. Merge them."
             )
         edits[edit.site] = number, edit
-    return Recipe(backend, document.get("observer", "minmax"), expand, (edit for _, edit in edits.values()))
+    return Parts(backend, document.get("observer", "minmax"), expand, [edit for _, edit in edits.values()])
 
 
-def _backend_of(fields: dict[str, Any]) -> Backend:
-    """Under the name of a built-in backend, the fields that are left out are that one's."""
+def _backend_of(fields: dict[str, Any], version: float) -> Backend:
+    """Under the name of a backend that this version has built in, the fields that are left out are that one's."""
     _check_keys(fields, [field.name for field in dataclasses.fields(Backend)], "backend field")
-    return dataclasses.replace(BACKENDS.get(str(fields.get("name")).strip().lower(), Backend()), **fields)
+    name = str(fields.get("name")).strip().lower()
+    return dataclasses.replace(
+        BACKENDS[name] if name in (_FIRST_BACKENDS if version == 1 else BACKENDS) else Backend(), **fields
+    )
 
 
 def _parse(text: str | bytes) -> Any:
@@ -151,9 +197,7 @@ def from_entry(entry: Any, number: int) -> Edit:
 
 def write_python(recipe: Recipe) -> str:
     backend = recipe.backend
-    fields = ", ".join(f"{name}={value!r}" for name, value in differences(backend).items())
-    named = f"backend={backend.name!r}" if _is_built_in(backend) else f"backend=qwidget.Backend({fields})"
-    options = ["prepared_model", "data"] if backend == PREPARED else ["model", "data", named]
+    options = ["prepared_model", "data"] if backend == PREPARED else ["model", "data", f"backend={_spelled(backend)}"]
     options.append(f"observer={recipe.observer!r}")
     if recipe.expand:
         options.append(f"expand={recipe.expand!r}")
@@ -164,9 +208,31 @@ def write_python(recipe: Recipe) -> str:
         # A scale belongs to the dtype that it was set at.
         if scale_dtype := changes.pop("scale_dtype", dtype if edit.scale else None):
             changes["dtype"] = scale_dtype
+        elif changes and (start := parse_dtype(_starting_dtype(backend, edit))).block:
+            # A block format refuses most choices, but keeps those that were made at another dtype.
+            dtype = dtype or start.name
+            changes["dtype"] = scale_dtype = "qint8" if parse_dtype(dtype).block else dtype
         if changes:
             arguments = ", ".join(f"{name}={value!r}" for name, value in changes.items())
             lines.append(f"analysis.configure({edit.op!r}, stub={edit.stub!r}, {arguments})")
         if dtype and dtype != scale_dtype:
             lines.append(f"analysis.set_dtype({edit.op!r}, {dtype!r}, stub={edit.stub!r})")
     return "\n".join(lines) + "\n"
+
+
+def _starting_dtype(backend: Backend, edit: Edit) -> str:
+    return (backend.weights if edit.stub == "weight" else backend.activations) or "fp32"
+
+
+def _spelled(backend: Backend) -> str:
+    """Python for the backend: by name, as a varied preset, or field by field, whichever is shortest."""
+    if _is_built_in(backend):
+        return repr(backend.name)
+
+    def arguments(base: Backend) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in differences(backend, base).items())
+
+    forms = [f"qwidget.Backend({arguments(Backend())})"]
+    if backend.name in BACKENDS:
+        forms.append(f"qwidget.Backend.preset({backend.name!r}, {arguments(BACKENDS[backend.name])})")
+    return min(forms, key=len)

@@ -1,16 +1,16 @@
 """From the names that users write to ops, sites and outputs."""
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from qwidget.backends.layout import Layout, Op, Site, SiteId
 from qwidget.errors import QwidgetError, unknown
 from qwidget.graph import kinds
-from qwidget.recipes.recipe import Edit, parse_stub
+from qwidget.recipes.edit import Edit, parse_stub
 
-_FOR_WEIGHTS = ("per_channel", "min_scale")
+_FOR_WEIGHTS = ("per_channel", "min_scale", "group_size")
 
 
 def several(value: Any) -> list[Any]:
@@ -97,7 +97,7 @@ def make_edits(layout: Layout, ops: Any, stub: str | None, changes: dict[str, An
             if (chosen := {name: value for name, value in changes.items() if _is_meant(site, sites, stub, name)})
         ]
         if not found:
-            raise _nothing_to_edit(layout, pattern, stub, groups, is_glob)
+            raise _nothing_to_edit(layout, pattern, stub, groups, is_glob, changes)
         edits += found
     return edits
 
@@ -127,13 +127,21 @@ def _is_meant(site: Site, siblings: list[Site], stub: str | None, change: str) -
     present = {sibling.stub for sibling in siblings}
     if change in _FOR_WEIGHTS:
         return site.is_weight
+    if change == "dynamic":
+        return not site.is_weight
     return site.stub == next(each for each in ("output", "input", "weight") if each in present)
 
 
 def _nothing_to_edit(
-    layout: Layout, pattern: str, stub: str | None, groups: list[list[Site]], is_glob: bool
+    layout: Layout, pattern: str, stub: str | None, groups: list[list[Site]], is_glob: bool, changes: Container[str]
 ) -> QwidgetError:
     if present := sorted({site.stub for sites in groups for site in sites}):
+        if stub is None and "dynamic" in changes:
+            return QwidgetError(
+                f"dynamic is for activations, and {pattern!r} has only a weight site under this backend."
+            )
+        if stub is None and "group_size" in changes:
+            return QwidgetError(f"group_size is for weights, and {pattern!r} has no weight site.")
         return QwidgetError(
             f"{pattern!r} has no {stub or 'weight'} site. Pass one of its own as stub: {', '.join(present)}."
         )

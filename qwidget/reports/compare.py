@@ -147,7 +147,7 @@ def _record(plan: Plan, op: Op, row: _Row) -> dict[str, Any]:
         "base_op_type": " > ".join((op.op_type, *op.fused_types)),
         "analy_op_type": _quantized_type(plan, op),
         "shape": row.shape,
-        "dtype": grid.dtype.name if grid else "fp32",
+        "dtype": plan.dtype(site).name if site else "fp32",
         "qscale": scale,
         **{metric.name: metric.of(sums) for metric in (*_SHOWN, metrics.MSE, metrics.NSR)},
         "max_qscale_diff": sums.largest / scale,

@@ -7,10 +7,15 @@ import pandas as pd
 
 from qwidget.backends.layout import Gap, Site, SiteId
 from qwidget.numerics.dtypes import FP32
+from qwidget.numerics.scheme import Scheme
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.study import Study
 
 SITE_COLUMNS = ["op_name", "op_type", "fake_stub_type", "dtype"]
+_TABLE_COLUMNS = [
+    *("op_name", "op_type", "fake_stub_type", "fused", "dtype", "scale", "zero_point", "shape", "flops"),
+    *("granularity", "group_size", "dynamic"),
+]
 COSTS = ("weight_bytes", "bops", "bits")
 
 
@@ -22,15 +27,28 @@ def identify(plan: Plan, site: Site) -> dict[str, Any]:
 def sites_table(plan: Plan) -> pd.DataFrame:
     rows = []
     for site in plan.layout.sites:
-        grid = plan.grid(site)
-        scale: Any = math.nan
-        zero_point: Any = None
-        if grid is not None and grid.dtype.scaled:
-            scale, zero_point = (each.copy() if each.ndim else each.item() for each in (grid.scale, grid.zero_point))
-        details = {"scale": scale, "zero_point": zero_point, "shape": site.shape, "flops": site.op.flops}
-        rows.append(identify(plan, site) | {"fused": site.op.fused} | details)
-    columns = ["op_name", "op_type", "fake_stub_type", "fused", "dtype", "scale", "zero_point", "shape", "flops"]
-    return pd.DataFrame(rows, columns=columns)
+        scheme = plan.scheme(site)
+        rows.append(
+            [
+                *(site.name, site.op.op_type, site.stub, site.op.fused, scheme.dtype.name),
+                *(*_scale_and_zero_point(plan, site), site.shape, site.op.flops),
+                *(scheme.granularity, scheme.group_size or math.nan, scheme.dynamic),
+            ]
+        )
+    return pd.DataFrame(rows, columns=_TABLE_COLUMNS)
+
+
+def _scale_and_zero_point(plan: Plan, site: Site) -> tuple[Any, Any]:
+    found = plan.parameters(site)
+    if found is None:
+        return math.nan, None
+    scale, zero_point = (each.copy() if each.ndim else each.item() for each in found)
+    return scale, zero_point
+
+
+def site_bits(site: Site, scheme: Scheme) -> float:
+    """To store a weight, or an activation for one sample, with the scales of its groups or blocks."""
+    return scheme.bits(site.elements, site.width)
 
 
 def cost(plan: Plan) -> dict[str, float]:
@@ -40,13 +58,27 @@ def cost(plan: Plan) -> dict[str, float]:
     def bits(site: SiteId | None) -> int:
         return FP32.bits if site is None else plan.dtype(layout.by_id[site]).bits
 
-    sizes = {site: site.elements * bits(site.id) for site in layout.sites if layout.tied[site][0] is site}
+    sizes = {site: site_bits(site, plan.scheme(site)) for site in layout.sites if layout.tied[site][0] is site}
     products = (product for op in layout.ops for product in op.products)
     return {
         "weight_bytes": sum(size for site, size in sizes.items() if site.is_weight) / 8,
         "bops": float(sum(product.flops * bits(product.left) * bits(product.right) for product in products)),
         "bits": float(sum(sizes.values())),
     }
+
+
+def scheme_notes(plan: Plan) -> list[str]:
+    notes = []
+    if beyond := [site for site in plan.layout.sites if site in plan.edits and not plan.can_run(site)]:
+        first = beyond[0]
+        others = f", nor {len(beyond) - 1} more site{'s' * (len(beyond) > 2)} as set" * (len(beyond) > 1)
+        notes.append(
+            f"This is a what-if: the {plan.backend.name} backend's target cannot run the {first.stub} of {first.name} "
+            f"as {plan.scheme(first)}{others}."
+        )
+    if any((scheme := plan.scheme(site)).dynamic and scheme.granularity == "tensor" for site in plan.layout.sites):
+        notes.append("Dynamic ranges per tensor span a whole batch, so the results depend on the batching.")
+    return notes
 
 
 def coverage(study: Study, plan: Plan) -> list[Gap]:

@@ -6,7 +6,7 @@ from collections import Counter
 from qwidget.numerics.observers import parse_observer
 from qwidget.recipes.plan import Plan
 from qwidget.reports.error import error_table
-from qwidget.reports.sites import coverage
+from qwidget.reports.sites import coverage, scheme_notes
 from qwidget.reports.sweep import Sweep
 from qwidget.simulation.study import Study
 
@@ -57,6 +57,7 @@ def notes(study: Study, plan: Plan) -> list[str]:
         names = ", ".join(gap.op_name for gap in gaps[:_GAPS_NAMED]) + ", ..." * (len(gaps) > _GAPS_NAMED)
         found.append(f"Partly or wholly in float: {_count(len(gaps), 'op')} ({names}). See coverage().")
     found += [f"Fallback: {gap.reason}." for gap in coverage(study, plan)[len(gaps) :]]
+    found += scheme_notes(plan)
     found += caveat_notes(study, plan)
     if study.live is not None and study.live.float_model.has_changed:
         found.append("The model's weights have changed since analyze(). Every number describes them as they were.")

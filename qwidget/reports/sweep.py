@@ -151,7 +151,7 @@ class Sweep:
             score = self.study.known(key, self.metrics)
             if (score is None or prefer_estimates) and variant not in WHOLE_MODEL and self.is_estimated(site, variant):
                 score, estimated[row] = self.study.estimates[key], True
-            if score is not None:
+            if score is not None and self.settings.applies(site, variant):
                 if id(score.metrics) not in picks:
                     rows = [score.metrics.index(metric) for metric in self.metrics]
                     picks[id(score.metrics)] = score.metrics, np.ix_(rows, self._output_positions)

@@ -5,10 +5,11 @@ from functools import cached_property
 from operator import xor
 
 from qwidget.backends.layout import Site
-from qwidget.errors import QwidgetError, unknown
-from qwidget.numerics.dtypes import DTYPES, QINT8, parse_dtype
+from qwidget.errors import QwidgetError
+from qwidget.numerics.dtypes import CHOICES, DTYPES, QINT8, parse_dtype
 from qwidget.numerics.quantizer import Part
 from qwidget.recipes.plan import Plan
+from qwidget.recipes.schemes import takes
 from qwidget.recipes.setting import FROZEN_INDICES, Setting, token
 
 WHOLE_MODEL = ("cumulative", "tuned_cumulative", "restored")
@@ -34,7 +35,10 @@ def parse_variant(spec: object) -> str:
         try:
             names.append(part.strip().lower() if part.strip().lower() in _NAMED else parse_dtype(part).name)
         except QwidgetError:
-            raise unknown("variant", spec, (*_NAMED, *DTYPES, "qint8-qint16")) from None
+            raise QwidgetError(
+                f"Unknown variant {spec!r}. Choose from: {', '.join(_NAMED)}, a difference such as qint8-qint16, "
+                f"or a dtype: {CHOICES}."
+            ) from None
     return "-".join(names)
 
 
@@ -42,6 +46,10 @@ class Variants:
     def __init__(self, plan: Plan, freeze_indices: bool = False) -> None:
         self._plan, self._frozen = plan, freeze_indices
         self._keys: dict[tuple[Site, str], int] = {}
+
+    def applies(self, site: Site, variant: str) -> bool:
+        """A format for weights has no number at an activation."""
+        return variant not in DTYPES or takes(site, DTYPES[variant])
 
     def setting(self, site: Site, variant: str) -> Setting:
         return self._setting(site, variant).frozen(self._frozen)
@@ -76,7 +84,7 @@ class Variants:
         dtype = DTYPES[variant]
         if dtype == QINT8:  # the backend's 8-bit grid, signed or not
             dtype = next(each for each in (plan.dtype(site), site.dtype, QINT8) if each.is_integer and each.bits == 8)
-        return plan.alone([site], dtype=dtype)
+        return plan.alone([site] if takes(site, dtype) else [], dtype=dtype)
 
     @cached_property
     def _positions(self) -> dict[Site, int]:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from qwidget.backends.backend import BACKENDS
+from qwidget.backends.heads import declared_heads
 from qwidget.backends.placement import place
 from qwidget.backends.prepared.adaptation import adapt
 from qwidget.backends.prepared.preparation import Preparation
@@ -77,7 +78,7 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
     if is_prepared:
         layout, notes = adapt(graph, preparation, collector.statistics)
     else:
-        layout, notes = place(graph, recipe.backend, collector.statistics), []
+        layout, notes = place(graph, recipe.backend, collector.statistics, declared_heads(float_model.modules)), []
     if not layout.float_outputs:
         raise QwidgetError(
             "The model returns no float tensor, so there is no error to measure. "
@@ -180,7 +181,9 @@ def _reading_notes(readers: list[BatchReader], recipe: Recipe, is_prepared: bool
     if is_prepared:
         if recipe.backend != BACKENDS["symmetric"] or recipe.observer != "minmax":
             notes.append("The model brings its own sites and scales, so backend= and observer= do not set them.")
-    elif len(readers) == 1 and recipe.observer == "minmax" and recipe.backend.activations:
+    elif (
+        len(readers) == 1 and recipe.observer == "minmax" and recipe.backend.activations and not recipe.backend.dynamic
+    ):
         notes.append(
             "The same data calibrates and evaluates, so min-max never clips. Pass calibration= to see clipping."
         )

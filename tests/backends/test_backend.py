@@ -107,7 +107,7 @@ def test_integer_ops_leave_a_site_only_where_one_of_them_reads():
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"activations": "int7"}, "Unknown dtype 'int7'"),
+        ({"activations": "int17"}, "Unknown dtype 'int17'"),
         ({"weights": False}, "Unknown dtype False"),
         ({"placement": "everywhere"}, "outputs, inputs"),
         ({"symmetric": "no"}, "True or False"),

@@ -1,6 +1,6 @@
 """Saving an analysis, and opening one without its model."""
 
-import dataclasses
+import itertools
 from typing import Any, cast
 
 from qwidget.errors import QwidgetError
@@ -9,9 +9,10 @@ from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics.objectives import OBJECTIVES
 from qwidget.numerics.observers import parse_observer
 from qwidget.recipes import recipe_text
+from qwidget.recipes.edit import Edit
 from qwidget.recipes.history import Entry, History
 from qwidget.recipes.plan import Plan
-from qwidget.recipes.recipe import Edit
+from qwidget.recipes.recipe import Recipe
 from qwidget.reports.compare import compare_per_layer
 from qwidget.reports.error import whole_model
 from qwidget.reports.local import local_error
@@ -37,7 +38,7 @@ def save(study: Study, history: History, path: PathLike) -> Job[None]:
         version=schema.VERSION,
         subject=_subject_record(study),
         ops=[op_record(op) for op in layout.ops],
-        sites=site_records(layout, study.factory),
+        sites=site_records([entries[position].plan, *(plan for plan, _ in reversed(entries))]),
         outputs=[output_record(output) for output in layout.outputs],
         gaps=[(gap.op_name, gap.op_type, gap.reason) for gap in layout.gaps],
         history=_history_record(entries, position),
@@ -82,10 +83,14 @@ def _subject_record(study: Study) -> schema.Subject:
 
 def _history_record(entries: list[Entry], position: int) -> schema.History:
     numbers: dict[Edit, int] = {}
-    steps = [
-        schema.Step(label, tuple(numbers.setdefault(edit, len(numbers)) for edit in plan.recipe.edits))
-        for plan, label in entries
-    ]
+    by_identity: dict[int, int] = {}  # steps share most of their edits, and hashing one takes long
+
+    def number(edit: Edit) -> int:
+        if id(edit) not in by_identity:
+            by_identity[id(edit)] = numbers.setdefault(edit, len(numbers))
+        return by_identity[id(edit)]
+
+    steps = [schema.Step(label, tuple(map(number, plan.edits.values()))) for plan, label in entries]
     start = recipe_text.to_document(entries[0].plan.start.recipe)
     return schema.History(start, [recipe_text.to_entry(edit) for edit in numbers], steps, position)
 
@@ -123,11 +128,14 @@ def open_saved(document: schema.Document) -> tuple[Study, History]:
 
 
 def read_history(record: schema.History, study: Study) -> History:
-    start = recipe_text.from_document(record.start)
+    start = Plan(study.layout, study.factory, Recipe(*recipe_text.from_document(record.start))).start
     edits = [recipe_text.from_entry(entry, number) for number, entry in enumerate(record.edits, 1)]
-    recipes = [dataclasses.replace(start, edits=tuple(edits[each] for each in step.edits)) for step in record.steps]
+    # Each edit is checked once, however many steps hold it.
+    resolved = [[pair for pair in start.resolve(edit) if pair[1].changes] for edit in edits]
     entries = [
-        Entry(Plan(study.layout, study.factory, recipe), step.label)
-        for recipe, step in zip(recipes, record.steps, strict=True)
+        Entry(
+            start.with_resolved(dict(itertools.chain.from_iterable(map(resolved.__getitem__, step.edits)))), step.label
+        )
+        for step in record.steps
     ]
     return History.restored(entries, record.position, read_only=study.live is None)

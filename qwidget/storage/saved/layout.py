@@ -14,10 +14,12 @@ from qwidget.numerics.observers import Observer, parse_observer
 from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.calibration import Calibration, WeightOf
 from qwidget.recipes.factory import QuantizerFactory
+from qwidget.recipes.plan import Plan
 from qwidget.storage.saved import schema
 
 # A tape's keys hold line numbers, so they are never stored. Resuming traces the model again.
 _NO_TAP = Tap("")
+_BLOCK_SCALE_BYTES = 256 << 20
 
 
 def op_record(op: Op) -> schema.Op:
@@ -43,7 +45,10 @@ def output_record(output: Output) -> schema.Output:
     return schema.Output(output.name, output.op, output.is_float, output.is_main, output.is_logits)
 
 
-def site_records(layout: Layout, factory: QuantizerFactory) -> list[schema.Site]:
+def site_records(plans: Sequence[Plan]) -> list[schema.Site]:
+    """`plans` are those of the history, the one that matters most first."""
+    layout, factory = plans[0].layout, plans[0].factory
+    block_scales = _block_scale_records(plans)
     ranges: dict[Site, list[schema.Range]] = {site: [] for site in layout.sites}
     for (site, observer, symmetric), (low, high) in factory.ranges.copy().items():
         if observer.name != "minmax":
@@ -65,9 +70,32 @@ def site_records(layout: Layout, factory: QuantizerFactory) -> list[schema.Site]
             holder=site.holder,
             statistics=_statistics_record(factory.calibration, site),
             ranges=tuple(ranges[site]),
+            group_size=site.group_size,
+            dynamic=site.dynamic,
+            inner_axes=site.inner_axes,
+            joint_channels=site.joint_channels,
+            block_scales=tuple(block_scales[site].values()),
         )
         for site in layout.sites
     ]
+
+
+def _block_scale_records(plans: Sequence[Plan]) -> dict[Site, dict[bytes, schema.BlockScales]]:
+    """What `sites()` shows of weights in groups or blocks, which only the weights could give again."""
+    records: dict[Site, dict[bytes, schema.BlockScales]] = {site: {} for site in plans[0].layout.sites}
+    room, before = _BLOCK_SCALE_BYTES, None
+    for plan in plans:
+        changed, before = records if before is None else plan.changed_sites(before), plan
+        for site in changed:
+            quantizer = plan.quantizer(site) if site.is_weight else None
+            if quantizer is None or plan.grid(site) or quantizer.key in records[site]:
+                continue
+            if room > 0 and (found := plan.parameters(site)):
+                scale, zero_point = found[0], found[1].astype(np.int32)
+                zero_point = np.array(zero_point.flat[0]) if zero_point.size and not np.ptp(zero_point) else zero_point
+                records[site][quantizer.key] = schema.BlockScales(quantizer.key.hex(), scale, zero_point)
+                room -= scale.nbytes + zero_point.nbytes
+    return records
 
 
 def _grid_record(grid: Grid) -> schema.Grid:
@@ -101,6 +129,8 @@ def read_layout(document: schema.Document) -> Layout:
         raise ValueError("an op, a site or an output is missing")
     if any(site.statistics is None and site.preset is None for site in document.sites):
         raise ValueError("a site has neither statistics nor a grid")
+    if any(not -len(site.shape) <= axis < len(site.shape) for site in layout.sites for axis in site.inner_axes or ()):
+        raise ValueError("a site lacks the axes that its blocks run along")
     return layout
 
 
@@ -144,6 +174,10 @@ def _read_site(record: schema.Site, op: Op) -> Site:
         tie=record.tied_to,
         folds="batch_norm" if record.folded else None,
         holder=record.holder,
+        group_size=record.group_size,
+        dynamic=record.dynamic,
+        inner_axes=record.inner_axes,
+        joint_channels=record.joint_channels,
     )
 
 
@@ -161,6 +195,9 @@ def read_factory(
         site = layout.by_id[SiteId(record.name, record.stub)]
         for each in record.ranges:
             factory.ranges[site, parse_observer(each.observer), each.symmetric] = each.low, each.high
+        for scales in record.block_scales:
+            zero_point = np.broadcast_to(scales.zero_point.astype(np.int64), scales.scale.shape)
+            factory.calibration.saved_scales[site.id, bytes.fromhex(scales.key)] = scales.scale, zero_point
     return factory
 
 

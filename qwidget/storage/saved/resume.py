@@ -55,7 +55,15 @@ def _ops(layout: Layout) -> Iterable[tuple[Any, ...]]:
 def _sites(layout: Layout) -> Iterable[tuple[Any, ...]]:
     for site in layout.sites:
         grid = site.dtype, site.symmetric, site.per_channel, site.axis, site.min_scale, site.preset and site.preset.key
-        yield *site.id, tuple(site.shape), grid, layout.tied[site][0].id, site.folds is not None
+        yield (
+            *site.id,
+            tuple(site.shape),
+            grid,
+            layout.tied[site][0].id,
+            site.folds is not None,
+            site.group_size,
+            site.dynamic,
+        )
 
 
 def _outputs(layout: Layout) -> Iterable[tuple[Any, ...]]:

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 FORMAT = "qwidget-analysis"
-VERSION = 1
+VERSION = 2
 
 Count = Annotated[int, Meta(ge=0)]
 Shape = tuple[Count, ...]
@@ -76,6 +76,14 @@ class Range(Record):
     high: float
 
 
+class BlockScales(Record):
+    """Those of a weight in groups or blocks, under the quantizer whose key is `key`."""
+
+    key: Key
+    scale: np.ndarray
+    zero_point: np.ndarray  # one number where all are the same
+
+
 class Site(Record):
     name: str
     stub: Stub
@@ -92,6 +100,11 @@ class Site(Record):
     holder: str | None = None
     statistics: Statistics | None = None
     ranges: tuple[Range, ...] = ()
+    group_size: Annotated[int, Meta(ge=1)] | None = None
+    dynamic: Literal["token", "tensor"] | None = None
+    inner_axes: tuple[int, ...] | None = None
+    joint_channels: bool = False
+    block_scales: tuple[BlockScales, ...] = ()
 
 
 class Output(Record):

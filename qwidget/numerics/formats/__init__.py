@@ -1,0 +1,1 @@
+"""Block formats, a file for each. `dtypes.DTYPES` lists them."""

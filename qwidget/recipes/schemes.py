@@ -1,0 +1,63 @@
+"""From a site and its edit to its scheme, and which choices make no sense where."""
+
+from qwidget.backends.layout import Site
+from qwidget.errors import QwidgetError
+from qwidget.numerics.dtypes import DTYPES, DType
+from qwidget.numerics.scheme import Scheme
+from qwidget.recipes.edit import Edit
+
+
+def dtype_of(site: Site, edit: Edit | None) -> DType:
+    return DTYPES[edit.dtype] if edit and edit.dtype else site.dtype
+
+
+def scheme_of(site: Site, edit: Edit | None, dtype: DType) -> Scheme:
+    """Choices that mean nothing at `dtype` wait for a flip to one where they do."""
+    if not dtype.scaled:
+        return Scheme(dtype)
+    if dtype.block is not None:
+        return Scheme(dtype, True, "group", dtype.block.size, dynamic=not site.is_weight)
+    edit = edit or Edit(*site.id)
+    symmetric = not dtype.is_integer or (site.symmetric if edit.symmetric is None else edit.symmetric)
+    has_range = edit.range is not None or edit.scale is not None
+    if edit.group_size or (site.group_size and edit.group_size is None and edit.per_channel is None and not has_range):
+        return Scheme(dtype, symmetric, "group", edit.group_size or site.group_size)
+    is_static = has_range or edit.observer or edit.per_channel or edit.dynamic is False
+    if not is_static and (dynamic := edit.dynamic or site.dynamic):
+        return Scheme(dtype, symmetric, dynamic, dynamic=True)
+    per_channel = site.per_channel and not has_range if edit.per_channel is None else edit.per_channel
+    return Scheme(dtype, symmetric, "channel" if per_channel else "tensor")
+
+
+def takes(site: Site, dtype: DType) -> bool:
+    return site.is_weight or dtype.block is None or not dtype.block.weights_only
+
+
+def check_site(site: Site, edit: Edit) -> None:
+    """Refuse what this kind of site can never have."""
+    where = f"the {site.stub} of {site.name}"
+    if not takes(site, dtype := dtype_of(site, edit)):
+        raise QwidgetError(f"{dtype.name} is a format for weights, so {where} cannot take it. Pass stub='weight'.")
+    if edit.group_size and not site.is_weight:
+        raise QwidgetError(
+            f"group_size is for weights, so {where} cannot take it. "
+            "An activation gets more scales from dynamic='token', or from a block format such as mxfp8."
+        )
+    if edit.dynamic and site.is_weight:
+        raise QwidgetError(f"dynamic is for activations, and {where} never changes. Try per_channel or group_size.")
+    if edit.scale is not None and edit.per_channel:
+        raise QwidgetError(f"One scale cannot be per channel. Give {where} a range instead.")
+
+
+def check_choices(site: Site, chosen: Edit, dtype: DType) -> None:
+    """Refuse a new choice that the site's block format would ignore."""
+    if (block := dtype.block) is None:
+        return
+    fixed = {"dtype": dtype.name, "group_size": block.size, "symmetric": True}
+    free = ("range", "observer") if block.has_tensor_scale else ()
+    for name, value in chosen.changes.items():
+        if name not in free and fixed.get(name) != value:
+            raise QwidgetError(
+                f"The {site.stub} of {site.name} is {dtype.name}, which sets the scale of each block of {block.size} "
+                f"itself, so it takes no {name}. Give it an integer dtype or fp8 too."
+            )
