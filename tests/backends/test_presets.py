@@ -33,7 +33,7 @@ def test_a_preset_is_torchaos_model(backend, config, tied):
     analysis = qwidget.analyze(model, TOKENS, backend=backend)
     with torch.no_grad():
         exact, real, simulated = (each(**TOKENS).logits for each in (model, theirs, analysis.quantized_model()))
-    assert (exact - simulated).norm() == pytest.approx((exact - real).norm(), rel=0.02)
+    assert torch.dist(exact, simulated).item() == pytest.approx(torch.dist(exact, real).item(), rel=0.02)
     # A row's peak lies halfway between two codes, so the last bit of a sum can move it. One layer has no such chaos.
     layer, x = nn.Sequential(model.model.layers[0].mlp.down_proj), torch.randn(3, 256)
     with torch.no_grad():
