@@ -217,15 +217,16 @@ class Analysis:
         edits = make_edits(self._study.layout, op, stub, changes)
         self._history.edit(lambda plan: plan.with_edits(edits), describe_edits(edits))
 
-    def advice(self) -> pd.DataFrame:
-        """What is wrong with the current recipe and how to mend it, best first. A healthy model gets no rows.
+    def advice(self, output_names: Names = None) -> pd.DataFrame:
+        """What is wrong with the current recipe and how to mend it, best first.
 
-        `gain_db` is the measured change in the worst output's SQNR, or NaN where the simulation cannot show one.
-        Faults that mask each other also come as one row, under the name of the worst.
+        A healthy model gets no rows, and one with an output under 25 dB at least one. `gain_db` is measured by the
+        objective at the worst of the chosen outputs, and is NaN where there is no edit or the simulation cannot
+        show a gain. Faults that mask each other also come as one row, under the name of the worst.
 
         >>> analysis.advice()[["op_name", "cause", "fix", "gain_db"]]
         """
-        return advice_table(finish(advice(self._study, self._plan), "Advice"))
+        return advice_table(finish(advice(self._study, self._plan, output_names), "Advice"))
 
     def apply(self, row: Any) -> None:
         """Make the fix in a row of `advice()`, as one undo step. The row may be a Series or from `itertuples`.

@@ -1,49 +1,146 @@
-"""The error that sites cause at the outputs when they alone are quantized."""
+"""The error at chosen outputs, by one objective: of a whole setting, and of sites when they alone are quantized."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from qwidget.backends.layout import Site
-from qwidget.jobs import Job, part_of
-from qwidget.numerics.metrics import NSR
+from qwidget.graph.environment import measuring
+from qwidget.graph.tracer import ModelFailed
+from qwidget.jobs import Job, Progress, part_of
+from qwidget.numerics.metrics import SQNR
+from qwidget.numerics.objectives import Objective
 from qwidget.recipes.setting import Setting
 from qwidget.reports.estimate import estimate
+from qwidget.simulation.examples import Example
 from qwidget.simulation.scores import Score
+from qwidget.simulation.scoring import ScoreAccumulator
+from qwidget.simulation.simulator import Outputs
 from qwidget.simulation.study import Study
 
-_RUINED = 1e3  # noise over signal that stands for NaN, infinity and all that is as bad
+RUINED = 1e3  # a loss that stands for NaN, infinity and all that is as bad
+_MEASURED_ALONE = 24  # sites with doubtful estimates, the worst first; the rest are checked in groups
+_SMALL_GROUP = 4
+_AGREEMENT = 2.0  # a group's estimates stand if their sum is within this factor of its measured loss
+_NEGLIGIBLE = 1e-3  # of the loss of all sites
 
 
-def noise_at(study: Study, score: Score, outputs: Sequence[str]) -> np.ndarray:
-    """Noise over signal at each of `outputs`, finite. One that no evaluation batch gives has none."""
-    values = score.of(NSR)[study.layout.output_positions(outputs)]
-    return np.minimum(np.nan_to_num(values, nan=_RUINED), _RUINED)
+@dataclass(frozen=True)
+class Meter:
+    """A loss is the objective's, such as noise over signal. A level is a loss in dB, where higher is better."""
 
+    study: Study
+    outputs: Sequence[str]
+    objective: Objective
 
-def harms(
-    study: Study, cells: Mapping[Site, Sequence[Setting]], outputs: Sequence[str]
-) -> Job[dict[Site, list[np.ndarray]]]:
-    """`noise_at` for each setting of each site: estimated where that is safe, and measured elsewhere."""
-    positions = [position for position, output in enumerate(study.layout.outputs) if output.name in outputs]
+    def loss(self, score: Score) -> np.ndarray:
+        """Finite, so that losses can be added up."""
+        return np.minimum(np.nan_to_num(self._raw(score), nan=RUINED), RUINED)
 
-    def estimated(setting: Setting) -> bool:
-        score = study.estimates.get(setting.key)
-        return score is not None and not np.isnan(score.of(NSR)[positions]).any()
+    def levels(self, score: Score) -> np.ndarray:
+        """An output that has no number is at minus infinity."""
+        with np.errstate(divide="ignore"):
+            return np.nan_to_num(-10 * np.log10(self._raw(score)), nan=-np.inf, posinf=np.inf, neginf=-np.inf) + 0.0
 
-    def lacking(row: Sequence[Setting], *, trusted: bool) -> list[Setting]:
-        return [
-            each
-            for each in row
-            if not study.known(each.key) and (not estimated(each) or (trusted and each.key in study.doubtful))
+    def measure(self, setting: Setting) -> Job[np.ndarray]:
+        """The level of each output."""
+        return self.levels((yield from self.study.measure(setting, [self.objective.loss])))
+
+    def measure_run(self, run: Callable[[Example], Outputs]) -> Job[np.ndarray]:
+        """The levels of a run that no setting describes. Nothing is cached."""
+        study = self.study
+        accumulator = ScoreAccumulator(study.evaluator, [self.objective.loss])
+        for index in range(study.batches):
+            example, outputs = study.simulator.examples[index], {}
+            with measuring(study.device), contextlib.suppress(ModelFailed):
+                outputs = run(example)
+            accumulator.add(example, outputs)
+            yield Progress(index + 1, study.batches)
+        return self.levels(accumulator.score())
+
+    def name(self, position: int) -> str:
+        is_only = list(self.outputs) == self.study.layout.main_outputs == [self.outputs[position]]
+        return "the output" if is_only else f"output {self.outputs[position]}"
+
+    def reading(self, level: float) -> str:
+        """A level in the objective's own terms, for a sentence."""
+        if level == -math.inf:
+            return "no number"
+        if level == math.inf:
+            return "no error at all"
+        if self.objective.metric == SQNR:
+            return f"{round(level, 1) + 0.0:.1f} dB"
+        return f"a {self.objective.name} of {10 ** (-level / 10):.3g}"
+
+    def state(self, level: float) -> str:
+        """The reading with its verb."""
+        is_decibels = self.objective.metric == SQNR and math.isfinite(level)
+        return f"{'is at' if is_decibels else 'has'} {self.reading(level)}"
+
+    def harms(
+        self, cells: Mapping[Site, Sequence[Setting]], *, exact: bool = False
+    ) -> Job[dict[Site, list[np.ndarray]]]:
+        """The loss under each setting of each site: estimated where that is safe, and measured elsewhere."""
+        study = self.study
+
+        def lacking(row: Sequence[Setting]) -> list[Setting]:
+            return [each for each in row if not self._measured(each) and (exact or not self._estimated(each))]
+
+        if not exact:
+            wanted = {site: [each for each in lacking(row) if each.quantizers] for site, row in cells.items()}
+            job = estimate(study, {site: row for site, row in wanted.items() if row}, self.outputs)
+            yield from part_of(job, 0, 4, 2)
+        yield from part_of(self._measure_rows([lacking(row) for row in cells.values()]), 2, 4)
+        yield from part_of(self._settle_doubts(list(cells.values())), 3, 4)
+        return {site: [self._best_known(each) for each in row] for site, row in cells.items()}
+
+    def _settle_doubts(self, rows: list[Sequence[Setting]]) -> Job[None]:
+        """Measuring each doubtful cell takes time that grows with the square of the model's size."""
+        doubts = [
+            found
+            for row in rows
+            if (found := [each for each in row if each.key in self.study.doubtful and not self._measured(each)])
         ]
+        doubts.sort(key=lambda row: -max(self._best_known(each).max(initial=0) for each in row))
+        yield from part_of(self._measure_rows(doubts[:_MEASURED_ALONE]), 0, 2)
+        rest = doubts[_MEASURED_ALONE:]
+        floor = _NEGLIGIBLE * np.sum([self._best_known(row[0]) for row in rows], 0)
+        groups = [[row[at] for row in rest if at < len(row)] for at in range(max(map(len, rest), default=0))]
+        while groups:
+            group = groups.pop()
+            if len(group) <= _SMALL_GROUP:
+                yield from part_of(self._measure_rows([[each] for each in group]), 1, 2, 0)
+                continue
+            joint = Setting.of(pair for each in group for pair in each.quantizers.items())
+            job = self.study.measure(joint, [self.objective.loss])
+            measured = self.loss((yield from part_of(job, 1, 2, 0)))
+            predicted = np.sum([self._best_known(each) for each in group], 0)
+            if (np.maximum(measured, predicted) > _AGREEMENT * np.minimum(measured, predicted) + floor).any():
+                groups += [group[: len(group) // 2], group[len(group) // 2 :]]
 
-    wanted = {site: [each for each in lacking(row, trusted=False) if each.quantizers] for site, row in cells.items()}
-    yield from part_of(estimate(study, {site: row for site, row in wanted.items() if row}, outputs), 0, 2)
-    doubtful = [missing for row in cells.values() if (missing := lacking(row, trusted=True))]
-    for done, row in enumerate(doubtful):
-        yield from part_of(study.measure_alone(row), len(doubtful) + done, 2 * len(doubtful))
-    return {
-        site: [noise_at(study, study.known(each.key) or study.estimates[each.key], outputs) for each in row]
-        for site, row in cells.items()
-    }
+    def _measure_rows(self, rows: Sequence[Sequence[Setting]]) -> Job[None]:
+        rows = [row for row in rows if row]
+        for done, row in enumerate(rows):
+            yield from part_of(self.study.measure_alone(row, [self.objective.loss]), done, len(rows))
+
+    def _raw(self, score: Score) -> np.ndarray:
+        return score.of(self.objective.loss)[self.study.layout.output_positions(self.outputs)]
+
+    def _measured(self, setting: Setting) -> Score | None:
+        return self.study.known(setting.key, [self.objective.loss])
+
+    def _estimated(self, setting: Setting) -> bool:
+        score = self.study.estimates.get(setting.key)
+        return score is not None and score.has([self.objective.loss]) and not np.isnan(self._raw(score)).any()
+
+    def _best_known(self, setting: Setting) -> np.ndarray:
+        return self.loss(self._measured(setting) or self.study.estimates[setting.key])
+
+
+def gain(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """From one level to another. Equal ones, infinite ones too, give 0."""
+    with np.errstate(invalid="ignore"):
+        return np.where(before == after, 0.0, after - before)

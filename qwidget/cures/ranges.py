@@ -3,9 +3,9 @@
 import numpy as np
 
 from qwidget.backends.layout import Layout, Op, Site
+from qwidget.cures.saturation import Window
 from qwidget.graph import kinds
 from qwidget.numerics.dtypes import DType
-from qwidget.numerics.grid import Grid
 from qwidget.numerics.observers import Range
 from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.plan import Plan
@@ -14,11 +14,6 @@ MASK_DEPTH = 10.0  # a score this far below all others gets under 0.005% of the 
 _MASK_GAP = 10.0  # a mask lies this many times further from zero than any real score
 _HOPS_TO_SOFTMAX = 8
 _LARGEST = float(np.finfo(np.float32).max)
-
-
-def clips(grid: Grid, seen: Statistics) -> bool:
-    low, high = grid.limits
-    return grid.dtype.scaled and bool(seen.low < low.min() or seen.high > high.max())
 
 
 def calibrated(plan: Plan, site: Site) -> Statistics | None:
@@ -37,6 +32,17 @@ def wider_range(plan: Plan, site: Site, seen: Statistics, dtype: DType) -> Range
     low = seen.low * room if seen.low < min(known[0], 0) else min(known[0], 0)
     high = seen.high * room if seen.high > max(known[1], 0) else max(known[1], 0)
     return outward(low, high)
+
+
+def useful_range(plan: Plan, site: Site, seen: Statistics, felt: Window) -> Range | None:
+    """The part of the site's range that its readers tell apart, if a grid over that has at most half the step."""
+    grid = plan.grid(site)
+    if grid is None or not grid.dtype.is_integer or grid.axis is not None:
+        return None
+    low, high = wider_range(plan, site, seen, grid.dtype)
+    low, high = outward(max(low, felt.low, float(grid.low)), min(high, felt.high, float(grid.high)))
+    width = 2 * max(-low, high) if plan.is_symmetric(site) else high - low
+    return (low, high) if 0 < width <= float(grid.high - grid.low) / 2 else None
 
 
 def outward(low: float, high: float) -> Range:

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from qwidget.backends.layout import Site
+from qwidget.cures.joins import Branch, BranchError, BranchTracker
 from qwidget.graph import kinds
-from qwidget.graph.tape import Call, Interceptor, Tap, tensors_in
+from qwidget.graph.tape import Call, Interceptor, tensors_in
 from qwidget.graph.tracer import ModelFailed
 from qwidget.jobs import Job, Progress, part_of
-from qwidget.numerics import metrics
-from qwidget.numerics.grid import Grid
-from qwidget.numerics.metrics import Sums
 from qwidget.numerics.statistics import Reading, Statistics
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.setting import FLOAT, Setting
 from qwidget.simulation.injector import Injector
 from qwidget.simulation.study import Study
+
+_SOFTMAX_DEPTH = 8.0  # all that lies this far below a row's peak, and further by the log of its length, gets 0.03%
 
 
 class Breakdown(NamedTuple):
@@ -33,8 +33,9 @@ class Breakdown(NamedTuple):
 @dataclass
 class Survey:
     statistics: dict[Site, Statistics] = field(default_factory=dict)  # of activations, in float
+    softmax_floors: dict[str, float] = field(default_factory=dict)  # by key: no row gives lower inputs any weight
     clipped: dict[Site, int] = field(default_factory=dict)
-    branches: dict[Tap, tuple[Statistics, Sums]] = field(default_factory=dict)  # what a concat's grid does to each
+    branches: dict[Site, dict[Branch, BranchError]] = field(default_factory=dict)  # of sites that hold joined values
     float_breakdowns: dict[str, Breakdown] = field(default_factory=dict)  # by the call's key, in call order
     quantized_breakdowns: dict[str, Breakdown] = field(default_factory=dict)
 
@@ -44,6 +45,7 @@ class _Reader:
 
     def __init__(self, study: Study, plan: Plan | None) -> None:
         self.survey, self._plan = Survey(), plan
+        self.tracker = BranchTracker(study.graph)
         self._sites: dict[str, list[Site]] = {}
         for site in study.layout.sites:
             if not site.is_weight:
@@ -52,60 +54,66 @@ class _Reader:
 
     def __call__(self, call: Call, operands: list[Tensor]) -> Any:
         sites = self._sites.get(call.key, ())
+        given, made = self.tracker.follow(call, operands) if self._plan and self._sites else ([], None)
+        if call.op_type in kinds.SOFTMAXES and self._sites:
+            self._read_softmax(call, operands[0])
         for site in sites:
             if not site.tap.is_result:
-                self._read(site, operands[site.tap.position])
-            elif call.op_type in kinds.CONCATENATIONS and self._plan and (grid := self._plan.grid(site)):
-                self._read_branches(call, operands, grid)
+                self._read(site, operands[site.tap.position], given[site.tap.position] if given else None)
         result = call.run(operands)
         for site in sites:
             if site.tap.is_result:
-                self._read(site, tensors_in(result)[site.tap.position])
+                self._read(site, tensors_in(result)[site.tap.position], made)
         return result
 
-    def _read(self, site: Site, x: Tensor) -> None:
+    def _read(self, site: Site, x: Tensor, labels: Tensor | None) -> None:
         survey = self.survey
         axis = self._calibration.statistics(site).axis if site.observes else None
         seen = Reading(x, axis if x.dim() > 1 else None).statistics()
         survey.statistics[site] = survey.statistics.get(site, Statistics()).merge(seen)
-        if self._plan and (grid := self._plan.grid(site)) and x.is_floating_point():
-            low, high = grid.limits
-            if seen.low < low.max() or seen.high > high.min():
-                survey.clipped[site] = survey.clipped.get(site, 0) + int(grid.clipped(x).sum())
+        if not (self._plan and (grid := self._plan.grid(site)) and x.is_floating_point()):
+            return
+        low, high = grid.limits
+        if seen.low < low.max() or seen.high > high.min():
+            survey.clipped[site] = survey.clipped.get(site, 0) + int(grid.clipped(x).sum())
+        if labels is not None and grid.axis is None and grid.dtype.is_integer:
+            branches = survey.branches.setdefault(site, {})
+            for branch, error in self.tracker.errors(x, labels, grid).items():
+                branches[branch] = branches.get(branch, BranchError()) + error
 
-    def _read_branches(self, call: Call, operands: list[Tensor], grid: Grid) -> None:
-        for position, x in enumerate(operands):
-            if x.is_floating_point() and grid.axis is None:
-                tap = Tap(call.key, position, False)
-                seen, sums = self.survey.branches.get(tap, (Statistics(), Sums()))
-                self.survey.branches[tap] = (
-                    seen.merge(Reading(x, None, histogram=False).statistics()),
-                    metrics.pool([sums, metrics.compare(x, grid(x))]),
-                )
+    def _read_softmax(self, call: Call, x: Tensor) -> None:
+        dim = call.argument(1, "dim")
+        if not isinstance(dim, int) or not x.numel() or not x.dim() or x.is_nested:
+            return
+        lowest_peak = float(x.amax(dim).nan_to_num(math.inf, math.inf, math.inf).min())
+        floor, floors = lowest_peak - _SOFTMAX_DEPTH - math.log(x.shape[dim]), self.survey.softmax_floors
+        floors[call.key] = min(floor, floors.get(call.key, math.inf))
 
 
-def site_statistics(study: Study) -> Job[dict[Site, Statistics]]:
-    """The float values at every activation site that the evaluation data reaches."""
+def float_survey(study: Study) -> Job[Survey]:
+    """The part of a survey that needs no plan: `statistics` and `softmax_floors`."""
     reader = _Reader(study, None)
-    yield from _run_all(study, FLOAT, reader)
-    return reader.survey.statistics
+    if any(not site.is_weight for site in study.layout.sites):
+        yield from _run_all(study, FLOAT, reader)
+    return reader.survey
 
 
 def survey(study: Study, plan: Plan) -> Job[Survey]:
     reader = _Reader(study, plan)
     found, keys = reader.survey, {key for op in plan.layout.ops for key in op.keys}
-    yield from part_of(_run_all(study, FLOAT, _watching(reader, keys, found.float_breakdowns)), 0, 2)
-    injector = Injector(study.simulator.weights, plan.setting)
+    for step in _run_all(study, FLOAT, _watching(reader, keys, found.float_breakdowns)):
+        reader.tracker.end_batch()
+        yield Progress(step.done, 2 * step.total)
+    injector = Injector(study.weights, plan.setting)
     yield from part_of(_run_all(study, plan.setting, _watching(injector, keys, found.quantized_breakdowns)), 1, 2)
     return found
 
 
 def _run_all(study: Study, setting: Setting, intercept: Interceptor) -> Job[None]:
-    simulator = study.simulator
-    for index in range(len(simulator.examples)):
-        with contextlib.suppress(ModelFailed):  # the summary reports that
-            simulator.watch(index, setting, intercept)
-        yield Progress(index + 1, len(simulator.examples))
+    for index in range(study.batches):
+        with contextlib.suppress(ModelFailed):  # the study keeps that among its caveats
+            study.watch(index, setting, intercept)
+        yield Progress(index + 1, study.batches)
 
 
 def _watching(intercept: Interceptor, keys: Collection[str], found: dict[str, Breakdown]) -> Interceptor:

@@ -10,14 +10,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from qwidget.backends.layout import Op, Site
+from qwidget.backends.layout import Op
 from qwidget.errors import QwidgetError
-from qwidget.graph import kinds
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics import metrics
-from qwidget.numerics.grid import Grid
 from qwidget.numerics.metrics import Sums
 from qwidget.recipes.plan import Plan
+from qwidget.reports import patterns
 from qwidget.simulation.study import Study
 
 _SHOWN = (metrics.L1, metrics.COSINE, metrics.ATOL, metrics.SQNR)
@@ -161,7 +160,7 @@ def _record(plan: Plan, op: Op, row: _Row) -> dict[str, Any]:
         }
     if site and grid and site.op is op:
         low, high, _ = _min_max_mean(row.base)
-        record["advice"] = " ".join(_hints(plan, site, grid, low, high)) or None
+        record["advice"] = " ".join(patterns.hints(plan, site, grid, low, high)) or None
     return record
 
 
@@ -170,28 +169,3 @@ def _quantized_type(plan: Plan, op: Op) -> str:
     folded = any(site.folds for site in sites)
     members = "+".join((op.op_type, *op.fused_types[folded:]))
     return f"quantized {members}" if sites else members
-
-
-def _hints(plan: Plan, site: Site, grid: Grid, low: float, high: float) -> list[str]:
-    hints = []
-    step = float(grid.scale.max())
-    symmetric = plan.is_symmetric(site)
-    if grid.dtype.scaled and (high > grid.high.max() + step or low < grid.low.min() - step):
-        if symmetric or not grid.dtype.is_integer:
-            scale = max(abs(low), abs(high)) / (grid.qmax - int(grid.zero_point.max()))
-        else:
-            scale = (max(high, 0) - min(low, 0)) / (grid.qmax - grid.qmin)
-        hints.append(
-            f"Clipping: the float output exceeds the range. Set the scale to {scale:.7g}, or calibrate on wider data."
-        )
-    if site.op.op_type == "input" and symmetric and grid.dtype.is_integer and low < high and (low >= 0 or high <= 0):
-        hints.append("The input has one sign, so half of the symmetric grid is unused. Centre it on zero.")
-    named = plan.layout.op_named
-    is_output = any(
-        output.op and named[output.op].grid == site.id
-        for output in plan.layout.outputs
-        if output.is_float and output.is_main
-    )
-    if is_output and site.op.op_type in kinds.GEMMS and grid.dtype.bits <= 8:
-        hints.append(f"A model output comes from this {site.op.op_type}. Give it a high-precision output.")
-    return hints

@@ -196,3 +196,69 @@ def test_every_backend_gets_advice(backend):
     table = qwidget.analyze(model, normal(32, 16), backend=backend).advice()
     assert list(table.cause) == ["outliers"] * (backend != "weight_only")
     assert not table.gain_db.map(math.isnan).any()
+
+
+def test_findings_and_gains_follow_the_chosen_outputs():
+    analysis = qwidget.demo()
+    table, before = analysis.advice("boxes"), analysis.error().SQNR["boxes"]
+    assert not table.op_name.str.startswith("class_head").any()
+    assert not analysis.advice("logits").op_name.str.startswith("box_head").any()
+    assert (table.gain_db >= 0.05).all()
+    analysis.apply(table.iloc[0])
+    assert analysis.error().SQNR["boxes"] - before == pytest.approx(table.gain_db[0])
+    with pytest.raises(QwidgetError, match="Unknown float output"):
+        analysis.advice("masks")
+
+
+def test_a_fault_that_no_gain_shows_follows_the_chosen_outputs_too():
+    model = Net(lambda m, x: (m.first(x), m.second(x)), first=nn.Linear(16, 8), second=nn.Linear(16, 8))
+    model.first.weight.data[3] *= 4e-7
+    model.first.bias.data[3] = 1
+    analysis = qwidget.analyze(model, normal(32, 16))
+    assert list(analysis.advice("0").cause) == ["bias_overflow"]
+    assert analysis.advice("1").empty
+
+
+def test_each_choice_of_outputs_is_saved(tmp_path):
+    analysis = qwidget.demo()
+    tables = {outputs: analysis.advice(outputs) for outputs in (None, "boxes")}
+    analysis.save(tmp_path / "demo.qwidget")
+    opened = qwidget.load(tmp_path / "demo.qwidget")
+    for outputs, table in tables.items():
+        pd.testing.assert_frame_equal(opened.advice(outputs), table)
+    with pytest.raises(QwidgetError, match="needs the model"):
+        opened.advice("logits")
+
+
+@pytest.mark.parametrize("build", [models.clipped_mlp, models.calibrated_on_uniform_features])
+@pytest.mark.parametrize("choice", [{"range": 0.9}, {"observer": ("percentile", 98)}])
+def test_only_a_row_that_names_it_changes_a_range_set_by_hand(build, choice):
+    analysis = build()
+    analysis.configure("0", **choice)
+    (own,) = analysis.recipe.edits
+    table = analysis.advice()
+    assert len(table)
+    for row in table.itertuples():
+        analysis.apply(row)
+        (now,) = (edit for edit in analysis.recipe.edits if edit.site == own.site)
+        assert (now.range, now.observer) == (own.range, own.observer) or analysis.recipe.edits == (now,)
+        analysis.undo()
+
+
+def test_advice_is_not_shared_with_a_recipe_that_only_quantizes_alike():
+    analysis = models.clipped_mlp()
+    analysis.advice()
+    key, scale = analysis._plan.setting.key, analysis.sites().set_index(["op_name", "fake_stub_type"]).scale
+    analysis.configure("0", scale=scale["0", "output"])
+    assert analysis._plan.setting.key == key
+    (own,) = analysis.recipe.edits
+    analysis.apply(analysis.advice().query("op_name != '0'").iloc[0])
+    assert own in analysis.recipe.edits
+
+
+def test_a_task_metric_that_raises_does_not_block_advice():
+    model = mlp(16, 32, 4)
+    model[0].bias.data[5], model[2].weight.data[:, 5] = 200, 0
+    batches = [torch.randn(32, 16), torch.randn(1, 16)]
+    analysis = qwidget.analyze(model, batches, task_metric=lambda outputs, _: 1 / (len(outputs) - 1))
+    assert analysis.advice().cause[0] == "outliers"

@@ -5,34 +5,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qwidget.backends.layout import Layout, Site
 from qwidget.cures import ranges
-from qwidget.cures.advice.candidates import (
-    ORDINARY_DB,
-    Candidate,
-    Evidence,
-    Fix,
-    Severity,
-    called,
-    finer_dtypes,
-    named,
-    number,
-    percent,
-    span,
-)
+from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Evidence, Fix, finer_dtypes
+from qwidget.cures.advice.wording import called, listing, named, number, percent, span
+from qwidget.cures.saturation import window
 from qwidget.numerics.dtypes import QINT16
 from qwidget.numerics.grid import Grid
-from qwidget.numerics.metrics import SQNR, pool
 from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.recipe import Edit
+from qwidget.reports import patterns
 
 _SEVERE_DB = 18.0
 _SLIGHT_DB = 42.0  # an observer that cuts too much does so at every site, and that adds up
 _BEYOND_CHANCE = 20  # times as many values outside the range as a sample of that size leaves there
 _OUTLIER_CHANNEL = 16.0  # its peak over the median channel's
 _LONG_TAIL = 30.0  # the peak over the median magnitude; about 7 for a Gaussian
-_ERASED_DB, _BLURRED_DB = 12.0, 25.0
-_UNEQUAL_BRANCHES = 10.0
+_GROSS_WASTE = 8.0
 
 
 def clipping(evidence: Evidence) -> Iterator[Candidate]:
@@ -45,7 +33,7 @@ def clipping(evidence: Evidence) -> Iterator[Candidate]:
         known = ranges.calibrated(plan, site)
         is_chance = (
             known is not None
-            and not ranges.clips(grid, known)
+            and not patterns.clips(grid, known.low, known.high)
             and count / total < max(_BEYOND_CHANCE / max(known.counts.sum(), 1), 0.01)
         )
         wider = ranges.wider_range(plan, site, seen, grid.dtype)
@@ -113,40 +101,27 @@ def mask_constant(evidence: Evidence) -> Iterator[Candidate]:
         yield Candidate.at(site, "mask_constant", text, fixes)
 
 
-def mixed_range_concat(evidence: Evidence) -> Iterator[Candidate]:
-    plan, graph = evidence.plan, evidence.study.simulator.graph
+def wasted_range(evidence: Evidence) -> Iterator[Candidate]:
+    plan, graph = evidence.plan, evidence.study.graph
     for site, grid, seen in evidence.activations():
-        branches = {tap: each for tap, each in evidence.survey.branches.items() if tap.key == site.tap.key}
-        if not branches or not grid.dtype.is_integer:
+        felt = window(graph, site, evidence.survey.softmax_floors)
+        narrow = ranges.useful_range(plan, site, seen, felt) if felt else None
+        if felt is None or narrow is None or ranges.unmasked(plan.layout, site, seen):
             continue
-        tap = min(branches, key=lambda each: SQNR.of(branches[each][1]))
-        small, sums = branches[tap]
-        sqnr = SQNR.of(sums)
-        if sqnr >= _BLURRED_DB or max(map(abs, seen.range)) < _UNEQUAL_BRANCHES * max(map(abs, small.range)):
+        readers = [graph.names.get(key, key) for key in felt.readers]
+        readers = [named(plan.layout.op_named[name]) if name in plan.layout.op_named else name for name in readers]
+        low, high = float(grid.low), float(grid.high)
+        beyond = [f"below {number(felt.low)}"] * (felt.low > low) + [f"above {number(felt.high)}"] * (felt.high < high)
+        if not beyond or (felt.low <= seen.low and seen.high <= felt.high):
             continue
-        whole = SQNR.of(pool([each for _, each in branches.values()]))
-        source = graph.source(tap.key, tap.position)
-        op = next((op for op in plan.layout.ops if source and source.key in op.keys), None)
         text = (
-            f"{named(site)} joins values in {span(*seen.range)} on one grid, in steps of {number(float(grid.scale))}. "
-            f"That {'erases' if sqnr < _ERASED_DB else 'blurs'} branch {tap.position} "
-            f"({named(op) if op else 'a constant'}), which spans {span(*small.range)}: "
-            f"its own SQNR is {sqnr:.1f} dB, while that of the whole tensor is {whole:.1f} dB."
+            f"The grid of {called(site)} covers {span(low, high)} in steps of {number(float(grid.scale))}, "
+            f"but {listing(readers)} can hardly tell values {' or '.join(beyond)} apart."
         )
-        sharing = [each for each in plan.layout.sites if each is site or (each.tap in site.observes)]
-        fixes = finer_dtypes(plan, sharing)
-        if sums.xx / sums.elements < 100 * (float(grid.scale) / 256) ** 2 / 12:  # under 20 dB even at int16
-            fixes = fixes[-1:]
-        fixes = [fix._replace(text=f"{fix.text} Or split it, so that each branch has its own scale.") for fix in fixes]
-        # The SQNR of the whole tensor hides the loss of a small branch, so the outputs need not show it.
-        is_lost = op is not None and (sqnr < _ERASED_DB or _is_output(plan.layout, site))
-        severity, below_db = (Severity.ALWAYS, math.inf) if is_lost else (Severity.FAULT, ORDINARY_DB)
-        yield Candidate.at(site, "mixed_range_concat", text, fixes, sites=sharing, severity=severity, below_db=below_db)
-
-
-def _is_output(layout: Layout, site: Site) -> bool:
-    outputs = (layout.op_named[output.op] for output in layout.outputs if output.op and output.is_main)
-    return any(op.grid == site.id for op in outputs)
+        fix = Fix(f"Narrow the range of {called(site)} to {span(*narrow)}.", (Edit(*site.id, range=narrow),))
+        is_gross = max(-low, high) >= _GROSS_WASTE * max(-narrow[0], narrow[1])
+        below_db = _SLIGHT_DB if is_gross else ORDINARY_DB
+        yield Candidate.at(site, "wasted_range", text, [fix], part="round", below_db=below_db)
 
 
 def _typical_and_zeroed(seen: Statistics, grid: Grid) -> tuple[float, float]:

@@ -5,28 +5,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qwidget.backends.layout import Layout, Site
+from qwidget.backends.layout import Layout, Op, Site
 from qwidget.cures import ranges
-from qwidget.cures.advice.candidates import (
-    ORDINARY_DB,
-    Candidate,
-    Evidence,
-    Fix,
-    Severity,
-    called,
-    finer_dtypes,
-    number,
-    percent,
-    span,
-)
+from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Evidence, Fix, Severity, finer_dtypes
+from qwidget.cures.advice.wording import called, listing, number, percent, span
+from qwidget.cures.clashes import has_own_range
 from qwidget.graph import kinds
+from qwidget.numerics.grid import Grid
 from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.recipe import Edit
+from qwidget.reports import patterns
 
 _OUTSIDE = 0.05  # the share of evaluation values beyond all that calibration saw
 _BEYOND_CHANCE = 20
 _TOO_WIDE = 8.0
 _FEW = 8
+_MANY_INPUTS = 8
 _LARGEST_LOGIT = 64.0
 _HARMLESS_LOGIT_STEP = 0.02  # it moves no probability by more than 1%
 
@@ -36,7 +30,7 @@ def calibration_mismatch(evidence: Evidence) -> Iterator[Candidate]:
     calibrated = {
         site: (seen, known)
         for site, _, seen in evidence.activations()
-        if (known := ranges.calibrated(plan, site)) and site.preset is None and not evidence.has_own_range(site)
+        if (known := ranges.calibrated(plan, site)) and site.preset is None and not has_own_range(evidence.plan, site)
     }
     found = {site: text for site, pair in calibrated.items() if site in entries and (text := _mismatch(site, *pair))}
     if not found:
@@ -62,13 +56,46 @@ def calibration_mismatch(evidence: Evidence) -> Iterator[Candidate]:
     )
 
 
+def zero_input(evidence: Evidence) -> Iterator[Candidate]:
+    plan = evidence.plan
+    found: dict[Op, tuple[Site, Grid]] = {}
+    for site in evidence.sites():
+        grid = None if site.is_weight or site.preset or has_own_range(plan, site) else plan.grid(site)
+        known = ranges.calibrated(plan, site) if grid and grid.dtype.scaled else None
+        is_zero = known and known.low == known.high == 0 and not known.non_finite
+        if grid and is_zero and (source := _input_behind(evidence, site)):
+            found.setdefault(source, (site, grid))
+    for count, (source, (site, grid)) in enumerate(list(found.items())[:_MANY_INPUTS], 1):
+        text = (
+            f"{source.name} was zero throughout calibration, so the grid of {called(site)} covers only "
+            f"{span(grid.low.min(), grid.high.max())}. It will crush any real value, such as a recurrent state."
+        )
+        if count == _MANY_INPUTS and (others := [each.name for each in found][count:]):
+            text += f" The same holds for {listing(others)}."
+        fix = Fix(
+            "Calibrate with real values of this input: for a state, those that the model returned a step earlier."
+        )
+        yield Candidate.at(site, "zero_input", text, [fix], severity=Severity.UNSIMULATED)
+
+
+def _input_behind(evidence: Evidence, site: Site) -> Op | None:
+    """The model input whose values, moved at most, the site quantizes."""
+    layout, graph = evidence.plan.layout, evidence.study.graph
+    op: Op | None = site.op
+    if not site.tap.is_result:
+        source = graph.source(site.tap.key, site.tap.position)
+        op = layout.op_named.get(graph.names.get(source.key, "")) if source else None
+        while op is not None and op.moves and op.sources:
+            op = layout.op_named[op.sources[0]]
+    return op if op is not None and op.op_type == kinds.MODEL_INPUT else None
+
+
 def one_signed_input(evidence: Evidence) -> Iterator[Candidate]:
     entries = _entries(evidence.plan.layout)
     for site, grid, seen in evidence.activations():
         low, high = seen.range
-        is_symmetric = grid.dtype.is_integer and math.isclose(-grid.low.min(), grid.high.max(), rel_tol=0.2)
         is_input = site.op.op_type == kinds.MODEL_INPUT or (site.stub == "input" and site in entries)
-        if not (is_input and is_symmetric and low * high >= 0 and seen.bins.size > 2):  # not a flag or a constant
+        if not (is_input and patterns.wastes_a_sign(grid, low, high) and seen.bins.size > 2):  # not a flag
             continue
         known = (ranges.calibrated(evidence.plan, site) or seen).range
         if known[0] * known[1] < 0:
@@ -84,10 +111,9 @@ def one_signed_input(evidence: Evidence) -> Iterator[Candidate]:
 
 def output_precision(evidence: Evidence) -> Iterator[Candidate]:
     layout = evidence.plan.layout
-    outputs = {layout.op_named[output.op].grid: output for output in layout.outputs if output.op and output.is_main}
     for site, grid, seen in evidence.activations():
-        output = outputs.get(site.id)
-        if output is None or site.op.op_type not in kinds.GEMMS or grid.dtype.bits > 8 or seen.low == seen.high:
+        output = patterns.coarse_output(layout, site, grid)
+        if output is None or seen.low == seen.high:
             continue
         step = float(grid.scale.max())
         if not _is_regression(site, seen, step, output.is_logits):

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from qwidget.backends.layout import Op, Site
+from qwidget.cures.advice.wording import called, listing, named, span
+from qwidget.cures.choices import regrids
 from qwidget.cures.survey import Survey
-from qwidget.graph import kinds
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Part
 from qwidget.numerics.statistics import Statistics
@@ -45,7 +46,7 @@ class Candidate:
     part: Part = "both"
     severity: Severity = Severity.FAULT
     below_db: float = math.inf  # it counts only if its sites alone take an output below this
-    explains: tuple[str, ...] = ()  # causes that only follow from this one
+    explains: tuple[str, ...] = ()  # causes that, at its sites, only follow from this one
 
     @property
     def label(self) -> str:
@@ -62,53 +63,42 @@ class Evidence:
     study: Study
     plan: Plan
     survey: Survey
+    ops: frozenset[Op]  # those that feed the chosen outputs; no other is blamed
+
+    def concerns(self, site: Site) -> bool:
+        return any(twin.op in self.ops for twin in self.plan.layout.tied[site])
+
+    def sites(self) -> Iterator[Site]:
+        return filter(self.concerns, self.plan.layout.sites)
 
     def activations(self) -> Iterator[tuple[Site, Grid, Statistics]]:
         """Each activation site that has a scaled grid, with the float values of the evaluation data."""
-        for site in self.plan.layout.sites:
+        for site in self.sites():
             grid, seen = self.plan.grid(site), self.survey.statistics.get(site)
             if grid is not None and grid.dtype.scaled and seen is not None and seen.low <= seen.high:
                 yield site, grid, seen
 
-    def has_own_range(self, site: Site) -> bool:
-        """Whether the recipe sets the site's range, so that calibration does not."""
-        edit = self.plan.edits.get(site)
-        return edit is not None and (edit.scale is not None or edit.range is not None)
-
     def weights(self) -> Iterator[tuple[Site, Grid]]:
         """Each weight that has a scaled grid; a tied one once."""
-        for site, twins in self.plan.layout.tied.items():
+        for site in self.sites():
             grid = self.plan.grid(site)
-            if site.is_weight and site is twins[0] and grid is not None and grid.dtype.scaled:
+            if site.is_weight and site is self.plan.layout.tied[site][0] and grid is not None and grid.dtype.scaled:
                 yield site, grid
 
 
-def named(each: Op | Site) -> str:
-    """The name, for a sentence. A bare "2" from a Sequential becomes "linear 2"."""
-    op = each.op if isinstance(each, Site) else each
-    return f"{op.op_type} {each.name}" if each.name[0].isdigit() else each.name
+_REGRIDS = {"per_channel": "a scale per channel", "symmetric": "an affine grid", "observer": "the mse observer"}
 
 
-def called(site: Site) -> str:
-    return site.name if site.op.op_type == kinds.MODEL_INPUT else f"the {site.stub} of {named(site)}"
-
-
-def span(low: float, high: float) -> str:
-    return f"{number(low)}..{number(high)}"
-
-
-def number(value: float) -> str:
-    return f"{value:.0f}" if 1000 <= abs(value) < 1e6 else f"{value + 0.0:.3g}"
-
-
-def percent(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.095 else f"{100 * share:.2g}%"
-
-
-def listing(names: Sequence[str], shown: int = 3) -> str:
-    if len(names) > shown + 1:
-        return f"{', '.join(names[:shown])} and {len(names) - shown} more"
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+def same_width(plan: Plan, sites: Sequence[Site]) -> list[Fix]:
+    """A fix for each kind of change that keeps the dtypes, at those of the sites that can take it."""
+    edits: dict[str, dict[Site, Edit]] = {}
+    for site in sites:
+        for change in regrids(plan, site):
+            edits.setdefault(" and ".join(map(_REGRIDS.__getitem__, change)), {})[site] = Edit(*site.id, **change)
+    return [
+        Fix(f"Give {listing([called(site) for site in each])} {words}.", tuple(each.values()))
+        for words, each in edits.items()
+    ]
 
 
 def finer_dtypes(plan: Plan, sites: Sequence[Site], **changes: object) -> list[Fix]:

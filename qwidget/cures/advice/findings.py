@@ -1,6 +1,7 @@
 """A finding, its row in the table, and its place in the study's cache."""
 
 import dataclasses
+import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,14 +9,15 @@ from typing import Any
 
 import pandas as pd
 
+from qwidget.cures.clashes import clashes
 from qwidget.errors import QwidgetError
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe import Edit, describe_edits
+from qwidget.recipes.selection import select_outputs
 from qwidget.simulation.study import Study
 
 COLUMNS = ["op_name", "fake_stub_type", "cause", "message", "fix", "gain_db"]
 _KIND = "advice"
-_RANGE_CHOICES = {"range", "scale", "observer"}
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Finding:
     cause: str
     message: str
     fix: str
-    gain_db: float  # the measured change in the worst output's SQNR; NaN if the simulation cannot show one
+    gain_db: float  # measured, by the objective, at the worst chosen output; NaN if the simulation cannot show one
     edits: tuple[Edit, ...] = ()
     replaces: tuple[Edit, ...] = ()  # what the recipe said of those sites when the gain was measured
 
@@ -45,16 +47,9 @@ class Finding:
         """`plan` with the fix. It may be a later plan than the finding's, unless that undoes a later choice."""
         if not self.edits:
             raise QwidgetError(f"No edit of the recipe mends this {self.cause} finding. {self.fix}")
-        then, now = ({edit.site: edit for edit in edits} for edits in (self.replaces, plan.recipe.edits))
-        for edit in self.edits:
-            names = edit.changes.keys() | (_RANGE_CHOICES if edit.changes.keys() & _RANGE_CHOICES else set())
-            for name in sorted(names):
-                choice = getattr(now.get(edit.site), name, None)
-                if choice not in (None, getattr(then.get(edit.site), name, None), getattr(edit, name)):
-                    raise QwidgetError(
-                        f"This advice is out of date: the {name} of the {edit.stub} of {edit.op} has been set "
-                        f"to {choice} since. Call advice() again."
-                    )
+        for clash in clashes(self.edits, self.replaces, plan):
+            if clash.choice is not None:
+                raise QwidgetError(f"This advice is out of date: {clash}. Call advice() again.")
         return plan.with_edits(self.edits)
 
 
@@ -63,15 +58,28 @@ def advice_table(findings: Sequence[Finding]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=COLUMNS).astype({"gain_db": float})
 
 
-def known_advice(study: Study, plan: Plan) -> list[Finding] | None:
-    """Recipes that differ may quantize alike, and then share their findings."""
-    records = study.reports.get((_KIND, plan.setting.key))
+def chosen_outputs(study: Study, outputs: Any) -> list[str]:
+    return select_outputs(study.layout, outputs, study.objective_outputs)
+
+
+def known_advice(study: Study, plan: Plan, outputs: Any = None) -> list[Finding] | None:
+    """The findings at these outputs, if they have been worked out for this recipe."""
+    chosen = chosen_outputs(study, outputs)
+    records = study.reports.get(_key(study, plan, chosen))
+    if records is None and study.live is None and chosen == study.objective_outputs:
+        records = study.reports.get((_KIND, plan.setting.key, None))  # from a version 1 file, by that day's rules
     return None if records is None else [_from_record(record).made_for(plan) for record in records]
 
 
-def remember(study: Study, plan: Plan, findings: Sequence[Finding]) -> None:
+def _key(study: Study, plan: Plan, outputs: Sequence[str]) -> tuple[str, int, str]:
+    """Recipes that quantize alike may differ in what was chosen by hand, and so in their fixes."""
+    scope = ascii((study.objective.name, list(outputs), [_plain(edit) for edit in plan.recipe.edits]))
+    return _KIND, plan.setting.key, hashlib.blake2b(scope.encode(), digest_size=16).hexdigest()
+
+
+def remember(study: Study, plan: Plan, outputs: Sequence[str], findings: Sequence[Finding]) -> None:
     """Keep them as lists, dicts, texts and numbers, which a saved analysis can hold."""
-    study.reports[_KIND, plan.setting.key] = [
+    study.reports[_key(study, plan, outputs)] = [
         dataclasses.asdict(finding)
         | {name: [_plain(edit) for edit in getattr(finding, name)] for name in ("edits", "replaces")}
         for finding in findings

@@ -2,61 +2,29 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from qwidget.cures.advice import activations, boundaries, structure, weights
-from qwidget.cures.advice.candidates import Candidate, Evidence, Severity, listing
-from qwidget.cures.advice.findings import Finding, known_advice, remember
-from qwidget.cures.advice.screening import Fault, confirm
-from qwidget.cures.survey import survey
-from qwidget.jobs import Job, Progress, part_of
-from qwidget.numerics.metrics import SQNR
+from qwidget.cures.advice.candidates import Severity
+from qwidget.cures.advice.findings import Finding
+from qwidget.cures.advice.screening import Fault
+from qwidget.cures.advice.wording import listing
+from qwidget.cures.clashes import has_own_range, sets_range
+from qwidget.cures.harm import RUINED, Meter, gain
+from qwidget.jobs import Job, part_of
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe import Edit
-from qwidget.simulation.study import Study
-
-# Where several rules name one site, the more telling cause comes first.
-RULES: tuple[Callable[[Evidence], Iterable[Candidate]], ...] = (
-    structure.non_finite,
-    boundaries.calibration_mismatch,
-    activations.mask_constant,
-    activations.mixed_range_concat,
-    activations.clipping,
-    weights.weight_clipping,
-    weights.channel_spread,
-    boundaries.output_precision,
-    activations.outliers,
-    weights.weight_outliers,
-    boundaries.one_signed_input,
-    weights.bias_overflow,
-    structure.unfused,
-)
 
 _WORTH_DB = 1.0  # a smaller change in whole-model error may be chance
 _PER_CAUSE = 3
 _WORDS = {"per_channel": "a scale per channel", "symmetric": "an affine grid"}
 
 
-def advice(study: Study, plan: Plan) -> Job[list[Finding]]:
-    if (known := known_advice(study, plan)) is not None:
-        return known
-    evidence = Evidence(study, plan, (yield from part_of(survey(study, plan), 0, 10)))
-    candidates: list[Candidate] = []
-    for rule in RULES:
-        candidates += rule(evidence)
-        yield Progress(1, 10)
-    faults = yield from part_of(confirm(study, plan, candidates, plan.layout.main_outputs), 1, 10, 7)
-    findings = (yield from part_of(_Ranking(study, plan).findings(faults), 8, 10, 2)) if faults else []
-    remember(study, plan, findings)
-    return findings
-
-
 @dataclass(frozen=True, eq=False)
 class _Offer:
-    """The fixes of one fault or several, with the SQNR of each main output before and after."""
+    """The fixes of one fault or several, with the level of each output before and after."""
 
     faults: Sequence[Fault]
     before: np.ndarray
@@ -64,12 +32,12 @@ class _Offer:
 
     @property
     def gain(self) -> float:
-        return float(_change(self.before.min(), self.after.min()))
+        return float(gain(self.before.min(), self.after.min()))
 
     @property
     def best_gain(self) -> float:
         """At whichever output gains most: a fault may lie on the way to one that is not the worst."""
-        return float(_change(self.before, self.after).max())
+        return float(gain(self.before, self.after).max())
 
     @property
     def is_unconditional(self) -> bool:
@@ -80,34 +48,48 @@ class _Offer:
         return self.is_unconditional or self.best_gain >= _WORTH_DB
 
 
-class _Ranking:
-    def __init__(self, study: Study, plan: Plan) -> None:
-        self._study, self._plan = study, plan
-        self._outputs = plan.layout.main_outputs
-        self._positions = plan.layout.output_positions(self._outputs)
+class Ranking:
+    """`reached` is the best level that any of the findings gives each output."""
+
+    def __init__(self, meter: Meter, plan: Plan) -> None:
+        self._meter, self._plan = meter, plan
+        self.reached = np.full(len(meter.outputs), -np.inf)
 
     def findings(self, faults: Sequence[Fault]) -> Job[list[Finding]]:
-        simulated = [each for each in faults if each.fix.edits and each.candidate.severity is not Severity.UNSIMULATED]
-        causes = list(dict.fromkeys(each.candidate.cause for each in simulated))
+        simulated = [
+            each
+            for each in faults
+            if each.fix.edits and each.candidate.severity is not Severity.UNSIMULATED and self._meter.outputs
+        ]
+        # A range that the recipe sets changes only by a row that names it, and never as one of a group.
+        apart = [each for each in simulated if self._replaces_a_range(each)]
+        joinable = [each for each in simulated if each not in apart]
+        causes = dict.fromkeys(each.candidate.cause for each in joinable)
+        batches = [[each for each in joinable if each.candidate.cause == cause] for cause in causes]
+        batches += [[each] for each in apart[:_PER_CAUSE]]
         offers: dict[_Offer, str] = {}
-        for done, cause in enumerate(causes):
-            offers |= yield from part_of(self._offers_for(cause, simulated), done, len(causes) + 1)
+        for done, members in enumerate(batches):
+            offers |= yield from part_of(self._offers_for(members, simulated), done, len(batches) + 1)
         # Faults of different kinds can mask each other too.
         kept = {each.candidate.cause for offer in offers for each in offer.faults}
-        serious = [each for each in simulated if each.candidate.cause in kept and each.is_serious]
+        serious = [each for each in joinable if each.candidate.cause in kept and each.is_serious]
         if len({each.candidate.cause for each in serious}) > 1:
-            everything = yield from part_of(self._offer(serious), len(causes), len(causes) + 1)
+            everything = yield from part_of(self._offer(serious), len(batches), len(batches) + 1)
             if _beyond(list(offers), everything) >= 3 * _WORTH_DB:
                 offers[everything] = yield from part_of(self._describe_group(everything), 1, 1, 0)
+        self.reached = np.max([self.reached, *(offer.after for offer in offers)], axis=0)
         ranked = sorted(offers, key=lambda offer: (-offer.gain, -offer.best_gain))
         return [
             *(self._finding(offer.faults, offers[offer] + self._elsewhere(offer), offer.gain) for offer in ranked),
             *(self._finding([each], each.candidate.evidence, math.nan) for each in faults if each not in simulated),
         ]
 
-    def _offers_for(self, cause: str, faults: Sequence[Fault]) -> Job[dict[_Offer, str]]:
-        """The worst few alone, and all of the cause together where that gains more. Each with its message."""
-        members = [each for each in faults if each.candidate.cause == cause]
+    def _replaces_a_range(self, fault: Fault) -> bool:
+        plan = self._plan
+        return any(sets_range(edit) and has_own_range(plan, plan.layout.by_id[edit.site]) for edit in fault.fix.edits)
+
+    def _offers_for(self, members: Sequence[Fault], faults: Sequence[Fault]) -> Job[dict[_Offer, str]]:
+        """The worst few of one cause alone, and all together where that gains more. Each with its message."""
         singles = []
         for done, member in enumerate(members[:_PER_CAUSE]):
             singles.append((yield from part_of(self._offer([member]), done, _PER_CAUSE + 2)))
@@ -123,27 +105,28 @@ class _Ranking:
         if others and members[0].is_serious:
             rest = yield from part_of(self._offer(others), 1, 1, 0)
             both = yield from part_of(self._offer([*others, *members]), 1, 1, 0)
-            if (hidden := float(_change(rest.after, both.after).max())) >= _WORTH_DB:
+            if (hidden := float(gain(rest.after, both.after).max())) >= _WORTH_DB:
                 return {group: f"{text} Other faults mask it: once they are fixed, this fix gains {hidden:.1f} dB."}
-        if members[0].candidate.severity is Severity.BLEMISH and group.best_gain > -_WORTH_DB:
+        # Who asks about some outputs only is looking for what helps those.
+        is_narrowed = list(self._meter.outputs) != self._meter.study.objective_outputs
+        if members[0].candidate.severity is Severity.BLEMISH and group.best_gain > (
+            0.05 if is_narrowed else -_WORTH_DB
+        ):
             return {group: f"{text} Its share of the error is small, so the measured gain is within chance."}
         return {}
 
     def _offer(self, faults: Sequence[Fault]) -> Job[_Offer]:
-        sqnr = []
-        for plan in (self._plan, self._plan.with_edits(_edits(faults))):
-            score = yield from self._study.measure(plan.setting)
-            sqnr.append(np.nan_to_num(score.of(SQNR)[self._positions], nan=-np.inf, posinf=np.inf, neginf=-np.inf))
-        return _Offer(faults, *sqnr)
+        before = yield from self._meter.measure(self._plan.setting)
+        return _Offer(faults, before, (yield from self._meter.measure(self._plan.with_edits(_edits(faults)).setting)))
 
     def _describe(self, fault: Fault) -> str:
         if fault.candidate.severity is Severity.ALWAYS:
             return fault.candidate.evidence
-        worst = int(fault.harm.argmax())
-        output = "the output" if len(self._outputs) == 1 else f"output {self._outputs[worst]}"
-        sqnr = -10 * math.log10(fault.harm[worst])
-        level = f"to {sqnr:.1f} dB" if sqnr > -30 else "below -30 dB"
-        return f"{fault.candidate.evidence} That alone takes {output} {level}."
+        meter, worst = self._meter, int(fault.harm.argmax())
+        if fault.harm[worst] >= RUINED:
+            return f"{fault.candidate.evidence} That alone ruins {meter.name(worst)}."
+        reading = meter.reading(-10 * math.log10(fault.harm[worst]))
+        return f"{fault.candidate.evidence} That alone takes {meter.name(worst)} to {reading}."
 
     def _describe_group(self, group: _Offer) -> Job[str]:
         worst = yield from self._offer(group.faults[:1])
@@ -158,27 +141,25 @@ class _Ranking:
     def _elsewhere(self, offer: _Offer) -> str:
         if not offer.best_gain >= offer.gain + _WORTH_DB:
             return ""
-        at = int(_change(offer.before, offer.after).argmax())
-        return f" The fix takes output {self._outputs[at]} from {offer.before[at]:.1f} to {offer.after[at]:.1f} dB."
+        at = int(gain(offer.before, offer.after).argmax())
+        before, after = (self._meter.reading(each[at]) for each in (offer.before, offer.after))
+        return f" The fix takes {self._meter.name(at)} from {before} to {after}."
 
-    def _finding(self, faults: Sequence[Fault], message: str, gain: float) -> Finding:
+    def _finding(self, faults: Sequence[Fault], message: str, gain_db: float) -> Finding:
         first, edits = faults[0], _edits(faults)
         fix = first.fix.text
         if len(faults) > 1:
             fix = f"{fix} In the same step, give {_changes(faults[1:])}."
         candidate = first.candidate
-        return Finding(candidate.name, candidate.stub, candidate.cause, message, fix, gain, edits).made_for(self._plan)
+        return Finding(candidate.name, candidate.stub, candidate.cause, message, fix, gain_db, edits).made_for(
+            self._plan
+        )
 
 
 def _beyond(offers: Sequence[_Offer], group: _Offer) -> float:
     """What the group gains over the best of `offers`: at any one output, or at the worst."""
     table = np.array([[*offer.after, offer.after.min()] for offer in (*offers, group)])
-    return float(_change(table[:-1].max(0), table[-1]).max())
-
-
-def _change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        return np.where(before == after, 0.0, after - before)
+    return float(gain(table[:-1].max(0), table[-1]).max())
 
 
 def _edits(faults: Sequence[Fault]) -> tuple[Edit, ...]:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from qwidget.backends.layout import Layout, Op, Site
-from qwidget.cures.advice.candidates import Candidate, Evidence, Fix, Severity, called, listing, named, number
+from qwidget.cures.advice.candidates import Candidate, Evidence, Fix, Severity
+from qwidget.cures.advice.wording import called, listing, named, number
 from qwidget.cures.ranges import softmax_after
 from qwidget.cures.survey import Breakdown
 from qwidget.graph import kinds
@@ -19,7 +20,7 @@ def unfused(evidence: Evidence) -> Iterator[Candidate]:
     pairs = [
         (norm, layer)
         for norm in layout.ops
-        if norm.op_type == kinds.BATCH_NORM
+        if norm.op_type == kinds.BATCH_NORM and norm in evidence.ops
         for layer in map(layout.op_named.__getitem__, norm.sources)
         if not layer.fused and any(kinds.in_family(layer.op_type, head) for head in heads)
     ]
@@ -57,7 +58,7 @@ def _blocker(layout: Layout, norm: Op, layer: Op) -> tuple[str, str]:
 
 def non_finite(evidence: Evidence) -> Iterator[Candidate]:
     layout, survey = evidence.plan.layout, evidence.survey
-    ops = {key: op for op in layout.ops for key in op.keys}
+    ops = {key: op for op in layout.ops if op in evidence.ops for key in op.keys}
 
     def first(breakdowns: dict[str, Breakdown]) -> tuple[Op, Breakdown] | None:
         """An infinity on its way to a softmax is a mask, unless a cast made it."""
@@ -92,7 +93,7 @@ def _overflow(evidence: Evidence, op: Op, made: Breakdown) -> Candidate | None:
     plan = evidence.plan
     peaks: dict[Site, float] = {}
     for site, grid in plan.setting.quantizers.items():
-        if not grid.dtype.scaled:
+        if not grid.dtype.scaled and evidence.concerns(site):
             seen = plan.factory.calibration.statistics(site) if site.is_weight else evidence.survey.statistics.get(site)
             if seen and (peak := max(map(abs, seen.range))) > grid.dtype.qmax:
                 peaks[site] = peak

@@ -7,25 +7,14 @@ import torch
 from torch import Tensor
 
 from qwidget.backends.layout import Site
-from qwidget.cures.advice.candidates import (
-    ORDINARY_DB,
-    Candidate,
-    Evidence,
-    Fix,
-    Severity,
-    called,
-    finer_dtypes,
-    listing,
-    named,
-    number,
-    percent,
-    span,
-)
-from qwidget.cures.ranges import clips, outward
+from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Evidence, Fix, Severity, finer_dtypes
+from qwidget.cures.advice.wording import called, listing, named, number, percent, span
+from qwidget.cures.ranges import outward
 from qwidget.graph import kinds
 from qwidget.graph.replay import replay
 from qwidget.numerics.observers import Observer
 from qwidget.recipes.recipe import Edit
+from qwidget.reports import patterns
 
 _SPREAD = 16.0  # the largest channel over the smallest: that one has lost four bits
 _LONG_TAIL = 10.0  # a channel's peak over the median magnitude; about 5 for a Gaussian
@@ -48,7 +37,8 @@ def channel_spread(evidence: Evidence) -> Iterator[Candidate]:
             f"but share one step of {number(step)}: {(live < 8 * step).sum()} of {len(peaks)} get under 8 steps, "
             f"and {(live < step / 2).sum()} round to zero whole."
         )
-        edit = Edit(*site.id, per_channel=True, observer=Observer() if evidence.has_own_range(site) else None)
+        has_scale = site in evidence.plan.edits and evidence.plan.edits[site].scale is not None
+        edit = Edit(*site.id, per_channel=True, observer=Observer() if has_scale else None)
         fix = Fix(f"Give {called(site)} a scale per channel.", (edit,))
         yield Candidate.at(site, "channel_spread", text, [fix], severity=Severity.BLEMISH)
 
@@ -56,8 +46,8 @@ def channel_spread(evidence: Evidence) -> Iterator[Candidate]:
 def weight_clipping(evidence: Evidence) -> Iterator[Candidate]:
     for site, grid in evidence.weights():
         seen = evidence.plan.factory.calibration.statistics(site)
-        if clips(grid, seen):
-            share = float(grid.clipped(evidence.study.simulator.weights.tensor(site)).float().mean())
+        if patterns.clips(grid, seen.low, seen.high):
+            share = float(grid.clipped(evidence.study.weights.tensor(site)).float().mean())
             text = (
                 f"{percent(share)} of the values of {called(site)} are clipped: they span {span(*seen.range)}, "
                 f"and the grid covers {span(grid.low.min(), grid.high.max())}."
@@ -71,7 +61,7 @@ def weight_clipping(evidence: Evidence) -> Iterator[Candidate]:
 
 def weight_outliers(evidence: Evidence) -> Iterator[Candidate]:
     for site, grid in evidence.weights():
-        weight = evidence.study.simulator.weights.tensor(site)
+        weight = evidence.study.weights.tensor(site)
         if not grid.dtype.is_integer or not weight.numel():
             continue
         rows = weight.reshape(1, -1) if grid.axis is None else weight.movedim(grid.axis, 0).flatten(1)
@@ -93,7 +83,7 @@ def weight_outliers(evidence: Evidence) -> Iterator[Candidate]:
 
 def bias_overflow(evidence: Evidence) -> Iterator[Candidate]:
     """An 8-bit kernel keeps its bias as an int32, in steps of input scale x weight scale."""
-    found = [each for site in evidence.plan.layout.sites if (each := _overflow(evidence, site))]
+    found = [each for site in evidence.sites() if (each := _overflow(evidence, site))]
     if not found:
         return
     found.sort(key=lambda each: -each[0])
@@ -118,7 +108,7 @@ def _overflow(evidence: Evidence, site: Site) -> tuple[float, Site, str, float] 
         return None
     if (tensor := _bias(evidence, site)) is None:
         return None
-    bias = tensor.double().cpu().numpy().reshape(-1)
+    bias = tensor.cpu().double().numpy().reshape(-1)
     input_scale = float(source.scale.max())
     scales = np.resize(grid.scale.astype(np.float64), len(bias))  # a grouped transposed conv repeats its scales
     codes = np.nan_to_num(np.abs(bias) / (input_scale * scales), posinf=0)
@@ -136,10 +126,10 @@ def _overflow(evidence: Evidence, site: Site) -> tuple[float, Site, str, float] 
 
 
 def _bias(evidence: Evidence, site: Site) -> Tensor | None:
-    simulator = evidence.study.simulator
+    study = evidence.study
     if site.folds is not None:
-        return simulator.weights.layer(site).folded_bias
-    tape, node = simulator.graph.find(site.tap.key)
+        return study.weights.layer(site).folded_bias
+    tape, node = study.graph.find(site.tap.key)
     if len(node.inputs) < 3 or node.inputs[2] in tape.activations:
         return None
     return replay(tape, {}, want=[node.inputs[2]])[node.inputs[2]]

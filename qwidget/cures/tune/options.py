@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from qwidget.backends.layout import Site
-from qwidget.cures.harm import harms
-from qwidget.cures.ranges import clips, mask_range, wider_range
-from qwidget.cures.survey import site_statistics
+from qwidget.cures.harm import Meter
+from qwidget.cures.ranges import mask_range, wider_range
+from qwidget.cures.survey import float_survey
 from qwidget.cures.tune.request import Request
 from qwidget.jobs import Job, part_of
 from qwidget.numerics.dtypes import DTYPES, DType
@@ -17,6 +17,7 @@ from qwidget.numerics.observers import Observer
 from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe import Edit
+from qwidget.reports.patterns import clips
 from qwidget.simulation.study import Study
 
 
@@ -32,14 +33,14 @@ Menu = dict[Site, list[Option]]
 
 
 def make_menu(study: Study, plan: Plan, request: Request) -> Job[Menu]:
-    seen = yield from part_of(site_statistics(study), 0, 10)
+    seen = (yield from part_of(float_survey(study), 0, 10)).statistics
     edits = {
         site: [None, *(() if site in request.skipped else _edits(plan, site, request.dtypes, seen.get(site)))]
         for site, twins in plan.layout.tied.items()
         if site is twins[0]
     }
     cells = {site: [plan.alone_after(site, edit) for edit in row] for site, row in edits.items()}
-    noise = yield from part_of(harms(study, cells, request.outputs), 1, 10, 9)
+    noise = yield from part_of(Meter(study, request.outputs, study.objective).harms(cells), 1, 10, 9)
     return {
         site: _worthwhile(
             [
@@ -69,13 +70,13 @@ def _mend(plan: Plan, site: Site, dtype: DType, seen: Statistics | None) -> dict
         return {}
     if site.is_weight:
         is_chosen = site in plan.edits or site.preset is not None  # any other weight has its whole range
-        is_cut = is_chosen and clips(grid, plan.factory.calibration.statistics(site))
+        is_cut = is_chosen and clips(grid, *plan.factory.calibration.statistics(site).range)
         return {"observer": Observer()} if is_cut else {}
     if seen is None:
         return {}
     if narrow := mask_range(plan.layout, site, seen):
         return {"range": narrow}
-    return {"range": wider_range(plan, site, seen, dtype)} if clips(grid, seen) else {}
+    return {"range": wider_range(plan, site, seen, dtype)} if clips(grid, seen.low, seen.high) else {}
 
 
 def _allowed(site: Site, now: DType, dtypes: Sequence[DType]) -> Iterator[DType]:

@@ -39,8 +39,8 @@ def results_record(study: Study) -> schema.Results:
         ),
         caveats=tuple((_hex(key), *each) for key, found in study.caveats.items() for each in found),
         advice=tuple(
-            schema.Advice(_hex(key), [_finding_record(each) for each in findings])
-            for (key,), findings in _of_kind(reports, "advice").items()
+            schema.Advice(_hex(key), [_finding_record(each) for each in findings], scope)
+            for (key, scope), findings in _of_kind(reports, "advice").items()
         ),
     )
 
@@ -63,7 +63,7 @@ def read_results(record: schema.Results, study: Study, *, without: Iterable[Metr
     for (name, stub, key), values in zip(record.local.rows, local.to_numpy().tolist(), strict=True):
         study.reports["local", name, stub, int(key, 16)] = values
     for advice in record.advice:
-        study.reports["advice", int(advice.key, 16)] = [_read_finding(each) for each in advice.findings]
+        study.reports["advice", int(advice.key, 16), advice.scope] = [_read_finding(each) for each in advice.findings]
 
 
 def _hex(key: int) -> str:

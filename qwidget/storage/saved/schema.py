@@ -192,6 +192,7 @@ class Finding(Record):
 class Advice(Record):
     key: Key
     findings: list[Finding]
+    scope: str | None = None  # a digest of the outputs, the objective and the edits that it was worked out for
 
 
 class Results(Record):
