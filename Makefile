@@ -1,13 +1,15 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+DEMO_READY := $(VENV)/.demo-ready
 PYTHON_READY := $(VENV)/.ready
 NODE_READY := js/node_modules/.ready
 
 .PHONY: demo test lint test-js test-python chromium bundle bench
 
-demo: $(PYTHON_READY)
-	$(BIN)/qwidget demo $(ARGS)
+demo: $(DEMO_READY)
+	@echo "== Starting the demo; Python takes a few seconds to load PyTorch"
+	@$(BIN)/qwidget demo $(ARGS)
 
 test: lint test-js test-python
 
@@ -41,10 +43,20 @@ BENCHMARKS ?= speed tuning memory deployment dashboard ppq
 bench: $(PYTHON_READY) chromium
 	@set -e; for name in $(BENCHMARKS); do echo "== $$name"; TQDM_DISABLE=1 $(BIN)/python -m tests.benchmarks.$$name; done
 
-$(PYTHON_READY): pyproject.toml requirements-dev.txt
-	[ -x $(BIN)/python ] || $(PYTHON) -m venv $(VENV)
+$(BIN)/python:
+	@echo "== Creating $(VENV)"
+	@$(PYTHON) -m venv $(VENV)
+
+# Compiling every module ahead of its first use would take longer than the rest of the install.
+$(DEMO_READY): pyproject.toml requirements-demo.txt | $(BIN)/python
+	@echo "== Installing qwidget, PyTorch and JupyterLab into $(VENV). This happens once; PyTorch is most of the download"
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -r requirements-demo.txt
+	@touch $@
+
+$(PYTHON_READY): pyproject.toml requirements-demo.txt requirements-dev.txt | $(BIN)/python
+	@echo "== Installing the development environment into $(VENV)"
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
-	touch $@
+	@touch $@ $(DEMO_READY)
 
 $(NODE_READY): js/package-lock.json
 	cd js && npm ci --no-audit --no-fund

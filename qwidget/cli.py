@@ -89,6 +89,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _demo(arguments: argparse.Namespace) -> int:
+    _say("Analysing a small detector with two planted faults, and measuring each site.", sys.stderr)
     analysis = demo()
     analysis.sensitivity(variants=["clip", "round"])
     _say(analysis.summary())

@@ -2,10 +2,12 @@
 
 Times are wall-clock, taken in the page from the input event to the frame that shows the answer. The browser, the
 server and the kernel share the machine, so other work on it slows them.
+An argument, `table` or `graph`, picks one case.
 """
 
 import os
 import statistics
+import sys
 import tempfile
 
 from playwright.sync_api import expect
@@ -16,6 +18,7 @@ from tests.browser.jupyter import Server, chromium
 BLOCKS = 600  # of five sites each
 REPEATS = 10
 CLICK_TARGET_MS = 300
+OPEN_TARGET_MS = 2000
 
 CELL = """import torch, qwidget
 from tests.benchmarks.dashboard import deep_model
@@ -65,7 +68,7 @@ def time_of(page, act, condition, event="click"):
     return page.evaluate("window.elapsed")
 
 
-def measure(page):
+def measure_table(page):
     times = {name: [] for name in ("flip", "select", "sort", "filter")}
     rows = page.locator("[role=row][data-op]")
     page.locator(".qw-body").hover(position={"x": 20, "y": 10})
@@ -90,24 +93,56 @@ def measure(page):
     return times
 
 
-def main():
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        chromium() as browser,
-        Server(folder, browser) as server,
-        server.open("lab", CELL) as tab,
-    ):
+def measure_graph(page):
+    """The tab can open for the first time only once. Each repeat then works on another block."""
+    times = {name: [] for name in ("open the tab", "open or close", "select", "flip", "follow the error")}
+
+    def click(name, selector, shown):
+        times[name].append(time_of(page, page.locator(selector).click, f"document.querySelector({shown!r})"))
+
+    click("open the tab", "role=tab[name='Graph']", ".qw-graph .qw-node-op")
+    follow = ".qw-graph-bar button:text-is('Follow the error')"
+    for repeat in range(REPEATS):
+        page.locator(".qw-crumbs button").first.click()
+        first = 100 * (repeat // 2)
+        block = first + 1 + repeat % 2
+        folds = [f"[data-fold='{first} … {first + size - 1}']" for size in (100, 25, 5)]
+        for group in (*folds, f"[data-node='{block}']"):
+            if page.get_attribute(group, "aria-expanded") == "false":
+                click("open or close", group, f"{group}[aria-expanded=true]")
+        node = f"[data-node='{block}.add']"
+        inspected = f'[...document.querySelectorAll(".qw-site-name")].at(-1).textContent.startsWith("{block}.add")'
+        times["select"].append(time_of(page, page.locator(f"{node} .qw-node-name").click, inspected))
+        click("flip", f"{node} [data-dtype=qint16]", f"{node} [data-dtype=qint16][aria-pressed=true]")
+        click("follow the error", follow, ".qw-graph .qw-dimmed")
+        page.click(follow)
+    return times
+
+
+CASES = {"table": measure_table, "graph": measure_graph}
+
+
+def report(server, case):
+    with server.open("lab", CELL) as tab:
         expect(tab.page.locator("[data-key=current][data-state=measured]").first).to_be_visible()
-        times = measure(tab.page)
+        times = CASES[case](tab.page)
         running = tab.page.locator(".qw-busy").is_visible()
         flipped = tab.kernel.value("len(analysis.recipe.edits)")
-    load = f", load average {os.getloadavg()[0]:.1f}" if hasattr(os, "getloadavg") else ""
-    print(f"{5 * BLOCKS + 1:,} sites, {os.cpu_count()} cores{load}. Sweep still running at the end: {running}.")
-    print(f"{flipped} of {REPEATS} flips reached the recipe. A click should show within {CLICK_TARGET_MS} ms.")
+    print(f"\n{case}: {flipped} of {REPEATS} flips reached the recipe. Sweep still running at the end: {running}.")
     print(f"{'ms':<18}{'median':>8}{'worst':>8}")
     for name, values in times.items():
         print(f"{name:<18}{statistics.median(values):>8.0f}{max(values):>8.0f}")
 
 
+def main(cases):
+    print(f"{5 * BLOCKS + 1:,} sites, {os.cpu_count()} cores.")
+    print(f"A click should show within {CLICK_TARGET_MS} ms, and the Graph tab open within {OPEN_TARGET_MS} ms.")
+    with tempfile.TemporaryDirectory() as folder, chromium() as browser, Server(folder, browser) as server:
+        for case in cases:
+            report(server, case)
+    if hasattr(os, "getloadavg"):
+        print(f"Load average {os.getloadavg()[0]:.1f}.")
+
+
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or CASES)

@@ -21,7 +21,7 @@ export interface Placement {
 }
 
 // No size depends on a result, so results never move anything.
-const NODE = { width: 216, height: 38 };
+const NODE = { width: 216, height: 40 };
 const OUTPUT = { width: 216, height: 26 };
 const MINOR = { width: 150, height: 18 };
 const RANK_GAP = 24;
