@@ -1,5 +1,6 @@
 """The public face of an analysis. It holds the recipe's history and delegates everything else."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from qwidget.cures.advice import advice, advice_table, finding_of
 from qwidget.cures.tune import Tuner, TuneResult, parse_request
 from qwidget.errors import QwidgetError
 from qwidget.export import onnx
+from qwidget.export.benchmark import benchmark
 from qwidget.files import PathLike
 from qwidget.jobs import finish
 from qwidget.numerics.metrics import parse_metric
@@ -75,7 +77,8 @@ class Analysis:
     ) -> pd.DataFrame:
         """Accumulated error: each op's output in the quantized model against float, in execution order.
 
-        `batch` picks one batch by number, or the `"worst"`. `deployed=True` also runs each op in ONNX Runtime.
+        `batch` picks one batch by number, or the `"worst"`. `deployed=True` also runs each op in ONNX Runtime,
+        and names its `kernel` there.
 
         >>> analysis.compare_per_layer(prefixes="layer1.", batch="worst")
         """
@@ -334,14 +337,28 @@ class Analysis:
         """
         finish(write_report(self._study, self._plan, path, method), "Report")
 
-    def export_onnx(self, path: PathLike) -> None:
+    def export_onnx(self, path: PathLike, portable: bool = False) -> None:
         """Write the recipe as a QDQ ONNX model with a dynamic batch, whole or not at all. Needs `qwidget[onnx]`.
 
         Every op is first checked against the simulation in ONNX Runtime. What ONNX cannot express is refused by name.
+        `portable=True` is for NPU compilers: the first batch's shapes, and no op but the model's and its quantizers.
 
         >>> analysis.export_onnx("resnet.onnx")
         """
-        finish(onnx.export(self._study, self._plan, path), "Exporting")
+        finish(onnx.export(self._study, self._plan, path, portable=portable), "Exporting")
+
+    def benchmark(self, runtime: str = "onnxruntime", threads: int = 1) -> pd.Series:
+        """Export the float model and the recipe, and run both in turn on `"onnxruntime"` or `"openvino"`.
+
+        Gives `float_ms` and `quantized_ms` for an evaluation batch, `speedup`, `float_bytes`, `quantized_bytes`,
+        `integer_share` (of multiply-accumulates), and the worst output's `predicted_SQNR` and real `SQNR`.
+
+        >>> analysis.benchmark()["speedup"]
+        """
+        found = finish(benchmark(self._study, self._plan, runtime, threads), "Benchmark")
+        for caveat in found.caveats:
+            warnings.warn(f"qwidget: {caveat}", stacklevel=2)
+        return found.series()
 
     def widget(self, **filters: Any) -> "Dashboard":
         """The dashboard, which starts its work at once, shown or not.

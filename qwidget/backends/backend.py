@@ -14,7 +14,7 @@ from qwidget.graph import kinds
 from qwidget.numerics.dtypes import parse_dtype
 from qwidget.numerics.scheme import GRANULARITIES, Dynamic, Scheme, parse_dynamic, parse_group_size
 
-_PLACEMENTS = ("outputs", "inputs")
+_PLACEMENTS = ("outputs", "inputs", "kernels")
 _FUSIONS = (
     *((head, *tail) for head in ("conv", "linear") for tail in (("batch_norm", "relu"), ("batch_norm",), ("relu",))),
     ("add", "relu"),
@@ -36,7 +36,9 @@ class Backend:
         symmetric_weights: The same for weights.
         per_channel: Whether weights have a scale per output channel.
         placement: `"outputs"` puts a site on each float input and computing op. `"inputs"` puts one on
-            each activation that a conv, linear or matmul reads, and nowhere else.
+            each activation that a conv, linear or matmul reads, and nowhere else. `"kernels"` puts one on
+            what those of them among `integer_ops` read and write; any other of `integer_ops` has one only on a way
+            from one such site to another.
         fusions: Chains of op types that run as one op. `"conv"` is any convolution; `"relu"` includes relu6,
             and `"plain_relu"` does not.
         float_ops: Op types that get no site.
@@ -231,6 +233,8 @@ def can_run(backend: Backend, scheme: Scheme, *, is_weight: bool) -> bool:
     )
     if listed is not None and scheme.dtype.name not in (*listed, own):
         return False
+    if is_weight and backend.placement == "kernels" and backend.symmetric_weights and not scheme.symmetric:
+        return False  # an integer conv has one zero point for all of its channels
     if backend.granularities is None or not scheme.dtype.scaled or scheme.dtype.block:
         return True
     if not is_weight and (scheme.granularity == "channel" or (scheme.dynamic and not backend.dynamic)):

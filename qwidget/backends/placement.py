@@ -23,7 +23,7 @@ def place(graph: Graph, backend: Backend, calibrated: Container[Tap], heads: Con
     `heads` are the paths of the modules that the model names as its language-model head.
     """
     ops = describe_ops(graph, fuse(graph, backend.fusions))
-    with_output = _wants_output_site(ops, backend)
+    with_output = _around_kernels(graph, ops, backend) if backend.placement == "kernels" else _with_output(ops, backend)
     sites: list[Site] = []
     gaps: list[Gap] = []
     for op in ops:
@@ -76,7 +76,7 @@ def _activation_site(graph: Graph, op: Op, backend: Backend, name: str, tap: Tap
 
 
 def _output_sites(graph: Graph, op: Op, backend: Backend) -> Iterator[Site]:
-    if backend.activations is None or backend.placement != "outputs" or op.result is None:
+    if backend.activations is None or backend.placement == "inputs" or op.result is None:
         return
     site = _activation_site(graph, op, backend, op.name, op.result)
     if fixed := backend.fixed.get((op.op_type, *op.fused_types)[-1]):
@@ -104,7 +104,7 @@ def _input_sites(graph: Graph, op: Op, backend: Backend) -> Iterator[Site]:
 
 
 def _weight_sites(graph: Graph, op: Op, backend: Backend) -> Iterator[Site]:
-    if backend.weights is None:
+    if backend.weights is None or (backend.placement == "kernels" and not _runs_on_integers(op, backend)):
         return
     tape, node = graph.find(op.keys[0])
     weights = weight_operands(tape, node)
@@ -161,14 +161,53 @@ def _is_among(op_type: str, families: Iterable[str]) -> bool:
     return any(kinds.in_family(op_type, family) for family in families)
 
 
-def _wants_output_site(ops: list[Op], backend: Backend) -> set[str]:
+def _runs_on_integers(op: Op, backend: Backend) -> bool:
+    is_listed = backend.integer_ops is None or _is_among(op.op_type, backend.integer_ops)
+    return is_listed and not _is_among(op.op_type, backend.float_ops)
+
+
+def _around_kernels(graph: Graph, ops: list[Op], backend: Backend) -> set[str]:
+    """The names of the ops whose results an integer kernel reads or writes.
+
+    A sum or a pool gains nothing from integers but that it spares two conversions. So it only gets them between
+    products, and the residual stream of a transformer stays float.
+    """
+
+    def has_kernel(op: Op) -> bool:
+        tape, node = graph.find(op.keys[0])
+        operands = set(range(len(node.inputs)))
+        if op.op_type in kinds.GEMMS:
+            operands = set(kinds.factors(op.op_type, len(operands))) - weight_operands(tape, node).keys()
+        slots = [node.inputs[position] for position in operands]
+        has_number = op.op_type in kinds.ARITHMETIC and len(slots) < 2
+        is_quantizable = all(slot in tape.activations and tape.is_float(slot) for slot in slots)
+        return _runs_on_integers(op, backend) and is_quantizable and not has_number
+
+    def reaching(found: set[str], through: set[str]) -> set[str]:
+        for op in reversed(ops):
+            if op.name in found and (op.moves or op.name in through):
+                found.update(op.sources)
+        return found
+
+    integer = {op.name for op in ops if op.op_type in kinds.GEMMS and has_kernel(op)}
+    products = set(integer)
+    on_grid = reaching(set(products), products)
+    for op in ops:
+        if op.moves and not on_grid.isdisjoint(op.sources[:1]):
+            on_grid.add(op.name)
+        elif op.sources and on_grid.issuperset(op.sources) and has_kernel(op):
+            on_grid.add(op.name)
+            integer.add(op.name)
+    return reaching(products, integer)
+
+
+def _with_output(ops: list[Op], backend: Backend) -> set[str]:
     """The names of the ops that run on integers, or whose result reaches one that does."""
     if backend.integer_ops is None:
         return {op.name for op in ops}
     found: set[str] = set()
     for op in reversed(ops):
-        is_integer = _is_among(op.op_type, backend.integer_ops) and not _is_among(op.op_type, backend.float_ops)
-        if is_integer or (op.moves and op.name in found):
+        if _runs_on_integers(op, backend) or (op.moves and op.name in found):
             found.update((op.name, *op.sources))
     return found
 

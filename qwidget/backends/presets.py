@@ -45,6 +45,22 @@ def _per_token(dtype: str) -> dict[str, Any]:
     }
 
 
+# ONNX Runtime's kernels on a CPU. With seven bits, two products fit the 16-bit sums of x86 without VNNI.
+_ONNXRUNTIME: dict[str, Any] = {
+    "activations": "quint8",
+    "symmetric": False,
+    "weights": "qint7",
+    "activation_dtypes": ("quint8", "fp32"),
+    "weight_dtypes": ("qint7", "fp32"),
+    "granularities": ("tensor", "channel"),
+}
+# The ops that its QDQ selectors replace. A transposed conv, an einsum and a lookup are not among them.
+_ONNXRUNTIME_KERNELS = (
+    *kinds.CONVOLUTIONS,
+    *kinds.AVERAGE_POOLS,
+    *("linear", "matmul", "mm", "bmm", "addmm", "add", "mul", "cat", "sigmoid", "leaky_relu"),
+)
+
 PRESETS: dict[str, dict[str, Any]] = {
     "symmetric": {},
     "pytorch": _PYTORCH,
@@ -61,4 +77,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "weight_dtypes": ("qint4", "qint8", "fp32"),
         "granularities": ("channel", "group"),
     },
+    # The floor keeps the bias of a dead channel within an int32.
+    "onnxruntime": _ONNXRUNTIME | {"placement": "kernels", "integer_ops": _ONNXRUNTIME_KERNELS, "min_scale": EPSILON},
+    "onnxruntime_dynamic": _ONNXRUNTIME | {"placement": "inputs", "linear_only": True, "dynamic": "tensor"},
 }

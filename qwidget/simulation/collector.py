@@ -43,7 +43,7 @@ class Collector:
         if kind is Kind.MARKER and id(operands[0]) not in self._weights:
             self._read(Tap(call.key), result)
         ends_fusion = any(kinds.in_family(call.op_type, family) for family in self._fusing)
-        if self._placement == "outputs" and (kind not in (Kind.MOVE, Kind.FILL) or ends_fusion):
+        if self._placement in ("outputs", "kernels") and (kind not in (Kind.MOVE, Kind.FILL) or ends_fusion):
             for position, tensor in enumerate(tensors_in(result)):
                 self._read(Tap(call.key, position), tensor)
         return result

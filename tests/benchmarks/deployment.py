@@ -1,84 +1,176 @@
-"""Exported models in ONNX Runtime against what `error()` predicted.
+"""The onnxruntime backends beside ONNX Runtime's own quantizers, under the default session options.
 
-Run as `python -m tests.benchmarks.deployment`. It downloads ResNet-18 and DistilBERT.
+Run as `python -m tests.benchmarks.deployment [case ...]`; the cases are the keys of CASES. It downloads the models.
+Latency is the median CPU time of one thread, with the files taking turns.
 """
 
+import importlib.util
+import logging
+import os
+import statistics
+import sys
 import tempfile
 import time
-import warnings
 from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime
 import pandas as pd
 import torch
+import transformers
+from onnxruntime import quantization
 
 import qwidget
 from qwidget.demos import pretrained
+from tests.export.running import sqnr
 
-TOLERANCE_DB = 1.5
+ROUNDS = 31
+LATENCY, PREDICTION_DB, PEER_DB, OPENVINO_DB, TUNED_DB = 1.1, 1.5, 1.0, 2.0, 3.0
+INTEGER_KERNELS = ("QLinear", "QGemm", "MatMulInteger", "DynamicQuantizeMatMul")
 
 
-def runtime_sqnr(path, model, batches, *, precise=True, optimized=True):
+class Output(torch.nn.Module):
+    """One field of a stock model's output."""
+
+    def __init__(self, model, field):
+        super().__init__()
+        self.model, self.field = model.eval(), field
+
+    def forward(self, x, mask=None):
+        return self.model(x, **({} if mask is None else {"attention_mask": mask}))[self.field]
+
+
+def photos(model):
+    """Calibration, tuning and evaluation data, and the batch to time: one image of 224 px."""
+    batches = [{"x": batch} for batch in pretrained.photo_batches(16, 2, 224)]
+    return model, batches[:8], batches[8:12], batches[12:], {"x": batches[-1]["x"][:1]}
+
+
+def reviews(name, model_class, field):
+    """The batch to time has 8 rows of 32 tokens."""
+    encoded = pretrained.review_batches(transformers.AutoTokenizer.from_pretrained(name), 12, tokens=32)
+    batches = [{"x": each["input_ids"], "mask": each["attention_mask"]} for each in encoded]
+    return Output(model_class.from_pretrained(name), field), batches[:1], None, batches[1:], batches[-1]
+
+
+def arrays(batch):
+    return {name: tensor.numpy() for name, tensor in batch.items()}
+
+
+class Reader(quantization.CalibrationDataReader):
+    def __init__(self, batches):
+        self.batches = map(arrays, batches)
+
+    def get_next(self):
+        return next(self.batches, None)
+
+
+def their_file(plain, path, backend, calibration):
+    settings = {"per_channel": True, "reduce_range": True, "weight_type": quantization.QuantType.QInt8}
+    if backend == "onnxruntime":
+        unsigned = quantization.QuantType.QUInt8
+        quantization.quantize_static(plain, path, Reader(calibration), activation_type=unsigned, **settings)
+    else:
+        quantization.quantize_dynamic(plain, path, **settings)
+
+
+def on_onnxruntime(path):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    options.add_session_config_entry("session.x64quantprecision", str(int(precise)))
-    if not optimized:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options)
-    signal = noise = 0.0
-    for batch in batches:
-        is_tensor = isinstance(batch, torch.Tensor)
-        expected = (model(batch) if is_tensor else model(**batch).logits).double()
-        feed = {each.name: (batch if is_tensor else batch[each.name]).numpy() for each in session.get_inputs()}
-        signal += expected.square().sum()
-        noise += (expected - torch.from_numpy(session.run(None, feed)[0])).square().sum()
-    return float(10 * torch.log10(signal / noise))
+    return lambda feed: session.run(None, feed)[0]
 
 
-def measure(label, analysis, model, batches):
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"), torch.no_grad():
-        path = Path(folder, "model.onnx")
-        start = time.process_time()
-        analysis.export_onnx(path)
-        seconds = time.process_time() - start
-        return {
-            "recipe": label,
-            "int16 sites": int((analysis.sites().dtype == "qint16").sum()),
-            "predicted": analysis.error().SQNR.iloc[0],
-            "precise": runtime_sqnr(path, model, batches),
-            "default": runtime_sqnr(path, model, batches, precise=False),
-            "as written": runtime_sqnr(path, model, batches, optimized=False),
-            "MB": path.stat().st_size / 1e6,
-            "export s": seconds,
-        }
+def on_openvino(path):
+    import openvino
+
+    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_NUM_THREADS": 1})
+    return lambda feed: compiled(feed)[0]
 
 
-def rows(name, model, calibration, tuning, evaluation, worst, target):
-    """The recipes are chosen on other batches than those that they are judged on."""
-    chooser = qwidget.analyze(model, tuning, calibration=calibration)
-    judge = qwidget.analyze(model, evaluation, calibration=calibration)
-    yield measure(f"{name}, int8", judge, model, evaluation)
-    for site in chooser.sensitivity(variants="current", method="estimate").head(worst).itertuples():
-        judge.set_dtype(site.op_name, "qint16", site.fake_stub_type)
-    yield measure(f"{name}, worst {worst}", judge, model, evaluation)
-    judge.reset()
-    for edit in chooser.tune({"SQNR": target}).recipe.edits:
-        judge.configure(edit.op, stub=edit.site.stub, **edit.changes)
-    yield measure(f"{name}, tuned to {target} dB", judge, model, evaluation)
+def latencies(runs, batch):
+    seconds = {name: [] for name in runs}
+    for _ in range(ROUNDS):
+        for name, run in runs.items():
+            start = time.thread_time()
+            run(arrays(batch))
+            seconds[name].append(time.thread_time() - start)
+    return {name: 1000 * statistics.median(each[1:]) for name, each in seconds.items()}
 
 
-def main():
-    torch.set_num_threads(1)
-    photos = pretrained.photo_batches(7)
-    resnet = pd.DataFrame(rows("ResNet-18", pretrained.resnet18(), photos[:2], photos[2:3], photos[3:], 10, 38))
-    print(resnet.round(1).to_string(index=False), flush=True)
-    gap = (resnet.precise - resnet.predicted).abs().max()
-    print(f"Largest gap: {gap:.2f} dB, which {'meets' if gap <= TOLERANCE_DB else 'MISSES'} {TOLERANCE_DB} dB.")
-    model, tokenizer = pretrained.distilbert()
-    reviews = pretrained.review_batches(tokenizer, 12)
-    distilbert = pd.DataFrame(rows("DistilBERT", model, reviews[:4], reviews[4:6], reviews[6:], 25, 30))
-    print(distilbert.round(1).to_string(index=False))
+def real_sqnr(run, expected, batches):
+    return sqnr(expected, torch.cat([torch.from_numpy(run(arrays(batch))) for batch in batches]))
 
+
+def verdict(what, value, met):
+    print(f"  {'meets ' if met else 'MISSES'} {what}: {value:.2f}", flush=True)
+
+
+def compare(backend, model, calibration, tuning, evaluation, timed, *, tuned=False):
+    analysis = qwidget.analyze(model, evaluation, calibration=calibration, backend=backend)
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        paths = {name: Path(folder, f"{name}.onnx") for name in ("float", "qwidget", "theirs")}
+        analysis.set_dtype("*", "fp32")
+        analysis.export_onnx(paths["float"])
+        analysis.reset()
+        untuned = analysis.error().SQNR.iloc[0]
+        if tuned:  # on other batches than those that it is judged on
+            chooser = qwidget.analyze(model, tuning, calibration=calibration, backend=backend)
+            for edit in chooser.tune({"SQNR": chooser.error().SQNR.iloc[0] + TUNED_DB}).recipe.edits:
+                analysis.configure(edit.op, stub=edit.site.stub, **edit.changes)
+        analysis.export_onnx(paths["qwidget"])
+        their_file(paths["float"], paths["theirs"], backend, calibration)
+        runs = {name: on_onnxruntime(path) for name, path in paths.items()}
+        expected = torch.cat([model(**batch) for batch in evaluation])
+        table = pd.DataFrame(
+            {
+                "ms": latencies(runs, timed),
+                "SQNR": {name: real_sqnr(run, expected, evaluation) for name, run in runs.items()},
+                "MB": {name: path.stat().st_size / 1e6 for name, path in paths.items()},
+            }
+        )
+        has_openvino = backend == "onnxruntime" and importlib.util.find_spec("openvino")
+        elsewhere = real_sqnr(on_openvino(paths["qwidget"]), expected, evaluation) if has_openvino else None
+    predicted, ours, theirs = analysis.error().SQNR.iloc[0], table.loc["qwidget"], table.loc["theirs"]
+    layers = analysis.compare_per_layer(types=["conv2d", "linear"], batch=0, deployed=True)
+    in_float = list(layers.op_name[~layers.kernel.str.startswith(INTEGER_KERNELS, na=False)])
+    print(f"{table.round(1)}\n  predicted {predicted:.1f} dB; in float: {in_float} of {len(layers)} layers")
+    if tuned:
+        print(f"  {predicted - untuned:+.1f} dB on unseen data")
+        verdict("time over float's, below 1", ours.ms / table.ms["float"], ours.ms < table.ms["float"])
+    else:
+        verdict("no layer in float", len(in_float), not in_float)
+        verdict(f"time over theirs, at most {LATENCY}", ours.ms / theirs.ms, ours.ms <= LATENCY * theirs.ms)
+        verdict(f"dB over theirs, at least -{PEER_DB}", ours.SQNR - theirs.SQNR, ours.SQNR - theirs.SQNR >= -PEER_DB)
+    gap = ours.SQNR - predicted
+    verdict(f"dB from the prediction, within {PREDICTION_DB}", gap, abs(gap) <= PREDICTION_DB)
+    if elsewhere is not None:
+        gap = elsewhere - predicted
+        verdict(f"dB from the prediction in OpenVINO, within {OPENVINO_DB}", gap, abs(gap) <= OPENVINO_DB)
+
+
+def resnet50():
+    return Output(transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), "logits")
+
+
+CASES = {
+    "resnet18": lambda: compare("onnxruntime", *photos(pretrained.resnet18())),
+    "resnet18-tuned": lambda: compare("onnxruntime", *photos(pretrained.resnet18()), tuned=True),
+    "resnet50": lambda: compare("onnxruntime", *photos(resnet50())),
+    "distilbert": lambda: compare(
+        "onnxruntime_dynamic",
+        *reviews(pretrained.DISTILBERT, transformers.AutoModelForSequenceClassification, "logits"),
+    ),
+    "minilm": lambda: compare(
+        "onnxruntime_dynamic",
+        *reviews("sentence-transformers/all-MiniLM-L6-v2", transformers.AutoModel, "last_hidden_state"),
+    ),
+}
 
 if __name__ == "__main__":
-    main()
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    for case in sys.argv[1:] or CASES:
+        print(f"== {case}", flush=True)
+        CASES[case]()

@@ -8,7 +8,6 @@ import warnings
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,6 +17,7 @@ import qwidget
 from qwidget.export.onnx.qdq import Writer
 from tests import zoo
 from tests.backends import prepared_models
+from tests.export.running import op_types, run, sqnr
 
 pytestmark = pytest.mark.filterwarnings("error:qwidget", "ignore:qwidget.*saturate")
 
@@ -59,28 +59,6 @@ def mixed(shared):
     return shared
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.onnx"
-
-
-def run(path, *, precise=True, optimized=True, also=None, **inputs):
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", str(int(precise)))
-    if also:
-        options.add_session_config_entry(also, "1")
-    if not optimized:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(str(path), options)
-    results = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
-    return {output.name: torch.from_numpy(x) for output, x in zip(session.get_outputs(), results, strict=True)}
-
-
-def sqnr(x, y):
-    assert x.shape == y.shape
-    return float(10 * torch.log10(x.detach().double().square().sum() / (x.detach() - y).double().square().sum()))
-
-
 def assert_predicted(analysis, model, images, path):
     analysis.export_onnx(path)
     onnx.checker.check_model(path, full_check=True)
@@ -92,10 +70,6 @@ def assert_predicted(analysis, model, images, path):
 
 def assert_simulated(analysis, path, x):
     assert sqnr(analysis.quantized_model()(x).float(), run(path, optimized=False, x=x.float())["0"]) > 45
-
-
-def op_types(path):
-    return [node.op_type for node in onnx.load(path).graph.node]
 
 
 def test_the_file_holds_the_recipes_own_grids(mixed, path):
@@ -311,7 +285,11 @@ def test_what_onnx_lacks_is_refused_by_name_and_the_old_file_stays(forward, name
 def test_a_faulty_converter_is_caught_and_shown(mixed, path, monkeypatch):
     _, _, analysis = mixed
     weight = Writer.weight
-    monkeypatch.setattr(Writer, "weight", lambda self, x, *rest: weight(self, x * (0.8 if len(x) == 40 else 1), *rest))
+
+    def faulty(self, layer, *rest):
+        return weight(self, layer._replace(weight=layer.weight * (0.8 if len(layer.weight) == 40 else 1)), *rest)
+
+    monkeypatch.setattr(Writer, "weight", faulty)
     with pytest.raises(qwidget.QwidgetError, match="the output of head differs"):
         analysis.export_onnx(path)
     assert not path.exists()

@@ -18,6 +18,7 @@ from qwidget.graph.batches import Batch
 from qwidget.graph.environment import drawing_from, measuring
 from qwidget.graph.tape import Call, Tap, tensors_in
 from qwidget.graph.tracer import trace
+from qwidget.graph.turns import turn
 from qwidget.numerics.grid import Grid
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.injector import Injector
@@ -45,7 +46,7 @@ def simulate(simulator: Simulator, plan: Plan, lowered: Lowered, batch: Batch) -
                 tensors[tap] = tensor.to("cpu", copy=True)
         return result
 
-    with measuring(simulator.float_model.device), drawing_from(None, simulator.float_model.device):
+    with turn(), measuring(simulator.float_model.device), drawing_from(None, simulator.float_model.device):
         outputs = trace(simulator.float_model, batch, watch).outputs
     return Simulated(tensors, {name: tensor.cpu() for name, tensor in outputs.items()})
 
@@ -63,7 +64,7 @@ class OpByOp:
     def run(self, feed: Mapping[str, Tensor], simulated: Simulated) -> Simulated:
         names = {tap: self._lowered.values[tap] for tap in simulated.tensors}
         if names.keys() != self._taps:
-            model, self._stands_for = cut(self._lowered.model, names.values())
+            model, self._stands_for = cut(self._lowered.model, names.values(), requantize=self._options["optimized"])
             self._session, self._taps = Session(model, **self._options), set(names)
         # Where an op does nothing, as dropout does, two taps share a value. The first made it.
         self._makers = {name: tap for tap, name in reversed(names.items())}

@@ -11,6 +11,7 @@ from qwidget.graph.batches import Batch, sample_axis
 from qwidget.graph.environment import drawing_from, measuring
 from qwidget.graph.tape import Tape
 from qwidget.graph.tracer import ModelFailed, trace
+from qwidget.graph.turns import turn
 from qwidget.simulation.simulator import Simulator
 
 Axis = tuple[str, int]  # an input's name, and one of its dimensions
@@ -111,7 +112,7 @@ def accepts(simulator: Simulator, extent: Extent, size: int | None = None) -> bo
 def _tape(simulator: Simulator, batch: Batch) -> Tape | None:
     device = simulator.float_model.device
     try:
-        with measuring(device), drawing_from(None, device):
+        with turn(), measuring(device), drawing_from(None, device):
             return trace(simulator.float_model, batch).tape
     except ModelFailed:
         return None

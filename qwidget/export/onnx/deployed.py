@@ -10,9 +10,10 @@ from torch import Tensor
 from qwidget.backends.layout import Op
 from qwidget.export.onnx.agreement import OpByOp, difference, magnitude, simulate
 from qwidget.export.onnx.capture import Inexpressible, capture
+from qwidget.export.onnx.kernels import onnxruntime_kernels
 from qwidget.export.onnx.lowering import Lowered, lower
 from qwidget.export.onnx.runtime import PRECISE, feed_for
-from qwidget.export.onnx.writing import choices_of_axes
+from qwidget.export.onnx.writing import choices_of_axes, described
 from qwidget.jobs import Job, Progress
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.simulator import Simulator
@@ -21,13 +22,13 @@ GRAPH, KERNEL, _DEFAULT = "same_in_qatbc_qdiff", "same_in_intbc_qdiff", "default
 
 
 def fill(simulator: Simulator, plan: Plan, table: pd.DataFrame, batches: Sequence[int]) -> Job[pd.DataFrame]:
-    """A copy of a per-layer table, with the largest differences over these batches filled in."""
+    """A copy of a per-layer table, with each op's kernel and its largest differences over these batches."""
     yield Progress(0, 1)
     ops = [plan.layout.op_named[name] for name in table.op_name]
-    choices = choices_of_axes(simulator)
+    deployment, choices = described(simulator, plan), choices_of_axes(simulator)
     for extents in choices:
         try:
-            lowered = lower(simulator, plan, capture(simulator, extents))
+            lowered = lower(simulator, plan, deployment, capture(simulator, deployment, extents))
             steps, left_out = yield from _measure(simulator, plan, lowered, ops, batches)
             break
         except Inexpressible:
@@ -44,7 +45,9 @@ def fill(simulator: Simulator, plan: Plan, table: pd.DataFrame, batches: Sequenc
         for op, hint in zip(ops, table.advice, strict=True)
     ]
     columns = {column: [steps[column].get(op.name, math.nan) for op in ops] for column in (GRAPH, KERNEL)}
-    return table.assign(**columns, advice=advice)
+    kernels = onnxruntime_kernels(lowered, plan.layout)
+    names = [kernels[op].name if op in kernels else None for op in ops]
+    return table.assign(**columns, advice=advice, kernel=names)
 
 
 def _measure(

@@ -3,25 +3,30 @@
 import dataclasses
 from typing import NamedTuple
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from qwidget.backends.layout import Site
+from qwidget.backends.layout import Site, SiteId
 from qwidget.errors import QwidgetError
-from qwidget.export.onnx.biases import runtime_would_spoil
-from qwidget.export.onnx.capture import ACTIVATION, BEFORE_RELU, BIAS, DOMAIN, OUTPUT, WEIGHT, Capture
+from qwidget.export.layers import Deployment, QuantizedLayer
+from qwidget.export.onnx import patterns
+from qwidget.export.onnx.capture import Capture
+from qwidget.export.onnx.marker import ACTIVATION, BEFORE_RELU, CONSTANT, DOMAIN, OUTPUT, WEIGHT
+from qwidget.export.onnx.naming import name_axes, name_inputs, rename
 from qwidget.export.onnx.qdq import Writer
+from qwidget.export.onnx.schemes import BYTES, ISOLATED, storage, stored_codes
 from qwidget.graph import kinds
-from qwidget.graph.recorder import input_key
 from qwidget.graph.tape import Tap
-from qwidget.numerics.dtypes import FP8, QINT4, QINT8, QUINT8
 from qwidget.numerics.grid import Grid
+from qwidget.numerics.quantizer import Quantizer
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.simulator import Simulator
 
 FORMAT_VERSION = 1
 _MOVES = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Gather", "Relu")
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
 _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 
 
@@ -31,21 +36,24 @@ class Lowered(NamedTuple):
     values: dict[Tap, str]  # and for each activation, after its quantizer
 
 
-def lower(simulator: Simulator, plan: Plan, captured: Capture) -> Lowered:
+def lower(
+    simulator: Simulator, plan: Plan, deployment: Deployment, captured: Capture, *, portable: bool = False
+) -> Lowered:
+    """With `portable`, the graph gets quantizers and no other node."""
     model = ir.from_proto(captured.model)
     graph = model.graph
-    lowering = _Lowering(simulator, plan, captured, graph)
+    lowering = _Lowering(simulator, plan, deployment, captured, graph, portable)
     for node in list(graph):
         if node.domain == DOMAIN:
             lowering.replace(node)
         elif node.op_type in _MOVES:
             lowering.carry_grid(node)
-        elif node.op_type == "MatMul":
-            lowering.unshare_factor(node)
-            lowering.keep_bias_apart(node)
+        elif node.op_type in _PRODUCTS:
+            lowering.prepare_factors(node)
     graph.opset_imports.pop(DOMAIN, None)
     passes.RemoveUnusedNodesPass()(model)
-    lowering.fence_shared_weights()
+    lowering.suit_the_runtime()
+    passes.RemoveUnusedNodesPass()(model)
     passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with the paths of the user's files
     size = sum(value.const_value.nbytes for value in graph.initializers.values() if value.const_value)
     if size > _LARGEST_FILE:
@@ -53,8 +61,8 @@ def lower(simulator: Simulator, plan: Plan, captured: Capture) -> Lowered:
             f"The weights take {size / 2**30:.1f} GiB, and one ONNX file holds 2 GiB. "
             "Lower their dtypes, or analyse and export the model in parts."
         )
-    inputs = _name_inputs(simulator, captured, graph)
-    _name_axes(graph)
+    inputs = name_inputs(simulator, captured, graph)
+    name_axes(graph)
     model.producer_name, model.producer_version = "qwidget", None
     model.metadata_props.update({"qwidget.format": str(FORMAT_VERSION), "qwidget.recipe": plan.recipe.to_json()})
     alive = {value for node in graph for value in node.outputs} | set(graph.inputs)
@@ -62,16 +70,36 @@ def lower(simulator: Simulator, plan: Plan, captured: Capture) -> Lowered:
     return Lowered(ir.to_proto(model), inputs, values)
 
 
+def meets_non_finite(plan: Plan, site: Site) -> bool:
+    """The simulation passes infinities and NaN through, as a mask needs; QuantizeLinear would not."""
+    return bool(site.observes and plan.factory.calibration.statistics(site).non_finite)
+
+
+def _has_several_zero_points(layer: QuantizedLayer) -> bool:
+    zero_point = layer.quantizer.zero_point if isinstance(layer.quantizer, Grid) else layer.encode().zero_point
+    return bool(zero_point.min() != zero_point.max())
+
+
 class _Lowering:
-    def __init__(self, simulator: Simulator, plan: Plan, captured: Capture, graph: ir.Graph) -> None:
+    def __init__(
+        self,
+        simulator: Simulator,
+        plan: Plan,
+        deployment: Deployment,
+        captured: Capture,
+        graph: ir.Graph,
+        portable: bool,
+    ) -> None:
         self.values: dict[Tap, ir.Value] = {}
-        self._simulator, self._plan, self._captured, self._graph = simulator, plan, captured, graph
+        self._plan, self._deployment, self._captured, self._graph = plan, deployment, captured, graph
+        self._names, self._portable = simulator.graph.names, portable
         self._sites = {site.tap: site for site in plan.layout.sites}
-        self._owners: dict[ir.Value | None, Site] = {}  # of the grids that values lie on
+        self._grids = {op.result: op.grid for op in plan.layout.ops if op.moves}
+        self._owners: dict[ir.Value | None, Site] = {}  # of the quantizers that values come straight from
+        self._moved: dict[ir.Value | None, Site] = {}  # and of the grids that moved values still lie on
         self._taken = {value.name for node in graph for value in node.outputs} | set(graph.initializers)
         self._weights: dict[object, ir.Value] = {}
         self._signed_weights: dict[ir.Value, Site] = {}
-        self._is_signed = any(plan.dtype(site) == QINT8 for site in plan.layout.sites if not site.is_weight)
 
     def replace(self, node: ir.Node) -> None:
         index, source, result = node.attributes["index"].as_int(), node.inputs[0], node.outputs[0]
@@ -80,27 +108,25 @@ class _Lowering:
         if node.op_type == OUTPUT:
             node.domain, node.op_type, node.version = "", "Identity", None
             node.attributes.clear()
-            _rename(self._graph, result, self._captured.outputs[index])
+            rename(self._graph, result, self._captured.outputs[index])
             return
         tap = self._captured.taps[index]
         site = self._sites.get(tap)
-        writer = (
-            self._writer(site)
-            if site
-            else Writer(self._graph, self._simulator.graph.names.get(tap.key, ""), self._taken)
-        )
+        writer = self._writer(site or self._names.get(tap.key, ""))
         if site and node.op_type == WEIGHT:
             result, source = self._weight(writer, site, result)
-        elif node.op_type == BIAS:
-            bias = self._captured.folds[tap.key].bias.cpu().double().numpy()
-            source = writer.constant("bias", bias, result.dtype or ir.DataType.FLOAT)
+        elif node.op_type == CONSTANT:
+            values = self._deployment.constants[tap].detach().cpu().double().numpy()
+            source = writer.constant("bias", values, result.dtype or ir.DataType.FLOAT)
         elif site and node.op_type == BEFORE_RELU:
             # The same grid on both sides changes no value, and lets the op before run as an integer kernel.
-            if (grid := self._byte_grid(site)) and grid.zero_point > grid.qmin and not self._needs_fence(site):
+            if (grid := self._byte_grid(site)) and grid.zero_point > grid.qmin and not self._would_be_spoilt(site):
                 source = writer.activation(source, grid)
-        elif site and (grid := self._plan.grid(site)):
-            source = self._activation(writer, site, grid, source)
+        elif site and (quantizer := self._deployment.quantizers.get(site)):
+            source = self._activation(writer, site, quantizer, source)
             self._owners[source] = site
+        elif owner := self._site(self._grids.get(tap)):
+            self._moved[source] = owner
         self._graph.insert_before(node, writer.nodes)
         ir.convenience.replace_all_uses_with(result, source)
         if node.op_type == ACTIVATION:
@@ -115,43 +141,51 @@ class _Lowering:
         if site and (grid := self._byte_grid(site)) and moved.dtype == ir.DataType.FLOAT:
             self._owners[self._writer(site).splice_after(moved, lambda writer, x: writer.activation(x, grid))] = site
 
-    def unshare_factor(self, node: ir.Node) -> None:
-        """ONNX Runtime leaves an int8 value signed if it has several readers, and a product with it then saturates."""
-        factor = node.inputs[1]
-        site = self._owners.get(factor)
-        grid = site and self._byte_grid(site)
-        if factor and site and grid and grid.dtype == QINT8 and len(factor.uses()) > 1:
+    def prepare_factors(self, node: ir.Node) -> None:
+        """Give a product's factors a quantizer of their own, where it would otherwise run in float or saturate."""
+        for position, factor in enumerate(node.inputs[:2]):
+            site = self._owners.get(factor) or self._moved.get(factor)
+            if not factor or not site or factor.dtype != ir.DataType.FLOAT or not (grid := self._byte_grid(site)):
+                continue
             writer = self._writer(site)
-            node.replace_input_with(1, writer.activation(writer.fence(factor), grid))
+            if factor not in self._owners:  # it came through a pad, a split or the like
+                node.replace_input_with(position, writer.activation(factor, grid))
+            elif (node.op_type, position) == ("MatMul", 1) and grid.qmin < 0 and len(factor.uses()) > 1:
+                # ONNX Runtime leaves an int8 value signed if it has several readers.
+                node.replace_input_with(1, factor if self._portable else writer.activation(writer.fence(factor), grid))
             self._graph.insert_before(node, writer.nodes)
 
-    def keep_bias_apart(self, node: ir.Node) -> None:
-        """At fixed sizes ONNX Runtime puts reshapes around a product and its bias, and then rejects its own nodes."""
-        left, product = node.inputs[0], node.outputs[0]
-        shape = None if left is None else left.shape
-        is_reshaped = shape is not None and shape.is_static() and len(shape) != 2
-        if self._is_signed and is_reshaped and [reader.op_type for reader in product.consumers()] == ["Add"]:
-            Writer(self._graph, str(product.name), self._taken).splice_after(product, Writer.fence)
-
-    def fence_shared_weights(self) -> None:
-        """With x64quantprecision on, ONNX Runtime cannot load int8 codes that have several readers."""
+    def suit_the_runtime(self) -> None:
+        has_activation_sites = any(not site.is_weight for site in self._deployment.quantizers)
+        for node in list(self._graph):
+            if node.op_type == "MatMul" and has_activation_sites:
+                patterns.keep_bias_apart(node, self._writer(str(node.name)))
+            elif node.op_type == "Gemm" and not self._portable:
+                patterns.split_gemm(node, self._writer(str(node.name)))
+            elif node.op_type == "ReduceMean" and not self._portable:
+                patterns.pool_globally(node)
+        # With x64quantprecision on, ONNX Runtime cannot load int8 codes that have several readers.
         for weight, site in self._signed_weights.items():
-            if len(weight.uses()) > 1:
+            if len(weight.uses()) > 1 and not self._portable:
                 self._writer(site).splice_after(weight, Writer.fence)
 
-    def _writer(self, site: Site) -> Writer:
-        return Writer(self._graph, f"{site.name}/{site.stub}", self._taken)
+    def _writer(self, owner: Site | str) -> Writer:
+        name = owner if isinstance(owner, str) else f"{owner.name}/{owner.stub}"
+        return Writer(self._graph, name, self._taken, portable=self._portable)
 
-    def _activation(self, writer: Writer, site: Site, grid: Grid, x: ir.Value) -> ir.Value:
-        # ONNX Runtime fuses 4-bit and fp8 quantizers into kernels that do not exist, or drops a relu before one.
-        is_isolated = grid.dtype in (QINT4, FP8)
-        # It also merges two quantizers in a row into a third.
-        earlier = (owner := self._owners.get(x)) and self._plan.grid(owner)
-        if is_isolated or (grid.dtype.scaled and ((earlier and earlier.key != grid.key) or self._needs_fence(site))):
+    def _site(self, site: SiteId | None) -> Site | None:
+        return site and self._plan.layout.by_id[site]
+
+    def _activation(self, writer: Writer, site: Site, quantizer: Quantizer, x: ir.Value) -> ir.Value:
+        is_isolated = storage(quantizer.dtype) in ISOLATED
+        # ONNX Runtime merges two quantizers in a row into a third.
+        earlier = self._deployment.quantizers[self._owners[x]] if x in self._owners else None
+        is_second = earlier is not None and earlier.key != quantizer.key
+        if is_isolated or (quantizer.dtype.scaled and (is_second or self._would_be_spoilt(site))):
             x = writer.fence(x)
-        elif (byte_grid := self._byte_grid(site)) and byte_grid.key != grid.key and site.tap.is_result:
+        elif (byte_grid := self._byte_grid(site)) and byte_grid.key != quantizer.key and site.tap.is_result:
             x = writer.activation(x, byte_grid)  # an integer kernel first, and the narrower range after it
-        x = writer.activation(x, grid, keep_non_finite=self._meets_non_finite(site))
+        x = writer.activation(x, quantizer, keep_non_finite=meets_non_finite(self._plan, site))
         return writer.fence(x) if is_isolated else x
 
     def _weight(self, writer: Writer, site: Site, result: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -160,77 +194,67 @@ class _Lowering:
         readers = result.consumers()
         if len(readers) == 1 and readers[0].op_type == "Transpose" and "perm" in readers[0].attributes:
             order, result = list(readers[0].attributes["perm"].as_ints()), readers[0].outputs[0]
-        weight, grid = self._simulator.weights.tensor(site), self._plan.grid(site)
-        is_int8 = grid is not None and grid.dtype == QINT8
+        layer = self._deployment.layers[site]
+        weight, quantizer = layer.weight, layer.quantizer
+        is_int8 = quantizer is not None and storage(quantizer.dtype) == ir.DataType.INT8
         # Shared codes would need a fence, which keeps a product from its integer kernel.
         alone = site.folds or (is_int8 and site.op.op_type in kinds.GEMMS)
         shared = site if alone else (site.tie or site, weight.shape, weight.stride())
-        key = shared, grid and grid.key, tuple(order)
+        key = shared, quantizer and quantizer.key, tuple(order)
         if key not in self._weights:
             assert result.dtype is not None
-            self._weights[key] = writer.weight(weight, grid, result.dtype, order)
+            self._weights[key] = writer.weight(layer, result.dtype, order)
             if is_int8:
                 self._signed_weights[self._weights[key]] = site
         # ONNX Runtime's MatMulNBits would round the other factor to 8 bits, whatever the recipe gives it.
-        left = site.op.products[0].left if site.op.products else None
-        is_raised = left is not None and self._byte_grid(self._plan.layout.by_id[left]) is None
-        fused = (
-            grid and grid.dtype.bits <= 8 and any(reader.op_type in ("MatMul", "Gemm") for reader in result.consumers())
-        )
-        return result, writer.fence(self._weights[key]) if is_raised and fused else self._weights[key]
+        left = self._site(site.op.products[0].left) if site.op.products else None
+        is_raised = left is not None and not self._has_byte_codes(left)
+        is_product = any(reader.op_type in ("MatMul", "Gemm") for reader in result.consumers())
+        is_fused = is_product and quantizer is not None and quantizer.dtype.bits <= 8
+        return result, writer.fence(self._weights[key]) if is_raised and is_fused else self._weights[key]
+
+    def _has_byte_codes(self, site: Site) -> bool:
+        """Whether the site is of the one kind that integer kernels take."""
+        quantizer = self._deployment.quantizers.get(site)
+        if quantizer is None or (isinstance(quantizer, Grid) and quantizer.axis is not None):
+            return False
+        return storage(quantizer.dtype) in BYTES and not meets_non_finite(self._plan, site)
 
     def _byte_grid(self, site: Site) -> Grid | None:
-        """The site's grid with all 256 codes, if it is of the one kind that integer kernels take."""
-        grid = self._plan.grid(site)
-        if grid is None or grid.dtype not in (QINT8, QUINT8) or grid.axis is not None or self._meets_non_finite(site):
+        """If that kind is static too, its grid with all 256 codes."""
+        grid = self._deployment.quantizers.get(site)
+        if site.is_weight or not isinstance(grid, Grid) or not self._has_byte_codes(site):
             return None
-        return dataclasses.replace(grid, qmin=grid.dtype.qmin, qmax=grid.dtype.qmax)
+        qmin, qmax = stored_codes(grid.dtype)
+        return dataclasses.replace(grid, qmin=qmin, qmax=qmax)
 
-    def _needs_fence(self, site: Site) -> bool:
-        return site.tap.is_result and runtime_would_spoil(self._simulator, self._plan, site.op, self._captured.folds)
+    def _would_be_spoilt(self, site: Site) -> bool:
+        """Whether ONNX Runtime would change the site's layer if it saw a quantizer right after it.
 
-    def _meets_non_finite(self, site: Site) -> bool:
-        """The simulation passes infinities and NaN through, as a mask needs; QuantizeLinear would not."""
-        return bool(site.observes and self._plan.factory.calibration.statistics(site).non_finite)
-
-
-def _name_inputs(simulator: Simulator, captured: Capture, graph: ir.Graph) -> dict[str, str]:
-    own_names = simulator.examples.tape(0).input_names
-    names: dict[str, str] = {}
-    for given, value in zip(captured.inputs, list(graph.inputs), strict=True):
-        if simulator.float_model.forward and not value.uses():  # labels
-            graph.inputs.remove(value)
-            continue
-        name = own_names.get(given, given)
-        while name in captured.outputs or name in names.values():
-            name = f"input.{name}"
-        _rename(graph, value, name)
-        names[given] = name
-    made = {tap.key for tap in captured.taps if simulator.graph.find(tap.key)[1].kind is kinds.Kind.INPUT}
-    if not names or made - {input_key(given) for given in captured.inputs}:
-        raise QwidgetError(
-            "The model's inputs are not tensors in the batch (forward= makes them from arrays, lists or text), so the "
-            "file would hold this batch as a constant. Convert the batches to tensors before analyze."
-        )
-    return names
-
-
-def _rename(graph: ir.Graph, value: ir.Value, name: str) -> None:
-    """Give `value` this name, and move any other value that has it out of the way."""
-    results = (result for node in ir.traversal.RecursiveGraphIterator(graph) for result in node.outputs)
-    for other in (*graph.inputs, *results):
-        if other.name == name and other is not value:
-            other.name = f"{name}/shadowed"
-    value.name = name
-
-
-def _name_axes(graph: ir.Graph) -> None:
-    """`batch` and `input_ids_1` for the exporter's `s77` and `s31`."""
-    names: dict[str | None, str] = {}
-    for value in graph.inputs:
-        for axis, size in enumerate(value.shape or ()):
-            if isinstance(size, ir.SymbolicDim):
-                names.setdefault(size.value, "batch" if axis == 0 and not names else f"{value.name}_{axis}")
-    for value in (*graph.inputs, *(result for node in graph for result in node.outputs)):
-        if value.shape is not None:
-            value.shape = ir.Shape([size if isinstance(size, int) else names.get(size.value) for size in value.shape])
+        It then quantizes a float weight, and rounds the bias to an int32 in steps of input scale x weight scale,
+        which 16-bit scales overflow. An 8-bit layer is left to it, since an integer kernel has no other way.
+        """
+        op = site.op
+        if not site.tap.is_result or op.op_type not in kinds.GEMMS or not op.products:
+            return False
+        left = self._site(op.products[0].left)
+        source = left and self._deployment.quantizers.get(left)
+        if source is None or not source.dtype.scaled:
+            return False
+        layer = next((self._deployment.layers[each] for each in self._plan.layout.sites_of[op] if each.is_weight), None)
+        if layer is None:
+            return op.op_type in kinds.AFFINE
+        weights = layer.quantizer
+        is_per_channel = isinstance(source, Grid) and source.axis is not None
+        if weights is None or not weights.dtype.is_integer or not source.dtype.is_integer or is_per_channel:
+            return True
+        if op.op_type in kinds.CONVOLUTIONS and _has_several_zero_points(layer):  # QLinearConv raises as it runs
+            return True
+        if max(weights.dtype.bits, source.dtype.bits) <= 8:
+            return False
+        if layer.bias is None:
+            return op.op_type not in kinds.AFFINE
+        if not isinstance(source, Grid):
+            return True
+        steps = float(source.scale) * np.resize(layer.encode().scale.cpu().double().numpy(), layer.bias.numel())
+        return bool((layer.bias.abs().cpu().double().numpy().reshape(-1) >= 2**31 * steps).any())

@@ -1,5 +1,6 @@
 """A quantizer as ONNX nodes."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,67 +9,124 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from qwidget.export.layers import QuantizedLayer
+from qwidget.export.onnx.schemes import ISOLATED, is_narrow, storage
+from qwidget.numerics.blocks import Blocks, from_rows
+from qwidget.numerics.dtypes import DType
 from qwidget.numerics.grid import Grid
+from qwidget.numerics.quantizer import Encoded, Quantizer
 
 _FLOAT = ir.DataType.FLOAT
 _LARGEST = float(np.finfo(np.float32).max)
-_STORAGE = {
-    "qint4": ir.DataType.INT4,
-    "qint8": ir.DataType.INT8,
-    "quint8": ir.DataType.UINT8,
-    "qint16": ir.DataType.INT16,
-    "fp8": ir.DataType.FLOAT8E4M3FN,
-    "fp16": ir.DataType.FLOAT16,
-    "bf16": ir.DataType.BFLOAT16,
-}
 
 
 class Writer:
     """Collects in `nodes` what takes the place of one placeholder. Values are named after its site."""
 
-    def __init__(self, graph: ir.Graph, name: str, taken: set[str | None]) -> None:
+    def __init__(self, graph: ir.Graph, name: str, taken: set[str | None], *, portable: bool) -> None:
         self.nodes: list[ir.Node] = []
-        self._graph, self._name, self._taken = graph, name, taken
+        self._graph, self._name, self._taken, self._portable = graph, name, taken, portable
 
-    def activation(self, x: ir.Value, grid: Grid, *, keep_non_finite: bool = False) -> ir.Value:
-        """`x` on the grid."""
+    def activation(self, x: ir.Value, quantizer: Quantizer, *, keep_non_finite: bool = False) -> ir.Value:
+        """`x`, quantized and back."""
         assert x.dtype is not None
-        if not grid.dtype.scaled:
-            return self._cast(self._cast(x, _STORAGE[grid.dtype.name]), x.dtype)
-        wide = source = self._cast(x, _FLOAT)
-        if (grid.qmin, grid.qmax) != (grid.dtype.qmin, grid.dtype.qmax):  # QuantizeLinear only knows its type's ends
-            source = self._clamp(wide, grid.low, grid.high, grid.axis)
-        parameters = self._parameters(grid, grid.axis)
-        codes = self.op("QuantizeLinear", [source, *parameters], _STORAGE[grid.dtype.name], **_axis(grid.axis))
-        result = self.op("DequantizeLinear", [codes, *parameters], _FLOAT, **_axis(grid.axis))
-        if max(-grid.low.min(), grid.high.max()) > _LARGEST:  # the grid of a mask ends just beyond float32
-            result = self._clamp(result, np.array(-_LARGEST), np.array(_LARGEST), None)
+        if not quantizer.dtype.scaled:
+            return self._cast(self._cast(x, storage(quantizer.dtype)), x.dtype)
+        wide = self._cast(x, _FLOAT)
         if keep_non_finite:
             tests = [self.op(test, [wide], ir.DataType.BOOL) for test in ("IsInf", "IsNaN")]
-            result = self.op("Where", [self.op("Or", tests, ir.DataType.BOOL), wide, result], _FLOAT)
-        return self._cast(result, x.dtype)
+            is_kept = self.op("Or", tests, ir.DataType.BOOL)
+        if isinstance(quantizer, Grid):
+            result = self._static(wide, quantizer)
+        elif keep_non_finite:  # they must not set the range
+            result = self._dynamic(self._where(is_kept, self.constant("zero", np.zeros(()), _FLOAT), wide))
+        else:
+            result = self._dynamic(wide)
+        return self._cast(self._where(is_kept, wide, result) if keep_non_finite else result, x.dtype)
 
-    def weight(self, weight: Tensor, grid: Grid | None, dtype: ir.DataType, order: list[int]) -> ir.Value:
-        """The weight, stored in the grid's own type, with its dimensions in this `order`."""
-        values = weight.detach().cpu().to(torch.promote_types(weight.dtype, torch.float32))
-        if grid is None:
-            return self.constant("weight", values.permute(order).numpy(), dtype)
-        storage = _STORAGE[grid.dtype.name]
-        if not grid.dtype.scaled:
-            return self._cast(self.constant("weight", values.permute(order).numpy(), storage), dtype)
-        # The simulation's own values go back to codes, so that no tie is rounded another way.
-        scale, zero_point = (torch.tensor(_along(x, grid.axis, values.dim())) for x in (grid.scale, grid.zero_point))
-        codes = grid(values).float() / scale
-        codes = (codes.round_() + zero_point if grid.dtype.is_integer else codes).clamp_(grid.qmin, grid.qmax)
-        axis = None if grid.axis is None else order.index(grid.axis % len(order))
-        stored = self.constant("codes", codes.permute(order).numpy(), storage)
-        return self._cast(
-            self.op("DequantizeLinear", [stored, *self._parameters(grid, axis)], _FLOAT, **_axis(axis)), dtype
-        )
+    def _static(self, x: ir.Value, grid: Grid) -> ir.Value:
+        overflows = max(-grid.low.min(), grid.high.max()) > _LARGEST  # the grid of a mask ends just beyond float32
+        if overflows and self._portable:
+            reach = np.maximum(grid.zero_point - grid.qmin, grid.qmax - grid.zero_point)
+            largest = np.nextafter(np.asarray(_LARGEST / reach, np.float32), np.float32(0))
+            grid = dataclasses.replace(grid, scale=np.asarray(np.minimum(grid.scale, largest)))
+        if is_narrow(grid):
+            x = self._clamp(x, grid.low, grid.high, grid.axis)
+            x = self.fence(x) if storage(grid.dtype) in ISOLATED else x
+        shape = () if grid.axis is None else (-1,)
+        zero_point = np.broadcast_to(grid.zero_point, grid.scale.shape)
+        parameters = self._parameters(grid.scale.reshape(shape), zero_point.reshape(shape), grid.dtype)
+        axis = {} if grid.axis is None else {"axis": grid.axis}
+        codes = self.op("QuantizeLinear", [x, *parameters], storage(grid.dtype), **axis)
+        result = self.op("DequantizeLinear", [codes, *parameters], _FLOAT, **axis)
+        if overflows and not self._portable:
+            return self._clamp(result, np.array(-_LARGEST), np.array(_LARGEST), None)
+        return result
+
+    def _dynamic(self, x: ir.Value) -> ir.Value:
+        byte, scalar = ir.DataType.UINT8, ir.Shape([])
+        results = [
+            ir.Value(name=self._fresh(role), shape=shape, type=ir.TensorType(dtype))
+            for role, shape, dtype in (
+                ("codes", x.shape, byte),
+                ("scale", scalar, _FLOAT),
+                ("zero_point", scalar, byte),
+            )
+        ]
+        self.nodes.append(ir.node("DynamicQuantizeLinear", [x], outputs=results, name=self._fresh("range")))
+        return self.op("DequantizeLinear", results, _FLOAT)
+
+    def weight(self, layer: QuantizedLayer, dtype: ir.DataType, order: list[int]) -> ir.Value:
+        """The weight, stored in its quantizer's own type, with its dimensions in this `order`."""
+        quantizer = layer.quantizer
+        if quantizer is None or not quantizer.dtype.scaled:
+            values = layer.weight if quantizer is None else quantizer(layer.weight)
+            stored = dtype if quantizer is None else storage(quantizer.dtype)
+            return self._cast(self.constant("weight", _array(values.permute(order)), stored), dtype)
+        if isinstance(quantizer, Blocks):
+            return self._cast(self._blocks(layer.encode(), quantizer, tuple(layer.weight.shape), order), dtype)
+        assert isinstance(quantizer, Grid)
+        return self._cast(self._channels(layer.encode(), quantizer.dtype, quantizer.axis, order), dtype)
+
+    def _channels(self, encoded: Encoded, dtype: DType, axis: int | None, order: list[int]) -> ir.Value:
+        """From codes of the weight's shape, with one scale or one for each entry of `axis`."""
+        shape = () if axis is None else (-1,)
+        codes, scale, zero_point = encoded
+        stored = Encoded(codes.permute(order), scale.reshape(shape), zero_point.expand(scale.shape).reshape(shape))
+        return self._dequantize(stored, dtype, **({} if axis is None else {"axis": order.index(axis % len(order))}))
+
+    def _blocks(self, encoded: Encoded, blocks: Blocks, shape: tuple[int, ...], order: list[int]) -> ir.Value:
+        """From codes in rows. ONNX's blocks run along one axis, so those of a conv are reshaped afterwards."""
+        inner = [axis % len(shape) for axis in (range(len(shape)) if blocks.axes is None else blocks.axes)]
+        outer = [axis for axis in range(len(shape)) if axis not in inner]
+        count = encoded.scale.shape[1]
+        if count == 1 and len(outer) <= 1:
+            whole = encoded._replace(codes=from_rows(encoded.codes, blocks.axes, shape))
+            return self._channels(whole, blocks.dtype, outer[0] if outer else None, order)
+        size = blocks.scheme.group_size if count > 1 else encoded.codes.shape[1]
+        if len(inner) == 1:
+            parts = (
+                from_rows(rows, blocks.axes, (*shape[: inner[0]], rows.shape[1], *shape[inner[0] + 1 :])).permute(order)
+                for rows in encoded
+            )
+            return self._dequantize(Encoded(*parts), blocks.dtype, axis=order.index(inner[0]), block_size=size)
+        moved = [*outer, *inner]
+        sizes = self.constant("shape", np.array([shape[axis] for axis in moved]), ir.DataType.INT64)
+        result = self.op("Reshape", [self._dequantize(encoded, blocks.dtype, axis=1, block_size=size), sizes], _FLOAT)
+        result.shape = ir.Shape([shape[axis] for axis in moved])
+        if moved != order:
+            result = self.op("Transpose", [result], _FLOAT, perm=[moved.index(axis) for axis in order])
+            result.shape = ir.Shape([shape[axis] for axis in order])
+        return result
+
+    def _dequantize(self, encoded: Encoded, dtype: DType, **attributes: Any) -> ir.Value:
+        codes, scale, zero_point = map(_array, encoded)
+        inputs = [self.constant("codes", codes, storage(dtype)), *self._parameters(scale, zero_point, dtype)]
+        return self.op("DequantizeLinear", inputs, _FLOAT, **attributes)
 
     def fence(self, x: ir.Value) -> ir.Value:
         """`x` unchanged, behind a node that no optimizer removes or fuses across."""
-        return self.op("Sum", [x], x.dtype or _FLOAT)
+        return x if self._portable else self.op("Sum", [x], x.dtype or _FLOAT)
 
     def splice_after(self, x: ir.Value, step: Callable[["Writer", ir.Value], ir.Value]) -> ir.Value:
         """Put a step between a node's result and all of its readers."""
@@ -93,13 +151,14 @@ class Writer:
         self.nodes.append(ir.node(op_type, inputs, attributes, outputs=[result], name=name))
         return result
 
-    def _parameters(self, grid: Grid, axis: int | None) -> list[ir.Value]:
-        shape = () if axis is None else (-1,)
-        zero_point = np.broadcast_to(grid.zero_point, grid.scale.shape).astype(np.float32)
+    def _parameters(self, scale: np.ndarray, zero_point: np.ndarray, dtype: DType) -> list[ir.Value]:
         return [
-            self.constant("scale", grid.scale.reshape(shape), _FLOAT),
-            self.constant("zero_point", zero_point.reshape(shape), _STORAGE[grid.dtype.name]),
+            self.constant("scale", scale, _FLOAT),
+            self.constant("zero_point", zero_point.astype(np.float32), storage(dtype)),
         ]
+
+    def _where(self, condition: ir.Value, if_true: ir.Value, if_false: ir.Value) -> ir.Value:
+        return self.op("Where", [condition, if_true, if_false], _FLOAT)
 
     def _clamp(self, x: ir.Value, low: np.ndarray, high: np.ndarray, axis: int | None) -> ir.Value:
         rank = len(x.shape or ())
@@ -120,8 +179,8 @@ class Writer:
         return name
 
 
-def _axis(axis: int | None) -> dict[str, int]:
-    return {} if axis is None else {"axis": axis}
+def _array(x: Tensor) -> np.ndarray:
+    return x.detach().to("cpu", torch.float32).numpy()
 
 
 def _along(array: np.ndarray, axis: int | None, rank: int) -> np.ndarray:

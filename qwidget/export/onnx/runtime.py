@@ -16,8 +16,9 @@ from qwidget.graph.batches import Batch
 
 PRECISE = "session.x64quantprecision"
 FLOAT_PRODUCTS = "session.qdq_matmulnbits_accuracy_level"  # at 1, float activations meet integer weights unrounded
-_INTEGER_KERNELS = ("QLinear", "QGemm", "MatMulInteger", "ConvInteger", "DynamicQuantize", "MatMulNBits")
-_QDQ = ("QuantizeLinear", "DequantizeLinear")
+INTEGER_KERNELS = ("QLinear", "QGemm", "MatMulInteger", "ConvInteger", "DynamicQuantizeMatMul", "MatMulNBits")
+DEQUANTIZE = "DequantizeLinear"
+QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", DEQUANTIZE)
 
 
 class Session:
@@ -31,10 +32,11 @@ class Session:
         precise: bool = True,
         float_products: bool = False,
         inspect: bool = False,
+        threads: int | None = None,
     ) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
-        options.intra_op_num_threads = torch.get_num_threads()
+        options.intra_op_num_threads = threads or torch.get_num_threads()
         if not optimized:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if precise:
@@ -51,18 +53,26 @@ class Session:
             except Exception as error:
                 raise _rejected(error) from error
             self.kernels = onnx.load(options.optimized_model_filepath).graph if inspect else model.graph
+        self._inputs = input_types(model)
 
     def run(self, feed: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        arrays = {}
-        for each in self._session.get_inputs():
-            x = feed[each.name].detach().cpu()
-            arrays[each.name] = (x.float() if each.type == "tensor(float)" else x).contiguous().numpy()
         try:
-            results = self._session.run(None, arrays)
+            results = self._session.run(None, arrays_for(self._inputs, feed))
         except Exception as error:
             raise _rejected(error) from error
         names = (output.name for output in self._session.get_outputs())
         return {name: torch.from_numpy(np.asarray(x)) for name, x in zip(names, results, strict=True)}
+
+
+def input_types(model: onnx.ModelProto) -> dict[str, int]:
+    return {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
+
+
+def arrays_for(types: Mapping[str, int], feed: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    tensors = {
+        name: feed[name].float() if kind == onnx.TensorProto.FLOAT else feed[name] for name, kind in types.items()
+    }
+    return {name: x.detach().cpu().contiguous().numpy() for name, x in tensors.items()}
 
 
 def _rejected(error: Exception) -> Inexpressible:
@@ -86,10 +96,11 @@ def feed_for(lowered: Lowered, batch: Batch) -> dict[str, Tensor] | None:
     return feed
 
 
-def cut(model: onnx.ModelProto, names: Collection[str]) -> tuple[onnx.ModelProto, dict[str, str]]:
+def cut(model: onnx.ModelProto, names: Collection[str], *, requantize: bool) -> tuple[onnx.ModelProto, dict[str, str]]:
     """A copy in which these values are outputs, and the value that each of its new inputs stands for.
 
-    Every reader gets an input and a quantizer of its own, without which ONNX Runtime may not pick an integer kernel.
+    Every reader gets an input of its own. With `requantize` it also gets the value's quantizer, without which ONNX
+    Runtime would not pick an integer kernel.
     """
     result = onnx.ModelProto()
     result.CopyFrom(model)
@@ -107,12 +118,17 @@ def cut(model: onnx.ModelProto, names: Collection[str]) -> tuple[onnx.ModelProto
         value = f"{name}/fed_{len(stands_for)}"
         stands_for[value] = name
         graph.input.append(onnx.helper.make_value_info(value, types[name]))
-        for maker in (makers[makers[name].input[0]], makers[name]) if makers[name].op_type == _QDQ[1] else ():
+        if not requantize or makers[name].op_type != DEQUANTIZE:
+            return value
+        quantize = makers[makers[name].input[0]]
+        renamed = {each: f"{value}/{each}" for each in (*quantize.output, name)} | {quantize.input[0]: value}
+        for maker in (quantize, makers[name]):
             graph.node.append(maker)
             twin = graph.node[-1]
-            twin.input[0], value = value, f"{value}/{maker.op_type}"
-            twin.name = twin.output[0] = value
-        return value
+            twin.input[:] = [renamed.get(each, each) for each in maker.input]
+            twin.output[:] = [renamed[each] for each in maker.output]
+            twin.name = twin.output[0]
+        return renamed[name]
 
     for node in model.graph.node:
         inputs = [stand_in(name) if name in cuts else name for name in node.input]
@@ -129,7 +145,7 @@ def has_integer_kernel(makers: Mapping[str, onnx.NodeProto], name: str, *, moves
         if node is not None and node.output[0] not in nodes and node.op_type != "Shape":
             nodes[node.output[0]] = node
             pending += node.input
-    kernels = [node for node in nodes.values() if node.op_type not in _QDQ]
+    kernels = [node for node in nodes.values() if node.op_type not in QUANTIZERS]
     if not moves:
-        return any(node.op_type.startswith(_INTEGER_KERNELS) for node in kernels)
-    return bool(kernels) and [key for key, node in nodes.items() if node.op_type == _QDQ[1]] == [name]
+        return any(node.op_type.startswith(INTEGER_KERNELS) for node in kernels)
+    return bool(kernels) and [key for key, node in nodes.items() if node.op_type == DEQUANTIZE] == [name]

@@ -1,11 +1,15 @@
 """Writing a plan as a QDQ model, once ONNX Runtime has shown that it computes what the simulation does."""
 
+import functools
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from qwidget.export.layers import Deployment, describe
+from qwidget.export.onnx import npu, schemes
 from qwidget.export.onnx.agreement import OpByOp, Simulated, difference, magnitude, simulate
 from qwidget.export.onnx.axes import Extent, free_extents, probes
 from qwidget.export.onnx.capture import Inexpressible, capture
@@ -16,21 +20,36 @@ from qwidget.files import PathLike, replacing
 from qwidget.graph.tracer import ModelFailed
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics.grid import Grid
+from qwidget.numerics.quantizer import Quantizer
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.simulator import Simulator
 
 _FLOAT_SLACK = 1e-3  # of a tensor's largest value; two libraries' float32 kernels differ by far less
 
 
-def write(simulator: Simulator, plan: Plan, path: PathLike) -> Job[None]:
+class Checked(NamedTuple):
+    lowered: Lowered
+    extents: list[Extent]  # those that are free
+    caveats: list[str]
+
+
+def write(simulator: Simulator, plan: Plan, path: PathLike, *, portable: bool) -> Job[None]:
     with replacing(path) as temporary:
         temporary.touch()  # a bad path should fail before the work, not after it
         yield Progress(0, 3)
-        lowered, caveats = yield from part_of(_checked_model(simulator, plan), 0, 3, 2)
-        caveats += yield from part_of(optimizer_losses(simulator, plan, lowered), 2, 3)
+        lowered, _, caveats = yield from part_of(checked_model(simulator, plan, portable=portable), 0, 3, 2)
+        if not portable:
+            caveats += yield from part_of(optimizer_losses(simulator, plan, lowered), 2, 3)
         temporary.write_bytes(lowered.model.SerializeToString())
-    for caveat in caveats:
-        warnings.warn(f"qwidget: {caveat}", stacklevel=5)
+        for caveat in caveats:  # before the file takes its place, since a filter may make a warning an error
+            warnings.warn(f"qwidget: {caveat}", stacklevel=5)
+
+
+def described(simulator: Simulator, plan: Plan) -> Deployment:
+    """Refuses the sites that ONNX has no form for."""
+    deployment = describe(simulator, plan)
+    deployment.require("ONNX", schemes.objection)
+    return deployment
 
 
 def choices_of_axes(simulator: Simulator) -> list[list[Extent]]:
@@ -41,19 +60,25 @@ def choices_of_axes(simulator: Simulator) -> list[list[Extent]]:
     return [choice for position, choice in enumerate(choices) if choice not in choices[:position]]
 
 
-def _checked_model(simulator: Simulator, plan: Plan) -> Job[tuple[Lowered, list[str]]]:
-    choices, reason = choices_of_axes(simulator), "The model's code fixes that size."
+def checked_model(simulator: Simulator, plan: Plan, *, portable: bool = False) -> Job[Checked]:
+    deployment = described(simulator, plan)
+    if portable:
+        deployment.require("A portable ONNX file", functools.partial(npu.needs_another_op, plan))
+    choices, reason = [[]] if portable else choices_of_axes(simulator), "The model's code fixes that size."
     for extents in choices:
         try:
-            captured = capture(simulator, extents)
-            lowered = lower(simulator, plan, captured)
+            captured = capture(simulator, deployment, extents)
+            lowered = lower(simulator, plan, deployment, captured, portable=portable)
             yield from _check(simulator, plan, lowered, extents)
             break
         except Inexpressible as error:
             if extents is choices[-1]:
                 raise
             reason = f"With free sizes: {error}"
-    return lowered, [*fixed_sizes(lowered, choices[0], reason), *bounded_sizes(simulator, captured, lowered, extents)]
+    if portable:
+        return Checked(lowered, extents, npu.caveats(plan, deployment))
+    sizes = [*fixed_sizes(lowered, choices[0], reason), *bounded_sizes(simulator, captured, lowered, extents)]
+    return Checked(lowered, extents, sizes)
 
 
 def _check(simulator: Simulator, plan: Plan, lowered: Lowered, extents: Sequence[Extent]) -> Job[None]:
@@ -84,7 +109,7 @@ def _disagreements(plan: Plan, expected: Simulated, found: Simulated) -> Iterato
     for tap, x in expected.tensors.items():
         site = sites.get(tap)
         # Indices are fed but not compared: quantization makes ties, which either side may break its own way.
-        if x.is_floating_point() and not _agree(x, found.tensors[tap], plan.grid(site) if site else None):
+        if x.is_floating_point() and not _agree(x, found.tensors[tap], plan.quantizer(site) if site else None):
             yield f"the {site.stub} of {site.name}" if site else f"the result of {ops[tap].name}"
     for name in dict.fromkeys([*expected.outputs, *found.outputs]):
         is_in_both = name in expected.outputs and name in found.outputs
@@ -92,12 +117,14 @@ def _disagreements(plan: Plan, expected: Simulated, found: Simulated) -> Iterato
             yield f"the output {name!r}"
 
 
-def _agree(expected: Tensor, found: Tensor, grid: Grid | None) -> bool:
+def _agree(expected: Tensor, found: Tensor, quantizer: Quantizer | None) -> bool:
     if not expected.is_floating_point():
         return difference(expected, found) == 0
     largest = magnitude(expected)
     tolerance = max(_FLOAT_SLACK, 8 * torch.finfo(expected.dtype).eps) * largest + 1e-6
-    if grid is not None:
+    if isinstance(grid := quantizer, Grid):
         step = float(grid.scale.max()) if grid.dtype.scaled else 0.0
         tolerance += step if grid.dtype.cast is None else torch.finfo(grid.dtype.cast).eps * max(largest, step)
+    elif quantizer is not None:  # a dynamic range spans twice the largest value at most
+        tolerance += 2 * largest / (quantizer.dtype.qmax - quantizer.dtype.qmin)
     return difference(expected, found) <= tolerance

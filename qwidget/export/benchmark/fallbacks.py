@@ -1,0 +1,41 @@
+"""The ops that multiply in float on a runtime, and what in the recipe accounts for that."""
+
+from collections.abc import Mapping
+
+from qwidget.backends.layout import Op, SiteId
+from qwidget.export.benchmark.result import Fallback
+from qwidget.export.onnx.kernels import Kernel
+from qwidget.export.onnx.schemes import BYTES, storage
+from qwidget.graph import kinds
+from qwidget.recipes.plan import Plan
+
+
+def fallbacks(plan: Plan, kernels: Mapping[Op, Kernel]) -> tuple[Fallback, ...]:
+    work = sum(op.flops for op in plan.layout.ops)
+    ops = [op for op in plan.layout.ops if op.flops and not (op in kernels and kernels[op].is_integer)]
+    return tuple(
+        Fallback(op.name, kernels[op].name if op in kernels else "", op.flops / work, _reason(plan, op))
+        for op in sorted(ops, key=lambda op: -op.flops)
+    )
+
+
+def _reason(plan: Plan, op: Op) -> str:
+    if not plan.layout.sites_of[op]:
+        return "the backend leaves it in float"
+    needed = [op.products[0].right, op.products[0].left, *([op.grid] if op.op_type in kinds.CONVOLUTIONS else [])]
+    roles = ("second factor" if op.op_type not in kinds.AFFINE else "weight", "input", "output")
+    obstacles = (_obstacle(plan, role, site) for role, site in zip(roles, needed, strict=False))
+    return next(filter(None, obstacles), "the runtime picks no integer kernel for it here")
+
+
+def _obstacle(plan: Plan, role: str, site_id: SiteId | None) -> str | None:
+    site = site_id and plan.layout.by_id[site_id]
+    quantizer = site and plan.quantizer(site)
+    subject = f"its {'weight' if site and site.is_weight else role}"
+    if site is None or quantizer is None:
+        return f"{subject} is not quantized"
+    if storage(quantizer.dtype) not in BYTES:
+        return f"{subject} is {quantizer.dtype.name}"
+    if not site.is_weight and (grid := plan.grid(site)) and grid.axis is not None:
+        return f"{subject} has a scale per channel"
+    return None

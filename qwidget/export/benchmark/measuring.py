@@ -1,0 +1,121 @@
+"""Exporting both models, and running them in turn on the evaluation batches."""
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import onnx
+import torch
+from torch import Tensor
+
+from qwidget.backends.layout import Layout, Op
+from qwidget.errors import QwidgetError
+from qwidget.export.benchmark.fallbacks import fallbacks
+from qwidget.export.benchmark.result import Benchmark, Errors
+from qwidget.export.onnx.capture import capture
+from qwidget.export.onnx.kernels import Kernel, onnxruntime_kernels
+from qwidget.export.onnx.lowering import Lowered, lower
+from qwidget.export.onnx.runtime import Session, feed_for
+from qwidget.export.onnx.writing import checked_model, described
+from qwidget.jobs import Job, Progress, part_of
+from qwidget.numerics import metrics
+from qwidget.recipes.edit import Edit
+from qwidget.recipes.plan import Plan
+from qwidget.simulation.examples import Example
+from qwidget.simulation.replayer import RECIPE_RUN
+from qwidget.simulation.study import Study
+
+Tensors = Mapping[str, Tensor]
+Run = Callable[[Tensors], Tensors]
+
+# Over all batches, timing goes on for so many rounds and so long.
+_ROUNDS = 7
+_SECONDS = 0.5
+
+
+def measure(study: Study, plan: Plan, runtime: str, threads: int) -> Job[Benchmark]:
+    simulator, layout = study.simulator, plan.layout
+    yield Progress(0, 10)
+    quantized, extents, _ = yield from part_of(checked_model(simulator, plan), 0, 10, 5)
+    float_plan = plan.start.with_edits(Edit(*site.id, dtype="fp32") for site in layout.sites)
+    deployment = described(simulator, float_plan)
+    plain = lower(simulator, float_plan, deployment, capture(simulator, deployment, extents))
+    yield Progress(6, 10)
+    load, find_kernels = _runtime(runtime)
+    kernels = find_kernels(quantized, layout)
+    runs = [load(each.model, threads) for each in (plain, quantized)]
+    times: list[list[float]] = []
+    sums: dict[str, list[list[metrics.Sums]]] = {}
+    samples, left_out, count = 0, [], len(simulator.examples)
+    for index in range(count):
+        example = simulator.examples[index]
+        if (feed := feed_for(quantized, example.batch)) is None:
+            left_out.append(example.batch.describe())
+            continue
+        in_float, real = (run(feed) for run in runs)  # which also warms them up
+        predicted = simulator.outputs(index, example, plan.setting, remember=RECIPE_RUN)
+        for name in (name for name in layout.main_outputs if name in example.outputs):
+            sums.setdefault(name, []).append(
+                [_sums(study, example, name, each) for each in (predicted, real, in_float)]
+            )
+        times.append((yield from part_of(_times(runs, feed, 1 / count), 7 + 3 * index / count, 10, 3 / count)))
+        samples += example.batch.size
+    if not times:
+        raise QwidgetError("None of the batches fits the ONNX graph. Analyse batches of one shape.")
+    more = f" So are {len(left_out) - 1} more." * (len(left_out) > 1)
+    work = sum(op.flops for op in layout.ops)
+    on_integers = sum(op.flops for op, kernel in kernels.items() if kernel.is_integer)
+    float_ms, quantized_ms = (1000 * statistics.mean(each) for each in zip(*times, strict=True))
+    return Benchmark(
+        runtime=runtime,
+        threads=threads,
+        batches=len(times),
+        samples=samples,
+        float_ms=float_ms,
+        quantized_ms=quantized_ms,
+        float_bytes=plain.model.ByteSize(),
+        quantized_bytes=quantized.model.ByteSize(),
+        errors={
+            name: Errors(*(metrics.SQNR.of(metrics.pool(parts)) for parts in zip(*batches, strict=True)))
+            for name, batches in sums.items()
+        },
+        integer_share=on_integers / work if work else math.nan,
+        fallbacks=fallbacks(plan, kernels),
+        caveats=tuple(f"{first} does not fit the ONNX graph, so it is left out.{more}" for first in left_out[:1]),
+    )
+
+
+def _runtime(name: str) -> tuple[Callable[[onnx.ModelProto, int], Run], Callable[[Lowered, Layout], dict[Op, Kernel]]]:
+    """How to load a model there, and how to learn its kernels."""
+    if name == "openvino":
+        from qwidget.export.benchmark import on_openvino
+
+        return on_openvino.load, on_openvino.kernels
+    session = functools.partial(Session, optimized=True, precise=False)
+    return lambda model, threads: session(model, threads=threads).run, onnxruntime_kernels
+
+
+def _times(runs: Sequence[Run], feed: Tensors, share: float) -> Job[list[float]]:
+    """The median seconds of each run. They take turns, so that other load on the machine meets them alike."""
+    seconds: list[list[float]] = [[] for _ in runs]
+    spent = shown = 0.0
+    while (done := min(len(seconds[0]) / _ROUNDS, spent / _SECONDS) / share) < 1:
+        for run, each in zip(runs, seconds, strict=True):
+            start = time.perf_counter()
+            run(feed)
+            each.append(time.perf_counter() - start)
+            spent += each[-1]
+        if spent - shown > _SECONDS / 5:
+            shown = spent
+            yield Progress(done, 1)
+    return [statistics.median(each) for each in seconds]
+
+
+def _sums(study: Study, example: Example, name: str, outputs: Tensors) -> metrics.Sums:
+    expected, found = example.outputs[name], outputs.get(name)
+    if found is None or found.squeeze().shape != expected.squeeze().shape:
+        return metrics.INCOMPARABLE
+    pair = study.evaluator.pair(example, name, {name: torch.reshape(found, expected.shape).to(expected.device)})
+    return metrics.INCOMPARABLE if pair is None else metrics.compare(*pair)

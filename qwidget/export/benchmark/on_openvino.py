@@ -1,0 +1,57 @@
+"""Running an ONNX model on OpenVINO's CPU device."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import onnx
+import openvino
+import torch
+from torch import Tensor
+
+from qwidget.backends.layout import Layout, Op
+from qwidget.errors import QwidgetError
+from qwidget.export.onnx.kernels import Kernel, by_op, tagged
+from qwidget.export.onnx.lowering import Lowered
+from qwidget.export.onnx.runtime import arrays_for, input_types
+
+
+def load(model: onnx.ModelProto, threads: int) -> Callable[[Mapping[str, Tensor]], dict[str, Tensor]]:
+    compiled, types = _compile(model, threads), input_types(model)
+    taken = {name: port for port in compiled.inputs for name in port.names if name in types}
+    names = [value.name for value in model.graph.output]
+
+    def run(feed: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        arrays = arrays_for(types, feed)
+        try:
+            results = compiled({port: arrays[name] for name, port in taken.items()}).to_tuple()
+        except RuntimeError as error:
+            raise _rejected(error) from error
+        return {name: torch.from_numpy(np.asarray(x)) for name, x in zip(names, results, strict=True)}
+
+    return run
+
+
+def kernels(lowered: Lowered, layout: Layout) -> dict[Op, Kernel]:
+    found = []
+    for node in _compile(tagged(lowered, layout), 1).get_runtime_model().get_ordered_ops():
+        kind, precision, names = (
+            node.rt_info[key].astype(str) for key in ("layerType", "runtimePrecision", "originalLayersNames")
+        )
+        if kind not in ("Input", "Const", "Output"):
+            found.append((Kernel(kind, precision in ("u8", "i8")), f"{node.friendly_name} {names}"))
+    return by_op(layout, found)
+
+
+def _compile(model: onnx.ModelProto, threads: int) -> openvino.CompiledModel:
+    core = openvino.Core()
+    try:
+        return core.compile_model(core.read_model(model.SerializeToString()), "CPU", {"INFERENCE_NUM_THREADS": threads})
+    except Exception as error:
+        raise _rejected(error) from error
+
+
+def _rejected(error: Exception) -> QwidgetError:
+    return QwidgetError(
+        f"OpenVINO cannot run the exported graph: {str(error).strip()[-600:]}\n"
+        "The onnxruntime backend gives a file that it takes; or benchmark with runtime='onnxruntime'."
+    )

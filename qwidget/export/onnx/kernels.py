@@ -1,0 +1,87 @@
+"""Which kernel a runtime picks for each op in the whole graph.
+
+A runtime renames and merges nodes, but builds the new names from the old. So each op's nodes and values get a tag in
+their names, and the kernels that still show that tag are the op's.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import onnx
+
+from qwidget.backends.layout import Layout, Op
+from qwidget.export.onnx.lowering import Lowered
+from qwidget.export.onnx.runtime import INTEGER_KERNELS, QUANTIZERS, Session
+
+_TAG = re.compile(r"@op(\d+)@")
+_PRODUCT = re.compile(r"Conv(?!ert)|Gemm|MatMul|FullyConnected|Attention|Einsum|LSTM|GRU|RNN")
+_PLUMBING = re.compile(r"Reorder|Transpose$|Identity|Shape$|Sum$|Cast$")  # a runtime or the export may have added it
+
+
+class Kernel(NamedTuple):
+    name: str
+    is_integer: bool
+
+
+def tagged(lowered: Lowered, layout: Layout) -> onnx.ModelProto:
+    """A copy in which each node and inner value bears the number of the op that it belongs to."""
+    model = onnx.ModelProto()
+    model.CopyFrom(lowered.model)
+    graph = model.graph
+    makers = {name: node for node in graph.node for name in node.output if name}
+    fixed = {value.name for value in graph.output} | {name for node in graph.node for name in _read_by_bodies(node)}
+    renamed: dict[str, str] = {}
+    for number, op in enumerate(layout.ops):  # in execution order, so what is left behind a result is that op's
+        pending = [lowered.values[op.result]] if op.result in lowered.values else []
+        while pending:
+            if (name := pending.pop()) in makers and name not in renamed:
+                node = makers[name]
+                node.name = f"@op{number}@{node.name}"
+                renamed |= {each: each if each in fixed else f"@op{number}@{each}" for each in node.output if each}
+                pending += node.input
+    for node in graph.node:
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+        node.output[:] = [renamed.get(name, name) for name in node.output]
+    for value in graph.value_info:
+        value.name = renamed.get(value.name, value.name)
+    return model
+
+
+def _read_by_bodies(node: onnx.NodeProto) -> list[str]:
+    inner = (each for attribute in node.attribute for each in attribute.g.node)
+    return [name for each in inner for name in (*each.input, *_read_by_bodies(each))]
+
+
+def by_op(layout: Layout, kernels: Iterable[tuple[Kernel, str]]) -> dict[Op, Kernel]:
+    """From each kernel that runs and the names that it goes by. An op that left no trace in them is left out."""
+    found: dict[Op, list[Kernel]] = {}
+    for kernel, names in kernels:
+        for number in set(_TAG.findall(names)):
+            found.setdefault(layout.ops[int(number)], []).append(kernel)
+    return {op: principal for op, each in found.items() if (principal := _principal(op, each))}
+
+
+def _principal(op: Op, kernels: list[Kernel]) -> Kernel | None:
+    """The kernels that do the op's own work, as one."""
+    working = [each for each in kernels if each.name not in QUANTIZERS]
+    products = [each for each in working if _PRODUCT.search(each.name)]
+    if op.flops:
+        chosen = products or working
+    elif op.op_type == "input":
+        chosen = [each for each in kernels if each.name in QUANTIZERS][:1]
+    else:
+        chosen = [each for each in working if not _PLUMBING.match(each.name)] or working[: op.moves]
+    if not chosen:
+        return None
+    return Kernel(" + ".join(dict.fromkeys(each.name for each in chosen)), all(each.is_integer for each in chosen))
+
+
+def onnxruntime_kernels(lowered: Lowered, layout: Layout) -> dict[Op, Kernel]:
+    """Under the default session options."""
+    graph = Session(tagged(lowered, layout), optimized=True, precise=False, inspect=True).kernels
+    kernels = (
+        (Kernel(node.op_type, node.op_type.startswith(INTEGER_KERNELS)), " ".join([node.name, *node.output]))
+        for node in graph.node
+    )
+    return by_op(layout, kernels)

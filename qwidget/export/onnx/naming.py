@@ -1,0 +1,51 @@
+"""The names that a user sees in the file: of inputs, outputs and free axes."""
+
+import onnx_ir as ir
+
+from qwidget.errors import QwidgetError
+from qwidget.export.onnx.capture import Capture
+from qwidget.graph import kinds
+from qwidget.graph.recorder import input_key
+from qwidget.simulation.simulator import Simulator
+
+
+def name_inputs(simulator: Simulator, captured: Capture, graph: ir.Graph) -> dict[str, str]:
+    own_names = simulator.examples.tape(0).input_names
+    names: dict[str, str] = {}
+    for given, value in zip(captured.inputs, list(graph.inputs), strict=True):
+        if simulator.float_model.forward and not value.uses():  # labels
+            graph.inputs.remove(value)
+            continue
+        name = own_names.get(given, given)
+        while name in captured.outputs or name in names.values():
+            name = f"input.{name}"
+        rename(graph, value, name)
+        names[given] = name
+    made = {tap.key for tap in captured.taps if simulator.graph.find(tap.key)[1].kind is kinds.Kind.INPUT}
+    if not names or made - {input_key(given) for given in captured.inputs}:
+        raise QwidgetError(
+            "The model's inputs are not tensors in the batch (forward= makes them from arrays, lists or text), so the "
+            "file would hold this batch as a constant. Convert the batches to tensors before analyze."
+        )
+    return names
+
+
+def rename(graph: ir.Graph, value: ir.Value, name: str) -> None:
+    """Give `value` this name, and move any other value that has it out of the way."""
+    results = (result for node in ir.traversal.RecursiveGraphIterator(graph) for result in node.outputs)
+    for other in (*graph.inputs, *results):
+        if other.name == name and other is not value:
+            other.name = f"{name}/shadowed"
+    value.name = name
+
+
+def name_axes(graph: ir.Graph) -> None:
+    """`batch` and `input_ids_1` for the exporter's `s77` and `s31`."""
+    names: dict[str | None, str] = {}
+    for value in graph.inputs:
+        for axis, size in enumerate(value.shape or ()):
+            if isinstance(size, ir.SymbolicDim):
+                names.setdefault(size.value, "batch" if axis == 0 and not names else f"{value.name}_{axis}")
+    for value in (*graph.inputs, *(result for node in graph for result in node.outputs)):
+        if value.shape is not None:
+            value.shape = ir.Shape([size if isinstance(size, int) else names.get(size.value) for size in value.shape])

@@ -1,0 +1,80 @@
+"""Rewrites that change no value, and give a QDQ graph the patterns that ONNX Runtime turns into integer kernels."""
+
+import numpy as np
+import onnx_ir as ir
+
+from qwidget.export.onnx.qdq import Writer
+from qwidget.export.onnx.schemes import BYTES
+
+
+def keep_bias_apart(product: ir.Node, writer: Writer) -> None:
+    """At fixed sizes ONNX Runtime joins a product and its bias in a Gemm between reshapes.
+
+    That runs in float unless a quantizer follows, and with signed codes the runtime then rejects its own nodes.
+    It only takes a bias with one axis.
+    """
+    left, readers = product.inputs[0], product.outputs[0].consumers()
+    if left is None or left.shape is None or not left.shape.is_static() or len(left.shape) < 3:
+        return
+    if [reader.op_type for reader in readers] == ["Add"]:
+        for position, bias in enumerate(readers[0].inputs):
+            if bias and bias.const_value is not None and len(bias.const_value.shape) == 1:
+                spread = bias.const_value.numpy().reshape(*[1] * (len(left.shape) - 1), -1)
+                readers[0].replace_input_with(position, writer.constant("bias", spread, bias.const_value.dtype))
+
+
+def split_gemm(gemm: ir.Node, writer: Writer) -> None:
+    """A Gemm with a float bias gets an integer kernel only before a quantizer. A MatMul always does."""
+    left, right, bias = (*gemm.inputs, None)[:3]
+    options = {name: each.value for name, each in gemm.attributes.items()}
+    is_plain = (options.get("alpha", 1), options.get("beta", 1), options.get("transA", 0)) == (1, 1, 0)
+    source, weights = _dequantizer(left), _dequantizer(right)
+    if bias is None or not is_plain or source is None or weights is None or _is_quantized_next(gemm):
+        return
+    if options.get("transB"):
+        codes = weights.inputs[0]
+        if codes is None or codes.const_value is None or len(weights.outputs[0].uses()) > 1:
+            return
+        stored = writer.constant("codes", codes.const_value.numpy().T, codes.const_value.dtype)
+        weights.replace_input_with(0, stored)
+        weights.outputs[0].shape = stored.shape
+        if "axis" in weights.attributes:
+            weights.attributes["axis"] = ir.AttrInt64("axis", 1 - weights.attributes["axis"].as_int())
+    product = writer.op("MatMul", [source.outputs[0], weights.outputs[0]], ir.DataType.FLOAT)
+    product.shape = gemm.outputs[0].shape
+    gemm.prepend(writer.nodes)
+    _become(gemm, "Sum", [product, bias])  # an Add would be joined with the product again
+
+
+def pool_globally(mean: ir.Node) -> None:
+    """The exporter writes a global average pool as a ReduceMean, which has no integer kernel."""
+    x, axes = (*mean.inputs, None)[:2]
+    if x is None or x.shape is None or len(x.shape) < 3 or axes is None or axes.const_value is None:
+        return
+    is_spatial = sorted(np.ravel(axes.const_value.numpy()) % len(x.shape)) == list(range(2, len(x.shape)))
+    keeps_axes = "keepdims" not in mean.attributes or mean.attributes["keepdims"].as_int()
+    if is_spatial and keeps_axes and _dequantizer(x) and _is_quantized_next(mean):
+        _become(mean, "GlobalAveragePool", [x])
+
+
+def _become(node: ir.Node, op_type: str, inputs: list[ir.Value]) -> None:
+    node.op_type = op_type
+    node.attributes.clear()
+    node.resize_inputs(len(inputs))
+    for position, value in enumerate(inputs):
+        node.replace_input_with(position, value)
+
+
+def _dequantizer(x: ir.Value | None) -> ir.Node | None:
+    """The node that makes `x` from 8-bit codes, without groups."""
+    node = None if x is None else x.producer()
+    if node is None or node.op_type != "DequantizeLinear" or "block_size" in node.attributes:
+        return None
+    return node if node.inputs[0] and node.inputs[0].dtype in BYTES else None
+
+
+def _is_quantized_next(node: ir.Node) -> bool:
+    readers = node.outputs[0].consumers()
+    if len(readers) == 1 and readers[0].op_type in ("Relu", "Clip"):
+        return _is_quantized_next(readers[0])
+    return [reader.op_type for reader in readers] == ["QuantizeLinear"]

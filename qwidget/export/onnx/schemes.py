@@ -1,0 +1,57 @@
+"""Which schemes ONNX takes, and the type that it stores each in."""
+
+import onnx_ir as ir
+
+from qwidget.backends.layout import Site
+from qwidget.numerics.blocks import Blocks
+from qwidget.numerics.dtypes import QUINT8, DType
+from qwidget.numerics.grid import Grid
+from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.scheme import Scheme
+
+BYTES = (ir.DataType.INT8, ir.DataType.UINT8)  # the codes that integer kernels take
+# ONNX Runtime fuses their quantizers into kernels that do not exist, and drops a relu or fails on a Clip before one.
+ISOLATED = (ir.DataType.INT4, ir.DataType.UINT4, ir.DataType.FLOAT8E4M3FN)
+_FLOATS = {"fp8": ir.DataType.FLOAT8E4M3FN, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+_DYNAMIC = Scheme(QUINT8, symmetric=False, granularity="tensor", dynamic=True)
+
+
+def storage(dtype: DType) -> ir.DataType:
+    """An integer goes into the next width that QuantizeLinear has."""
+    if not dtype.is_integer:
+        return _FLOATS[dtype.name]
+    return ir.DataType[f"{'INT' if dtype.qmin < 0 else 'UINT'}{_stored_bits(dtype)}"]
+
+
+def stored_codes(dtype: DType) -> tuple[float, float]:
+    """The ends of that type, at which QuantizeLinear saturates."""
+    if not dtype.is_integer:
+        return dtype.qmin, dtype.qmax
+    count = 1 << _stored_bits(dtype)
+    return (-count // 2, count // 2 - 1) if dtype.qmin < 0 else (0, count - 1)
+
+
+def is_narrow(grid: Grid) -> bool:
+    """Whether it has fewer codes than its stored type, and so needs a Clip."""
+    return (grid.qmin, grid.qmax) != stored_codes(grid.dtype)
+
+
+def _stored_bits(dtype: DType) -> int:
+    return next(bits for bits in (4, 8, 16) if bits >= dtype.bits)
+
+
+def objection(site: Site, quantizer: Quantizer) -> str | None:
+    """Why opset 21 has no form for this site, and what would fit."""
+    if not isinstance(quantizer, Blocks):
+        return None
+    dtype = quantizer.dtype
+    if dtype.block is not None:
+        element = "fp8" if dtype.bits == 8 else "qint4"
+        fit = f"{element} with group_size={quantizer.scheme.group_size}" if site.is_weight else "qint8 or fp8"
+        return f"opset 21 has no {dtype.name}. What fits is {fit}."
+    if site.is_weight or (quantizer.scheme == _DYNAMIC and quantizer.limits is None):
+        return None
+    return (
+        f"DynamicQuantizeLinear has no form for {quantizer.scheme}. What fits is dtype='quint8' with symmetric=False "
+        "and dynamic='tensor', as in the onnxruntime_dynamic backend, or a calibrated range with dynamic=False."
+    )

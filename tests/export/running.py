@@ -1,0 +1,45 @@
+"""Running an exported file with ONNX Runtime's own interface, apart from the package's."""
+
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import torch
+
+
+def run(path, *, precise=True, optimized=True, also=None, **inputs):
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", str(int(precise)))
+    if also:
+        options.add_session_config_entry(also, "1")
+    if not optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(str(path), options)
+    results = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
+    return {output.name: torch.from_numpy(x) for output, x in zip(session.get_outputs(), results, strict=True)}
+
+
+def kernels(path):
+    """How often each kernel runs, under the default options."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
+        onnxruntime.InferenceSession(str(path), options)
+        return Counter(op_types(options.optimized_model_filepath))
+
+
+def float_products(path):
+    found = kernels(path)
+    return sum(found[name] for name in ("Conv", "FusedConv", "Gemm", "FusedGemm", "MatMul", "FusedMatMul"))
+
+
+def op_types(path):
+    return [node.op_type for node in onnx.load(path).graph.node]
+
+
+def sqnr(x, y):
+    assert x.shape == y.shape
+    return float(10 * torch.log10(x.detach().double().square().sum() / (x.detach() - y).double().square().sum()))
