@@ -27,6 +27,7 @@ from tests.export.running import sqnr
 
 ROUNDS = 31
 LATENCY, PREDICTION_DB, PEER_DB, OPENVINO_DB, TUNED_DB = 1.1, 1.5, 1.0, 2.0, 3.0
+LAYERS = {"onnxruntime": ["conv2d", "linear"], "onnxruntime_dynamic": ["linear"]}
 INTEGER_KERNELS = ("QLinear", "QGemm", "MatMulInteger", "DynamicQuantizeMatMul")
 
 
@@ -133,7 +134,7 @@ def compare(backend, model, calibration, tuning, evaluation, timed, *, tuned=Fal
         has_openvino = backend == "onnxruntime" and importlib.util.find_spec("openvino")
         elsewhere = real_sqnr(on_openvino(paths["qwidget"]), expected, evaluation) if has_openvino else None
     predicted, ours, theirs = analysis.error().SQNR.iloc[0], table.loc["qwidget"], table.loc["theirs"]
-    layers = analysis.compare_per_layer(types=["conv2d", "linear"], batch=0, deployed=True)
+    layers = analysis.compare_per_layer(types=LAYERS[backend], batch=0, deployed=True)
     in_float = list(layers.op_name[~layers.kernel.str.startswith(INTEGER_KERNELS, na=False)])
     print(f"{table.round(1)}\n  predicted {predicted:.1f} dB; in float: {in_float} of {len(layers)} layers")
     if tuned:
