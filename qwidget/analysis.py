@@ -327,15 +327,16 @@ class Analysis:
         """
         finish(document.save(self._study, self._history, path), "Saving")
 
-    def to_html(self, path: PathLike, *, method: str = "exact") -> None:
+    def to_html(self, path: PathLike, *, method: str = "exact", benchmark: str | None = None) -> None:
         """Write a report that opens with no network and no kernel, whole or not at all.
 
         It has the summary, advice, charts and both tables. What is missing is worked out first, the sweep by
-        `method`, as in `sensitivity`; `"auto"` is much quicker on a large model.
+        `method`, as in `sensitivity`; `"auto"` is much quicker on a large model. With a runtime's name as
+        `benchmark`, it also has what `benchmark()` finds there.
 
         >>> analysis.to_html("report.html")
         """
-        finish(write_report(self._study, self._plan, path, method), "Report")
+        finish(write_report(self._study, self._plan, path, method, benchmark), "Report")
 
     def export_onnx(self, path: PathLike, portable: bool = False) -> None:
         """Write the recipe as a QDQ ONNX model with a dynamic batch, whole or not at all. Needs `qwidget[onnx]`.

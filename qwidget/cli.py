@@ -20,6 +20,8 @@ from qwidget.cures.tune.request import Goal, parse_request
 from qwidget.demos.planted import demo
 from qwidget.entry import analyze, load
 from qwidget.errors import QwidgetError, unknown
+from qwidget.export.benchmark import parse_runtime
+from qwidget.export.benchmark.result import RUNTIMES
 from qwidget.files import parse_target
 from qwidget.jobs import finish
 from qwidget.numerics.metrics import TASK, parse_metric
@@ -73,6 +75,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--backend", choices=BACKENDS, type=str.lower)
     add("--observer", choices=OBSERVERS, type=str.lower)
     add("--method", choices=METHODS, type=str.lower, default="exact", help="for the sweep; auto is much quicker")
+    add(
+        "--benchmark",
+        nargs="?",
+        const="onnxruntime",
+        choices=RUNTIMES,
+        type=str.lower,
+        help="also measure time, size and error on a real runtime (default: %(const)s)",
+    )
     add("--save", metavar="FILE", help="also save the analysis")
     add(
         "--fail-under",
@@ -138,10 +148,11 @@ def _report(arguments: argparse.Namespace) -> int:
     flags = {"backend": arguments.backend, "observer": arguments.observer}
     flags["recipe"] = None if arguments.recipe is None else Recipe.load(arguments.recipe)
     files = _files(arguments)
+    runtime = arguments.benchmark and parse_runtime(arguments.benchmark)
     options = _analyze_arguments(arguments.function) | {name: value for name, value in flags.items() if value}
     analysis = analyze(**options)
     goals = [goal for target in arguments.fail_under for goal in parse_request(analysis._study, target).goals]
-    analysis.to_html(files["-o"], method=arguments.method)
+    analysis.to_html(files["-o"], method=arguments.method, benchmark=runtime)
     if "--save" in files:
         analysis.save(files["--save"])
     _say(f"{analysis.summary()}\n\nWrote {' and '.join(filter(None, (arguments.output, arguments.save)))}.")

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qwidget
+from qwidget.cli import main
 from tests import zoo
 from tests.export.running import float_products, kernels, op_types, run, sqnr
 
@@ -154,6 +155,24 @@ def test_a_benchmark_refuses_bad_arguments_and_names_the_missing_extra(static, m
         monkeypatch.setitem(sys.modules, runtime, None)
         with pytest.raises(qwidget.QwidgetError, match=rf"pip install 'qwidget\[{extra}\]'"):
             analysis.benchmark(runtime)
+
+
+def one_layer():
+    return zoo.Wired(lambda m, x: m.a(x) @ x.mT, a=nn.Linear(6, 6)), zoo.sequences()
+
+
+def test_the_report_includes_a_benchmark_when_asked(tmp_path, capsys, monkeypatch):
+    page = tmp_path / "report.html"
+    command = ["report", f"{__name__}:one_layer", "-o", str(page), "--backend", "onnxruntime_dynamic", "--benchmark"]
+    assert main(command) == 0
+    section = page.read_text().partition('<section id="deploy">')[2].partition("</section>")[0]
+    assert "ONNX Runtime" in section
+    assert "<bdi>matmul</bdi>" in section
+    page.unlink()
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert main(command) == 2
+    assert "qwidget[onnx]" in capsys.readouterr().err
+    assert not page.exists()
 
 
 @pytest.fixture(scope="module")

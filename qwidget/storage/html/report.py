@@ -11,6 +11,8 @@ import pandas as pd
 
 from qwidget.cures.advice import Finding, advice
 from qwidget.errors import QwidgetError, unknown
+from qwidget.export.benchmark import benchmark
+from qwidget.export.benchmark.result import Benchmark
 from qwidget.files import PathLike, replacing
 from qwidget.jobs import Job, part_of
 from qwidget.numerics.observers import parse_observer
@@ -41,13 +43,14 @@ class _Results:
     sweep: pd.DataFrame
 
 
-def write_report(study: Study, plan: Plan, path: PathLike, method: str) -> Job[None]:
+def write_report(study: Study, plan: Plan, path: PathLike, method: str, runtime: str | None = None) -> Job[None]:
     if method not in methods.METHODS:
         raise unknown("method", method, methods.METHODS)
     with replacing(path) as temporary:
         temporary.touch()  # a folder that cannot be written to is found before the sweep, not after it
-        results = yield from _gather(study, plan, method)
-        temporary.write_text(_page(study, plan, results), encoding="utf-8", errors="replace")
+        deployed = None if runtime is None else (yield from part_of(benchmark(study, plan, runtime), 0, 2))
+        results = yield from part_of(_gather(study, plan, method), deployed is not None, 1 + (deployed is not None))
+        temporary.write_text(_page(study, plan, results, deployed), encoding="utf-8", errors="replace")
 
 
 def _gather(study: Study, plan: Plan, method: str) -> Job[_Results]:
@@ -75,7 +78,7 @@ def _gather(study: Study, plan: Plan, method: str) -> Job[_Results]:
     return _Results(errors, errors_before, layers, layers_before, findings, sweep.table())
 
 
-def _page(study: Study, plan: Plan, results: _Results) -> str:
+def _page(study: Study, plan: Plan, results: _Results, deployed: Benchmark | None) -> str:
     layout, sweep, layers = plan.layout, results.sweep, results.layers
     swept = sweep[sweep.exact | sweep.current_SQNR.notna()]
     types = {op.name: [op.op_type, *op.fused_types] for op in layout.ops}
@@ -103,6 +106,7 @@ def _page(study: Study, plan: Plan, results: _Results) -> str:
         dtypes=Counter(plan.dtype(site).name for site in layout.sites),
         outputs=[output.name for output in layout.outputs if output.is_main] or layout.main_outputs,
         results=results,
+        deployed=deployed,
         is_saved=study.live is None,
         cost=cost(plan),
         cost_before=cost(plan.start),
