@@ -57,6 +57,7 @@ def analyze(
     memory_limit: int | str | None = None,
     executor: Any = None,
     padding_mask: str | None = None,
+    copy_weights: bool = True,
 ) -> Analysis:
     """Calibrate an unmodified model on a few batches. The model runs in eval mode and is left as it was.
 
@@ -80,6 +81,8 @@ def analyze(
         executor: A Dask `Client` or a `concurrent.futures` executor to spread the sweep over.
         padding_mask: The name of an input, such as `"attention_mask"`, whose zeros mark positions to leave out
             of the error of per-position outputs.
+        copy_weights: False reads the model's own tensors, which halves the memory. They must then stay as they are:
+            after a change, the next call that needs them raises.
 
     >>> analysis = qwidget.analyze(model, test_batches, calibration=train_batches)
     """
@@ -92,9 +95,15 @@ def analyze(
         raise QwidgetError(f"forward must be a function of two arguments; got {forward!r}.")
     task_metric, higher_is_better = parse_task(task_metric, higher_is_better)
     goal = parse_objective(objective)
+    if padding_mask is not None and not isinstance(padding_mask, str):
+        raise QwidgetError(
+            f"padding_mask is the name of an input, such as 'attention_mask'; got a {type(padding_mask).__name__}."
+        )
+    if not isinstance(copy_weights, bool | np.bool_):
+        raise QwidgetError(f"copy_weights is True or False; got {copy_weights!r}.")
     transport = None if executor is None else transport_for(executor)
     with torch.inference_mode(False):
-        float_model = FloatModel(model, forward, device, recipe.expand)
+        float_model = FloatModel(model, forward, device, recipe.expand, bool(copy_weights))
     limit = parse_memory_limit(memory_limit, float_model.device)
     placing = dataclasses.replace(recipe, backend=BACKENDS["symmetric"]) if recipe.backend == PREPARED else recipe
     options = Options(placing, limit, max_batches, task_metric, padding_mask, baseline, higher_is_better, goal)

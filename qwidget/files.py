@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import stat
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -12,11 +13,18 @@ from qwidget.errors import QwidgetError
 
 PathLike = str | os.PathLike[str]
 
+_WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
+
 
 def parse_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, str | os.PathLike) or not isinstance(name := os.fspath(path), str):
         raise QwidgetError(f"path is the name of the file; got {path!r}.")
-    return Path(path).expanduser()
+    try:
+        if b"\0" not in os.fsencode(name):
+            return Path(os.path.expanduser(name))
+    except UnicodeError:
+        pass
+    raise QwidgetError(f"path holds a character that no file's name can; got {name!r}.")
 
 
 def parse_target(path: PathLike) -> Path:
@@ -26,6 +34,9 @@ def parse_target(path: PathLike) -> Path:
         raise QwidgetError(f"Could not write {os.fspath(path)!r}: it is a folder. Add a file name.")
     if not os.path.isdir(target.parent):
         raise QwidgetError(f"Could not write {path}: its folder does not exist. Create it first.")
+    # A rename asks only the folder, and the superuser may write anywhere, so the file's own mode is read too.
+    if os.path.isfile(target) and not (os.access(target, os.W_OK) and target.stat().st_mode & _WRITABLE):
+        raise QwidgetError(f"Could not write {path}: the file is read-only. Make it writable, or choose another name.")
     return target
 
 

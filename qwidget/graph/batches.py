@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from qwidget.errors import QwidgetError
 from qwidget.graph.float_model import FloatModel
-from qwidget.graph.trees import Hole, Path, map_leaves, put_together, take_apart
+from qwidget.graph.samples import Items, items_in
+from qwidget.graph.trees import Hole, Path, map_leaves, printable, put_together, take_apart
 
 _LABEL_KEYS = ("labels", "label")
 _LIST_HINT = "\nEach item of a list is a batch. If the list is a single batch, such as [inputs, labels], pass [batch]."
@@ -35,6 +37,7 @@ class Batch:
     is_raw: bool = False  # it goes whole to the user's `forward`
     has_arrays: bool = False  # which only a raw batch keeps
     is_counted: bool = True  # False until a run tells the `size` of a batch of texts, say
+    items: Items | None = None  # if its first input is a list, which may have an item for each sample
     hint: str = ""  # for the error, should the model reject it
 
     def as_given(self) -> Any:
@@ -106,15 +109,28 @@ def make_batch(float_model: FloatModel, raw: Any, label: str, *, from_loader: bo
     skeleton, paths, tensors = take_apart(raw)
     for tensor in tensors:
         _refuse_unusable(tensor, label)
-    tensors = [tensor.detach().to(float_model.device, copy=True) for tensor in tensors]
+    tensors = [
+        placed(path, tensor.detach(), float_model.device, copy=True)
+        for path, tensor in zip(paths, tensors, strict=True)
+    ]
     if float_model.forward is not None:
         inputs = dict(sorted((".".join(path) or "0", index) for index, path in enumerate(paths)))
         shapes = [*(tensors[index].shape for index in inputs.values()), *(array.shape for array in arrays)]
         sizes = [shape[0] for shape in shapes if shape]
         batch = Batch(label, tensors, skeleton, (skeleton,), {}, inputs, next(iter(sizes), 1), "forward(model, batch)")
-        return replace(batch, is_raw=True, has_arrays=bool(arrays), is_counted=bool(sizes))
+        if isinstance(raw, PackedSequence):
+            batch = replace(batch, size=int(raw.batch_sizes[0]))
+        is_pair = isinstance(raw, tuple | list) and raw and not isinstance(raw[0], Mapping)  # such as (inputs, labels)
+        items = items_in(raw[:1] if is_pair else [raw])
+        return replace(batch, items=items, is_raw=True, has_arrays=bool(arrays), is_counted=bool(sizes))
     args, kwargs, left_over = _bind(float_model.signature, skeleton, from_loader)
     return bound_batch(float_model, label, tensors, skeleton, args, kwargs, left_over)
+
+
+def placed(path: Path, tensor: Tensor, device: torch.device, *, copy: bool = False) -> Tensor:
+    """On `device`, but for a packed sequence's batch sizes, which torch only takes on the CPU."""
+    is_lengths = tensor.is_cpu and tensor.dtype == torch.int64 and tensor.dim() == 1 and path[-1:] == ("batch_sizes",)
+    return tensor.to(tensor.device if is_lengths else device, copy=copy)
 
 
 def _copy_arrays(tree: Any) -> tuple[Any, list[np.ndarray]]:
@@ -155,7 +171,8 @@ def bound_batch(
     binding = f"model({', '.join(named)})"
     if left_over:
         binding += f"; kept as labels: {', '.join(left_over)}"
-    return Batch(label, tensors, skeleton, args, kwargs, inputs, _sample_count(tensors, inputs), binding)
+    items = items_in(put_together(list(named.values()), tensors))
+    return Batch(label, tensors, skeleton, args, kwargs, inputs, _sample_count(tensors, inputs), binding, items=items)
 
 
 def _sorted_keys(value: Any) -> Any:
@@ -190,7 +207,7 @@ def _bind(
             if key in required or (key not in _LABEL_KEYS and (takes_any or key in signature.parameters))
         }
         return (), kwargs, [repr(key) for key in batch if key not in kwargs]
-    if not isinstance(batch, tuple | list) or isinstance(batch, torch.nn.utils.rnn.PackedSequence):
+    if not isinstance(batch, tuple | list) or isinstance(batch, PackedSequence):
         return (batch,), {}, []
     # Loaders collate tuples into lists, so a list is taken for a loader's batch wherever it comes from.
     collated = from_loader or isinstance(batch, list)
@@ -212,7 +229,7 @@ def name_arguments(signature: inspect.Signature, args: tuple[Any, ...], kwargs: 
     names += [f"{rest}.{index}" for index in range(len(args) - len(names))]
     order = {name: index for index, name in enumerate(signature.parameters)}
     keys = sorted(kwargs, key=lambda key: (order.get(key, len(order)), str(key)))
-    return dict(zip(names, args, strict=False)) | {str(key): kwargs[key] for key in keys}
+    return dict(zip(names, args, strict=False)) | {printable(str(key)): kwargs[key] for key in keys}
 
 
 def with_tensors(tree: Any, float_model: FloatModel) -> Any:
@@ -228,6 +245,9 @@ def _from_numpy(array: np.ndarray, float_dtype: torch.dtype) -> Any:
 
 
 def _sample_count(tensors: list[Tensor], inputs: dict[str, int]) -> int:
+    first = next(iter(inputs), "")
+    if first.endswith(".data") and (sizes := inputs.get(f"{first.removesuffix('data')}batch_sizes")) is not None:
+        return int(tensors[sizes][0])  # of a packed sequence
     return next((len(tensors[index]) for index in inputs.values() if tensors[index].dim()), 1)
 
 

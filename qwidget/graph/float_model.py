@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,15 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from qwidget.errors import QwidgetError
+from qwidget.graph.aliases import is_dense
 from qwidget.graph.compilers import compilers_off
-from qwidget.graph.constants import Constant, stamp
+from qwidget.graph.constants import BORROWING, Checksums, Constant, stamp
 from qwidget.graph.programs import traceable_forward
-from qwidget.graph.states import ModuleState, set_training
+from qwidget.graph.states import ModelState, set_training
+from qwidget.graph.trees import printable
 
 Forward = Callable[..., Any]
 
-# One lock for all, since two analyses may share a model or a part of one.
-_BORROWING = threading.RLock()
+_OVERRIDDEN = ("forward", "_compiled_call_impl", "training")
+_SMALL_BUFFER = 1 << 20  # bytes
 
 
 class FloatModel:
@@ -31,87 +32,133 @@ class FloatModel:
         forward: Forward | None = None,
         device: torch.device | str | None = None,
         expand: tuple[str, ...] = (),
+        copy_weights: bool = True,
     ) -> None:
         if not isinstance(model, nn.Module):
-            raise QwidgetError(f"The model must be a torch.nn.Module; got {type(model).__name__}.")
+            hint = " Pass program.module()." if type(model).__name__ == "ExportedProgram" else ""
+            raise QwidgetError(f"The model must be a torch.nn.Module; got {type(model).__name__}.{hint}")
         self.model, self.forward, self.expand = model, forward, expand
-        self.root = _unwrap(model)
+        self.root = unwrapped(model)
         self.modules = dict(_named_modules(model, "", set()))
         _refuse_unusable(self.modules)
-        self.signature = _signature(self.root)
+        self.signature = signature_of(self.root)
         tensors = [*model.parameters(), *model.buffers()]
-        self.device = _usable_device(device or (tensors[0].device if tensors else "cpu"))
+        self.device = _usable_device((tensors[0].device if tensors else "cpu") if device is None else device)
         self.float_dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.get_default_dtype())
         self.stand_ins: dict[nn.Module, Forward] = {}  # forward methods to run in place of a module's own
         self.constants: dict[int, Constant] = {}
         self.len_callers: dict[int, dict[str, Any]] = {}  # the globals of the code that has called `len` on a tensor
-        self._states = {module: ModuleState(module) for module in self.modules}
+        self.state = ModelState(self.modules)
+        self._checksums = None if copy_weights else Checksums()
         for module, path in self.modules.items():
             if isinstance(module, torch.fx.GraphModule) and "forward" not in vars(module):
                 self.stand_ins[module] = traceable_forward(module, path)
             held = {**dict(module._parameters.items()), **dict(module._buffers.items()), **vars(module)}
             for name, tensor in held.items():
                 if isinstance(tensor, Tensor):
-                    self.freeze(tensor, f"{path}.{name}".lstrip("."))
+                    # A lookup with `max_norm` rewrites its table where no tracer can see it.
+                    is_written = getattr(module, "max_norm", None) is not None
+                    self.freeze(tensor, printable(f"{path}.{name}".lstrip(".")), copy=is_written)
 
-    def freeze(self, tensor: Tensor, name: str) -> Constant:
+    def freeze(self, tensor: Tensor, name: str, *, copy: bool = False) -> Constant:
         if id(tensor) not in self.constants:
-            frozen = tensor.detach().to(self.device, copy=True)
-            self.constants[id(tensor)] = Constant(name, tensor, frozen, stamp(tensor))
+            # Small buffers are copied in any case: they are what a model writes to as it runs.
+            is_buffer = not isinstance(tensor, nn.Parameter)
+            copy = copy or self.copies_weights or not is_dense(tensor) or (is_buffer and tensor.nbytes < _SMALL_BUFFER)
+            frozen = tensor.detach().to(self.device, copy=True) if copy else tensor.data.to(self.device)
+            if self._checksums is not None:
+                self._checksums.add(name, tensor)
+            self.constants[id(tensor)] = Constant(name, tensor, frozen, stamp(tensor), self._checksums)
         return self.constants[id(tensor)]
+
+    def frozen(self, tensor: Tensor) -> Tensor:
+        """The frozen copy of a tensor of the model; any other tensor as it is."""
+        held = self.constants.get(id(tensor))
+        return tensor if held is None else held.frozen
+
+    @property
+    def copies_weights(self) -> bool:
+        return self._checksums is None
 
     @property
     def has_changed(self) -> bool:
         """Whether the model's tensors were visibly written since they were frozen."""
-        return any(stamp(held.original) != held.version for held in list(self.constants.values()))
+        return any(held.has_changed for held in list(self.constants.values()))
+
+    def doubt_weights(self) -> None:
+        """Call it when the user's code has run. If there are no copies, the next read looks for a change."""
+        if self._checksums is not None:
+            self._checksums.expire()
 
     @contextlib.contextmanager
-    def borrowed(self, wrap: Callable[[nn.Module, Forward], Forward]) -> Iterator[None]:
-        """The model in eval mode and as it was at the start, with each forward method wrapped."""
-        with _BORROWING, compilers_off():
-            before = [ModuleState(module) for module in self.modules]
+    def borrowed(
+        self, wrap: Callable[[nn.Module, Forward], Forward], state: ModelState | None = None
+    ) -> Iterator[Callable[[], None]]:
+        """The model in eval mode and in `state`, by default as it was at the start, with each forward method wrapped.
+
+        It gives a function that takes off the wrappers, so that what the model holds by then can be noted.
+        """
+        with BORROWING, compilers_off(), self._unverified():
+            wrappers = [module for module in self.model.modules() if module not in self.modules]
+            before = ModelState([*self.modules, *wrappers])
+            plain: list[tuple[dict[str, Any], dict[str, Any]]] = []
+
+            def unwrap() -> None:
+                for attributes, own in plain:
+                    attributes.update(own)
+                    for name in _OVERRIDDEN:
+                        if name not in own:
+                            attributes.pop(name, None)
+
             try:
-                for module, state in self._states.items():
-                    state.restore()
+                (state or self.state).restore()
+                for module in self.modules:
+                    attributes = vars(module)
+                    plain.append((attributes, {name: attributes[name] for name in _OVERRIDDEN if name in attributes}))
                     set_training(module, False)
                     forward = self.stand_ins.get(module, module.forward)
-                    vars(module)["forward"] = functools.update_wrapper(wrap(module, forward), forward, updated=())
-                    vars(module)["_compiled_call_impl"] = None
-                for wrapper in self.model.modules():
-                    if wrapper not in self.modules:
-                        before.append(ModuleState(wrapper))
-                        vars(wrapper)["forward"] = _unwrap(wrapper)
-                yield
+                    attributes["forward"] = functools.update_wrapper(wrap(module, forward), forward, updated=())
+                    attributes["_compiled_call_impl"] = None
+                for wrapper in wrappers:
+                    vars(wrapper)["forward"] = unwrapped(wrapper)
+                yield unwrap
             finally:
                 try:
-                    _restore_all(before)
+                    before.restore()
                 except BaseException:  # an interrupt must not leave the model half restored
-                    _restore_all(before)
+                    before.restore()
                     raise
 
+    @contextlib.contextmanager
+    def _unverified(self) -> Iterator[None]:
+        if self._checksums is None or self._checksums.is_paused:
+            yield
+            return
+        self._checksums.verify()
+        try:
+            self._checksums.is_paused = True
+            yield
+        finally:
+            self._checksums.is_paused = False
 
-def _restore_all(states: list[ModuleState]) -> None:
-    for state in states:
-        state.restore()
 
-
-def _unwrap(module: nn.Module) -> nn.Module:
+def unwrapped(module: nn.Module) -> nn.Module:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrap(module.module)
+        return unwrapped(module.module)
     compiled = module._modules.get("_orig_mod") if isinstance(module._modules, dict) else None
-    return module if compiled is None else _unwrap(compiled)
+    return module if compiled is None else unwrapped(compiled)
 
 
 def _named_modules(module: nn.Module, path: str, seen: set[nn.Module]) -> Iterator[tuple[nn.Module, str]]:
-    module = _unwrap(module)
+    module = unwrapped(module)
     if module not in seen:
         seen.add(module)
         yield module, path
         for name, child in module.named_children():
-            yield from _named_modules(child, f"{path}.{name}".lstrip("."), seen)
+            yield from _named_modules(child, printable(f"{path}.{name}".lstrip(".")), seen)
 
 
-def _signature(model: nn.Module) -> inspect.Signature:
+def signature_of(model: nn.Module) -> inspect.Signature:
     schema = getattr(model.forward, "schema", None)
     if schema is None:
         return inspect.signature(model.forward)

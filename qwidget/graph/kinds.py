@@ -34,7 +34,7 @@ METADATA = _words("""
     itemsize nbytes get_device requires_grad grad grad_fn retain_grad retains_grad names name output_nr version
     base is_leaf is_contiguous is_floating_point is_complex is_cuda is_cpu is_mps is_xpu is_xla is_meta is_nested
     is_sparse is_sparse_csr is_quantized is_mkldnn is_inference is_signed is_conj is_neg is_pinned is_shared
-    is_same_size is_view is_functional_tensor is_zerotensor has_names result_type register_hook repr format hash dir
+    is_same_size is_view is_functional_tensor is_zerotensor has_names result_type register_hook hash dir
     sym_size sym_numel sym_stride
 """)
 MEMORY_ESCAPES = _words("numpy array dlpack data_ptr storage untyped_storage cuda_array_interface reduce_ex")
@@ -66,6 +66,7 @@ _RANDOM = _words("rand randn randint randperm rand_like randn_like randint_like 
 RESIZINGS = CASTS | _words("view reshape expand broadcast_to repeat tile")
 INPUT, OVERWRITE, GETITEM, SETITEM, ITEM, LEN = "input", "overwrite", "getitem", "setitem", "item", "len"
 LINEAR, SOFTMAX, FAKE_QUANTIZE = "linear", "softmax", "fake_quantize"
+PACKING = "pack_padded_sequence"  # its second operand, the lengths, has to be on the CPU
 TEXTS = _words("repr format")
 # Kernels that run outside every traced call when a constant is made of an array, and the op type of each.
 CONVERSIONS = {"detach": "detach", "to_copy": "to"}
@@ -117,6 +118,11 @@ AVERAGE_POOLS = frozenset(f"{adaptive}avg_pool{rank}d" for adaptive in ("", "ada
 STEPWISE = _words("round floor ceil trunc sign sgn heaviside floor_divide fake_quantize_per_tensor_affine")
 ORDERINGS = _words("topk sort argsort argmax argmin max min")
 PERMUTATIONS = _words("permute transpose t mt swapaxes swapdims movedim moveaxis")
+# They judge values and are never quantized: comparisons, and the losses that a model computes when it is given labels.
+VERDICTS = _words("""
+    bool item tolist int index format repr eq ne lt le gt ge equal allclose isnan isinf isfinite any all argmax argmin
+    cross_entropy nll_loss mse_loss l1_loss binary_cross_entropy binary_cross_entropy_with_logits ctc_loss
+""")
 CHANNELS_FIRST = (AFFINE - {"linear"}) | _words("batch_norm group_norm instance_norm")
 CHANNELS_LAST = MATMULS | LOOKUPS | RECURRENT | {"linear", "layer_norm", ATTENTION}
 
@@ -184,6 +190,11 @@ def kind_of(call: Call, operands: int) -> Kind:
         or (op_type == "pad" and not call.argument(3, "value"))  # zero is on every grid
     )
     return Kind.MOVE if moves else Kind.COMPUTE
+
+
+def may_fill(op_type: str) -> bool:
+    """Whether its result may be a constant though its first operand is none."""
+    return op_type in _FILLS
 
 
 def makes_activation(call: Call, kind: Kind) -> bool:

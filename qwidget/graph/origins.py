@@ -2,11 +2,17 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from qwidget.graph import kinds
 from qwidget.graph.constants import Constant
 from qwidget.graph.kinds import Kind
 from qwidget.graph.tape import Node, Tape
+
+
+class Origin(NamedTuple):
+    word: str
+    is_learned: bool
 
 
 class Origins:
@@ -19,10 +25,16 @@ class Origins:
     def __contains__(self, slot: int) -> bool:
         return slot in self._words
 
-    def add_constant(self, slot: int, held: Constant | None) -> None:
-        self._words[slot] = _digest("constant" if held is None else held.name)
-        if held is not None and held.is_parameter:
+    def get(self, slot: int | None) -> Origin | None:
+        return Origin(self._words[slot], slot in self._learned) if slot is not None and slot in self._words else None
+
+    def add(self, slot: int, origin: Origin) -> None:
+        self._words[slot] = origin.word
+        if origin.is_learned:
             self._learned.add(slot)
+
+    def add_constant(self, slot: int, held: Constant | None) -> None:
+        self.add(slot, Origin(_digest(held.name if held else "constant"), held is not None and held.is_parameter))
 
     def add_node(self, node: Node) -> None:
         call = node.call

@@ -10,6 +10,7 @@ from torch import fx
 from torch.overrides import handle_torch_function
 
 from qwidget.graph import kinds
+from qwidget.graph.trees import printable
 
 # Export writes the mode into each call: the position and name of the argument, and its value in eval mode.
 _IN_EVAL_MODE: dict[str, tuple[int, str, Any]] = {
@@ -41,7 +42,7 @@ def traceable_forward(module: fx.GraphModule, path: str) -> Callable[..., Any]:
         _leave_training(node)
         number = calls.setdefault((name, call), len(calls))
         with graph.inserting_before(node):
-            scope = f"{path}.{name}".strip("."), number, classes, bool(name) and name not in parents
+            scope = printable(f"{path}.{name}".strip(".")), number, classes, bool(name) and name not in parents
             graph.call_function(enter_scope, scope)
     return types.MethodType(type(fx.GraphModule(module, graph)).forward, module)
 

@@ -12,11 +12,17 @@ from torch import Tensor
 from qwidget.errors import QwidgetError
 from qwidget.graph import kinds
 from qwidget.graph.aliases import Bindings, Geometry, is_dense, overwrite, storage_of, version_of
+from qwidget.graph.constants import Constant, stamp
 from qwidget.graph.float_model import FloatModel
 from qwidget.graph.kinds import Kind
-from qwidget.graph.origins import Origins
+from qwidget.graph.memory import Memory
+from qwidget.graph.origins import Origin, Origins
+from qwidget.graph.states import ModelState
 from qwidget.graph.tape import Call, Interceptor, Node, Scope, Tape, Value, map_arguments, tensors_in
 from qwidget.graph.trees import Hole
+from qwidget.graph.writes import Writes
+
+UNSEEN = "unseen"  # the place of a step that runs outside every traced call
 
 
 def _unchanged(tensor: Tensor) -> Tensor:
@@ -47,15 +53,20 @@ class Recorder:
         self._bindings = Bindings()
         self._origins = Origins()
         self._calls: Counter[str] = Counter()
+        self._module_calls: Counter[str] = Counter()
+        self.writes = Writes()
+        self._computed: dict[int, Origin | None] = {}  # the tensors that earlier calls left in the model
         self._strangers: dict[int, weakref.ref[Tensor]] = {}
-        self._held: dict[int, Tensor] = {}  # tensors that outlive the pass, by storage
-        self._backups: dict[int, tuple[Tensor, Tensor]] = {}
         self._has_escaped = False  # whether arrays and lists may hold the values of an activation by now
 
     def frozen(self, tensor: Tensor) -> Tensor:
-        """The frozen copy of a tensor of the model; any other tensor as it is."""
-        held = self._float_model.constants.get(id(tensor))
-        return tensor if held is None else held.frozen
+        return self._float_model.frozen(tensor)
+
+    def enter_module(self, path: str, classes: tuple[str, ...], is_leaf: bool) -> None:
+        call = self._module_calls[path]
+        self._module_calls[path] += 1
+        self.tape.callers[path, call] = self.scope[:2]
+        self.scope = Scope(path, call, classes, is_leaf)
 
     def enter_input(self, name: str, tensor: Tensor) -> Tensor:
         """The tensor that the model is to receive for this input. The model may change it."""
@@ -108,9 +119,9 @@ class Recorder:
         inputs = tuple(self.slot_of(tensor) for tensor in originals)
         operands = [self.frozen(tensor) for tensor in originals]
         if written is not None:
-            self.protect(operands[written])
+            self.writes.protect(operands[written])
         versions = [version_of(tensor) for tensor in operands]
-        result = self._intercept(call, list(operands))
+        result = self._run(call, list(operands))
         if written is not None and isinstance(result, Tensor):
             if result is not operands[written]:
                 result = operands[written].copy_(result)
@@ -118,7 +129,7 @@ class Recorder:
             self._bindings.note_write(result, self.tape.nodes[-1].outputs[0])
             return result
         if written is not None or any(
-            version_of(tensor) != version and storage_of(tensor) not in self._held
+            version_of(tensor) != version and tensor not in self.writes
             for tensor, version in zip(operands, versions, strict=True)
         ):
             self.give_up(f"{op_type} changes a tensor in place in a way that cannot be followed")
@@ -134,6 +145,9 @@ class Recorder:
             self._record_escape(call, inputs, operands, result)
         return result
 
+    def _run(self, call: Call, operands: list[Tensor]) -> Any:
+        return self._intercept(call, operands)
+
     def _picks_a_weight(self, stack: Tensor, index: Any) -> bool:
         """As in `experts[chosen]`. With the index read as a number, each expert's matrix is a weight of its own."""
         held = self._float_model.constants.get(id(stack))
@@ -143,23 +157,23 @@ class Recorder:
     def record_conversion(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Tensor | None:
         """The result, if this unseen step only makes a constant, as in `torch.from_numpy` and `torch.FloatTensor`."""
         if name in kinds.CONVERSIONS and self.slot_of(args[0]) in self._origins and not self.tape.obstacle:
-            converted: Tensor = self.record(func, kinds.CONVERSIONS[name], False, "unseen", args, kwargs)
+            converted: Tensor = self.record(func, kinds.CONVERSIONS[name], False, UNSEEN, args, kwargs)
             return converted
         if name != kinds.FROM_ARRAY or not args[0].is_cpu or args[0].dtype == torch.bfloat16:
             return None
-        written = (self.slot_of(tensor) for tensor, _ in list(self._backups.values()))
+        written = (self.slot_of(tensor) for tensor in self.writes.targets)
         if self._has_escaped or self.tape.obstacle or not all(slot in self._origins for slot in written):
             return None  # the array may have been computed from an activation
         tensor: Tensor = func(*args, **kwargs)
-        call = Call(self._key("tensor", "unseen"), "tensor", torch.tensor, (tensor.numpy().copy(order="K"),), {})
+        call = Call(self._key("tensor", UNSEEN), "tensor", torch.tensor, (tensor.numpy().copy(order="K"),), {})
         self._append(call, Kind.COMPUTE, (), [tensor])
-        self._held[storage_of(tensor)] = tensor  # it shares its memory with the array
+        self.writes.hold(tensor)  # it shares its memory with the array
         return tensor
 
     def record_unseen(self, name: str, operands: list[Tensor], result: Any) -> None:
         """Note a step that ran outside Python, so that its operands count as read."""
         self.give_up(f"{self._where} runs code that cannot be traced")
-        call = Call(self._key(name, "unseen"), name, _unchanged, (), {})
+        call = Call(self._key(name, UNSEEN), name, _unchanged, (), {})
         self._append(call, Kind.OPAQUE, tuple(self.slot_of(tensor) for tensor in operands), tensors_in(result))
 
     def _record_escape(self, call: Call, inputs: tuple[int, ...], operands: list[Tensor], result: Any) -> None:
@@ -168,7 +182,7 @@ class Recorder:
             if isinstance(result, list) and operands[0].is_floating_point() and inputs[0] not in self._origins:
                 self._has_escaped = True
         elif any(
-            storage_of(tensor) not in self._held or slot not in self._origins
+            tensor not in self.writes or slot not in self._origins
             for tensor, slot in zip(operands, inputs, strict=True)
         ):
             self._has_escaped |= any(slot not in self._origins for slot in inputs)
@@ -176,18 +190,13 @@ class Recorder:
             self._append(call, Kind.OPAQUE, inputs, [])
 
     def slot_of(self, tensor: Tensor) -> int:
-        held = self._float_model.constants.get(id(tensor))
+        original, held = tensor, self._float_model.constants.get(id(tensor))
+        if held is None and id(tensor) in self._float_model.state.tensors:  # in one of the model's containers
+            held = self._float_model.freeze(tensor, "constant")
         tensor = self.frozen(tensor)
         slot, unseen_writes = self._bindings.find(tensor)
         if slot is None:
-            slot = self._new_slot(tensor)
-            self._held[storage_of(tensor)] = tensor
-            self._origins.add_constant(slot, held)
-            if held is None:
-                self._strangers[slot] = weakref.ref(tensor)
-            else:
-                self.tape.constants[slot] = held
-            self._bindings.bind(tensor, slot)
+            slot = self._first_slot(original, tensor, held)
         for write in unseen_writes:
             geometry = Geometry.of(tensor)
             if write.dtype != tensor.dtype:
@@ -202,25 +211,52 @@ class Recorder:
             self._bindings.bind(tensor, slot)
         return slot
 
-    def protect(self, tensor: Tensor) -> None:
-        """Before a write: if it reaches a tensor that outlives the pass, be ready to undo it."""
-        storage = storage_of(tensor)
-        if storage in self._held and storage not in self._backups:
-            self._backups[storage] = self._held[storage], self._held[storage].clone()
-
-    def undo_writes(self) -> None:
-        for storage, (tensor, backup) in self._backups.items():
-            if tensor.shape == backup.shape and storage_of(tensor) == storage:
-                tensor.detach().copy_(backup)
+    def _first_slot(self, original: Tensor, tensor: Tensor, held: Constant | None) -> int:
+        slot = self._new_slot(tensor)
+        self.writes.hold(tensor)
+        self._bindings.bind(tensor, slot)
+        if id(original) not in self._computed:
+            self._origins.add_constant(slot, held)
+            if held is None:
+                self._strangers[slot] = weakref.ref(tensor)
             else:
-                tensor.data = backup
+                self.tape.constants[slot] = held
+        elif origin := self._computed[id(original)]:  # such as a cached weight; other state is an activation
+            self._origins.add(slot, origin)
+            self.tape.constants[slot] = held or Constant("constant", tensor, tensor, stamp(tensor))
+        return slot
 
-    def settle_strangers(self) -> None:
+    def recall(self, memory: Memory) -> None:
+        """Call it first, with the model in `memory.state`."""
+        self._computed = memory.computed
+        self.writes.redo(memory.overwritten.values())
+        for key in memory.computed:
+            if key not in self._float_model.constants:  # several may be views of one tensor
+                self.writes.hold_whole(memory.state.tensors[key])
+
+    def remember(self, memory: Memory) -> None:
+        """Call it last, while the model still holds what the call left in it."""
+        initial = self._float_model.state
+        state = memory.state if memory.state.is_in_place else ModelState(self._float_model.modules, memory.private)
+        if state is initial and not self.writes.targets:
+            return
+        tensors = {key: self.frozen(tensor) for key, tensor in state.tensors.items()}
+        overwritten = self.writes.outcome({storage_of(tensor) for tensor in tensors.values()}, memory.overwritten)
+        computed: dict[int, Origin | None] = {}
+        for key, tensor in tensors.items():
+            if key not in initial.tensors or storage_of(tensor) in overwritten:
+                slot, writes = self._bindings.find(tensor)
+                origin = memory.computed.get(key) if slot is None else self._origins.get(slot)
+                is_constant = origin is not None and all(write.slot in self._origins for write in writes)
+                if not is_constant or key not in self._float_model.constants:
+                    computed[key] = origin if is_constant else None
+        memory.state, memory.overwritten, memory.computed = state, overwritten, computed
+
+    def settle_strangers(self, memory: Memory | None) -> None:
         """A tensor of unknown origin is a constant if it outlived the pass; otherwise unseen code made it."""
-        self._held.clear()
-        self._backups.clear()
+        self.writes = Writes()
         for slot, reference in self._strangers.items():
-            if (tensor := reference()) is not None:
+            if (tensor := reference()) is not None and not (memory and id(tensor) in memory.computed):
                 self.tape.constants[slot] = self._float_model.freeze(tensor, "constant")
             else:
                 self.give_up("the model uses a tensor made by code that cannot be traced")

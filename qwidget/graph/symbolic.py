@@ -1,7 +1,6 @@
 """Running the real model on an exporter's symbolic tensors, with each call under the key that it has on the tapes."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,7 +12,7 @@ from qwidget.graph.batches import Batch
 from qwidget.graph.float_model import FloatModel
 from qwidget.graph.recorder import Recorder
 from qwidget.graph.tape import Interceptor, tensors_in
-from qwidget.graph.tracer import Tracer
+from qwidget.graph.tracer import Tracer, entry_point
 from qwidget.graph.trees import names_of, take_apart
 
 
@@ -38,14 +37,9 @@ def follow(
     for name, tensor in inputs.items():
         tensors[batch.inputs[name]] = follower.enter_input(name, tensor)
     args, kwargs = batch.arguments(tensors)
-    call = (
-        functools.partial(float_model.forward, float_model.model)
-        if float_model.forward and batch.is_raw
-        else float_model.root
-    )
     try:
         with float_model.borrowed(tracer.scoped), _symbolic_len(float_model), tracer:
-            result = call(*args, **kwargs)
+            result = entry_point(float_model, batch)(*args, **kwargs)
     except Exception as error:
         raise Lost(tracer.failed_in) from error
     _, paths, results = take_apart(result)

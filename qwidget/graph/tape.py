@@ -69,6 +69,7 @@ class Tape:
     inputs: dict[str, int] = field(default_factory=dict)  # the slots that a batch fills
     input_names: dict[str, str] = field(default_factory=dict)  # under `forward`, the model's own names for them
     outputs: dict[str, int] = field(default_factory=dict)
+    callers: dict[tuple[str, int], tuple[str, int]] = field(default_factory=dict)  # of each call of a module
     samples: int = 1
     obstacle: str | None = None  # why it cannot be replayed
 

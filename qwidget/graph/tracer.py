@@ -6,7 +6,6 @@ import itertools
 import os
 import sys
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
@@ -23,9 +22,12 @@ from qwidget.graph.batches import Batch, name_arguments
 from qwidget.graph.decompositions import decompositions, scaled_dot_product_attention
 from qwidget.graph.float_model import FloatModel, Forward
 from qwidget.graph.interrupts import HeldInterrupt
+from qwidget.graph.memory import Memory
+from qwidget.graph.printing import is_only_shown
 from qwidget.graph.programs import enter_scope
 from qwidget.graph.recorder import Recorder
 from qwidget.graph.replay import run_plainly
+from qwidget.graph.samples import Items, items_in
 from qwidget.graph.tape import Interceptor, Scope, Tape, map_arguments, tensors_in
 from qwidget.graph.trees import names_of, take_apart
 
@@ -43,8 +45,10 @@ class Trace:
     skeleton: Any  # the model's return value, with holes for `outputs` in their order
 
 
-def trace(float_model: FloatModel, batch: Batch, intercept: Interceptor = run_plainly) -> Trace:
-    """Run the model on `batch`. It gets copies, so it may change its inputs."""
+def trace(
+    float_model: FloatModel, batch: Batch, intercept: Interceptor = run_plainly, memory: Memory | None = None
+) -> Trace:
+    """Run the model on `batch`, from and into `memory` if there is one. It gets copies, so it may change its inputs."""
     recorder = Recorder(float_model, intercept)
     recorder.tape.samples = batch.size
     tracer = Tracer(float_model, recorder)
@@ -54,31 +58,24 @@ def trace(float_model: FloatModel, batch: Batch, intercept: Interceptor = run_pl
         tensors[index] = recorder.enter_input(name, batch.tensors[index])
         tracer.input_names[id(tensors[index])] = name
     args, kwargs = batch.arguments(tensors)
-    call = (
-        functools.partial(float_model.forward, float_model.model)
-        if float_model.forward and batch.is_raw
-        else float_model.root
-    )
-    try:
-        with tracer.interrupt, float_model.borrowed(tracer.scoped), tracer.active():
-            result = call(*args, **kwargs)
+    with tracer.explaining(batch), tracer.borrowing(memory):
+        with tracer.active():
+            result = entry_point(float_model, batch)(*args, **kwargs)
         skeleton, paths, results = take_apart(result)
         names = names_of(paths)
         recorder.tape.outputs = {name: recorder.slot_of(tensor) for name, tensor in zip(names, results, strict=True)}
         outputs = {name: recorder.frozen(tensor).detach().clone() for name, tensor in zip(names, results, strict=True)}
-    except QwidgetError:
-        raise
-    except Exception as error:
-        where = f" in {tracer.failed_in}" if tracer.failed_in else ""
-        raise ModelFailed(
-            f"The model rejected {batch.describe()}{where}: {type(error).__name__}: {error}\n"
-            f"It was called as {batch.binding}. Mend the batch, or pass forward=lambda model, batch: ...{batch.hint}"
-        ) from error
-    finally:
-        recorder.undo_writes()
+    if items := batch.items or tracer.items:
+        recorder.tape.samples = items.samples(skeleton, list(outputs.values()))
     del result, results
-    recorder.settle_strangers()
+    recorder.settle_strangers(memory)
     return Trace(recorder.tape, outputs, skeleton)
+
+
+def entry_point(float_model: FloatModel, batch: Batch) -> Forward:
+    if float_model.forward is not None and batch.is_raw:
+        return functools.partial(float_model.forward, float_model.model)
+    return float_model.root
 
 
 class Tracer(TorchFunctionMode):
@@ -88,13 +85,41 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.input_names: dict[int, str] = {}
         self.counts_samples = False  # whether the model's first input is to tell the size of the batch
+        self.items: Items | None = None  # the list that the user's `forward` hands to the model, if it does
         self.failed_in = ""
         self.interrupt = HeldInterrupt()
         self._float_model, self._recorder = float_model, recorder
-        self._watcher = _Watcher(recorder)
+        self._watcher: contextlib.AbstractContextManager[Any] = _Watcher(recorder)
         self._decompositions = decompositions(float_model.expand)
-        self._module_calls: Counter[str] = Counter()
         self._thread = threading.get_ident()
+
+    @contextlib.contextmanager
+    def explaining(self, batch: Batch) -> Iterator[None]:
+        try:
+            yield
+        except QwidgetError:
+            raise
+        except Exception as error:
+            where = f" in {self.failed_in}" if self.failed_in else ""
+            raise ModelFailed(
+                f"The model rejected {batch.describe()}{where}: {type(error).__name__}: {error}\n"
+                f"It was called as {batch.binding}. "
+                f"Mend the batch, or pass forward=lambda model, batch: ...{batch.hint}"
+            ) from error
+
+    @contextlib.contextmanager
+    def borrowing(self, memory: Memory | None) -> Iterator[None]:
+        """The model as `memory` has it. Afterwards every change is in `memory`, and none in the model."""
+        with self.interrupt, self._float_model.borrowed(self.scoped, memory.state if memory else None) as unwrap:
+            try:
+                if memory is not None:
+                    self._recorder.recall(memory)
+                yield
+                if memory is not None:
+                    unwrap()
+                    self._recorder.remember(memory)
+            finally:
+                self._recorder.writes.undo()
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -118,11 +143,8 @@ class Tracer(TorchFunctionMode):
             path = self._float_model.modules[module]
             outer = self._recorder.scope
             if module is self._float_model.root:
-                self._name_inputs(args, kwargs)
-                if self._float_model.forward is not None:
-                    args, kwargs = self._adopt_inputs(args, kwargs)
-            self._recorder.scope = Scope(path, self._module_calls[path], _classes(type(module)), self._is_leaf(module))
-            self._module_calls[path] += 1
+                args, kwargs = self._enter_root(args, kwargs)
+            self._recorder.enter_module(path, _classes(type(module)), self._is_leaf(module))
             try:
                 return forward(*args, **kwargs)
             except Exception:
@@ -132,6 +154,10 @@ class Tracer(TorchFunctionMode):
                 self._recorder.scope = outer
 
         return run
+
+    def _enter_root(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        self._name_inputs(args, kwargs)
+        return (args, kwargs) if self._float_model.forward is None else self._adopt_inputs(args, kwargs)
 
     def _is_leaf(self, module: nn.Module) -> bool:
         children = (child for name, child in module._modules.items() if name != "parametrizations")
@@ -153,6 +179,7 @@ class Tracer(TorchFunctionMode):
 
         names = name_arguments(self._float_model.signature, args, {})
         with torch._C.DisableTorchFunction(), self.unwatched():
+            self.items = self.items or items_in([*args, *kwargs.values()])
             return tuple(map(adopt, names, args)), {name: adopt(name, value) for name, value in kwargs.items()}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -165,7 +192,10 @@ class Tracer(TorchFunctionMode):
         if op_type in self._decompositions and func is not scaled_dot_product_attention:
             with self:
                 return self._decompositions[op_type](*args, **kwargs)
-        if op_type in kinds.METADATA and op_type not in kinds.TEXTS:
+        if op_type == kinds.PACKING and not args[1].is_cpu:  # they were moved with the rest of the batch
+            with self:
+                args = args[0], args[1].cpu(), *args[2:]
+        if op_type in kinds.METADATA:
             if op_type == kinds.LEN:
                 namespace = _caller().f_globals
                 self._float_model.len_callers[id(namespace)] = namespace
@@ -179,9 +209,10 @@ class Tracer(TorchFunctionMode):
             self._recorder.give_up(f"{op_type} runs a function that cannot be traced")
         # With a dispatch mode on, torch picks other kernels, and so other bits.
         with self.unwatched():
-            if op_type in kinds.METADATA:
-                return func(*args, **kwargs)
-            result = self._recorder.record(func, op_type, writes, _place(_caller()), args, kwargs)
+            caller = _caller()
+            if op_type in kinds.TEXTS and is_only_shown(caller):
+                return func(self._recorder.frozen(args[0]), *args[1:], **kwargs)
+            result = self._recorder.record(func, op_type, writes, _place(caller), args, kwargs)
         return None if op_type == kinds.SETITEM else result
 
 
@@ -204,7 +235,7 @@ class _Watcher(_python_dispatch.TorchDispatchMode):
             operands = tensors_in((args, kwargs))
             if func._schema.is_mutable and operands:
                 self._recorder.slot_of(operands[0])
-                self._recorder.protect(self._recorder.frozen(operands[0]))
+                self._recorder.writes.protect(self._recorder.frozen(operands[0]))
             args, kwargs = map_arguments((args, kwargs or {}), Tensor, self._recorder.frozen)
             result = func(*args, **kwargs)
             self._recorder.record_unseen(name, operands, result)
@@ -216,6 +247,7 @@ def _describe(func: Callable[..., Any]) -> tuple[str, bool, bool]:
     return *kinds.name_of(func), kinds.is_higher_order(func)
 
 
+@functools.lru_cache(maxsize=1024)
 def _classes(module_class: type) -> tuple[str, ...]:
     return tuple(f"{cls.__module__}.{cls.__name__}" for cls in module_class.__mro__ if cls not in nn.Module.__mro__)
 

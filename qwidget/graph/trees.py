@@ -22,6 +22,11 @@ class Hole:
     index: int
 
 
+def printable(text: str) -> str:
+    """With each lone surrogate spelled out, since no file, page or terminal takes one."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
 def map_leaves(tree: Any, leaf: type | tuple[type, ...], change: Callable[[Path, Any], Any]) -> Any:
     """A copy of `tree` with each `leaf` changed. Parts that hold no leaf are shared with the original."""
     return _visit(tree, (), leaf, change, set())
@@ -37,7 +42,7 @@ def _visit(
         return node
     ancestors.add(id(node))
     old = _children(node)
-    new = {key: _visit(child, (*path, str(key)), leaf, change, ancestors) for key, child in old.items()}
+    new = {key: _visit(child, (*path, printable(str(key))), leaf, change, ancestors) for key, child in old.items()}
     ancestors.remove(id(node))
     return node if all(new[key] is old[key] for key in old) else _rebuild(node, new)
 

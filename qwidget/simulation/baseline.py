@@ -12,6 +12,7 @@ from qwidget.errors import QwidgetError
 from qwidget.graph.batches import Batch
 from qwidget.graph.environment import drawing_from
 from qwidget.graph.float_model import FloatModel
+from qwidget.graph.memory import Memory
 from qwidget.graph.replay import run_plainly
 from qwidget.graph.tape import Call, Interceptor, Tap, tensors_in
 from qwidget.graph.tracer import ModelFailed, Trace, trace
@@ -27,14 +28,16 @@ class Baseline:
         if not isinstance(model, nn.Module):
             raise QwidgetError(f"baseline is the float model, a torch.nn.Module; got {type(model).__name__}.")
         try:
-            self.float_model = FloatModel(model, float_model.forward, float_model.device, float_model.expand)
+            self.float_model = FloatModel(
+                model, float_model.forward, float_model.device, float_model.expand, float_model.copies_weights
+            )
         except QwidgetError as error:
             raise QwidgetError(f"The baseline cannot be used. {error}") from error
         Preparation(self.float_model)  # a copy from before training may be prepared too
 
-    def outputs(self, batch: Batch, own: dict[str, Tensor]) -> dict[str, Tensor]:
+    def outputs(self, batch: Batch, own: dict[str, Tensor], memory: Memory | None) -> dict[str, Tensor]:
         """The baseline's answers, in place of the model's `own`."""
-        found = self._trace(batch, run_plainly).outputs
+        found = self._trace(batch, run_plainly, memory).outputs
         mine, theirs = (
             {name: tuple(x.shape) if x.is_floating_point() else "integers" for name, x in outputs.items()}
             for outputs in (own, found)
@@ -55,7 +58,8 @@ class Baseline:
             seen.update({Tap(call.key, position): x.clone() for position, x in enumerate(tensors_in(result))})
             return result
 
-        pairs = counterparts(example.tape, self._trace(example.batch, watch).tape)
+        memory = example.link.baseline if example.link else None
+        pairs = counterparts(example.tape, self._trace(example.batch, watch, memory and memory.copy()).tape)
         return {mine: seen[theirs] for mine, theirs in pairs.items() if theirs in seen}
 
     def notes(self, example: Example, layout: Layout) -> list[str]:
@@ -78,10 +82,10 @@ class Baseline:
             )
         return notes
 
-    def _trace(self, batch: Batch, intercept: Interceptor) -> Trace:
+    def _trace(self, batch: Batch, intercept: Interceptor, memory: Memory | None = None) -> Trace:
         try:
             with turn(), drawing_from(None, self.float_model.device):
-                return trace(self.float_model, batch, intercept)
+                return trace(self.float_model, batch, intercept, memory)
         except ModelFailed as error:
             cause = error.__cause__
             raise QwidgetError(

@@ -1,12 +1,14 @@
 """The evaluation batches with the float model's answers: in memory up to a limit, on disk beyond it."""
 
 import dataclasses
+import io
 import shutil
 import tempfile
 import weakref
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +16,17 @@ from torch import Tensor
 from qwidget.errors import QwidgetError
 from qwidget.graph.batches import Batch
 from qwidget.graph.environment import RandomState
+from qwidget.graph.memory import Memory
 from qwidget.graph.tape import Tape
 from qwidget.graph.trees import put_together
+
+
+class Link(NamedTuple):
+    """The place of a batch in the stream of a model that keeps state."""
+
+    position: int
+    continues: bool  # from the state that the batch before it left
+    baseline: Memory | None  # the state in which the baseline meets it
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,7 @@ class Example:
     skeleton: Any
     draws: RandomState | None = None  # where the generators stood, if the model is random
     own: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # the model's, if `outputs` are a baseline's
+    link: Link | None = None
 
     @property
     def unquantized(self) -> dict[str, Tensor]:
@@ -43,11 +55,11 @@ class Example:
 
 
 class Examples:
-    def __init__(self, limit: int, device: torch.device) -> None:
+    def __init__(self, limit: int) -> None:
         self.size = 0
-        self._limit, self._device = limit, device
+        self._limit = limit
         self._examples: list[Example] = []
-        self._spilled: set[int] = set()
+        self._spilled: dict[int, int] = {}  # the checksum of each file
         self._folder: Path | None = None
 
     def __len__(self) -> int:
@@ -58,15 +70,22 @@ class Examples:
         if index not in self._spilled:
             return example
         try:
-            tensors, outputs, own = torch.load(self._path(index), map_location=self._device, weights_only=True)
+            content = self._path(index).read_bytes()
         except OSError as error:
             raise QwidgetError(f"A batch kept in {self._folder} is gone ({error}). Call analyze again.") from error
+        if zlib.crc32(content) != self._spilled[index]:
+            raise QwidgetError(f"A batch kept in {self._folder} was cut short or changed. Call analyze again.")
+        tensors, outputs, own = torch.load(io.BytesIO(content), weights_only=True)
         return dataclasses.replace(
             example, batch=dataclasses.replace(example.batch, tensors=tensors), outputs=outputs, own=own
         )
 
     def tape(self, index: int) -> Tape:
         return self._examples[index].tape
+
+    def continues(self, index: int) -> bool:
+        link = self._examples[index].link
+        return link is not None and link.continues
 
     @property
     def sizes(self) -> list[int]:
@@ -79,13 +98,15 @@ class Examples:
             self.size += size
         else:
             try:
-                torch.save((example.batch.tensors, example.outputs, example.own), self._path(len(self)))
+                content = io.BytesIO()
+                torch.save((example.batch.tensors, example.outputs, example.own), content)
+                self._path(len(self)).write_bytes(content.getbuffer())
             except (OSError, RuntimeError) as error:
                 raise QwidgetError(
                     f"The batches exceed memory_limit and could not be written to a temporary folder ({error}). "
                     "Raise the limit, pass fewer batches, or point TMPDIR to a larger disk."
                 ) from error
-            self._spilled.add(len(self))
+            self._spilled[len(self)] = zlib.crc32(content.getbuffer())
             example = dataclasses.replace(
                 example, batch=dataclasses.replace(example.batch, tensors=[]), outputs={}, own={}
             )

@@ -1,9 +1,9 @@
 """The one pass over the data: trace each batch, calibrate, and set up the study."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from qwidget.backends.backend import BACKENDS
 from qwidget.backends.heads import declared_heads
@@ -11,15 +11,10 @@ from qwidget.backends.placement import place
 from qwidget.backends.prepared.adaptation import adapt
 from qwidget.backends.prepared.preparation import Preparation
 from qwidget.errors import QwidgetError, unknown
-from qwidget.graph.aliases import is_dense
-from qwidget.graph.batches import Batch, BatchReader
-from qwidget.graph.environment import RandomState
+from qwidget.graph.batches import BatchReader
 from qwidget.graph.float_model import FloatModel
 from qwidget.graph.graph import Graph
-from qwidget.graph.recorder import input_name
 from qwidget.graph.replay import run_plainly
-from qwidget.graph.tape import Call, Interceptor, Tape
-from qwidget.graph.tracer import Trace, trace
 from qwidget.jobs import Job, Progress
 from qwidget.numerics import objectives
 from qwidget.numerics.objectives import Objective
@@ -30,12 +25,12 @@ from qwidget.recipes.recipe import Recipe
 from qwidget.simulation.baseline import Baseline
 from qwidget.simulation.cache import Cache
 from qwidget.simulation.collector import Collector
-from qwidget.simulation.examples import Example, Examples
+from qwidget.simulation.examples import Examples
+from qwidget.simulation.reading import Reading
 from qwidget.simulation.scoring import Evaluator, TaskMetric
 from qwidget.simulation.simulator import Simulator
+from qwidget.simulation.streams import state_notes
 from qwidget.simulation.study import Description, Study
-
-RANDOM = "the model is random in eval mode; every run repeats the float run's draws"
 
 
 @dataclass(frozen=True)
@@ -61,20 +56,25 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
     preparation = Preparation(float_model)
     is_prepared = bool(preparation.quantizers)
     baseline = None if options.baseline is None else Baseline(options.baseline, float_model)
-    collector = Collector(None if is_prepared else recipe.backend, float_model)
-    examples = Examples(options.memory_limit // 2, float_model.device)
-    tapes: list[Tape] = []
+    backend = None if is_prepared else recipe.backend
+    collector = Collector(backend, float_model)
+    examples = Examples(options.memory_limit // 2)
     total = sum(reader.expected for reader in readers)
-    for reader in readers:
-        for batch in reader:
-            example = _run(
-                float_model, batch, collector if reader is readers[-1] else run_plainly, tapes, reader is evaluation
-            )
-            if reader is evaluation:
-                examples.append(_against(baseline, example))
-            yield Progress(sum(reader.count for reader in readers), total)
+    reading = Reading(float_model, baseline)
+    for example in reading.evaluate(evaluation, run_plainly if separate else collector):
+        examples.append(example)
+        yield Progress(evaluation.count, total)
+    if state := reading.state:  # so far, each batch met the model as it was at the start
+        apart, examples = examples, Examples(options.memory_limit // 2)
+        collector, reading = Collector(backend, float_model), Reading(float_model, baseline, is_stream=True)
+        batches = (apart[index].batch for index in range(len(apart)))
+        for example in reading.evaluate(batches, run_plainly if separate else collector):
+            examples.append(example)
+            yield Progress(evaluation.count, total)
+    for _ in reading.calibrate(readers[-1], collector) if separate else ():
+        yield Progress(sum(reader.count for reader in readers), total)
 
-    graph = Graph(tapes)
+    graph = Graph(reading.tapes)
     if is_prepared:
         layout, notes = adapt(graph, preparation, collector.statistics)
     else:
@@ -96,6 +96,7 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
         layout, options.task_metric, options.padding_mask, options.higher_is_better, options.objective
     )
     evaluator.check(first)
+    notes += state_notes(state, len(examples), reading.restarts) if state else []
     notes += [*_reading_notes(readers, recipe, is_prepared), *_padding_notes(examples, evaluator)]
     notes += baseline.notes(first, layout) if baseline else []
     description = Description(
@@ -113,63 +114,14 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
 def on_other_data(simulator: Simulator, reader: BatchReader) -> Job[Simulator]:
     """The same model and sites on the batches of `reader`, with no calibration. Run it like `open_study`."""
     float_model, limit = simulator.float_model, simulator.cache.limit
-    examples = Examples(limit // 2, float_model.device)
-    tapes: list[Tape] = []
-    for batch in reader:
-        examples.append(_against(simulator.baseline, _run(float_model, batch, run_plainly, tapes, True)))
+    examples = Examples(limit // 2)
+    reading = Reading(float_model, simulator.baseline, is_stream=simulator.examples[0].link is not None)
+    for example in reading.evaluate(reader, run_plainly):
+        examples.append(example)
         yield Progress(reader.count, reader.expected)
     other = Simulator(float_model, simulator.graph, simulator.layout, examples, Cache(limit - examples.size))
     other.baseline = simulator.baseline
     return other
-
-
-def _against(baseline: Baseline | None, example: Example) -> Example:
-    if baseline is None:
-        return example
-    return replace(example, outputs=baseline.outputs(example.batch, example.outputs), own=example.outputs)
-
-
-def _run(float_model: FloatModel, batch: Batch, intercept: Interceptor, tapes: list[Tape], replayed: bool) -> Example:
-    """Trace a batch, and add its tape to `tapes` unless one there serves as well."""
-    draws = RandomState(float_model.device)
-    traced = _trace_without_nan(float_model, batch, intercept)
-    tape = traced.tape
-    batch = replace(batch, size=tape.samples, is_counted=True)
-    is_random = draws.was_drawn_from()
-    if is_random:
-        tape.obstacle = RANDOM
-    # A calibration tape is never replayed, so only a new path makes it worth keeping.
-    twin = next((known for known in tapes if (known.same_as(tape) if replayed else known.same_path(tape))), None)
-    if twin is None:
-        tapes.append(tape)
-    return Example(batch, twin or tape, traced.outputs, traced.skeleton, draws if is_random else None)
-
-
-def _trace_without_nan(float_model: FloatModel, batch: Batch, intercept: Interceptor) -> Trace:
-    """Only a run shows what the user's `forward` takes from a batch: it may convert arrays, and skip the labels."""
-    with_nan: list[str] = []
-
-    def watch(call: Call, operands: list[Tensor]) -> Any:
-        if call.op_type == "input" and _holds_nan(operands[0]):
-            if not batch.is_raw:
-                raise _nan_in(batch, call.key)
-            with_nan.append(call.key)
-        return intercept(call, operands)
-
-    traced = trace(float_model, batch, watch)
-    tape = traced.tape
-    for key in with_nan:
-        if tape.readers[tape.nodes[tape.index[key]].outputs[0]]:
-            raise _nan_in(batch, key)
-    return traced
-
-
-def _holds_nan(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and is_dense(tensor) and bool(tensor.isnan().any())
-
-
-def _nan_in(batch: Batch, key: str) -> QwidgetError:
-    return QwidgetError(f"The input {input_name(key)!r} of {batch.label} holds NaN. Clean that batch or leave it out.")
 
 
 def _reading_notes(readers: list[BatchReader], recipe: Recipe, is_prepared: bool) -> list[str]:

@@ -1,75 +1,65 @@
-"""A module that runs a plan on new inputs."""
+"""A stand-in for the whole model that runs a setting on new inputs."""
 
-import copy
-import dataclasses
+import functools
 import warnings
 from typing import Any
 
-from torch import nn
-
+from qwidget.graph import kinds
 from qwidget.graph.batches import Batch, bound_batch, make_batch, with_tensors
-from qwidget.graph.environment import measuring
-from qwidget.graph.graph import Graph
-from qwidget.graph.kinds import Kind
-from qwidget.graph.tape import Tape
-from qwidget.graph.tracer import trace
-from qwidget.graph.trees import Hole, put_together, take_apart
+from qwidget.graph.matching import Analysed, NewOp
+from qwidget.graph.memory import Memory
+from qwidget.graph.runner import Runner
+from qwidget.graph.trees import Hole, take_apart
 from qwidget.recipes.setting import Setting
 from qwidget.simulation.injector import Injector
 from qwidget.simulation.simulator import Simulator
+from qwidget.simulation.stand_in import StandIn
 
 
-class QuantizedModel(nn.Module):
-    """The model with fake quantization, for inference. It has no parameters of its own to train or move."""
+class QuantizedModel(StandIn):
+    """The model with fake quantization, for inference. It takes the model's arguments, or a batch for `forward=`."""
 
     def __init__(self, simulator: Simulator, setting: Setting) -> None:
-        super().__init__()
-        self._float_model = simulator.float_model
-        self._injector = Injector(simulator.weights, setting)
-        self._known = frozenset(simulator.graph.keys)
-        tape = simulator.graph.tapes[0]
-        self._read = {
+        float_model, tape = simulator.float_model, simulator.graph.tapes[0]
+        # It holds its quantized weights itself: a cache that is too small would quantize them again for each token.
+        injector = Injector(simulator.weights, setting, passing=True)
+        taps = [site.tap for site in simulator.layout.sites if not site.is_weight]
+        report = functools.partial(_warn_of, any(tap.is_result for tap in taps), bool(taps))
+        runner = Runner(Memory(float_model), injector, Analysed(simulator.graph.tapes), report)
+        super().__init__(runner, float_model.root, {})
+        read = {
             name for name, slot in tape.inputs.items() if tape.readers[tape.nodes[tape.readers[slot][0]].outputs[0]]
         }
-        self._takes_tensors = bool(tape.inputs)
-        self._takes_one_tensor = isinstance(simulator.examples[0].batch.skeleton, Hole)
-        self._batch_names = {parameter: name for name, parameter in tape.input_names.items()}
-        self.eval()
+        takes_one_tensor = isinstance(simulator.examples[0].batch.skeleton, Hole)
+        vars(self)["_batch_form"] = read, bool(tape.inputs), takes_one_tensor
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with measuring(self._float_model.device):
-            traced = trace(self._float_model, self._batch(args, kwargs), self._injector)
-        self._warn_of_new_ops(traced.tape)
-        return put_together(traced.skeleton, list(traced.outputs.values()))
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        float_model = self._runner.float_model
+        if float_model.forward is not None and len(args) == 1 and not kwargs:
+            batch = make_batch(float_model, args[0], "the batch")
+            if self._is_for_forward(batch):
+                return self._runner.forward(batch)
+        arguments = with_tensors((args, kwargs), float_model)
+        skeleton, _, tensors = take_apart(arguments)
+        return self._runner.forward(bound_batch(float_model, "the input", tensors, skeleton, *skeleton), arguments)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedModel":
-        """Copies share the frozen weights and the recipe, which never change."""
-        memo.update({id(self._float_model): self._float_model, id(self._injector): self._injector})
-        twin = copy.copy(self)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
+    def _is_for_forward(self, batch: Batch) -> bool:
+        """Whether it is shaped like the batches that the user's `forward` was given."""
+        read, takes_tensors, takes_one_tensor = self._batch_form
+        same_kind = isinstance(batch.skeleton, Hole) == takes_one_tensor
+        return same_kind and read <= batch.inputs.keys() and (takes_tensors or not batch.tensors)
 
-    def _warn_of_new_ops(self, tape: Tape) -> None:
-        if self._known.issuperset(tape.index):
-            return
-        graph = Graph([tape])
-        new = {key: graph.find(key)[1] for key in graph.names if key not in self._known}
-        if names := [graph.names[k] for k, n in new.items() if n.kind is Kind.COMPUTE and tape.is_float(n.outputs[0])]:
-            warnings.warn(
-                f"qwidget: this input reaches ops that no analysed batch did, and they run in float: "
-                f"{', '.join(names[:3])}{', ...' * (len(names) > 3)}. Calibrate on data that takes this path.",
-                stacklevel=1,
-            )
 
-    def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
-        if self._float_model.forward is not None and len(args) == 1 and not kwargs:
-            batch = make_batch(self._float_model, args[0], "the batch")
-            # Is it shaped like the batches that `forward` was given?
-            same_kind = isinstance(batch.skeleton, Hole) == self._takes_one_tensor
-            if same_kind and self._read <= batch.inputs.keys() and (self._takes_tensors or not batch.tensors):
-                return batch
-        skeleton, _, tensors = take_apart(with_tensors((args, kwargs), self._float_model))
-        tensors = [tensor.detach().to(self._float_model.device) for tensor in tensors]
-        batch = bound_batch(self._float_model, "the input", tensors, skeleton, *skeleton)
-        inputs = {self._batch_names.get(name, name): index for name, index in batch.inputs.items()}
-        return dataclasses.replace(batch, inputs=inputs)
+def _warn_of(has_result_sites: bool, has_activation_sites: bool, new_ops: list[NewOp]) -> None:
+    """Only of the ops that the backend would have quantized."""
+    names = [
+        op.name
+        for op in new_ops
+        if op.has_weights or has_result_sites or (has_activation_sites and op.op_type in kinds.GEMMS)
+    ]
+    if names:
+        warnings.warn(
+            f"qwidget: this input reaches ops that no analysed batch did, and they run in float: "
+            f"{', '.join(names[:3])}{', ...' * (len(names) > 3)}. Calibrate on data that takes this path.",
+            stacklevel=1,
+        )

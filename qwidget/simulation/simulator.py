@@ -13,6 +13,7 @@ from qwidget.graph import kinds
 from qwidget.graph.environment import drawing_from, measuring
 from qwidget.graph.float_model import FloatModel
 from qwidget.graph.graph import Graph
+from qwidget.graph.memory import Memory
 from qwidget.graph.replay import Values, replay, run_plainly
 from qwidget.graph.tape import Call, Interceptor, Tap, Tape, tensors_in
 from qwidget.graph.tracer import trace
@@ -23,6 +24,7 @@ from qwidget.simulation.cache import Cache
 from qwidget.simulation.examples import Example, Examples
 from qwidget.simulation.injector import Injector, looks_up_rows
 from qwidget.simulation.replayer import FLOAT_RUN, RECIPE_RUN, Replayer, Run, agree
+from qwidget.simulation.streams import Streams
 from qwidget.simulation.weights import Weights
 
 Outputs = dict[str, Tensor]
@@ -42,6 +44,7 @@ class Simulator:
         self.replayer = Replayer(layout, cache)
         self.weights = Weights(graph, cache)
         self.baseline: Baseline | None = None
+        self._streams = Streams(float_model, examples)
         self._repeated: set[int] = set()  # the tapes that cannot be replayed, once the model has been run again
 
     def outputs(self, index: int, example: Example, setting: Setting, *, remember: str | None = None) -> Outputs:
@@ -60,7 +63,7 @@ class Simulator:
         """
         tape = example.tape
         sites = [site for site in injectors[0].setting.quantizers if site.tap.key in tape.index]
-        if not sites:  # this batch takes another path
+        if not sites and example.link is None:  # this batch takes another path
             yield from [example.unquantized] * len(injectors)
             return
         with measuring(self.float_model.device):
@@ -111,7 +114,7 @@ class Simulator:
                 note(call, tensors_in(result), True)
                 return result
 
-            self.run_model(example, watch)
+            self.run_model(example, watch, setting)
             return found
 
     def inherited(self, index: int, setting: Setting) -> Iterator[tuple[Tap, Tensor]]:
@@ -138,13 +141,31 @@ class Simulator:
             ):
                 replay(example.tape, example.inputs, intercept, redo=range(len(example.tape.nodes)))
             else:
-                self.run_model(example, intercept)
+                self.run_model(example, intercept, setting)
 
-    def run_model(self, example: Example, intercept: Interceptor) -> Outputs:
-        """Run the real model, with the random draws that it made in the float run."""
+    def run_model(self, example: Example, intercept: Interceptor, setting: Setting | None = None) -> Outputs:
+        """Run the real model, with the random draws that it made in the float run.
+
+        A model that keeps state has that of the batches before, under the `setting` that `intercept` computes.
+        """
+        if example.link is None:
+            return self._trace(example, intercept, None)
+        earlier = setting or FLOAT
+
+        def run(index: int, memory: Memory) -> None:
+            other = self.examples[index]
+            self._trace(other, self._injector(index, other, Injector(self.weights, earlier)), memory)
+
+        memory = self._streams.before(example.link, earlier.key, run)
+        outputs = self._trace(example, intercept, memory)
+        if setting is not None:
+            self._streams.keep(example.link.position, setting.key, memory)
+        return outputs
+
+    def _trace(self, example: Example, intercept: Interceptor, memory: Memory | None) -> Outputs:
         draws = drawing_from(example.draws, self.float_model.device) if example.draws else contextlib.nullcontext()
         with turn(), draws:
-            return trace(self.float_model, example.batch, intercept).outputs
+            return trace(self.float_model, example.batch, intercept, memory).outputs
 
     def can_replay(self, index: int) -> bool:
         """Whether the tape of this batch is known to reproduce the real model. The first call checks."""
@@ -160,7 +181,7 @@ class Simulator:
 
     def _check_repeatable(self, example: Example) -> None:
         with measuring(self.float_model.device):
-            if not agree(example.unquantized, self.run_model(example, run_plainly)):
+            if not agree(example.unquantized, self.run_model(example, run_plainly, FLOAT)):
                 self.replayer.fallbacks[_UNREPEATABLE] = None
                 warnings.warn(f"qwidget: {_UNREPEATABLE}.", stacklevel=3)
 
@@ -179,7 +200,9 @@ class Simulator:
         return self.replayer.from_nearest(index, example, injector, remember=remember, whole=whole)
 
     def _outputs(self, example: Example, injector: Injector, values: Values | None) -> Outputs:
-        return self.run_model(example, injector) if values is None else example.tape.read_outputs(values)
+        return (
+            self.run_model(example, injector, injector.setting) if values is None else example.tape.read_outputs(values)
+        )
 
     def _injector(self, index: int, example: Example, injector: Injector) -> Injector:
         if not injector.setting.freeze_indices:
@@ -206,5 +229,5 @@ class Simulator:
             if self.can_replay(index):
                 replay(example.tape, example.inputs, watch)
             else:
-                self.run_model(example, watch)
+                self.run_model(example, watch, FLOAT)
         return indices

@@ -85,7 +85,7 @@ def pack(study: Study, file: IO[bytes]) -> QwidgetError | None:
 def unpack(file: IO[bytes]) -> Study:
     graph, evaluator, description, device, limit, task = pickle.load(file)
     task_metric, skeletons = pickle.loads(task) if task else (None, [(None, None)] * description.batches)
-    examples = Examples(limit // 2, device)
+    examples = Examples(limit // 2)
     for given, returned in skeletons:
         batch, number, outputs, own = pickle.load(file)
         batch = dataclasses.replace(batch, skeleton=given)
