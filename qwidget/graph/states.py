@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Collection, Container, Iterable, Mapping
 from operator import is_
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -40,7 +40,11 @@ class ModelState:
                 self.tensors[id(value)] = value
             elif isinstance(value, tuple):
                 pending += value
-            elif _is_helper(type(value), packages) and id(value) not in self._contents and id(value) not in skip:
+            elif (
+                _is_helper(cast(type, type(value)), packages)
+                and id(value) not in self._contents
+                and id(value) not in skip
+            ):
                 pending += self._note(value, getattr(value, "__dict__", {}))
 
     def _note(self, owner: object, held: Any) -> Iterable[Any]:

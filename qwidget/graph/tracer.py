@@ -144,7 +144,8 @@ class Tracer(TorchFunctionMode):
             outer = self._recorder.scope
             if module is self._float_model.root:
                 args, kwargs = self._enter_root(args, kwargs)
-            self._recorder.enter_module(path, _classes(type(module)), self._is_leaf(module))
+            module_class: type = type(module)
+            self._recorder.enter_module(path, _classes(module_class), self._is_leaf(module))
             try:
                 return forward(*args, **kwargs)
             except Exception:

@@ -57,7 +57,7 @@ class FloatStream:
 
     def _start(self) -> None:
         self.memory = Memory(self._float_model)
-        self.baseline_memory = self._baseline and Memory(self._baseline)
+        self.baseline_memory = None if self._baseline is None else Memory(self._baseline)
 
     def link(self, batch: Batch) -> Link:
         """The place of the next batch, which is then to run on `memory`."""
