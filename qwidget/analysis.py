@@ -246,24 +246,30 @@ class Analysis:
         self,
         target: Mapping[Any, Any] | None = None,
         *,
-        dtypes: Any = ("qint16",),
+        dtypes: Any = None,
         cost: str = "bits",
+        prefixes: Names = None,
         skip_prefixes: Names = (),
         output_names: Names = None,
         budget: float | None = None,
+        max_promoted: int | None = None,
     ) -> TuneResult:
         """Find the cheapest recipe that meets a target, or the best within a budget, and apply it as one undo step.
 
-        It starts from the current recipe, changes dtypes and mends ranges. If the target is out of reach, it
-        applies the best recipe found, and the result has `met` false and a `reason`. An interrupt changes nothing.
+        It starts from the current recipe, changes dtypes and mends ranges, within what the backend can run. If the
+        target is out of reach, it applies the best recipe found, and the result has `met` false and a `reason`. An
+        interrupt changes nothing. Edits made meanwhile stay; it raises if it would overwrite one.
 
         Args:
             target: Bounds by metric, `{"SQNR": 30}` or `{"task_metric": 0.9}`, which every chosen output must
                 meet; or by output, `{"logits": {"SQNR": 30}, "boxes": {"L1": 0.5}}`.
-            dtypes: What a site may become. With `"qint4"` among them, harmless sites are lowered.
+            dtypes: What a site may become: by default the backend's wider ones, or `"qint16"` if it lists none.
+                With `"qint4"` among them, harmless sites are lowered.
             cost: `"bits"`, `"weight_bytes"` or `"bops"`, as in `cost()`.
+            prefixes: Only the sites of these ops may change.
             skip_prefixes: The sites of these ops stay as they are.
             budget: The most that the recipe may cost, in the units of `cost()`.
+            max_promoted: The most ops that may be raised. Like a budget, it needs no target.
 
         >>> analysis.tune({"SQNR": 30}).steps
         >>> analysis.tune(budget=1.1 * analysis.cost()["bits"])
@@ -273,12 +279,18 @@ class Analysis:
             target,
             dtypes=dtypes,
             cost=cost,
+            prefixes=prefixes,
             skip_prefixes=skip_prefixes,
             output_names=output_names,
             budget=budget,
+            max_promoted=max_promoted,
         )
-        result = finish(Tuner(self._study, self._plan, request).run(), "Tuning")
-        self._history.edit(lambda plan: plan.with_recipe(result.recipe), request.label)
+        tuner = Tuner(self._study, self._plan, request)
+        result, best = finish(tuner.run(), "Tuning"), tuner.best
+        assert best is not None
+        if (merged := best.applied_to(self._plan)).recipe != result.recipe:
+            result = finish(tuner.result_at(merged), "Tuning")
+        self._history.edit(best.applied_to, request.label)
         return result
 
     def undo(self) -> None:

@@ -1,34 +1,25 @@
 """Edits that were worked out for one recipe, and the choices that the user has made since."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable
 
 from qwidget.backends.layout import Site
 from qwidget.numerics.observers import parse_observer
+from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
-from qwidget.recipes.recipe import Edit
 
-_RANGE_CHOICES = frozenset({"range", "scale", "observer", "dynamic"})  # each replaces the others
-
-
-class Clash(NamedTuple):
-    edit: Edit
-    name: str
-    choice: Any  # None if it was given back to the backend
-
-    def __str__(self) -> str:
-        now = "the backend's" if self.choice is None else self.choice
-        return f"the {self.name} of the {self.edit.stub} of {self.edit.op} has been set to {now} since"
+_RANGE_CHOICES = frozenset({"range", "scale", "observer", "dynamic"})
 
 
-def clashes(edits: Iterable[Edit], earlier: Iterable[Edit], plan: Plan) -> Iterator[Clash]:
-    """The choices in `plan` that `edits` would overwrite, and that are not among those `earlier`."""
+def first_clash(edits: Iterable[Edit], earlier: Iterable[Edit], plan: Plan) -> str | None:
+    """Words for a choice in `plan` that `edits` would overwrite, and that is not among those `earlier`."""
     then, now = ({edit.site: edit for edit in each} for each in (earlier, plan.recipe.edits))
     for edit in edits:
-        for name in sorted(edit.changes.keys() | (_RANGE_CHOICES if sets_range(edit) else set())):
-            choice = getattr(now.get(edit.site), name, None)
-            if choice not in (getattr(then.get(edit.site), name, None), getattr(edit, name, None)):
-                yield Clash(edit, name, choice)
+        before, own = then.get(edit.site), now.get(edit.site)
+        after = own and own.with_choices(edit)
+        for name, choice in own.changes.items() if own else ():
+            if choice not in (getattr(before, name, None), getattr(after, name)):
+                return f"the {name} of the {edit.stub} of {edit.op} has been set to {choice} since"
+    return None
 
 
 def sets_range(edit: Edit) -> bool:

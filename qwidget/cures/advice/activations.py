@@ -6,13 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from qwidget.cures import ranges
-from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Evidence, Fix, finer_dtypes
+from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Evidence, Fix
+from qwidget.cures.advice.fixes import finer_dtypes
 from qwidget.cures.advice.wording import called, listing, named, number, percent, span
 from qwidget.cures.saturation import window
 from qwidget.numerics.dtypes import QINT16
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.statistics import Statistics
-from qwidget.recipes.recipe import Edit
+from qwidget.recipes.edit import Edit
 from qwidget.reports import patterns
 
 _SEVERE_DB = 18.0
@@ -89,9 +90,10 @@ def mask_constant(evidence: Evidence) -> Iterator[Candidate]:
             continue
         softmax = ranges.softmax_after(layout, site.op)
         assert softmax is not None
+        step = f", and one step is {number(float(grid.scale.max()))}" * grid.dtype.is_integer
         text = (
             f"A mask of {number(seen.low)} sets the range of {called(site)}, on the way to {named(softmax)}. "
-            f"The real scores span {span(*real)}, and one step is {number(float(grid.scale.max()))}."
+            f"The real scores span {span(*real)}{step}."
         )
         fix = (
             f"Set the range of {called(site)} to {span(*narrow)}: {ranges.MASK_DEPTH:g} below the lowest real score, "

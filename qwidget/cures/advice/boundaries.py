@@ -7,13 +7,14 @@ import numpy as np
 
 from qwidget.backends.layout import Layout, Op, Site
 from qwidget.cures import ranges
-from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Evidence, Fix, Severity, finer_dtypes
+from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Evidence, Fix, Severity
+from qwidget.cures.advice.fixes import finer_dtypes
 from qwidget.cures.advice.wording import called, listing, number, percent, span
 from qwidget.cures.clashes import has_own_range
 from qwidget.graph import kinds
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.statistics import Statistics
-from qwidget.recipes.recipe import Edit
+from qwidget.recipes.edit import Edit
 from qwidget.reports import patterns
 
 _OUTSIDE = 0.05  # the share of evaluation values beyond all that calibration saw
@@ -104,16 +105,18 @@ def one_signed_input(evidence: Evidence) -> Iterator[Candidate]:
             f"The values of {called(site)} span {span(low, high)}, all of one sign, and its symmetric grid covers "
             f"{span(grid.low.min(), grid.high.max())}: half of the codes are never used."
         )
-        centre = f" Or centre it: subtract {number((low + high) / 2)} beforehand, and fold that into the first layer."
-        fixes = [Fix(f"Give {called(site)} an affine grid.{centre}", (Edit(*site.id, symmetric=False),))]
-        yield Candidate.at(site, "one_signed_input", text, fixes, severity=Severity.BLEMISH)
+        centre = f"it: subtract {number((low + high) / 2)} beforehand, and fold that into the first layer."
+        fixes = [Fix(f"Give {called(site)} an affine grid. Or centre {centre}", (Edit(*site.id, symmetric=False),))]
+        yield Candidate.at(
+            site, "one_signed_input", text, fixes, severity=Severity.BLEMISH, otherwise=Fix(f"Centre {centre}")
+        )
 
 
 def output_precision(evidence: Evidence) -> Iterator[Candidate]:
     layout = evidence.plan.layout
     for site, grid, seen in evidence.activations():
         output = patterns.coarse_output(layout, site, grid)
-        if output is None or seen.low == seen.high:
+        if output is None or not grid.dtype.is_integer or seen.low == seen.high:
             continue
         step = float(grid.scale.max())
         if not _is_regression(site, seen, step, output.is_logits):

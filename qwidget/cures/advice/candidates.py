@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from qwidget.backends.layout import Op, Site
-from qwidget.cures.advice.wording import called, listing, named, span
-from qwidget.cures.choices import regrids
+from qwidget.cures.advice.wording import called, named
 from qwidget.cures.survey import Survey
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Part
 from qwidget.numerics.statistics import Statistics
+from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
-from qwidget.recipes.recipe import Edit
 from qwidget.simulation.study import Study
 
 ORDINARY_DB = 35.0
@@ -47,6 +46,7 @@ class Candidate:
     severity: Severity = Severity.FAULT
     below_db: float = math.inf  # it counts only if its sites alone take an output below this
     explains: tuple[str, ...] = ()  # causes that, at its sites, only follow from this one
+    otherwise: Fix | None = None  # what to do if the target can run none of `fixes`
 
     @property
     def label(self) -> str:
@@ -84,29 +84,3 @@ class Evidence:
             grid = self.plan.grid(site)
             if site.is_weight and site is self.plan.layout.tied[site][0] and grid is not None and grid.dtype.scaled:
                 yield site, grid
-
-
-_REGRIDS = {"per_channel": "a scale per channel", "symmetric": "an affine grid", "observer": "the mse observer"}
-
-
-def same_width(plan: Plan, sites: Sequence[Site]) -> list[Fix]:
-    """A fix for each kind of change that keeps the dtypes, at those of the sites that can take it."""
-    edits: dict[str, dict[Site, Edit]] = {}
-    for site in sites:
-        for change in regrids(plan, site):
-            edits.setdefault(" and ".join(map(_REGRIDS.__getitem__, change)), {})[site] = Edit(*site.id, **change)
-    return [
-        Fix(f"Give {listing([called(site) for site in each])} {words}.", tuple(each.values()))
-        for words, each in edits.items()
-    ]
-
-
-def finer_dtypes(plan: Plan, sites: Sequence[Site], **changes: object) -> list[Fix]:
-    """The sites at int16, if that is finer than they are, and in float."""
-    names = listing([called(site) for site in sites])
-    fixes = [Fix(f"Keep {names} in float.", tuple(Edit(*site.id, dtype="fp32") for site in sites))]
-    if all(plan.dtype(site).bits < 16 for site in sites):
-        edits = tuple(Edit(*site.id, dtype="qint16", **changes) for site in sites)  # type: ignore[arg-type]
-        wider = f", with the range {span(*edits[0].range)}" if edits[0].range else ""
-        fixes.insert(0, Fix(f"Raise {names} to int16{wider}.", edits))
-    return fixes

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from qwidget.cures.clashes import clashes
+from qwidget.cures.clashes import first_clash
 from qwidget.errors import QwidgetError
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe import Edit, describe_edits
@@ -47,9 +47,8 @@ class Finding:
         """`plan` with the fix. It may be a later plan than the finding's, unless that undoes a later choice."""
         if not self.edits:
             raise QwidgetError(f"No edit of the recipe mends this {self.cause} finding. {self.fix}")
-        for clash in clashes(self.edits, self.replaces, plan):
-            if clash.choice is not None:
-                raise QwidgetError(f"This advice is out of date: {clash}. Call advice() again.")
+        if clash := first_clash(self.edits, self.replaces, plan):
+            raise QwidgetError(f"This advice is out of date: {clash}. Call advice() again.")
         return plan.with_edits(self.edits)
 
 

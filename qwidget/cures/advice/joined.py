@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from qwidget.backends.layout import Site
-from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Evidence, Severity, finer_dtypes
+from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Evidence, Severity
+from qwidget.cures.advice.fixes import finer_dtypes
 from qwidget.cures.advice.wording import called, named, number, sentence, span
 from qwidget.cures.joins import Branch, BranchError
 from qwidget.graph import kinds

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,8 +14,8 @@ from qwidget.cures.advice.wording import listing
 from qwidget.cures.clashes import has_own_range, sets_range
 from qwidget.cures.harm import RUINED, Meter, gain
 from qwidget.jobs import Job, part_of
+from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
-from qwidget.recipes.recipe import Edit
 
 _WORTH_DB = 1.0  # a smaller change in whole-model error may be chance
 _PER_CAUSE = 3
@@ -78,10 +78,11 @@ class Ranking:
             if _beyond(list(offers), everything) >= 3 * _WORTH_DB:
                 offers[everything] = yield from part_of(self._describe_group(everything), 1, 1, 0)
         self.reached = np.max([self.reached, *(offer.after for offer in offers)], axis=0)
+        unmeasured = [each for each in faults if each not in simulated]
         ranked = sorted(offers, key=lambda offer: (-offer.gain, -offer.best_gain))
         return [
             *(self._finding(offer.faults, offers[offer] + self._elsewhere(offer), offer.gain) for offer in ranked),
-            *(self._finding([each], each.candidate.evidence, math.nan) for each in faults if each not in simulated),
+            *(self._finding([each], each.candidate.evidence, math.nan) for each in _worst_few(unmeasured)),
         ]
 
     def _replaces_a_range(self, fault: Fault) -> bool:
@@ -154,6 +155,14 @@ class Ranking:
         return Finding(candidate.name, candidate.stub, candidate.cause, message, fix, gain_db, edits).made_for(
             self._plan
         )
+
+
+def _worst_few(faults: Sequence[Fault]) -> Iterator[Fault]:
+    counts: Counter[str] = Counter()
+    for fault in faults:
+        counts[fault.candidate.cause] += 1
+        if counts[fault.candidate.cause] <= _PER_CAUSE or fault.candidate.severity is Severity.UNSIMULATED:
+            yield fault
 
 
 def _beyond(offers: Sequence[_Offer], group: _Offer) -> float:

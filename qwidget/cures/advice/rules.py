@@ -7,6 +7,7 @@ from typing import Any
 from qwidget.cures.advice import activations, boundaries, joined, structure, weights
 from qwidget.cures.advice.candidates import Candidate, Evidence
 from qwidget.cures.advice.findings import Finding, chosen_outputs, known_advice, remember
+from qwidget.cures.advice.fixes import within_limits
 from qwidget.cures.advice.ranking import Ranking
 from qwidget.cures.advice.screening import confirm
 from qwidget.cures.advice.unexplained import explain_the_rest
@@ -50,7 +51,7 @@ def advice(study: Study, plan: Plan, outputs: Any = None) -> Job[list[Finding]]:
     evidence = Evidence(study, plan, found, feeding(study, chosen) if is_narrowed else frozenset(plan.layout.ops))
     candidates: list[Candidate] = []
     for rule in RULES:
-        candidates += rule(evidence)
+        candidates += (within_limits(plan, each) for each in rule(evidence))
         yield Progress(1, 10)
     faults = yield from part_of(confirm(meter, plan, candidates), 1, 10, 6)
     ranking = Ranking(meter, plan)

@@ -9,7 +9,7 @@ from qwidget.cures.ranges import softmax_after
 from qwidget.cures.survey import Breakdown
 from qwidget.graph import kinds
 from qwidget.numerics.dtypes import FP16
-from qwidget.recipes.recipe import Edit
+from qwidget.recipes.edit import Edit
 
 _REACHES = (1, 2, 4, 8)  # how many sites back a fix may go to keep an op from breaking down
 

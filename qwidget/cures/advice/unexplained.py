@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from qwidget.backends.layout import Site
-from qwidget.cures.advice.candidates import ORDINARY_DB, Evidence, Fix, finer_dtypes, same_width
+from qwidget.cures.advice.candidates import ORDINARY_DB, Evidence, Fix
 from qwidget.cures.advice.findings import Finding
+from qwidget.cures.advice.fixes import finer_dtypes, runnable, same_dtype
 from qwidget.cures.advice.picks import index_change
 from qwidget.cures.advice.wording import called, listing, percent, sentence
 from qwidget.cures.harm import RUINED, Meter, gain
@@ -103,7 +104,7 @@ def _dominant(
         f"with {'it' if is_one else 'them'} in float, {meter.name(at)} {meter.state(without)}."
     )
     tried: list[tuple[float, Fix, np.ndarray]] = []
-    for fix in [*same_width(plan, sites), *finer_dtypes(plan, sites)]:
+    for fix in runnable(plan, [*same_dtype(plan, sites), *finer_dtypes(plan, sites)]):
         if fix.edits:
             mended = plan.with_edits(fix.edits)
             after = yield from meter.measure(mended.setting)

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from qwidget.backends.layout import Site
-from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Evidence, Fix, Severity, finer_dtypes
+from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Evidence, Fix, Severity
+from qwidget.cures.advice.fixes import finer_dtypes
 from qwidget.cures.advice.wording import called, listing, named, number, percent, span
 from qwidget.cures.ranges import outward
 from qwidget.graph import kinds
 from qwidget.graph.replay import replay
 from qwidget.numerics.observers import Observer
-from qwidget.recipes.recipe import Edit
+from qwidget.recipes.edit import Edit
 from qwidget.reports import patterns
 
 _SPREAD = 16.0  # the largest channel over the smallest: that one has lost four bits

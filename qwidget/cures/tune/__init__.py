@@ -6,7 +6,8 @@
 
 `tuner.steps` grows while the job runs, and any thread may read it. Each `Step` is a recipe that was measured on the
 whole model, with its `cost`, `sqnr`, `values`, `met` and `plan`. `tuner.best` is the one to take so far, also after
-the job was dropped. Nothing here touches the history: `history.edit(lambda _: step.plan, request.label)` applies one.
+the job was dropped. Nothing here touches the history: `history.edit(step.applied_to, request.label)` applies one,
+and keeps the edits that were made since the search began.
 """
 
 from qwidget.cures.tune.request import Goal, Request, parse_request

@@ -1,23 +1,28 @@
-"""What each site may become, and the error that it would then cause alone."""
+"""What each site may become, and the loss that it would then cause alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from qwidget.backends.layout import Site
+from qwidget.cures.choices import can_offer, listed_dtypes, regrids
+from qwidget.cures.clashes import has_own_range
 from qwidget.cures.harm import Meter
-from qwidget.cures.ranges import mask_range, wider_range
-from qwidget.cures.survey import float_survey
+from qwidget.cures.kernels import runs_whole_ops
+from qwidget.cures.ranges import mask_range, useful_range, wider_range
+from qwidget.cures.saturation import window
+from qwidget.cures.survey import Survey, float_survey
 from qwidget.cures.tune.request import Request
 from qwidget.jobs import Job, part_of
-from qwidget.numerics.dtypes import DTYPES, DType
+from qwidget.numerics.dtypes import FP32, QINT16, DType
 from qwidget.numerics.observers import Observer
 from qwidget.numerics.statistics import Statistics
+from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
-from qwidget.recipes.recipe import Edit
 from qwidget.reports.patterns import clips
+from qwidget.reports.sites import site_bits
 from qwidget.simulation.study import Study
 
 
@@ -25,7 +30,8 @@ from qwidget.simulation.study import Study
 class Option:
     edit: Edit | None  # None leaves the site as it is
     dtype: DType
-    noise: np.ndarray  # over signal, at each chosen output
+    bits: float  # as `cost` counts them, with the scales of groups and blocks
+    noise: np.ndarray  # the loss at each chosen output
 
 
 Menu = dict[Site, list[Option]]
@@ -33,38 +39,61 @@ Menu = dict[Site, list[Option]]
 
 
 def make_menu(study: Study, plan: Plan, request: Request) -> Job[Menu]:
-    seen = (yield from part_of(float_survey(study), 0, 10)).statistics
+    survey = yield from part_of(float_survey(study), 0, 10)
     edits = {
-        site: [None, *(() if site in request.skipped else _edits(plan, site, request.dtypes, seen.get(site)))]
+        site: [None, *(() if site in request.skipped else _edits(study, plan, site, request, survey))]
         for site, twins in plan.layout.tied.items()
         if site is twins[0]
     }
     cells = {site: [plan.alone_after(site, edit) for edit in row] for site, row in edits.items()}
-    noise = yield from part_of(Meter(study, request.outputs, study.objective).harms(cells), 1, 10, 9)
-    return {
-        site: _worthwhile(
-            [
-                Option(edit, DTYPES[edit.dtype] if edit and edit.dtype else plan.dtype(site), each)
-                for edit, each in zip(row, noise[site], strict=True)
-            ]
-        )
-        for site, row in edits.items()
-    }
+    noise = yield from part_of(Meter(study, request.outputs, request.objective).harms(cells), 1, 10, 9)
+    menu = {}
+    for site, row in edits.items():
+        schemes = [plan.scheme_after(site, edit) for edit in row]
+        options = [
+            Option(edit, scheme.dtype, site_bits(site, scheme), each)
+            for edit, scheme, each in zip(row, schemes, noise[site], strict=True)
+        ]
+        menu[site] = _worthwhile(options, keep_float=runs_whole_ops(plan.backend))
+    return menu
 
 
-def _edits(plan: Plan, site: Site, dtypes: Sequence[DType], seen: Statistics | None) -> Iterator[Edit]:
+def allowed_dtypes(plan: Plan, site: Site, request: Request) -> Iterator[DType]:
+    """A site that the user raised comes down only to the backend's width or below, which must be asked for."""
+    now, dtypes = plan.dtype(site), request.dtypes
+    if plan.backend.float_head and site.dtype == FP32:  # quantizing an embedding or a head is the user's own choice
+        return
+    if dtypes is None:
+        listed = listed_dtypes(plan, site)
+        dtypes = (QINT16,) if listed is None else tuple(each for each in listed if each.bits > site.dtype.bits)
+    for dtype in dtypes:
+        if dtype.is_integer and site.dtype.is_integer and dtype.bits == site.dtype.bits:
+            dtype = site.dtype  # the backend's own grid, signed or not
+        is_in_reach = dtype != now and (dtype.bits >= now.bits or dtype.bits <= site.dtype.bits)
+        if is_in_reach and can_offer(plan, site, Edit(*site.id, dtype=dtype.name)):
+            yield dtype
+
+
+def _edits(study: Study, plan: Plan, site: Site, request: Request, survey: Survey) -> Iterator[Edit]:
     """A mended range comes before the one it has, and so wins a tie."""
-    now = plan.dtype(site)
-    for dtype in dict.fromkeys([now, *_allowed(site, now, dtypes)]):
+    now, seen = plan.dtype(site), survey.statistics.get(site)
+    dtypes = list(allowed_dtypes(plan, site, request))
+    for dtype in dict.fromkeys([now, *dtypes]):
         name = None if dtype == now else dtype.name
         if mend := _mend(plan, site, dtype, seen):
             yield Edit(*site.id, dtype=name, **mend)
         if name is not None:
             yield Edit(*site.id, dtype=name)
+    if seen is not None and site.preset is None and not has_own_range(plan, site) and plan.grid(site) is not None:
+        felt = window(study.graph, site, survey.softmax_floors)
+        if narrow := felt and useful_range(plan, site, seen, felt):
+            yield Edit(*site.id, range=narrow)
+    if request.max_promoted == 0 or all(dtype.bits <= now.bits for dtype in dtypes):
+        yield from (Edit(*site.id, **change) for change in regrids(plan, site))
 
 
 def _mend(plan: Plan, site: Site, dtype: DType, seen: Statistics | None) -> dict[str, Any]:
-    """The change that gives the site a better range at `dtype`, if its own clips or is set by a mask."""
+    """The change that gives a static grid a better range at `dtype`, if its own clips or is set by a mask."""
     grid = plan.grid(site, dtype)
     if grid is None or not dtype.scaled:
         return {}
@@ -79,20 +108,13 @@ def _mend(plan: Plan, site: Site, dtype: DType, seen: Statistics | None) -> dict
     return {"range": wider_range(plan, site, seen, dtype)} if clips(grid, seen.low, seen.high) else {}
 
 
-def _allowed(site: Site, now: DType, dtypes: Sequence[DType]) -> Iterator[DType]:
-    """A site that the user raised comes down only to the backend's width or below, which must be asked for."""
-    for dtype in dtypes:
-        if dtype.is_integer and site.dtype.is_integer and dtype.bits == site.dtype.bits:
-            dtype = site.dtype  # the backend's own grid, signed or not
-        if dtype.bits >= now.bits or dtype.bits <= site.dtype.bits:
-            yield dtype
-
-
-def _worthwhile(options: list[Option]) -> list[Option]:
+def _worthwhile(options: list[Option], *, keep_float: bool) -> list[Option]:
     """Without the edits that another option of no more bits beats at every output."""
 
     def beats(one: Option, other: Option) -> bool:
-        return one.dtype.bits <= other.dtype.bits and bool((one.noise <= other.noise).all())
+        if keep_float and one.dtype.scaled != other.dtype.scaled:  # its op's other sites may need it to follow
+            return False
+        return one.bits <= other.bits and one.dtype.bits <= other.dtype.bits and bool((one.noise <= other.noise).all())
 
     kept = options[:1]
     for option in options[1:]:

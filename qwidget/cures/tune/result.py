@@ -6,10 +6,40 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
+from qwidget.backends.layout import Site
 from qwidget.cures.tune.request import Goal
-from qwidget.numerics.metrics import TASK
+from qwidget.errors import QwidgetError
+from qwidget.numerics.metrics import SQNR, TASK
+from qwidget.numerics.objectives import Objective
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe import Recipe
+
+
+@dataclass(eq=False)
+class Lineage:
+    """The plan that a search began with, and those of its steps that have been applied since."""
+
+    plans: list[Plan]
+
+    def lay_over(self, target: Plan, current: Plan) -> Plan:
+        """`current`, with the changes that lead to `target` from the plan that `current` grew out of."""
+        base = min(self.plans, key=lambda plan: len(_edited_apart(plan, current)))
+        edits = dict(current.edits)
+        for site in _edited_apart(base, target):
+            if edits.get(site) not in (base.edits.get(site), target.edits.get(site)):
+                raise QwidgetError(
+                    f"The {site.stub} of {site.name} was edited after tuning began, and the tuned recipe changes it "
+                    "too, so nothing was applied. Tune again, with that op in skip_prefixes to keep its edit."
+                )
+            edits.pop(site, None)
+            if site in target.edits:
+                edits[site] = target.edits[site]
+        self.plans = [*self.plans, target]
+        return current.with_resolved(edits)
+
+
+def _edited_apart(one: Plan, other: Plan) -> list[Site]:
+    return [site for site in one.edits | other.edits if one.edits.get(site) != other.edits.get(site)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,9 +50,16 @@ class Step:
     cost: float
     changed: int  # the sites that differ from the recipe that the search began with
     sqnr: float  # of the worst chosen output
+    loss: float  # likewise, by `objective`
+    objective: Objective
     measured: Mapping[Goal, float]
     affordable: bool
+    lineage: Lineage
     lucky: Mapping[Goal, float] = field(default_factory=dict)  # met, but not with the rounding re-rolled: that value
+
+    def applied_to(self, plan: Plan) -> Plan:
+        """`plan` with the search's changes. Edits made since it began stay; it raises if one would be overwritten."""
+        return self.lineage.lay_over(self.plan, plan)
 
     @property
     def missed(self) -> list[Goal]:
@@ -38,8 +75,8 @@ class Step:
 
     @property
     def values(self) -> dict[str, float]:
-        """SQNR and each metric of the target at its worst output; then, if there are several, at each."""
-        found = {"SQNR": self.sqnr}
+        """SQNR, the objective and each metric of the target at its worst output; then at each of several."""
+        found = {"SQNR": self.sqnr} | ({} if self.objective.metric == SQNR else {self.objective.name: self.loss})
         each: dict[str, float] = {}
         for metric in dict.fromkeys(goal.metric for goal in self.measured):
             values = {goal.output: value for goal, value in self.measured.items() if goal.metric == metric}

@@ -9,23 +9,24 @@ import math
 
 import numpy as np
 
+from qwidget.cures.choices import listed_dtypes
 from qwidget.cures.tune.bracket import Bracket
-from qwidget.cures.tune.options import make_menu
+from qwidget.cures.tune.options import allowed_dtypes, make_menu
+from qwidget.cures.tune.reasons import shortfall, task_failure, why_not_met
 from qwidget.cures.tune.request import Goal, Request
-from qwidget.cures.tune.result import Step, TuneResult, make_result
-from qwidget.cures.tune.solver import Choice, Solver
+from qwidget.cures.tune.result import Lineage, Step, TuneResult, make_result
+from qwidget.cures.tune.solver import SLACK_DB, Choice, Solver
+from qwidget.errors import QwidgetError
 from qwidget.jobs import Job, Progress, part_of
-from qwidget.numerics.dtypes import QINT4
 from qwidget.numerics.metrics import SQNR, TASK
 from qwidget.recipes.plan import Plan
 from qwidget.reports import sites
-from qwidget.reports.error import NUDGES, whole_model
-from qwidget.simulation.replayer import SCRATCH_RUN
+from qwidget.reports.error import NUDGES
+from qwidget.simulation.replayer import RECIPE_RUN, SCRATCH_RUN
 from qwidget.simulation.scores import Score
 from qwidget.simulation.study import Study
 
 _ROUNDS = 12
-_SLACK_DB = 0.05  # an allowance of exactly the least error may round to less
 _SAFETY_DB = (6.0, 4.5, 3.0)  # margins for data that the search did not see,
 _NEARLY_FREE = 0.0025  # taken if they add no more than this share to the cost
 _MANY_SITES = 8
@@ -40,6 +41,7 @@ class Tuner:
         self.study, self.plan, self.request = study, plan, request
         self.steps: list[Step] = []
         self._choices: dict[Plan, Choice] = {}
+        self._lineage = Lineage([plan])
         self._safer: Step | None = None
         self._positions = {output.name: position for position, output in enumerate(plan.layout.outputs)}
 
@@ -49,31 +51,63 @@ class Tuner:
         return min(self.steps, key=self._rank, default=None)
 
     def run(self) -> Job[TuneResult]:
-        request = self.request
-        yield from part_of(whole_model(self.study, self.plan, request.metrics), 0, 100, 2)
-        start = yield from self._measure(self.plan, confirm=False)
+        request, plan = self.request, self.plan
+        yield from part_of(self._check_request(), 0, 100, 0)
+        yield from part_of(self.study.measure(plan.setting, request.metrics, remember=RECIPE_RUN), 0, 100, 2)
+        start = yield from self._measure(plan, confirm=False)
         can_lower = any(
-            dtype.bits < self.plan.dtype(site).bits and dtype.bits <= site.dtype.bits
-            for site in self.plan.layout.sites
-            for dtype in request.dtypes
+            dtype.bits < plan.dtype(site).bits
+            for site in plan.layout.sites
+            for dtype in allowed_dtypes(plan, site, request)
         )
-        if self.plan.layout.sites and (can_lower or not (request.goals and start.met)):
-            menu = yield from part_of(make_menu(self.study, self.plan, request), 2, 100, 68)
-            solver = Solver(self.plan, menu, request.cost)
-            first = self._choices[self.plan] = {site: options[0] for site, options in menu.items()}
+        if plan.layout.sites and (can_lower or not (request.goals and start.met)):
+            menu = yield from part_of(make_menu(self.study, plan, request), 2, 100, 68)
+            solver = Solver(plan, menu, request.cost, request.max_promoted)
+            first = self._choices[plan] = solver.unchanged
             if request.goals:
                 yield from part_of(self._reach_target(solver, first), 70, 100, 20)
             if request.budget is not None and not (request.goals and any(step.met for step in self.steps)):
                 yield from part_of(self._spend_budget(solver, request.budget), 90, 100, 5)
+            elif not request.goals:
+                yield from part_of(self._try(solver.finest), 90, 100, 5)
             yield from part_of(self._fill_curve(solver, first), 95, 100, 3)
             yield from part_of(self._add_safety(solver), 98, 100, 2)
         best = min(self.steps, key=self._rank)
-        return make_result(self.steps, best, request.cost, None if best.met else self._reason(best))
+        reason = None if best.met else why_not_met(self.study, request, self.steps, best, self._choices.values())
+        return make_result(self.steps, best, request.cost, reason)
+
+    def result_at(self, plan: Plan) -> Job[TuneResult]:
+        """The result for the best step with edits laid over it, since those change what it costs and reaches."""
+        step, reason = (yield from self._measure(plan, confirm=False)), None
+        if not step.met:
+            missed = [shortfall(step, goal) for goal in step.missed] or [f"{step.cost:,.0f} {self.request.cost}"]
+            reason = f"With the edits made while it was being tuned, the recipe has {missed[0]}. Tune again."
+        return make_result(self.steps, step, self.request.cost, reason)
+
+    def _check_request(self) -> Job[None]:
+        """Refuse at once what no recipe can change."""
+        study, request, plan = self.study, self.request, self.plan
+        if request.dtypes and plan.layout.sites:
+            kinds = {site.is_weight: site for site in plan.layout.sites}.values()
+            lists = [listed_dtypes(plan, site) for site in kinds]
+            usable = {dtype for each in lists for dtype in each or ()} | {site.dtype for site in plan.layout.sites}
+            widths = {dtype.bits for dtype in usable if dtype.is_integer}
+            if None not in lists and not any(
+                d in usable or (d.is_integer and d.bits in widths) for d in request.dtypes
+            ):
+                raise QwidgetError(
+                    f"The {plan.backend.name} backend's target cannot run {request.dtypes[0].name}. Leave dtypes out, "
+                    f"or choose from: {', '.join(sorted(dtype.name for dtype in usable))}."
+                )
+        if TASK in request.metrics:
+            yield from study.measure(study.reference, [TASK])
+            if failure := task_failure(study, study.reference.key):
+                raise QwidgetError(failure)
 
     def _reach_target(self, solver: Solver, choice: Choice) -> Job[None]:
         finest, coarsest = solver.predict(solver.finest), solver.predict(solver.cheapest)
         brackets = [
-            Bracket(low + _SLACK_DB, max(low, high) + _SLACK_DB) for low, high in zip(finest, coarsest, strict=True)
+            Bracket(low + SLACK_DB, max(low, high) + SLACK_DB) for low, high in zip(finest, coarsest, strict=True)
         ]
         step, allowance = self.steps[0], solver.predict(choice)
         for done in range(_ROUNDS):
@@ -89,16 +123,16 @@ class Tuner:
             choice = solver.solve(allowance)
             step = yield from part_of(self._try(choice), done, _ROUNDS)
         if all(step.missed for step in self.steps):
-            yield from part_of(self._try(solver.solve(finest + _SLACK_DB)), 1, 1, 0)
+            yield from part_of(self._try(solver.solve(finest + SLACK_DB)), 1, 1, 0)
 
     def _spend_budget(self, solver: Solver, budget: float) -> Job[None]:
         """Bisect on the allowance, which takes no run of the model. The outputs keep the balance of the target."""
         reached = [step for step in self.steps if step.measured and not step.missed]
         balance = solver.predict(self._choices[min(reached, key=lambda step: step.cost).plan]) if reached else 0.0
-        choice, finest = solver.cheapest, solver.predict(solver.finest) + _SLACK_DB
-        low, high = float(np.min(finest - balance)), float(np.max(solver.predict(choice) - balance)) + 2 * _SLACK_DB
+        choice, finest = solver.cheapest, solver.predict(solver.finest) + SLACK_DB
+        low, high = float(np.min(finest - balance)), float(np.max(solver.predict(choice) - balance)) + 2 * SLACK_DB
         can_afford = self._cost(self._plan_of(choice)) <= budget
-        while can_afford and high - low > _SLACK_DB / 2:
+        while can_afford and high - low > SLACK_DB / 2:
             middle = (low + high) / 2
             proposal = solver.solve(np.maximum(balance + middle, finest))
             if self._cost(self._plan_of(proposal)) <= budget:
@@ -120,7 +154,7 @@ class Tuner:
             choice = solver.solve(allowance)
             after = sites.cost(self._plan_of(choice))
             is_free = all(after[kind] <= before[kind] * (1 + _NEARLY_FREE) for kind in (self.request.cost, "bits"))
-            if is_free and (solver.predict(choice) <= allowance + _SLACK_DB).all():
+            if is_free and (solver.predict(choice) <= allowance + SLACK_DB).all():
                 step = yield from self._try(choice)
                 self._safer = step if step.met and not step.lucky else None
                 return
@@ -145,17 +179,21 @@ class Tuner:
 
     def _measure(self, plan: Plan, *, confirm: bool) -> Job[Step]:
         request = self.request
-        if known := next((step for step in self.steps if step.plan.recipe == plan.recipe), None):
+        if known := next((step for step in self.steps if step.plan.edits == plan.edits), None):
             return known
         score = yield from part_of(self.study.measure(plan.setting, request.metrics, remember=SCRATCH_RUN), 0, 3)
         cost = self._cost(plan)
+        positions = [self._positions[name] for name in request.outputs]
         step = Step(
             plan=plan,
             cost=cost,
             changed=len(plan.setting.differences(self.plan.setting)),
-            sqnr=float(score.of(SQNR)[[self._positions[name] for name in request.outputs]].min()),
+            sqnr=float(score.of(SQNR)[positions].min()),
+            loss=float(score.of(request.objective.loss)[positions].max()),
+            objective=request.objective,
             measured={goal: self._value(score, goal) for goal in request.goals},
             affordable=request.budget is None or cost <= request.budget,
+            lineage=self._lineage,
         )
         if confirm and step.met:
             step = dataclasses.replace(step, lucky=(yield from part_of(self._met_by_luck(step), 1, 3, 2)))
@@ -177,53 +215,13 @@ class Tuner:
         return float(score.of(goal.metric)[self._positions[goal.output]])
 
     def _rank(self, step: Step) -> tuple[float, ...]:
-        noise = math.inf if math.isnan(step.sqnr) else -step.sqnr
+        noise = math.inf if math.isnan(step.loss) else step.loss
         if not step.affordable:
             return 3, step.cost, noise
         if not step.measured:
             return 0, noise, step.cost
         if step.met:
             return -1 if step is self._safer else bool(step.lucky), step.cost, step.changed > 0, noise
-        shortfall = sum(map(step.relative_shortfall, step.missed))
+        short = sum(map(step.relative_shortfall, step.missed))
         # An infinite shortfall, as from a target of no error at all, does not tell the nearest.
-        return 2, shortfall, noise if shortfall == math.inf else 0, step.cost, noise
-
-    def _reason(self, best: Step) -> str:
-        request = self.request
-        if not best.affordable:
-            return (
-                f"The budget of {request.budget:,.10g} is below the cheapest allowed recipe, at {best.cost:,.0f} "
-                f"{request.cost}. A budget is in the units of cost(){self._cheaper_dtype()}."
-            )
-        goal = max(best.missed, key=best.relative_shortfall)
-        where = "" if goal.metric == TASK else f" at output {goal.output}"
-        value, side = best.measured[goal], "short of" if goal.metric.higher_is_better else "above"
-        digits = next((each for each in range(4, 17) if f"{value:.{each}g}" != f"{goal.limit:.{each}g}"), 17)
-        reason = f"The best recipe found has {goal.metric.name} {value:.{digits}g}{where}, {side} {goal.limit:.10g}."
-        if costs := [step.cost for step in self.steps if not step.missed]:
-            return f"{reason} The target costs about {min(costs):,.0f} {request.cost}, which is over the budget."
-        return f"{reason} {self._bottleneck(goal)}".rstrip()
-
-    def _cheaper_dtype(self) -> str:
-        if QINT4 in self.request.dtypes:
-            return ""
-        raised = {site for site in self.plan.layout.sites if self.plan.dtype(site).bits > site.dtype.bits}
-        if raised - self.request.skipped and all(dtype.bits > 8 for dtype in self.request.dtypes):
-            return "; 'qint8' among dtypes lets earlier flips be undone"
-        return "; 'qint4' among dtypes allows cheaper recipes"
-
-    def _bottleneck(self, goal: Goal) -> str:
-        """The site that causes the most error when every site is as fine as it may be."""
-        position = self.request.outputs.index(goal.output)
-        choice = min(self._choices.values(), key=lambda each: Solver.predict(each)[position], default=None)
-        if choice is None:
-            return ""
-        if goal.metric == TASK and Solver.predict(choice)[position] < -50:
-            return "Next to no quantization error is left: does the float model reach the target?"
-        site = max(choice, key=lambda each: choice[each].noise[position])
-        why = (
-            "which skip_prefixes keeps as it is"
-            if site in self.request.skipped
-            else f"even at {choice[site].dtype.name}; allow a wider format in dtypes, or see advice()"
-        )
-        return f"The largest error left comes from the {site.stub} of {site.name}, {why}."
+        return 2, short, noise if short == math.inf else 0, step.cost, noise
