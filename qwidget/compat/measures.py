@@ -44,7 +44,7 @@ class Measure:
         if not x.sum().isfinite():  # the same infinity or NaN on both sides is no error
             same = ~x.isfinite() & ((x == y) | (x.isnan() & y.isnan()))
             x, y = torch.where(same, 0, x), torch.where(same, 0, y)
-        rows = (each.reshape(len(x) if x.dim() > 1 else 1, -1).double() for each in (x, y))
+        rows = (each.reshape(len(x) if x.dim() > 1 else 1, -1).cpu().double() for each in (x, y))
         return self.of_rows(*rows).tolist()
 
     def ranked(self, rows: Iterable[Row]) -> list[Row]:
@@ -56,6 +56,8 @@ class Measure:
 SNR = Measure("noise over signal", _noise_over_signal)
 MSE = Measure("mean squared error", lambda x, y: (x - y).square().mean(1))
 COSINE = Measure("cosine similarity", _cosine, higher_is_better=True)
+# As TinyNeuralNetwork has it, from torch: a slice of zeros has a cosine of 0, even with itself.
+TORCH_COSINE = Measure(COSINE.title, torch.cosine_similarity, higher_is_better=True)
 SQNR = Measure("SQNR in dB", _sqnr, higher_is_better=True)
 
 
@@ -71,16 +73,14 @@ def mean(values: list[float]) -> float:
 
 def print_ranking(heading: str, measure: Measure, rows: Iterable[Row]) -> None:
     """Each bar shows the row's noise as a share of the worst row's."""
-    ranked = measure.ranked(rows)
-    noise = [
-        1 - value if measure is COSINE else 10 ** (-value / 10) if measure is SQNR else value for _, value in ranked
-    ]
+    ranked, is_cosine = measure.ranked(rows), measure.title == COSINE.title
+    noise = [1 - value if is_cosine else 10 ** (-value / 10) if measure is SQNR else value for _, value in ranked]
     longest = max((each for each in noise if math.isfinite(each)), default=0)
     width = max((len(name) for name, _ in ranked), default=0)
     print(f"{heading}: {measure.title}, worst first")
     for (name, value), each in zip(ranked, noise, strict=True):
         share = 1 if not math.isfinite(each) else each / longest if longest > 0 else 0
-        digits = {COSINE: ".6f", SQNR: ".2f"}.get(measure, ".3e")
+        digits = ".6f" if is_cosine else ".2f" if measure is SQNR else ".3e"
         print(f"  {name:<{width}}  {value:>10{digits}}  {'#' * round(_BAR * share)}".rstrip())
     if not ranked:
         print("  (none)")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from qwidget.analysis import Analysis
 from qwidget.backends.layout import Site
 from qwidget.backends.prepared.quantizers import is_quantizer
-from qwidget.compat.measures import COSINE, SQNR, Row, mean, parse_measure, print_ranking
+from qwidget.compat.measures import SQNR, TORCH_COSINE, Row, mean, parse_measure, print_ranking
 from qwidget.entry import analyze
 from qwidget.errors import QwidgetError
 from qwidget.graph.environment import measuring
@@ -18,7 +18,7 @@ from qwidget.graph.tape import Call, Tap, map_arguments
 from qwidget.recipes.setting import FLOAT, Setting
 from qwidget.simulation.injector import Injector
 
-_METRICS = {"cosine": COSINE, "cosine_similarity": COSINE, "sqnr": SQNR}
+_METRICS = {"cosine": TORCH_COSINE, "cosine_similarity": TORCH_COSINE, "sqnr": SQNR}
 
 
 def layer_error_analysis(

@@ -2,42 +2,13 @@
 
 import contextlib
 import random
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-
-class _NoTf32:
-    """The flags are global, so the first thread in turns them off and the last one out restores them."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._depth = 0
-        self._saved: list[tuple[Any, str, Any]] = []
-
-    def __enter__(self) -> None:
-        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-        flags: list[tuple[Any, str, Any]] = [(matmul, "allow_tf32", False), (cudnn, "allow_tf32", False)]
-        if hasattr(cudnn, "conv"):  # from torch 2.9, where reading the old flags can raise
-            flags = [(owner, "fp32_precision", "ieee") for owner in (matmul, cudnn.conv, cudnn.rnn)]
-        with self._lock:
-            if not self._depth:
-                self._saved = [(owner, name, getattr(owner, name)) for owner, name, _ in flags]
-                for flag in flags:
-                    setattr(*flag)
-            self._depth += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._depth -= 1
-            for flag in () if self._depth else self._saved:
-                setattr(*flag)
-
-
-_NO_TF32 = _NoTf32()
+from qwidget.graph.tf32 import without_tf32
 
 
 @contextlib.contextmanager
@@ -49,7 +20,7 @@ def measuring(device: torch.device) -> Iterator[None]:
         if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
         if device.type == "cuda":
-            stack.enter_context(_NO_TF32)
+            stack.enter_context(without_tf32())
         had_gradients = torch.is_grad_enabled()
         try:  # no Python frame lies between the `finally` and the switch, so no interrupt can
             torch._C._set_grad_enabled(False)

@@ -14,14 +14,19 @@ Ask = Callable[[], AbstractContextManager[object]]
 
 class _Thread(threading.local):
     ask: Ask = contextlib.nullcontext
+    declines = False
 
 
 _thread = _Thread()
 
 
+class NeedsModel(Exception):
+    """A replay will not do for this run, and this thread leaves the real model to another."""
+
+
 @contextlib.contextmanager
 def asking(ask: Ask) -> Iterator[None]:
-    """Within it, this thread runs the real model only inside `ask()`, which may wait or raise."""
+    """Within it, this thread does what the user's code would notice only inside `ask()`, which may wait or raise."""
     before, _thread.ask = _thread.ask, ask
     try:
         yield
@@ -29,5 +34,25 @@ def asking(ask: Ask) -> Iterator[None]:
         _thread.ask = before
 
 
+@contextlib.contextmanager
+def declining() -> Iterator[None]:
+    """Within it, a turn raises `NeedsModel`. The thread that ordered the work knows when the model is free."""
+    before, _thread.declines = _thread.declines, True
+    try:
+        yield
+    finally:
+        _thread.declines = before
+
+
+@contextlib.contextmanager
+def pause() -> Iterator[None]:
+    """A pause in the user's code, for changing something global. Within it, nothing has to ask again."""
+    with _thread.ask(), asking(contextlib.nullcontext):
+        yield
+
+
 def turn() -> AbstractContextManager[object]:
-    return _thread.ask()
+    """A pause in which to run the real model."""
+    if _thread.declines:
+        raise NeedsModel
+    return pause()

@@ -1,5 +1,6 @@
 """Recipes: a backend, an observer and the user's edits on top."""
 
+import reprlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,11 +17,23 @@ _LARGEST_FILE = 16 << 20
 
 
 def parse_expand(expand: str | Iterable[str]) -> tuple[str, ...]:
+    if hasattr(expand, "ndim") or not (isinstance(expand, Iterable) or expand in (None, False)):
+        raise QwidgetError(f"expand names the ops to open, from {', '.join(EXPANDABLE)}; got {expand!r}.")
     names = [str(name).strip().lower() for name in ([expand] if isinstance(expand, str) else expand or ())]
     for name in names:
         if name not in EXPANDABLE:
             raise unknown("op to expand", name, EXPANDABLE)
     return tuple(sorted(set(names)))
+
+
+def _parse_edits(edits: Iterable[Edit]) -> tuple[Edit, ...]:
+    listed = list(edits) if isinstance(edits, Iterable) else [edits]
+    if isinstance(edits, str | dict) or not all(isinstance(edit, Edit) for edit in listed):
+        raise QwidgetError(
+            f"edits takes the `edits` of another recipe; got {reprlib.repr(edits)}. "
+            "Make edits with analysis.configure, or write them as JSON for Recipe.from_json."
+        )
+    return tuple(sorted((edit for edit in listed if edit.changes), key=lambda edit: edit.site))
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -49,7 +62,7 @@ class Recipe:
         object.__setattr__(self, "backend", PREPARED if is_prepared else parse_backend(backend))
         object.__setattr__(self, "observer", parse_observer(observer).spec)
         object.__setattr__(self, "expand", parse_expand(expand))
-        object.__setattr__(self, "edits", tuple(sorted((e for e in edits if e.changes), key=lambda edit: edit.site)))
+        object.__setattr__(self, "edits", _parse_edits(edits))
 
     def __repr__(self) -> str:
         return f"<Recipe: {self.backend.name} backend, {parse_observer(self.observer)}, {len(self.edits)} edits>"

@@ -10,7 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -34,10 +34,6 @@ HOME: "weakref.WeakValueDictionary[tuple[str, Process], Study]" = weakref.WeakVa
 _copies: dict[str, Study | bytes] = {}
 _unpacking = threading.Lock()
 _SECONDS_BETWEEN_LOOKS = 0.5
-
-
-class NeedsModel(Exception):
-    """A replay will not do for this run, so only the thread that ordered it can measure it."""
 
 
 class CellTask(NamedTuple):
@@ -86,24 +82,19 @@ def forget(token: str) -> None:
 
 def run_task(handle: StudyHandle, task: CellTask) -> Measured | Missing | Declined:
     study = HOME.get((handle.token, this_process()))
-    with contextlib.nullcontext() if study else _own_threads(), turns.asking(_decline):
+    with contextlib.nullcontext() if study else _own_threads(), turns.declining():
         study = study or _copy(handle)
         if study is None:
             return Missing(this_process())
         try:
             for index in range(len(study.simulator.examples)):
                 study.simulator.can_replay(index)
-        except NeedsModel:
+        except turns.NeedsModel:
             return Declined("a worker's replay differs from the real model's float results")
         try:
             return _measure(study.without_results(), task)
-        except NeedsModel:
+        except turns.NeedsModel:
             return Declined(None)
-
-
-def _decline() -> NoReturn:
-    """Even a thread leaves the real model to the one that ordered the work, which knows when it is free."""
-    raise NeedsModel
 
 
 def measure(study: Study, settings: Sequence[Setting], metrics: Sequence[Metric], alone: bool) -> Job[None]:
