@@ -16,3 +16,8 @@ test("a symmetric range moves both ends, and an affine one keeps zero inside", (
   const moved = moveEnd({ ...grid, symmetric: false }, "high", -1, 0.1);
   assert.deepEqual([moved.low, moved.high], [-2, 0]);
 });
+
+test("a cap on many channels goes no wider than the widest of them", () => {
+  const grid = { low: -1, high: 1, levels: 0, symmetric: true, widest: [-2, 2] as [number, number] };
+  assert.equal(moveEnd(grid, "high", 5, 0.01).high, 2);
+});

@@ -1,4 +1,5 @@
 import assert from "node:assert/strict";
+import { readFileSync } from "node:fs";
 import { test } from "node:test";
 import { formatNumber } from "../src/format";
 import { type Column, dataFromRows, longestBar } from "../src/table/data";
@@ -76,11 +77,9 @@ test("an infinite error does not flatten the other bars", () => {
   assert.equal(longestBar(rows({ a: "-inf", b: 20, c: null }), columns), 0.1);
 });
 
-test("numbers are short and never a negative zero", () => {
-  assert.equal(formatNumber(-0.01, "db"), "0.0");
-  assert.equal(formatNumber(-Infinity, "db"), "−∞");
+test("the page writes a number as Python does", () => {
+  const cases = JSON.parse(readFileSync(new URL("numbers.json", import.meta.url), "utf8"));
+  for (const [value, format, signed, text] of cases)
+    assert.equal(formatNumber(Number(value), format, signed), text);
   assert.equal(formatNumber(NaN), "");
-  assert.equal(formatNumber(0.000012345), "1.23e-5");
-  assert.equal(formatNumber(0.0002, "percent"), "<0.1%");
-  assert.equal(formatNumber(11_700_000, "count"), "11.7 M");
 });

@@ -5,21 +5,16 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from qwidget.backends.layout import Layout, Site
-from qwidget.numerics.dtypes import DTYPES
-from qwidget.numerics.metrics import parse_metric
 from qwidget.reports.sweep import Sweep
 from qwidget.simulation.scores import Score
 from qwidget.widgets.controls.table import State
-from qwidget.widgets.metrics import METRICS, MetricStyle
+from qwidget.widgets.metrics import MetricStyle
 
 CAUSES = ("current", "clip", "round")
 OTHER_DTYPES = ("qint8", "qint16", "fp16")
-EVERY_DTYPE = tuple(name for name in DTYPES if name not in ("quint8", "fp32"))
+COMPARED_DTYPES = ("qint4", "qint8", "qint16", "fp8", "fp16", "bf16")
 RECIPE_WIDE = ("tuned_cumulative", "restored")
-VARIANTS = (*CAUSES, *EVERY_DTYPE, "cumulative", *RECIPE_WIDE)
-
-_METRICS = [parse_metric(name) for name in METRICS]
-_SIGNS = np.array([[1.0 if style.higher_is_better else -1.0] for style in METRICS.values()])
+VARIANTS = (*CAUSES, *COMPARED_DTYPES, "cumulative", *RECIPE_WIDE)
 
 
 class SweepCells:
@@ -29,10 +24,12 @@ class SweepCells:
     when shown, because an old `restored` must not meet a new whole.
     """
 
-    def __init__(self, layout: Layout, outputs: Sequence[str]) -> None:
-        self.outputs = list(outputs)
+    def __init__(self, layout: Layout, outputs: Sequence[str], styles: Iterable[MetricStyle]) -> None:
+        self.outputs, self.styles = list(outputs), list(styles)
+        self._metrics = [style.metric for style in self.styles]
+        self._signs = np.array([[1.0 if style.higher_is_better else -1.0] for style in self.styles])
         self.row_of = {site: row for row, site in enumerate(layout.sites)}
-        shape = len(layout.sites), len(METRICS), len(outputs)
+        shape = len(layout.sites), len(self.styles), len(outputs)
         self.values = {variant: np.full(shape, np.nan) for variant in (*VARIANTS, "gain")}
         self.states = {variant: np.full(shape[0], State.EMPTY, np.uint8) for variant in VARIANTS}
         self.states["gain"] = self.states["restored"]
@@ -55,18 +52,18 @@ class SweepCells:
             if states[row] == State.MEASURED:
                 continue
             key = sweep.settings.key(site, variant)
-            if score := study.known(key):
+            if score := study.known(key, self._metrics):
                 state = State.MEASURED
             elif sweep.is_estimated(site, variant):
                 score, state = study.estimates[key], State.ESTIMATE
             else:
                 continue
             if variant == "restored":
-                if (whole := study.known(sweep.plan.setting.key)) is None:
+                if (whole := study.known(sweep.plan.setting.key, self._metrics)) is None:
                     continue
                 after, before = self._numbers(score), self._numbers(whole)
                 with np.errstate(invalid="ignore"):
-                    self.values["gain"][row] = np.where(after == before, 0, _SIGNS * (after - before))
+                    self.values["gain"][row] = np.where(after == before, 0, self._signs * (after - before))
             if variant == "current":
                 self.doubtful[row] = sweep.is_doubtful(site)
             self.values[variant][row], states[row] = self._numbers(score), state
@@ -76,7 +73,7 @@ class SweepCells:
         return np.all([self.states[variant] == State.MEASURED for variant in variants], axis=0)
 
     def _numbers(self, score: Score) -> np.ndarray:
-        rows = [score.metrics.index(metric) for metric in _METRICS]
+        rows = [score.metrics.index(metric) for metric in self._metrics]
         return score.values[rows, :, 0][:, self._positions]
 
 
@@ -87,7 +84,7 @@ class Ranking:
         self, cells: SweepCells, rows: np.ndarray, outputs: Sequence[str], style: MetricStyle, by: str
     ) -> None:
         self.rows, self.style = rows, style
-        self._cells, self._metric = cells, list(METRICS).index(style.name)
+        self._cells, self._metric = cells, cells.styles.index(style)
         places = np.array([cells.outputs.index(name) for name in outputs])
         values = cells.values[by][rows, self._metric][:, places]
         sizes = values if by == "gain" else style.error_size(values)
@@ -117,7 +114,12 @@ class Ranking:
 
     def clip_shares(self) -> np.ndarray:
         """Clipping's part of the error energy of clipping and rounding; NaN until both are known."""
-        sqnr = list(METRICS).index("SQNR")
-        clip, rounding = (self._cells.values[part][self.rows, sqnr, self._places] for part in ("clip", "round"))
-        with np.errstate(invalid="ignore", over="ignore"):
-            return 1 / (1 + 10 ** ((clip - rounding) / 10))
+        clip, rounding = (self.style.energy(self.values(part)) for part in ("clip", "round"))
+        with np.errstate(invalid="ignore"):
+            return clip / (clip + rounding)
+
+    def gains_db(self, dtype: str) -> np.ndarray:
+        """By how much each site's own error would fall at `dtype`; NaN unless that is known for this recipe."""
+        now, then = (self.style.energy(self.values(variant)) for variant in ("current", dtype))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return np.where(self.states(dtype) == State.STALE, np.nan, 10 * np.log10(now / then))

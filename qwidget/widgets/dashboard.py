@@ -1,6 +1,7 @@
 """The dashboard: it puts the panels together, and is their face towards Python."""
 
 import sys
+import threading
 import uuid
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -45,7 +46,9 @@ class _Setting(traitlets.TraitType):
     """A trait that takes whatever its parser does. `traitlets.Any` would let None by unparsed."""
 
     def validate(self, obj: "Dashboard", value: Any) -> Any:
-        return _as_trait(PARSERS[str(self.name)](obj._session.layout, value))
+        if self.name == "prefixes" and obj._mirroring == threading.get_ident():  # typed, and may match nothing
+            return value
+        return _as_trait(PARSERS[str(self.name)](obj._session.study, value))
 
 
 class Dashboard(ipywidgets.VBox):
@@ -61,7 +64,7 @@ class Dashboard(ipywidgets.VBox):
     Attributes:
         prefixes, types, output_names: The filters, as lists. Each also takes one value. With no output
             names, the model's main outputs are shown.
-        metric: `"SQNR"`, `"L1"`, `"COSINE"`, `"ATOL"`, `"MSE"` or `"NSR"`.
+        metric: `"SQNR"`, `"L1"`, `"COSINE"`, `"ATOL"`, `"MSE"`, `"NSR"` or, if it is the objective, `"KL"`.
         selected: A list of `(op_name, fake_stub_type)`. It also takes op names, for all their sites.
 
     >>> dashboard = analysis.widget(prefixes="layer1.")
@@ -76,15 +79,17 @@ class Dashboard(ipywidgets.VBox):
     selected = _Setting()
 
     def __init__(self, analysis: "Analysis", *, background: bool | None = None, **filters: Any) -> None:
-        layout = analysis._study.layout
+        study = analysis._study
         for name in filters.keys() - PARSERS.keys():
             raise unknown("dashboard option", name, [*PARSERS, "background"])
-        first = View(**{name: PARSERS[name](layout, value) for name, value in filters.items()})
+        filters.setdefault("metric", study.objective.name)
+        first = View(**{name: PARSERS[name](study, value) for name, value in filters.items()})
         if background is None:
             background = "google.colab" not in sys.modules  # Colab shows no updates from threads.
         self._analysis = analysis
-        self._session = session = Session(analysis._study, analysis._history, first, background=background)
+        self._session = session = Session(study, analysis._history, first, background=background)
         self._mirrored: View | None = None
+        self._mirroring: int | None = None  # a thread
         self._outputs = lifetime.Outputs(self, session.set_shown)
         self._restore_at_start = lifetime.last_restore()
         snapshot_class = f"qw-snapshot-{uuid.uuid4().hex}"
@@ -95,7 +100,7 @@ class Dashboard(ipywidgets.VBox):
         tabs = Tabs(session, [make(session) for make in TABS])
         self._pages = [page.widget for page in tabs.panels.values()]
         children = [
-            Presence(snapshot_class, lifetime.weakly(self._views_counted)),
+            Presence(snapshot_class, lifetime.weakly(self._views_counted), session.hold_inspected),
             header.widget,
             headline.widget,
             cause.widget,
@@ -154,9 +159,13 @@ class Dashboard(ipywidgets.VBox):
         """Copy to the traits what has changed in the view."""
         now, before = self._session.view, self._mirrored
         self._mirrored = now
-        for name in PARSERS:
-            if before is None or getattr(now, name) != getattr(before, name):
-                setattr(self, name, _as_trait(getattr(now, name)))
+        self._mirroring = threading.get_ident()
+        try:
+            for name in PARSERS:
+                if before is None or getattr(now, name) != getattr(before, name):
+                    setattr(self, name, _as_trait(getattr(now, name)))
+        finally:
+            self._mirroring = None
 
     def __repr__(self) -> str:
         return f"<Dashboard of {self._session.study.description.model}>"

@@ -1,6 +1,7 @@
 """The only way in which the dashboard writes HTML. Text that is not `Markup` is escaped, as a name must be."""
 
 import json
+from collections.abc import Mapping
 
 from markupsafe import Markup, escape
 
@@ -26,3 +27,19 @@ def breakable(name: str) -> Markup:
 def button(classes: str, label: str, *action: object, **attributes: object) -> Markup:
     """A button whose click calls its `MarkupView`'s handler with `action` as the arguments."""
     return tag(f"button.{classes}", label, type="button", data_action=json.dumps(action), **attributes)
+
+
+def dropdown(
+    label: str, options: Mapping[str, object], current: str, *action: object, disabled: bool = False
+) -> Markup:
+    """A choice among `options`, by their texts. The handler gets `action` and then the chosen value."""
+    items = [tag("option", text, value=json.dumps(value), selected=text == current) for text, value in options.items()]
+    if current not in options:
+        items.append(tag("option", current, selected=True, disabled=True))
+    return tag("label", label, " ", tag("select", *items, data_action=json.dumps(action), disabled=disabled))
+
+
+def checkbox(label: str, checked: bool, *action: object, help: str, disabled: bool = False) -> Markup:
+    """The handler gets `action` and then whether the box is ticked."""
+    box = tag("input", type="checkbox", checked=checked, data_action=json.dumps(action), disabled=disabled)
+    return tag("label", box, label, title=help)

@@ -1,19 +1,26 @@
 """How each metric is ranked, drawn and written."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from qwidget.numerics.metrics import Metric, parse_metric
+from qwidget.widgets.numbers import Format, number_text
 
 
 @dataclass(frozen=True)
 class MetricStyle:
     name: str
     help: str
-    format: str = "number"
+    format: Format = "number"
     bar: str = "linear"
     unit: str = ""
+    is_energy: bool = False  # it goes with the square of the error
+
+    @property
+    def metric(self) -> Metric:
+        return parse_metric(self.name)
 
     @property
     def higher_is_better(self) -> bool:
@@ -31,11 +38,15 @@ class MetricStyle:
                 return 10 ** (-values / 20)
         return np.sqrt(np.maximum(0, 1 - values)) if self.bar == "cosine" else np.abs(values)
 
-    def digits(self, value: float, sign: str = "") -> str:
-        return number_text(value, {"db": ".1f", "cosine": ".6f"}.get(self.format, ".3g"), sign)
+    def energy(self, values: ArrayLike) -> NDArray[np.float64]:
+        """On a scale where independent errors add up."""
+        return self.error_size(values) ** (1 if self.is_energy else 2)
 
-    def text(self, value: float, sign: str = "") -> str:
-        return f"{self.digits(value, sign)} {self.unit}".strip()
+    def digits(self, value: float, *, signed: bool = False) -> str:
+        return number_text(value, self.format, signed=signed)
+
+    def text(self, value: float, *, signed: bool = False) -> str:
+        return f"{self.digits(value, signed=signed)} {self.unit}".strip()
 
 
 METRICS = {
@@ -45,25 +56,16 @@ METRICS = {
         MetricStyle("L1", "The mean absolute difference from float."),
         MetricStyle("COSINE", "Cosine similarity with float; 1 is a match.", "cosine", "cosine"),
         MetricStyle("ATOL", "The largest absolute difference from float."),
-        MetricStyle("MSE", "The mean squared difference from float."),
-        MetricStyle("NSR", "Noise energy over signal energy."),
+        MetricStyle("MSE", "The mean squared difference from float.", is_energy=True),
+        MetricStyle("NSR", "Noise energy over signal energy.", is_energy=True),
     )
 }
+"""These are known for every tensor."""
+KL = MetricStyle(
+    "KL", "The divergence of the predicted distribution from float's, in nats; 0 is a match.", is_energy=True
+)
 
 
-def number_text(value: float, spec: str = ".3g", sign: str = "") -> str:
-    if math.isnan(value):
-        return "NaN"
-    text = f"{value:{sign}z{spec}}".replace("inf", "∞")
-    return "−" + text[1:] if text.startswith("-") else text
-
-
-def share_text(share: float) -> str:
-    return "<0.1%" if 0 < share < 0.001 else number_text(share, ".1%")
-
-
-def bytes_text(count: float) -> str:
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count:.0f} B"
+def metrics_for(objective: str) -> dict[str, MetricStyle]:
+    """The metrics of a dashboard, the first one first. KL is measured only where it is the objective."""
+    return {KL.name: KL, **METRICS} if objective == KL.name else METRICS

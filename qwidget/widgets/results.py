@@ -24,6 +24,11 @@ class Found(NamedTuple, Generic[T]):
     value: T
 
 
+class Advice(NamedTuple):
+    findings: list[Finding]
+    outputs: list[str]  # those that the gains are for
+
+
 class Layers(NamedTuple):
     now: pd.DataFrame
     before: pd.DataFrame | None  # without the edits
@@ -31,15 +36,17 @@ class Layers(NamedTuple):
 
 
 class WorstInput(NamedTuple):
-    row: pd.Series
-    outputs: list[str]  # those that were looked at
+    batch: int  # the one that `batch="worst"` picks
+    row: pd.Series  # its worst sample
+    outputs: list[str]  # those that were looked at for the sample
 
 
 @dataclass
 class Tuning:
-    """A search and how far it has come. Its steps are whole recipes, so a later edit does not outdate them."""
+    """A search and how far it has come."""
 
     tuner: Tuner
+    scope: str  # the filters that it began under, in words
     share: float = 0.0
     result: TuneResult | None = None
 
@@ -52,7 +59,7 @@ class Results:
     noise: WeakKeyDictionary[Plan, dict[str, np.ndarray]] = field(default_factory=WeakKeyDictionary)  # by metric
     layers: Found[Layers] | None = None
     worst_input: Found[WorstInput] | None = None
-    advice: Found[list[Finding]] | None = None
+    advice: Found[Advice] | None = None
     tuning: Tuning | None = None
     shares: dict[Site, Found[pd.Series]] = field(default_factory=dict)
     statistics: dict[Site, Statistics] = field(default_factory=dict)  # on the evaluation data

@@ -10,16 +10,17 @@ import numpy as np
 
 from qwidget.backends.layout import Site, SiteId
 from qwidget.errors import QwidgetError
+from qwidget.recipes.edit import Edit
 from qwidget.recipes.history import History
 from qwidget.recipes.plan import Plan
-from qwidget.recipes.recipe import Edit, describe_edits
+from qwidget.recipes.recipe import describe_edits
 from qwidget.recipes.selection import select_ops, select_outputs, select_sites
 from qwidget.reports.sweep import Sweep
 from qwidget.simulation.study import Study
-from qwidget.widgets.agenda import RECIPE, Agenda, Task
+from qwidget.widgets.agenda import RANKED, RECIPE, Agenda, Task
 from qwidget.widgets.cells import CAUSES, OTHER_DTYPES, Ranking, SweepCells
 from qwidget.widgets.controls.table import RowKey
-from qwidget.widgets.metrics import METRICS, MetricStyle
+from qwidget.widgets.metrics import KL, MetricStyle, metrics_for
 from qwidget.widgets.pace import Pace
 from qwidget.widgets.results import Results
 from qwidget.widgets.view import FILTERS, View
@@ -37,14 +38,19 @@ class Session:
         self.editable = study.live is not None
         self.lock = threading.RLock()
         self.view, self.plan = view, history.plan
+        entries, position = history.snapshot()
+        self.previous = entries[position - 1].plan if position else None  # the plan before the last edit or undo
         self.results = Results()
+        self.filter_error = ""
+        self._held: Site | None = None
         self.failure: tuple[str, Exception] | None = None
         self.on_screen: list[int] = []
         self.edited: list[Site] = []  # by the last change of recipe
         self._sweep: Sweep | None = None
         self.painters: list[Callable[[], None]] = []
         self.on_view: Callable[[], None] = lambda: None  # outside the lock, since it runs the user's observers
-        self.cells = SweepCells(self.layout, self.layout.main_outputs)
+        self.metrics = metrics_for(study.objective.name)
+        self.cells = self._new_cells(study.objective_outputs)
         self._apply_filters()
         self._pace = Pace()
         self._background = background
@@ -54,7 +60,7 @@ class Session:
 
     @property
     def style(self) -> MetricStyle:
-        return METRICS[self.view.metric]
+        return self.metrics[self.view.metric]
 
     @property
     def sweep(self) -> Sweep:
@@ -65,7 +71,7 @@ class Session:
 
     def sweep_of(self, sites: Sequence[Site] | None) -> Sweep:
         variants = (*CAUSES, *OTHER_DTYPES)
-        return Sweep(self.study, self.plan, sites, self.cells.outputs, variants=variants, metrics=list(METRICS))
+        return Sweep(self.study, self.plan, sites, self.cells.outputs, variants=variants, metrics=list(self.metrics))
 
     def ranking(self, by: str | None = None, rows: Sequence[int] | None = None) -> Ranking:
         """The filtered sites, or the given rows, ranked as the view asks."""
@@ -76,19 +82,47 @@ class Session:
         return [site for key in keys if (site := self.layout.by_id.get(SiteId(*key)))]
 
     @property
+    def selection(self) -> list[RowKey]:
+        """The selected sites, and ops without one, that pass the filters. No panel shows or edits the others."""
+        return [key for key in self.view.selected if self.is_shown(key)]
+
+    def is_shown(self, key: RowKey) -> bool:
+        site = self.layout.by_id.get(SiteId(*key))
+        return site in self._shown_sites if site else key[0] in self.ops
+
+    @property
     def inspected(self) -> Site | None:
-        """The first selected site or, if there is none, the worst."""
-        if selected := self.sites_of(self.view.selected[:1]):
-            return selected[0]
-        ranking = self.ranking("current")
+        """The first selected site or, if nothing is selected, the worst."""
+        if selection := self.selection:
+            return next(iter(self.sites_of(selection)), None)
+        if self._held in self._shown_sites:
+            return self._held
+        ranking = self.ranking()
+        if not ranking.known:
+            ranking = self.ranking("current")
         return self.layout.sites[ranking.rows[ranking.order[0]]] if ranking.known else None
+
+    def hold_inspected(self, hold: bool) -> None:
+        """While the pointer is over the inspector, a new worst site does not take the place of the one aimed at."""
+        with self.lock:
+            before = self.inspected
+            self._held = before if hold and not self.selection else None
+            if self.inspected is not before:
+                self.agenda.notify(RANKED)
+                self.paint()
+        self.worker.start()
+
+    @property
+    def missing_text(self) -> str:
+        """Stands for a number that is not known."""
+        return "…" if self.worker.jobs else "not measured" if self.editable else "not saved"
 
     def look(self, **changes: Any) -> None:
         """Change fields of the view."""
         with self.lock:
             before, self.view = self.view, dataclasses.replace(self.view, **changes)
             changed = {name for name in changes if getattr(before, name) != getattr(self.view, name)}
-            if changed & set(FILTERS):
+            if changed & {*FILTERS, "metric"}:
                 self._apply_filters()
             if "tab" in changed:
                 self.agenda.open_tab(self.view.tab)
@@ -100,6 +134,11 @@ class Session:
     def select(self, keys: Iterable[RowKey]) -> None:
         self.look(selected=tuple((op, stub) for op, stub in keys))
 
+    def reveal(self, keys: Sequence[RowKey], **changes: Any) -> None:
+        """Select the keys, and lift the filters if they hide one."""
+        lifted = {} if all(map(self.is_shown, keys)) else {"prefixes": (), "types": ()}
+        self.look(selected=tuple((op, stub) for op, stub in keys), **lifted, **changes)
+
     def flip(self, keys: Iterable[RowKey], dtype: str) -> None:
         """Set the dtype of the sites as one edit. `qint8` stands for each site's own 8-bit grid."""
         with self.editing():
@@ -108,7 +147,8 @@ class Session:
             self.edit([Edit(*site.id, dtype="quint8" if site in unsigned else dtype) for site in sites])
 
     def edit(self, edits: Sequence[Edit]) -> None:
-        self.revise(lambda plan: plan.with_edits(edits), describe_edits(edits))
+        if edits:
+            self.revise(lambda plan: plan.with_edits(edits), describe_edits(edits))
 
     def revise(self, change: Callable[[Plan], Plan], label: str) -> None:
         if not self.editable:
@@ -165,24 +205,39 @@ class Session:
         self.agenda.closed = True
         self.worker.cancel()
 
+    def _new_cells(self, outputs: Sequence[str]) -> SweepCells:
+        return SweepCells(self.layout, list(dict.fromkeys(outputs)), self.metrics.values())
+
     def _apply_filters(self) -> None:
         view, layout = self.view, self.layout
-        self.outputs = select_outputs(layout, view.output_names, layout.main_outputs)
+        self.outputs = select_outputs(layout, view.output_names, self.study.objective_outputs)
+        if view.metric == KL.name and not all(each.is_logits for each in layout.outputs if each.name in self.outputs):
+            self.view = dataclasses.replace(view, metric="SQNR")  # only logits have a KL
         if not set(self.outputs) <= set(self.cells.outputs):
-            self.cells = SweepCells(layout, list(dict.fromkeys([*layout.main_outputs, *self.outputs])))
+            self.cells = self._new_cells([*self.study.objective_outputs, *self.outputs])
             self._sweep = None
-        sites = select_sites(layout, view.prefixes, view.types)
+        try:
+            sites, self.filter_error = select_sites(layout, view.prefixes, view.types), ""
+        except QwidgetError as error:  # a typed prefix that matches no op
+            sites, self.filter_error = [], str(error)
+        self._shown_sites = set(sites)
         self.rows = np.array([self.cells.row_of[site] for site in sites], int)
         typed = (op.name for op in select_ops(layout, types=view.types))
         self.ops = {name for name in typed if name.startswith(view.prefixes or "")} | {site.op.name for site in sites}
+        if self.filter_error:
+            self.ops = set()
 
     def _recipe_changed(self) -> None:
         with self.lock:
             before, self.plan = self.plan, self.history.plan
+            if self.plan is not before:
+                self.previous = before
             sites = before.edits.keys() | self.plan.edits.keys()
             self._sweep = None
             self.edited = [site for site in sites if before.edits.get(site) != self.plan.edits.get(site)]
             self.cells.outdate(self.edited)
+            if not self.editable:  # nothing would replace a stale number
+                self.results, self.cells = Results(), self._new_cells(self.cells.outputs)
             self.failure = None
             self.agenda.notify(RECIPE)
             if self._pace.is_due(news=True) or not self.worker.jobs:

@@ -38,7 +38,7 @@ class RowMeasurer:
         rows = rows[~self.cells.measured(_COLUMNS)[rows]]
         for start in range(0, len(rows), _ROWS_PER_READ):
             for row in rows[start : start + _ROWS_PER_READ]:
-                self._read(self.plan.layout.sites[row], _COLUMNS)
+                self.read(self.plan.layout.sites[row], _COLUMNS)
             yield None
 
     def estimate(self) -> Iterator[object]:
@@ -72,9 +72,9 @@ class RowMeasurer:
         self._announce_ranking()
 
     def measure(self, site: Site, variants: Sequence[str]) -> Iterator[object]:
-        self._read(site, variants)
+        self.read(site, variants)
         yield from self._sweep.measure(site, variants)
-        self._read(site, variants)
+        self.read(site, variants)
 
     def _measure_in_turn(
         self, variants: Sequence[str], queues: Callable[[Ranking], list[np.ndarray]]
@@ -98,7 +98,7 @@ class RowMeasurer:
                 sites = itertools.chain([site], iter(choose, None))
                 for row in self._sweep.measure_remotely((each, variants) for each in sites):
                     if row is not None:
-                        self._read(*row)
+                        self.read(*row)
                     yield None
             else:
                 yield from self.measure(site, variants)
@@ -110,7 +110,8 @@ class RowMeasurer:
     def _on_screen_first(self, ranking: Ranking) -> list[np.ndarray]:
         return [np.array(self._session.on_screen, int), *self._worst_first(ranking)]
 
-    def _read(self, site: Site, variants: Sequence[str]) -> None:
+    def read(self, site: Site, variants: Sequence[str]) -> None:
+        """Show what the study knows of these cells."""
         row = self.cells.row_of[site]
         missing = [variant for variant in variants if self.cells.states[variant][row] != State.MEASURED]
         for variant in missing:  # A key may need a grid, and an observer can be slow: not under the lock.

@@ -1,14 +1,15 @@
 """What the user is looking at: the one set of filters and the one selection that every panel shares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from qwidget.backends.layout import STUBS, Layout, SiteId
 from qwidget.errors import QwidgetError, unknown
 from qwidget.recipes.selection import select_ops, select_outputs, select_sites, several
+from qwidget.simulation.study import Study
 from qwidget.widgets.controls.table import RowKey
-from qwidget.widgets.metrics import METRICS
+from qwidget.widgets.metrics import KL, metrics_for
 
 SENSITIVITY = "Sensitivity"
 FILTERS = ("prefixes", "types", "output_names")
@@ -32,37 +33,38 @@ def keys_of_op(layout: Layout, name: str) -> list[RowKey]:
     return [(site.name, site.stub) for site in layout.sites_of[op]] or [(op.name, "")]
 
 
-def ops_of_keys(layout: Layout, keys: tuple[RowKey, ...]) -> list[str]:
+def ops_of_keys(layout: Layout, keys: Sequence[RowKey]) -> list[str]:
     sites = (layout.by_id.get(SiteId(*key)) for key in keys)
     return list(dict.fromkeys(site.op.name if site else key[0] for key, site in zip(keys, sites, strict=True)))
 
 
-def _prefixes(layout: Layout, value: Any) -> tuple[str, ...]:
+def _prefixes(study: Study, value: Any) -> tuple[str, ...]:
     prefixes = tuple(filter(None, map(str, several(value))))
-    select_sites(layout, prefixes)
+    select_sites(study.layout, prefixes)
     return prefixes
 
 
-def _types(layout: Layout, value: Any) -> tuple[str | type, ...]:
+def _types(study: Study, value: Any) -> tuple[str | type, ...]:
     types = tuple(several(value))
-    select_ops(layout, types=types)
+    select_ops(study.layout, types=types)
     return types
 
 
-def _output_names(layout: Layout, value: Any) -> tuple[str, ...]:
-    return tuple(select_outputs(layout, value, default=()))
+def _output_names(study: Study, value: Any) -> tuple[str, ...]:
+    return tuple(select_outputs(study.layout, value, default=()))
 
 
-def _metric(_layout: Layout, value: Any) -> str:
-    if (name := str(value).strip().upper()) == "KL":
-        raise QwidgetError('The dashboard has no KL. Rank by it with analysis.sensitivity(metrics="KL").')
-    if name not in METRICS:
-        raise unknown("dashboard metric", value, METRICS)
+def _metric(study: Study, value: Any) -> str:
+    name, known = str(value).strip().upper(), metrics_for(study.objective.name)
+    if name == KL.name and name not in known:
+        raise QwidgetError('The dashboard has KL after analyze(..., objective="KL"). Or see sensitivity(metrics="KL").')
+    if name not in known:
+        raise unknown("dashboard metric", value, known)
     return name
 
 
-def _selected(layout: Layout, value: Any) -> tuple[RowKey, ...]:
-    items = several(value)
+def _selected(study: Study, value: Any) -> tuple[RowKey, ...]:
+    layout, items = study.layout, several(value)
     if isinstance(value, tuple) and len(value) == 2 and value[1] in STUBS and value[1] not in layout.op_named:
         items = [value]
     return tuple(dict.fromkeys(key for item in items for key in _keys_named(layout, item)))
@@ -82,7 +84,7 @@ def _keys_named(layout: Layout, item: Any) -> list[RowKey]:
     return found
 
 
-PARSERS: dict[str, Callable[[Layout, Any], Any]] = {
+PARSERS: dict[str, Callable[[Study, Any], Any]] = {
     "prefixes": _prefixes,
     "types": _types,
     "output_names": _output_names,

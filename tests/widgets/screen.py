@@ -49,6 +49,12 @@ class Screen:
         action = re.search(rf'data-action="([^"]*)"[^>]*>(<\w+>)?{re.escape(label)}<', self.markup(css_class))[1]
         self.part(css_class).receive({"action": json.loads(html.unescape(action))})
 
+    def choose(self, choice, value):
+        """Set one of the inspector's controls."""
+        actions = re.findall('data-action="([^"]*)"', self.markup("qw-choices"))
+        action = next(each for each in map(json.loads, map(html.unescape, actions)) if choice in each)
+        self.part("qw-choices").receive({"action": [*action, value], "input": True})
+
     def open(self, title):
         (tabs,) = self.widgets(ipywidgets.Tab)
         tabs.selected_index = tabs.titles.index(title)

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from qwidget.widgets.charts.figure import shortened
-from qwidget.widgets.charts.trend import TrendChart
-from qwidget.widgets.charts.worst import SiteBar, WorstSitesChart
+from qwidget.widgets.charts.trend import TrendChart, tick_names
 from qwidget.widgets.lifetime import close_all
+from qwidget.widgets.panels.worst import bar_lengths
 
 
 def trend_of(values):
@@ -32,12 +32,31 @@ def test_a_long_trend_is_thinned_and_keeps_its_spikes():
     assert (line.x[line.y.argmax()], line.x[line.y.argmin()]) == (1234, 4321)
 
 
-def test_bars_are_split_by_cause_and_an_infinite_one_does_not_flatten_the_rest():
-    chart = WorstSitesChart(print)
-    sizes = [(np.inf, np.nan), (4.0, 0.25), (2.0, 0.0)]
-    chart.show([SiteBar((f"op{size}", "output"), size, share, "", True) for size, share in sizes], ())
+def test_an_infinite_bar_does_not_flatten_the_rest():
+    assert bar_lengths(np.array([np.inf, 4.0, 2.0, -1.0])).tolist() == [1, 1, 0.5, 0]
+
+
+@pytest.mark.parametrize(
+    "ops",
+    [
+        ["block.conv1", "block.conv2", "block.add"],
+        [f"bert.encoder.layer.3.{op}" for op in ("attention.output.dense", "intermediate.dense", "output.dense")],
+        ["encoder.stages.0.layers.1.conv", "encoder.stages.1.layers.1.conv"],
+    ],
+)
+def test_the_names_along_an_axis_differ(ops):
+    assert len(set(tick_names(ops))) == len(ops)
+
+
+def test_a_brush_goes_once_the_selection_is_another(monkeypatch):
+    ops, resets, chart = ["a", "b", "c"], [], TrendChart(print)
+    monkeypatch.setattr(chart.figure.interaction, "reset", lambda: resets.append(selected))
+    chart.show(ops, [1, 2, 3], [1, 2, 3], [], stale=False)
+    chart.figure.interaction.selected = [-0.1, 1.1]
+    for selected in (["a", "b"], ["b"]):
+        chart.show(ops, [1, 2, 3], [1, 2, 3], selected, stale=False)
     close_all([chart.figure])
-    assert chart.figure.marks[0].y.T[:3].tolist() == [[0, 0, 1], [0.25, 0.75, 0], [0, 0.5, 0]]
+    assert resets == [["b"]]
 
 
 def test_a_shortened_name_keeps_the_number_of_its_block():

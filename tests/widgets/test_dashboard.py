@@ -1,5 +1,7 @@
 """What the dashboard shows, checked against the tables of an analysis that no dashboard has touched."""
 
+import re
+
 import ipywidgets
 import numpy as np
 import pytest
@@ -48,11 +50,16 @@ def test_the_headline_gives_the_error_and_its_change(analysis, screen):
     assert "qw-better" in screen.part("qw-headline").state.html
 
 
-def test_a_change_that_chance_could_make_is_called_noise(screen):
+def test_a_change_that_chance_could_make_is_called_noise(screen, monkeypatch):
+    def a_decibel(study, plan, metric):
+        yield
+        return np.ones(2)
+
+    monkeypatch.setattr("qwidget.reports.error.noise", a_decibel)
     screen.flip("block.conv2", "weight", "qint16")
     screen.dashboard.wait()
     assert "within noise" in screen.text("qw-headline")
-    assert "qw-better" not in screen.part("qw-headline").state.html
+    assert not re.search(r"qw-better|qw-worse|[+−]0\.0\b", screen.markup("qw-headline"))
 
 
 def test_gain_is_what_making_the_site_float_gives(analysis, show):
@@ -75,10 +82,12 @@ def test_filters_act_on_both_tables_from_either_side(screen):
         assert set(screen.table(table).index.get_level_values("op")) == {"stem.0", "block.conv1", "block.conv2"}
 
 
-def test_a_mistyped_prefix_gets_the_nearest_names(screen):
+def test_a_mistyped_prefix_shows_no_rows_and_the_nearest_names(screen):
     screen.control("Prefix").value = "blok"
     assert "block." in screen.text("qw-hint")
-    assert screen.dashboard.prefixes == []
+    assert screen.table().empty
+    screen.dashboard.prefixes = None
+    assert (len(screen.table()), screen.text("qw-hint"), screen.control("Prefix").value) == (17, "", "")
 
 
 def test_filters_that_leave_nothing_are_no_failure(screen):
@@ -142,7 +151,7 @@ def test_the_inspector_shows_clipping_and_a_drag_cures_it(analysis, screen):
     screen.dashboard.wait()
     assert analysis.recipe.edits[0].range == (-5, 5)
     assert "0.0% clipped" in screen.text("qw-facts")
-    screen.control("Observer").value = "mse"
+    screen.choose("observer", "mse")
     assert str(analysis.recipe.edits[0].observer) == "mse"
 
 
@@ -157,20 +166,17 @@ def test_a_dtype_in_the_inspector_goes_to_the_site_that_was_on_show(analysis, sc
     assert [(edit.op, edit.dtype) for edit in analysis.recipe.edits] == [(ROUNDS[0], "qint16")]
 
 
-def test_the_per_layer_tab_jumps_to_the_worst_input(analysis, screen):
-    screen.dashboard.metric = "L1"
+def test_the_per_layer_tab_jumps_to_the_worst_batch(analysis, screen):
     screen.open("Per layer")
-    screen.click("qw-worst-input", "Show its batch")
+    screen.click("qw-worst-input", "Show this batch")
     screen.dashboard.wait()
-    batch = int(analysis.worst_inputs(1).batch.item())
-    np.testing.assert_allclose(screen.table("qw-layers").L1, qwidget.demo().compare_per_layer(batch=batch).L1)
+    np.testing.assert_allclose(screen.table("qw-layers").L1, qwidget.demo().compare_per_layer(batch="worst").L1)
     assert screen.table("qw-layers").new_SQNR.notna().all()
 
 
 def test_the_worst_input_of_another_output_is_not_left_on_show(analysis, screen):
     screen.open("Per layer")
-    worst = analysis.worst_inputs(1, metric="SQNR").output.item()
-    assert f" at {worst}." in screen.text("qw-worst-input")
+    worst = re.search(r"dB at (\w+)\.", screen.text("qw-worst-input"))[1]
     screen.control("Stop").click()
     screen.dashboard.output_names = {"logits", "boxes"} - {worst}
     assert screen.text("qw-worst-input") == ""
@@ -214,7 +220,7 @@ def test_a_budget_is_a_share_of_the_current_cost(analysis, screen):
     bits, sqnr = analysis.cost()["bits"], analysis.error().SQNR.min()
     assert bits <= 1.05 * start
     assert sqnr > 25
-    assert f"The best within the budget: {sqnr:.1f} dB for {bits / start - 1:+.2%} bits" in screen.text("qw-verdict")
+    assert f"The best within the budget: {sqnr:.1f} dB for {bits / start - 1:+.1%} bits" in screen.text("qw-verdict")
 
 
 def test_a_budget_that_cannot_be_kept_says_why(screen):

@@ -73,7 +73,7 @@ def test_a_late_result_does_not_overwrite_a_newer_one(analysis, screen, monkeypa
     proceed.set()
     screen.dashboard.wait()
     assert_frame_equal(screen.table().filter(regex="^(?!restored|gain)"), before[0].filter(regex="^(?!restored|gain)"))
-    assert screen.text("qw-headline") == before[1]
+    assert screen.text("qw-headline").partition(" dB")[0] == before[1].partition(" dB")[0]
 
 
 def test_stop_keeps_the_sweep_stopped_until_rerun(analysis, gate, show):

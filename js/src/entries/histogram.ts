@@ -33,6 +33,14 @@ function outline({ edges, counts }: Histogram, x: (value: number) => number): st
   return `M${x(edges[0]!)},100${steps.join("")}V100Z`;
 }
 
+/** What a range that is being tried would do. A cap on many channels cannot tell what they clip besides. */
+function draftText(histogram: Histogram, draft: Grid): string {
+  const share = formatNumber(clippedShare(histogram, draft), "percent");
+  if (!draft.widest) return `would clip ≈${share}`;
+  const isWidest = draft.low <= draft.widest[0] && draft.high >= draft.widest[1];
+  return isWidest ? "no cap; to go wider, untick Per channel" : `caps each channel; ≈${share} lies beyond`;
+}
+
 function render({ model, el }: View<State>) {
   const svg = shape("svg", "qw-bins");
   svg.setAttribute("viewBox", "0 0 100 100");
@@ -93,10 +101,11 @@ function render({ model, el }: View<State>) {
     if (!grid) setAttribute(lines!, "d", null);
     el.classList.toggle("qw-draft", draft !== null);
     if (draft) {
-      setText(extent, `would clip ≈${formatNumber(clippedShare(site, draft), "percent")}`);
+      setText(extent, draftText(site, draft));
       setText(caption, draft.levels ? `step ${formatNumber(stepOf(draft))}` : "");
     } else {
-      setText(extent, `${site.source}: ${formatNumber(smallest)} to ${formatNumber(largest)}`);
+      const [first, last] = [formatNumber(smallest), formatNumber(largest)];
+      setText(extent, `${site.source}: ${smallest === largest ? `all ${first}` : `${first} to ${last}`}`);
       setText(caption, gridCaption);
     }
     for (const { end, shade, handle } of ends) {
@@ -120,7 +129,7 @@ function render({ model, el }: View<State>) {
     const count = Math.ceil(grid.levels / every);
     const marks = Array.from({ length: count }, (_, n) => `M${x(grid.low + n * every * stepOf(grid))},0V100`);
     setAttribute(lines!, "d", marks.join(""));
-    if (!count) return "";
+    if (!count) return grid.widest ? "widest channel" : "";
     return every === 1 ? "1 step a line" : `${every} steps a line`;
   }
 

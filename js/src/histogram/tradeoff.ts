@@ -10,6 +10,8 @@ export interface Grid {
   /** How many values the dtype can hold; 0 where they are not evenly spaced, as in a float. */
   levels: number;
   symmetric: boolean;
+  /** Set where each channel has a range of its own. The ends then only cap those, so they go no wider than this. */
+  widest?: [number, number] | null;
 }
 
 /** The share of the values between two points, taking each bin as evenly filled. */
@@ -35,7 +37,8 @@ export function clippedShare(histogram: Histogram, grid: Grid): number {
 
 /** The grid with one end moved. It keeps zero inside, some width, and its symmetry. */
 export function moveEnd(grid: Grid, end: "low" | "high", to: number, leastWidth: number): Grid {
-  const distance = Math.max(0, end === "low" ? -to : to);
+  const furthest = grid.widest ? Math.abs(grid.widest[end === "low" ? 0 : 1]) : Infinity;
+  const distance = Math.min(furthest, Math.max(0, end === "low" ? -to : to));
   if (grid.symmetric) {
     const threshold = Math.max(distance, leastWidth / 2);
     return { ...grid, low: -threshold, high: threshold };

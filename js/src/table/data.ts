@@ -3,6 +3,8 @@ import type { Format } from "../format";
 /** How a number maps to the length of its bar: a longer bar is more error, or more to gain. */
 export type Bar = "linear" | "sqnr" | "cosine" | "gain";
 
+export type DtypeButton = [dtype: string, label: string, title: string];
+
 export interface Column {
   key: string;
   /** The heading; the key if absent. */
@@ -11,6 +13,8 @@ export interface Column {
   help?: string;
   /** `name` is text that keeps its end when cut short; `dtype` is a row of buttons. Default: `number`. */
   kind?: "name" | "text" | "number" | "dtype";
+  /** For `dtype`: the sets of buttons. The number column `button_set` says which one a row has. */
+  buttons?: DtypeButton[][];
   format?: Format;
   bar?: Bar;
   /** The bar's colour. */

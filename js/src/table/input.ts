@@ -9,6 +9,7 @@ export interface Controls {
   readonly grid: HTMLElement;
   draw(): void;
   select(line: Line, how: Selecting): void;
+  clearSelection(): void;
   flip(line: Line, dtype: string): void;
   scrollTo(place: number): void;
   lineAt(node: Element): Line | undefined;
@@ -86,6 +87,10 @@ function onKey(table: Controls, event: KeyboardEvent): boolean {
     } else {
       table.select(state.lines[to]!, event.shiftKey ? "extend" : "only");
     }
+    return true;
+  }
+  if (event.key === "Escape" && state.selected.size) {
+    table.clearSelection();
     return true;
   }
   const line = state.lines[place];

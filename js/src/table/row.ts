@@ -1,11 +1,10 @@
 import { element, setAttribute, setText } from "../dom";
 import { formatNumber, splitAtBlock } from "../format";
-import { type Column, type Data, errorSize } from "./data";
+import { type Column, type Data, type DtypeButton, errorSize } from "./data";
 import type { Line } from "./order";
 import type { TableState } from "./state";
 
 export const ROW_HEIGHT = 26;
-const DTYPE_BUTTONS = { qint4: "4", qint8: "8", qint16: "16", fp16: "f16", fp32: "f32" };
 
 const STATE_NOTES = {
   measured: "",
@@ -106,7 +105,7 @@ function numberCell(node: HTMLElement, column: Column): Cell {
     const value = row === undefined ? NaN : data.value(column.key, row);
     const known = row === undefined ? "empty" : data.state(column.key, row);
     const state = Number.isNaN(value) && known !== "failed" ? "empty" : known;
-    const digits = formatNumber(value, column.format);
+    const digits = formatNumber(value, column.format, column.bar === "gain");
     setText(
       text,
       state === "failed" ? "fails" : state === "estimate" && Number.isFinite(value) ? `≈${digits}` : digits,
@@ -120,27 +119,28 @@ function numberCell(node: HTMLElement, column: Column): Cell {
   };
 }
 
+function dtypeButton([dtype, label, title]: DtypeButton): HTMLButtonElement {
+  const attributes = { type: "button", tabindex: "-1", "data-dtype": dtype, "aria-label": title, title };
+  return element("button", "", attributes, label);
+}
+
+/** A module offers the buttons of its first row. */
 function dtypeCell(node: HTMLElement, column: Column): Cell {
-  const buttons = Object.entries(DTYPE_BUTTONS).map(([dtype, label]) =>
-    element(
-      "button",
-      "",
-      { type: "button", tabindex: "-1", "data-dtype": dtype, "aria-label": dtype, title: dtype },
-      label,
-    ),
-  );
+  const group = element("span", "qw-dtypes", { role: "group", "aria-label": "dtype" });
   const other = element("span", "qw-other-dtype");
-  node.append(element("span", "qw-dtypes", { role: "group", "aria-label": "dtype" }, ...buttons), other);
+  node.append(group, other);
+  let offered: DtypeButton[] | undefined;
+  let buttons: HTMLButtonElement[] = [];
   return (line, { state, editable, pending }) => {
-    const dtype = sharedText(state.data, column.key, line.rows);
-    // The 8 button stands for the backend's 8-bit grid, signed or not.
-    const pressed = dtype === "quint8" ? "qint8" : dtype;
+    const own = column.buttons?.[state.data.value("button_set", line.rows[0]!)] ?? [];
+    if (own !== offered) group.replaceChildren(...(buttons = (offered = own).map(dtypeButton)));
+    const pressed = sharedText(state.data, column.key, line.rows);
     for (const button of buttons) {
       setAttribute(button, "aria-pressed", String(button.dataset["dtype"] === pressed));
       button.disabled = !editable;
       button.classList.toggle("qw-pending", button.dataset["dtype"] === pending.get(line.id)?.dtype);
     }
-    setText(other, pressed in DTYPE_BUTTONS ? "" : dtype);
+    setText(other, own.some(([dtype]) => dtype === pressed) ? "" : pressed);
     node.classList.toggle(
       "qw-edited",
       line.rows.some((row) => state.data.value("edited", row) === 1),

@@ -96,6 +96,12 @@ export class Table {
     this.draw();
   }
 
+  clearSelection(): void {
+    this.state.selected = new Set();
+    this.events.select?.([]);
+    this.draw();
+  }
+
   flip(line: Line, dtype: string): void {
     const request = this.events.flip?.(this.state.keysOf([line]), dtype);
     if (request !== undefined) this.pending.set(line.id, { dtype, request });

@@ -25,6 +25,7 @@ class Point(NamedTuple):
     value: float
     met: bool
     current: bool
+    lucky: bool = False  # it meets the target, but not with its rounding re-rolled
 
 
 class CostCurve:
@@ -56,7 +57,7 @@ class CostCurve:
         fit(self._scales["x"], costs, [budget], margin=0.05)
         fit(self._scales["y"], values, [target], margin=0.08)
         across, up = (np.array([self._scales[axis].min, self._scales[axis].max]) for axis in "xy")
-        colours = [ACCENT if points[index].met else ERROR for index in drawn]
+        colours = [CLIP if points[index].lucky else ACCENT if points[index].met else ERROR for index in drawn]
         if np.isnan(budget):
             assign(self._limit, x=across, y=drawable([target, target]))
         else:

@@ -73,10 +73,12 @@ def linear_scales() -> dict[str, bqplot.LinearScale]:
 def figure(
     marks: Sequence[bqplot.Mark], axes: Sequence[bqplot.Axis], *, left: int, right: int = 12, bottom: int = 22
 ) -> bqplot.Figure:
+    """The margins are the page's: bqplot would subtract its own from a hidden figure's size of zero."""
     return bqplot.Figure(
         marks=list(marks),
         axes=list(axes),
-        fig_margin={"top": 6, "bottom": bottom, "left": left, "right": right},
+        fig_margin=dict.fromkeys(("top", "bottom", "left", "right"), 0),
+        layout={"margin": f"6px {right}px {bottom}px {left}px"},
         padding_y=0,
         display_toolbar=False,
         _dom_classes=["qw-figure"],

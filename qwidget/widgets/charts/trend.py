@@ -57,7 +57,7 @@ class TrendChart:
     ) -> None:
         """`other` is as long as `values`, and all NaN where there is nothing to compare with."""
         chosen = np.array([op in selected for op in ops], bool)
-        if self._brushed and (list(ops) != self._ops or not self._brushed & set(selected)):
+        if self._brushed and (list(ops) != self._ops or self._brushed != set(selected)):
             self._brushed = set()
             self._brush.reset()
         self._ops = list(ops)
@@ -73,7 +73,7 @@ class TrendChart:
         assign(self._dots, x=places[dots], y=line[dots])
         # Names stand mid-way along equal stretches, where they cannot run off either end.
         named = np.unique(((np.arange(self._ticks) + 0.5) * len(ops) / self._ticks).astype(int))[: len(ops)]
-        names = [shortened(_landmark(ops[place]), NAME_LENGTH) for place in named]
+        names = tick_names([ops[place] for place in named])
         assign(self._names, x=named, y=0 * named, text=np.array(names, str))
         assign(self._marks, tick_values=named, visible=bool(ops))
         label_round_values(self._values)
@@ -84,6 +84,8 @@ class TrendChart:
             return
         ops = self._ops[max(0, int(np.ceil(min(ends)))) : max(0, int(max(ends)) + 1)]
         self._brushed = set(ops)
+        if not ops:
+            self._brush.reset()
         self._on_brush(ops)
 
 
@@ -94,6 +96,18 @@ def _outline(values: np.ndarray) -> np.ndarray:
         return np.arange(len(values) if len(known) else 0)
     stretches = np.array_split(known, MOST_STRETCHES)
     return np.unique([part[pick(values[part])] for part in stretches for pick in (np.argmin, np.argmax)])
+
+
+def tick_names(ops: Sequence[str]) -> list[str]:
+    """Short names that say where in the model each op is, and that tell the ops apart."""
+    own_parts = list(ops)
+    while len({part.partition(".")[0] for part in own_parts}) == 1 and all("." in part for part in own_parts):
+        own_parts = [part.partition(".")[2] for part in own_parts]
+    for names in (map(_landmark, ops), ops, own_parts):
+        texts = [shortened(name, NAME_LENGTH) for name in names]
+        if len(set(texts)) == len(texts):
+            return texts
+    return [part if len(part) <= NAME_LENGTH else f"{part[:5]}…{part[6 - NAME_LENGTH :]}" for part in own_parts]
 
 
 def _landmark(op: str) -> str:

@@ -12,6 +12,7 @@ from qwidget.widgets.markup import join
 
 class MarkupState(ipywidgets.Widget):
     html = traitlets.Unicode().tag(sync=True)
+    settled = traitlets.Int(0).tag(sync=True)
 
 
 class MarkupView(Control):
@@ -28,3 +29,5 @@ class MarkupView(Control):
 
     def receive(self, message: dict[str, Any]) -> None:
         self._on_action(*message["action"])
+        if message.get("input"):  # a choice that was refused springs back
+            self.update(settled=self.state.settled + 1)

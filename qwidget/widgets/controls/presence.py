@@ -1,6 +1,7 @@
-"""An invisible widget that brings the styles and reports how many views the page shows."""
+"""An invisible widget that brings the styles and reports how many views the page shows, and where the pointer is."""
 
 from collections.abc import Callable
+from typing import Any
 
 import anywidget
 import traitlets
@@ -14,6 +15,13 @@ class Presence(anywidget.AnyWidget):
 
     snapshot_class = traitlets.Unicode().tag(sync=True)
 
-    def __init__(self, snapshot_class: str, on_views: Callable[[int], None]) -> None:
+    def __init__(self, snapshot_class: str, on_views: Callable[[int], None], on_aim: Callable[[bool], None]) -> None:
+        """`on_aim` hears whether the pointer is over an inspector."""
         super().__init__(snapshot_class=snapshot_class, _dom_classes=["qw-presence"])
-        self.on_msg(lambda _widget, message, _buffers: on_views(message["views"]))
+
+        def receive(_widget: object, message: dict[str, Any], _buffers: object) -> None:
+            on_aim(message.get("aiming", False))
+            if "views" in message:
+                on_views(message["views"])
+
+        self.on_msg(receive)

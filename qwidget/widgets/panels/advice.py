@@ -7,22 +7,26 @@ from typing import Any
 from markupsafe import Markup
 
 from qwidget.cures.advice import Finding, advice
+from qwidget.recipes.edit import Edit
+from qwidget.recipes.recipe import describe_edits
 from qwidget.widgets.agenda import RECIPE, Task, Urgency
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.markup import button, join, tag
 from qwidget.widgets.metrics import METRICS
-from qwidget.widgets.panels.parts import counted
-from qwidget.widgets.results import Found
+from qwidget.widgets.panels.parts import at_outputs, counted
+from qwidget.widgets.results import Advice, Found
 from qwidget.widgets.session import Session
 from qwidget.widgets.view import SENSITIVITY
 
 
 def _advise(session: Session) -> Iterator[object]:
-    plan = session.plan
-    session.results.advice = Found(plan, (yield from advice(session.study, plan)))
+    plan, outputs = session.plan, session.outputs
+    session.results.advice = Found(plan, Advice((yield from advice(session.study, plan, outputs)), outputs))
 
 
-ADVICE = Task(Urgency.ADVICE, "advice", _advise, [RECIPE], "Advising")
+ADVICE = Task(Urgency.ADVICE, "advice", _advise, [RECIPE, "output_names"], "Advising")
+MOST_EDITS = 8
+_TITLE = "Advice"
 
 
 class Findings:
@@ -36,14 +40,32 @@ class Findings:
     @property
     def are_current(self) -> bool:
         found = self._session.results.advice
-        return found is not None and found.plan is self._session.plan
+        return found is not None and found.plan is self._session.plan and found.value.outputs == self._session.outputs
+
+    def found(self) -> list[Finding]:
+        """For the outputs in view, though perhaps for an earlier recipe."""
+        found = self._session.results.advice
+        return found.value.findings if found and found.value.outputs == self._session.outputs else []
 
     def in_view(self) -> list[Finding]:
-        session, found = self._session, self._session.results.advice
-        hidden = (
-            {op.name for op in session.layout.ops} - session.ops if session.view.prefixes or session.view.types else ()
-        )
-        return [finding for finding in (found.value if found else []) if finding.op_name not in hidden]
+        session = self._session
+        if not (session.view.prefixes or session.view.types):
+            return self.found()
+        return [finding for finding in self.found() if session.is_shown((finding.op_name, finding.fake_stub_type))]
+
+    def replaced(self, edit: Edit) -> Edit | None:
+        """The range, scale or observer in the recipe that this edit of a fix would overwrite."""
+        (site,) = self._session.sites_of([edit.site])
+        own = self._session.plan.edits.get(site)
+        if own is None or not (edit.range or edit.scale or edit.observer):
+            return None
+        old = Edit(*site.id, range=own.range, scale=own.scale, observer=own.observer)
+        return old if old.changes and old.changes.items() - edit.changes.items() else None
+
+    def has_side_effects(self, finding: Finding) -> bool:
+        """Whether the fix edits a site that the filters hide, or overwrites a range at one that it does not name."""
+        others = [edit for edit in finding.edits if edit.site != (finding.op_name, finding.fake_stub_type)]
+        return any(not self._session.is_shown(edit.site) or self.replaced(edit) for edit in others)
 
     def link(self, name: str, stub: str) -> Markup:
         if not self._session.sites_of([(name, stub)]):
@@ -61,12 +83,14 @@ class Findings:
             finding = list(self._offered)[subject]
             with session.editing():
                 session.revise(finding.applied_to, finding.label)
+        elif action == "explain":
+            session.look(tab=_TITLE)
         else:
-            session.look(selected=(tuple(subject),), tab=SENSITIVITY)
+            session.reveal([subject], tab=SENSITIVITY)
 
 
 class AdviceTab:
-    title = "Advice"
+    title = _TITLE
     needs = (ADVICE,)
 
     def __init__(self, session: Session) -> None:
@@ -81,10 +105,10 @@ class AdviceTab:
             note = "Trying fixes, and measuring what they gain…"
             if ADVICE not in session.worker.jobs:
                 note = "Press Re-run for advice on this recipe." if session.editable else "No advice was saved."
-        elif hidden := len(session.results.advice.value if session.results.advice else ()) - len(shown):
+        elif hidden := len(findings.found()) - len(shown):
             note = f"The filters hide {counted(hidden, 'finding')}."
         else:
-            note = "" if shown else "Nothing stands out: the error is ordinary rounding. Tune can lower it, at a cost."
+            note = "" if shown else f"No fault was found{at_outputs(session)}. Tune can lower the error, at a cost."
         self.widget.show(*map(self._card, shown), tag("p.qw-note" if shown else "p.qw-blank", note) if note else "")
 
     def _card(self, finding: Finding) -> Markup:
@@ -95,11 +119,37 @@ class AdviceTab:
             findings.link(finding.op_name, finding.fake_stub_type),
             f" {finding.fake_stub_type or ''}",
         )
-        text = tag("div", heading, tag("p", finding.message), tag("p", tag("b", "Fix: "), finding.fix))
+        text = tag(
+            "div", heading, tag("p", finding.message), tag("p", tag("b", "Fix: "), finding.fix), self._edits(finding)
+        )
         gain = Markup()
         if not math.isnan(finding.gain_db):
-            where = "measured" if len(self._session.layout.main_outputs) == 1 else "worst output"
-            amount = tag("b", METRICS["SQNR"].text(finding.gain_db, sign="+"))
-            gain = tag("p.qw-gain", amount, " ", tag("span.qw-note", where), title="The whole model's change in SQNR")
+            outputs = self._session.outputs
+            where = "worst output" if len(outputs) > 1 else at_outputs(self._session) or "measured"
+            amount = tag("b", METRICS["SQNR"].text(finding.gain_db, signed=True))
+            gain = tag(
+                "p.qw-gain",
+                amount,
+                " ",
+                tag("span.qw-note", where),
+                title=f"The whole model's gain in {self._session.study.objective.name}, in dB",
+            )
         card = "div.qw-finding" if findings.are_current else "div.qw-finding.qw-stale"
         return tag(card, text, join([gain, findings.apply(finding, "Apply")]))
+
+    def _edits(self, finding: Finding) -> Markup:
+        """What Apply would touch, where the fix's own words leave some of it out."""
+        findings, edits = self._findings, finding.edits
+        if len(edits) < 2 and not any(map(findings.replaced, edits)):
+            return Markup()
+        items = []
+        for edit in sorted(edits, key=lambda edit: findings.replaced(edit) is None)[:MOST_EDITS]:
+            old = findings.replaced(edit)
+            warning = tag("b.qw-warning", f", in place of the recipe's {_choices(old)}") if old else ""
+            items.append(tag("li", findings.link(*edit.site), f" {edit.stub}: {_choices(edit)}", warning))
+        more = tag("li", f"and {len(edits) - MOST_EDITS:,} more") if len(edits) > MOST_EDITS else ""
+        return tag("ul.qw-edits", *items, more)
+
+
+def _choices(edit: Edit) -> str:
+    return describe_edits([edit]).removeprefix(f"{edit.op} {edit.stub}: ")

@@ -6,16 +6,21 @@ import numpy as np
 
 from qwidget.backends.layout import Site
 from qwidget.cures.advice import Finding
-from qwidget.recipes.recipe import Edit
+from qwidget.numerics.dtypes import QINT16
+from qwidget.numerics.observers import Observer
+from qwidget.recipes.edit import Edit
 from qwidget.widgets.cells import Ranking
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import State
 from qwidget.widgets.markup import button, tag
 from qwidget.widgets.panels.advice import ADVICE, Findings
+from qwidget.widgets.panels.parts import at_outputs
+from qwidget.widgets.panels.site_range import scaled_grid
 from qwidget.widgets.session import Session
 from qwidget.widgets.sweeping import SWEEP
 
 _MAIN_GAIN_DB = 3.0  # a fix that halves the error energy has found the main cause, wherever its site ranks
+_SOME_GAIN_DB = 1.0
 _PHRASES = {
     "mixed_range_concat": "a concat of very different ranges",
     "mask_constant": "a huge mask constant",
@@ -24,7 +29,18 @@ _PHRASES = {
     "one_signed_input": "a one-signed input on a symmetric grid",
     "output_precision": "too coarse a grid",
     "non_finite": "NaN or infinity",
+    "wasted_range": "a range wider than its readers can use",
+    "zero_input": "an input that was all zeros in calibration",
+    "index_change": "a change in what gets picked",
+    "dominant_site": "the quantization",
 }
+_OPENINGS = {
+    "non_finite": "The main cause is ",
+    "mixed_range_concat": "The figures above hide a fault: ",
+    "zero_input": "Beware of ",
+    "index_change": "The figures above count ",
+}
+"""Causes that come first whatever their fix gains, since the headline's figure does not show their harm."""
 
 
 class Cause:
@@ -41,50 +57,86 @@ class Cause:
         session = self._session
         ranking = session.ranking("current")
         worst = session.layout.sites[ranking.rows[ranking.order[0]]] if ranking.known else None
-        if finding := self._main_finding(worst):
+        if finding := self._main_finding(worst, ranking):
             self.widget.show(*self._from_advice(finding))
         elif worst:
             self.widget.show(*self._from_sweep(worst, ranking))
+        elif not len(session.rows):
+            self.widget.show(tag("p.qw-note", "No site passes the filters." if session.layout.sites else "No sites."))
         elif session.worker.jobs:
             self.widget.show(tag("p.qw-note", "Looking for the cause…"))
         else:
-            self.widget.show(tag("p.qw-note", "No site has been measured." if len(session.rows) else "No sites."))
+            self.widget.show(tag("p.qw-note", "No site has been measured under this recipe."))
 
-    def _main_finding(self, worst: Site | None) -> Finding | None:
-        for finding in self._findings.in_view() if self._findings.are_current else ():
-            is_worst = worst is not None and worst.id == (finding.op_name, finding.fake_stub_type)
-            if finding.cause == "non_finite" or finding.gain_db >= _MAIN_GAIN_DB or (is_worst and finding.gain_db >= 0):
+    def _main_finding(self, worst: Site | None, ranking: Ranking) -> Finding | None:
+        findings = self._findings.in_view() if self._findings.are_current else []
+        if worst and ranking.states("current")[ranking.order[0]] == State.FAILED:
+            findings = [finding for finding in findings if finding.cause == "non_finite"]
+        for finding in sorted(findings, key=lambda finding: finding.cause not in _OPENINGS):
+            if finding.cause in _OPENINGS or finding.gain_db >= _MAIN_GAIN_DB:
                 return finding
+            if worst and worst.id == (finding.op_name, finding.fake_stub_type) and finding.gain_db >= _SOME_GAIN_DB:
+                clips_most = ranking.clip_shares()[ranking.order[0]] > 0.5
+                if clips_most == finding.cause.endswith("clipping"):  # or it would contradict the row's own numbers
+                    return finding
         return None
 
+    def _scope(self) -> str:
+        session = self._session
+        return at_outputs(session) + (" among these sites" if len(session.rows) < len(session.layout.sites) else "")
+
     def _from_advice(self, finding: Finding) -> list[str]:
-        cause = _PHRASES.get(finding.cause, finding.cause.replace("_", " "))
-        link = self._findings.link(finding.op_name, finding.fake_stub_type)
+        findings, cause = self._findings, _PHRASES.get(finding.cause, finding.cause.replace("_", " "))
+        opening = f"The main cause{self._scope()} is "
+        if not finding.gain_db >= _MAIN_GAIN_DB:
+            opening = _OPENINGS.get(finding.cause, opening)
+        link = findings.link(finding.op_name, finding.fake_stub_type)
         before, named, after = finding.fix.partition(f" of {finding.op_name} ")
-        rest = [f". {before} of ", link, f" {after}"] if named else [" at ", link, f". {finding.fix}"]
-        words = ["The main cause is ", tag("b", cause), *rest]
-        sentence = tag("p", *words, title=f"{finding.message} {finding.fix}")
-        return [sentence, self._findings.apply(finding, "Apply fix")]
+        named = named if finding.cause != "dominant_site" else ""
+        rest = [f". {before} of ", link, f" {after} "] if named else [" at ", link, f". {finding.fix} "]
+        sentence = tag("p", opening, tag("b", cause), *rest, button("qw-link", "Why?", "explain", None))
+        if findings.has_side_effects(finding):
+            return [sentence, button("qw-button.qw-primary", "Review fix", "explain", None)]
+        return [sentence, findings.apply(finding, "Apply fix")]
 
     def _from_sweep(self, site: Site, ranking: Ranking) -> list[str]:
-        place, link = ranking.order[0], self._findings.link(*site.id)
+        session, place, link = self._session, ranking.order[0], self._findings.link(*site.id)
         state, share = ranking.states("current")[place], ranking.clip_shares()[place]
         if ranking.sizes[place] == 0:
-            return [tag("p", "None of these sites adds any error by itself.")]
+            return [tag("p", f"None of these sites adds any error{at_outputs(session)} by itself.")]
         if state == State.FAILED:
             return [tag("p", f"The model fails when the {site.stub} of ", link, " is quantized.")]
+        wider_gain = ranking.gains_db("qint16")[place]
         verb = "quantizing" if np.isnan(share) else "clipping" if share > 0.5 else "rounding"
+        if verb == "clipping" and wider_gain >= _MAIN_GAIN_DB:  # all that is clipped lies within a step of the end
+            verb = "quantizing"
         opening = "By the estimate, the" if state == State.ESTIMATE else "The"
-        scope = "" if ranking.known == len(self._session.layout.sites) else " among these"
+        scope = self._scope() + (" so far" if ranking.known < len(ranking.rows) else "")
         sentence = [f"{opening} largest error{scope} comes from ", tag("b", verb), f" the {site.stub} of ", link, "."]
-        if verb == "clipping":
+        if verb == "clipping" and wider_gain < _SOME_GAIN_DB:
             sentence.append(" It needs a wider range; more bits will not help.")
         parts: list[str] = [tag("p.qw-stale" if state == State.STALE else "p", *sentence)]
-        if verb == "rounding" and self._session.editable and self._session.plan.dtype(site).bits < 16:
-            parts.append(button("qw-button.qw-primary", "Try int16", "flip", site.id))
-        if verb == "clipping" and site in self._session.results.statistics:
+        plan = session.plan
+        if not session.editable or state == State.STALE:
+            return parts
+        if verb == "clipping" and self._wider_range(site):
             parts.append(button("qw-button.qw-primary", "Try a wider range", "widen", site.id))
+        elif verb != "clipping" and wider_gain >= _MAIN_GAIN_DB and plan.can_run(site, plan.scheme(site, QINT16)):
+            parts.append(button("qw-button.qw-primary", "Try int16", "flip", site.id))
         return parts
+
+    def _wider_range(self, site: Site) -> Edit | None:
+        """The edit that makes the site's range hold all that was seen there, unless it does already."""
+        session, grid = self._session, scaled_grid(self._session.plan, site)
+        if grid is None or not (site.is_weight or site in session.results.statistics):
+            return None
+        seen = session.study.factory.calibration.statistics(site)
+        low, high = (seen if site.is_weight else seen.merge(session.results.statistics[site])).range
+        if low >= grid.limits[0].max() and high <= grid.limits[1].min():
+            return None
+        if site.is_weight:
+            return Edit(*site.id, observer=Observer(), per_channel=grid.axis is not None)
+        return Edit(*site.id, range=(min(low, 0), max(high, 0)), per_channel=False)
 
     def _act(self, action: str, subject: Any) -> None:
         session = self._session
@@ -92,8 +144,6 @@ class Cause:
             session.flip([subject], "qint16")
         elif action == "widen":
             with session.editing():
-                (site,) = session.sites_of([subject])
-                seen = session.results.statistics[site].merge(session.study.factory.calibration.statistics(site))
-                session.edit([Edit(*site.id, range=seen.range)])
+                session.edit(list(filter(None, map(self._wider_range, session.sites_of([subject])))))
         else:
             self._findings.act(action, subject)

@@ -1,5 +1,6 @@
 """The columns of the two tables. Each heading explains itself; the ones that answer the question come first."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from qwidget.widgets.metrics import METRICS, MetricStyle
@@ -13,15 +14,17 @@ def _column(key: str, label: str, help: str, **more: object) -> Column:
 
 def _error(style: MetricStyle, key: str, label: str, help: str, **more: object) -> Column:
     shape = {"format": style.format, "bar": style.bar, "descending": not style.higher_is_better}
-    return _column(key, label, help, **{**shape, "width": max(76 if style.unit else 104, 7 * len(label) + 40), **more})
+    return _column(key, label, help, **{**shape, "width": max(52 if style.unit else 72, 9 * len(label) + 12), **more})
 
 
 def worst_first(style: MetricStyle, key: str) -> dict[str, Any]:
     return {"key": key, "descending": key == "gain" or not style.higher_is_better}
 
 
-def sensitivity_columns(style: MetricStyle, *, by_gain: bool, several_outputs: bool, rare_dtypes: bool) -> list[Column]:
-    """`rare_dtypes` makes room to name a dtype that has no button."""
+def sensitivity_columns(
+    style: MetricStyle, *, by_gain: bool, several_outputs: bool, buttons: Sequence[object], rare_dtypes: bool
+) -> list[Column]:
+    """`buttons` holds the rows' sets of dtype buttons. `rare_dtypes` makes room to name a dtype that has none."""
 
     def error(key: str, label: str, help: str, **more: object) -> Column:
         return _error(style, key, label, f"{help} {style.name} at the model's output.", **more)
@@ -35,19 +38,20 @@ def sensitivity_columns(style: MetricStyle, *, by_gain: bool, several_outputs: b
             format=style.format,
             bar="gain",
             descending=True,
-            width=116,
+            width=96,
         ),
         error("restored", "restored", "Everything quantized as the recipe has it, except this site.", bar=None),
     ]
     return [
-        _column("op_name", "op", "The op that the site belongs to.", kind="name", width=124),
-        _column("stub", "site", "The op's output, its weight or its input.", kind="text", width=56),
+        _column("op_name", "op", "The op that the site belongs to.", kind="name", width=132),
+        _column("stub", "site", "The op's output, its weight or its input.", kind="text", width=52),
         _column(
             "dtype",
             "dtype",
             "Click to requantize. The range stays, and the grid changes.",
             kind="dtype",
-            width=170 if rare_dtypes else 140,
+            buttons=buttons,
+            width=164 if rare_dtypes else 124,
         ),
         *(gain if by_gain else []),
         error("current", "alone" if by_gain else style.title, "Only this site quantized, as the recipe has it."),
@@ -58,7 +62,7 @@ def sensitivity_columns(style: MetricStyle, *, by_gain: bool, several_outputs: b
             "output",
             "The output that the row's numbers are for: the one where they are largest.",
             kind="text",
-            width=60,
+            width=56,
             hidden=not several_outputs,
         ),
         _column("op_type", "type", "The torch function that the op calls.", kind="text", hidden=True),
@@ -99,7 +103,7 @@ def layer_columns(style: MetricStyle) -> list[Column]:
         ),
         _error(sqnr, "new_SQNR", "new", "The error that the op's own quantization adds, as an SQNR in dB.", tone="new"),
         *(
-            _error(other, other.name, other.title, other.help, bar=None, width=76, hidden=other.name in ("MSE", "NSR"))
+            _error(other, other.name, other.title, other.help, bar=None, hidden=other.name not in ("L1", "COSINE"))
             for other in METRICS.values()
             if other is not style
         ),
@@ -110,7 +114,14 @@ def layer_columns(style: MetricStyle) -> list[Column]:
             descending=True,
             hidden=True,
         ),
-        _column("advice", "advice", "What the numbers of this row suggest.", kind="text", width=150, descending=True),
+        _column(
+            "advice",
+            "advice",
+            "What the numbers suggest. Select the row for all of it.",
+            kind="text",
+            width=150,
+            descending=True,
+        ),
         _column("qscale", "scale", "The size of one step of the grid.", hidden=True),
         _column("mod_name", "module", "The module that the op runs in.", kind="text", width=150, hidden=True),
         _column("base_op_type", "float op", "The op in the float model.", kind="text", width=170, hidden=True),

@@ -3,12 +3,10 @@
 import ipywidgets
 
 from qwidget.backends.layout import Layout
-from qwidget.errors import QwidgetError
 from qwidget.widgets.controls.markup import MarkupView
-from qwidget.widgets.metrics import METRICS
 from qwidget.widgets.panels.parts import Inputs, choose, line, set_visible
 from qwidget.widgets.session import Session
-from qwidget.widgets.view import PARSERS, View
+from qwidget.widgets.view import View
 
 MOST_SUGGESTIONS = 300
 
@@ -22,14 +20,16 @@ class Filters:
         self._typed: tuple[str, ...] | None = None
         self._inputs = inputs = Inputs()
         self._types = [("all", ()), *((name, (name,)) for name in sorted({op.op_type for op in layout.ops}))]
-        everything = "all" if layout.main_outputs == layout.float_outputs else "main"
+        everything = "all" if session.study.objective_outputs == layout.float_outputs else "main"
         self._outputs = [(everything, ()), *((name, (name,)) for name in layout.float_outputs)]
         self._prefix = ipywidgets.Combobox(
             description="Prefix", placeholder="any op", options=_modules(layout), _dom_classes=["qw-prefix"]
         )
         self._type = ipywidgets.Dropdown(description="Type", _dom_classes=["qw-type"])
         self._output = ipywidgets.Dropdown(description="Output", _dom_classes=["qw-output"])
-        self._metric = ipywidgets.Dropdown(description="Metric", options=list(METRICS), _dom_classes=["qw-metric"])
+        self._metric = ipywidgets.Dropdown(
+            description="Metric", options=list(session.metrics), _dom_classes=["qw-metric"]
+        )
         inputs.watch(self._prefix, self._prefix_typed)
         inputs.watch(self._type, lambda types: session.look(types=types))
         inputs.watch(self._output, lambda names: session.look(output_names=names))
@@ -42,29 +42,23 @@ class Filters:
         """Only a change of view sets a control: the worker's paints must not undo what is being typed or picked."""
         view, shown = self._session.view, self._shown
         self._shown = view
+        self._hint.show(self._session.filter_error)
         with self._inputs.quietly():
             if shown is None or (view.prefixes != shown.prefixes and view.prefixes != self._typed):
                 self._prefix.value, self._typed = ", ".join(view.prefixes), None
-                self._hint.show()
             if shown is None or view.types != shown.types:
                 names = (getattr(each, "__name__", each) for each in view.types)
                 choose(self._type, self._types, view.types, ", ".join(map(str, names)))
             if shown is None or view.output_names != shown.output_names:
                 choose(self._output, self._outputs, view.output_names, ", ".join(view.output_names))
-            if shown is None or view.metric != shown.metric:
+            if view is not shown:
                 self._metric.value = view.metric
 
     def _prefix_typed(self, text: str) -> None:
         layout = self._session.layout
         is_one = any(op.name.startswith(text) for op in layout.ops)  # a name may hold a comma
-        try:
-            typed = PARSERS["prefixes"](layout, text if is_one else [part.strip() for part in text.split(",")])
-        except QwidgetError as error:
-            self._hint.show(str(error))
-            return
-        self._hint.show()
-        self._typed = typed
-        self._session.look(prefixes=typed)
+        self._typed = tuple(filter(None, [text] if is_one else map(str.strip, text.split(","))))
+        self._session.look(prefixes=self._typed)
 
 
 def _modules(layout: Layout) -> list[str]:

@@ -12,6 +12,7 @@ from qwidget.reports import compare, flow
 from qwidget.widgets.controls.graph import GraphView
 from qwidget.widgets.controls.table import State
 from qwidget.widgets.metrics import METRICS
+from qwidget.widgets.panels.formats import quick_dtypes
 from qwidget.widgets.panels.inspector import Inspector
 from qwidget.widgets.panels.layers import LAYERS
 from qwidget.widgets.panels.parts import Changes, stack
@@ -54,7 +55,7 @@ class GraphTab:
 
     def _changed_documents(self, outputs: list[Output]) -> dict[str, Any]:
         session, layout, changes = self._session, self._session.layout, self._changes
-        documents: dict[str, Any] = {"selected": session.view.selected}
+        documents: dict[str, Any] = {"selected": session.selection}
         if changes["structure"].among(layout, *outputs):
             documents["structure"] = flow.structure(session.study.description.model, layout, outputs)
         if changes["recipe"].among(session.plan):
@@ -68,8 +69,9 @@ class GraphTab:
         return documents
 
     def _buttons(self) -> dict[str, Any]:
-        labels = {"qint4": "4", "qint8": "8", "qint16": "16", "fp16": "f16", "fp32": "f32"}
-        return {"choices": [list(labels)] * len(self._session.layout.sites), "labels": labels}
+        rows = [quick_dtypes(self._session.plan, site) for site in self._session.layout.sites]
+        labels = {each.dtype: each.label for row in set(rows) for each in row}
+        return {"choices": [[each.dtype for each in row] for row in rows], "labels": labels}
 
     def _by_site(self, variant: str) -> Column:
         ranking, count = self._session.ranking(variant), len(self._session.layout.sites)

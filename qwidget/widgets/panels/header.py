@@ -30,8 +30,8 @@ class Header:
     def paint(self) -> None:
         session = self._session
         history, plan = session.history, session.plan
-        self._undo.disabled = not session.editable or history.position == 0
-        self._redo.disabled = not session.editable or history.position == len(history.entries) - 1
+        self._undo.disabled = history.position == 0
+        self._redo.disabled = history.position == len(history.entries) - 1
         self._reset.disabled = not session.editable or not plan.edits
         if plan is not self._plan or not session.worker.jobs:
             found = notes(session.study, session.plan)

@@ -1,6 +1,7 @@
 """How bad it is: the whole model's error, its change with the last edit, and the cost."""
 
 import math
+import re
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from markupsafe import Markup
 
+from qwidget.backends.layout import Output
 from qwidget.numerics.dtypes import QINT8
-from qwidget.numerics.metrics import TASK, TOP1, parse_metric
+from qwidget.numerics.metrics import TASK, TOP1
 from qwidget.recipes.plan import Plan
 from qwidget.reports import error
 from qwidget.reports.sites import cost
@@ -17,11 +19,13 @@ from qwidget.simulation.scores import Score
 from qwidget.widgets.agenda import RECIPE, Task, Urgency
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.markup import tag
-from qwidget.widgets.metrics import METRICS, bytes_text, number_text
+from qwidget.widgets.numbers import is_zero, number_text
+from qwidget.widgets.panels.parts import counted
 from qwidget.widgets.results import Found
 from qwidget.widgets.session import Session
 
 MOST_OUTPUTS = 3
+_CLASS_WORDS = re.compile("logit|prob|softmax|classif|lm_head", re.IGNORECASE)
 _costs: "weakref.WeakKeyDictionary[Plan, dict[str, float]]" = weakref.WeakKeyDictionary()
 
 
@@ -39,14 +43,14 @@ def _measure_error(session: Session) -> Iterator[object]:
 
 
 def _measure_change(session: Session) -> Iterator[object]:
-    """What it takes to judge the last edit: the error before it, which quick clicks skip, and the noise."""
-    study, plan, entries, position = session.study, session.plan, session.history.entries, session.history.position
-    for entry in entries[max(position - 1, 0) : position]:
-        yield from study.measure(entry.plan.setting)
-    if position > 0 or session.view.ranking == "gain":
+    """What it takes to judge the last edit or undo: the error before it, which quick clicks skip, and the noise."""
+    study, plan, previous = session.study, session.plan, session.previous
+    if previous:
+        yield from study.measure(previous.setting, [TASK] if study.evaluator.task_metric else [])
+    if previous or session.view.ranking == "gain":
         noise = {}
-        for name in METRICS:  # the first runs the model, and the rest read the same runs
-            noise[name] = yield from error.noise(study, plan, parse_metric(name))
+        for name, style in session.metrics.items():  # the first runs the model, and the rest read the same runs
+            noise[name] = yield from error.noise(study, plan, style.metric)
         session.results.noise[plan] = noise
 
 
@@ -85,59 +89,97 @@ def compute_text(plan: Plan) -> str:
     return f"{cost_of(plan)['bops'] / at_int8:.2f}× int8" if at_int8 else ""
 
 
-def worst_outputs(session: Session, score: Score) -> list[int]:
-    """The positions in a score of the outputs in view, worst first."""
-    metric = parse_metric(session.view.metric)
-    positions = np.array(session.layout.output_positions(session.outputs))
-    return positions[np.argsort(-metric.badness(score.of(metric)[positions]), kind="stable")].tolist()
+def worst_outputs(session: Session, *scores: Score) -> list[int]:
+    """The positions in a score of the outputs in view, the one that is worst in any of the scores first."""
+    metric, positions = session.style.metric, np.array(session.layout.output_positions(session.outputs), int)
+    badness = np.reshape(
+        [metric.badness(score.of(metric)[positions]) for score in scores], (len(scores), len(positions))
+    )
+    return positions[np.argsort(-badness.max(axis=0, initial=-np.inf), kind="stable")].tolist()
 
 
-def change_text(session: Session, now: float, before: float, noise: float | None) -> Markup:
-    """A signed change. It is called better or worse only if it is known to exceed the noise."""
-    style = session.style
-    change = 0.0 if now == before else now - before
-    text = style.digits(change, sign="+")
-    if math.isnan(change):
+def error_change(session: Session, plan: Plan, now: Score | None, before: Score | None, position: int) -> Markup:
+    """The change at one output on going to `plan`. It is called better or worse only if it exceeds the noise."""
+    style, noise = session.style, session.results.noise.get(plan)
+    if now is None or before is None:
         return Markup()
-    if change == 0:
-        return tag("span.qw-change.qw-noise", "no change")
-    if noise is None:
-        return tag("span.qw-change", text)
-    hint = f"Chance alone moves this by about {style.text(noise)} (an estimate)."
-    if abs(change) <= noise:
+    change = _difference(now.of(style.metric)[position], before.of(style.metric)[position])
+    text = style.digits(change, signed=True)
+    if noise is None or is_zero(text) or math.isnan(change):
+        return _change(text)
+    bound = noise[style.name][position]
+    hint = f"Since the recipe before. Chance alone moves this by about {style.text(bound)} (an estimate)."
+    if abs(change) <= bound:
         return tag("span.qw-change.qw-noise", f"{text}, within noise", title=hint)
-    return tag(f"span.qw-change.qw-{'better' if (change > 0) == style.higher_is_better else 'worse'}", text, title=hint)
+    return _change(text, is_better=(change > 0) == style.higher_is_better, hint=hint)
+
+
+def _difference(now: float, before: float) -> float:
+    return 0.0 if now == before else now - before
+
+
+def _change(text: str, *, is_better: bool | None = None, hint: str = "Since the recipe before.") -> Markup:
+    if text == "NaN":
+        return Markup()
+    if is_zero(text):
+        return tag("span.qw-change.qw-noise", "no change")
+    verdict = {None: "", True: "qw-better", False: "qw-worse"}[None if is_better is None else bool(is_better)]
+    return tag(f"span.qw-change.{verdict}", text, title=hint)
 
 
 def _error_figures(session: Session) -> list[Figure]:
     found, style, outputs = session.results.score, session.style, session.layout.outputs
     if found is None:
-        return [Figure(style.name, "…" if session.editable else "not saved", style.help)]
-    score, stale, metric = found.value, found.plan is not session.plan, parse_metric(style.name)
-    history, noise = session.history, session.results.noise.get(session.plan)
-    before = None
-    if not stale and (earlier := history.entries[: history.position]):
-        before = session.study.known(earlier[-1].plan.setting.key)
-    shown = sorted(worst_outputs(session, score)[:MOST_OUTPUTS])
-    result = []
-    for position in shown:
-        value, aside = score.of(metric)[position], Markup()
-        if before is not None:
-            bound = noise[style.name][position] if noise else None
-            aside = change_text(session, value, before.of(metric)[position], bound)
-        name = f"{outputs[position].name} · {style.name}" if len(outputs) > 1 else style.name
-        result.append(Figure(name, style.text(value), f"The whole model against float. {style.help}", aside, stale))
-    for position in [position for position in shown if outputs[position].is_logits][:1]:
-        hint = f"How often {outputs[position].name!r} picks the class that the float model picks."
-        share = number_text(score.of(TOP1)[position], ".1%").replace(".0%", "%")
-        result.append(Figure("top-1 agreement", share, hint, stale=stale))
-    if score.has([TASK]) and (baseline := session.study.known(session.study.reference.key, [TASK])):
-        aside = tag("span.qw-note", f"float {number_text(baseline.of(TASK)[0], '.4g')}")
-        result.append(Figure("task metric", number_text(score.of(TASK)[0], ".4g"), "Higher is better.", aside, stale))
-    return result
+        return [Figure(style.name, session.missing_text, style.help)]
+    score, stale = found.value, found.plan is not session.plan
+    before = session.study.known(session.previous.setting.key) if session.previous and not stale else None
+    values, ranked = score.of(style.metric), worst_outputs(session, score)
+    shown, rest = sorted(ranked[:MOST_OUTPUTS]), ranked[MOST_OUTPUTS:]
+    result = [
+        Figure(
+            f"{outputs[position].name} · {style.name}" if len(outputs) > 1 else style.name,
+            style.text(values[position]),
+            f"The whole model against float. {style.help}",
+            error_change(session, session.plan, score, before, position),
+            stale,
+        )
+        for position in shown
+    ]
+    if rest:
+        each = ", ".join(f"{outputs[position].name}: {style.text(values[position])}" for position in rest[:20])
+        bound = f"{'≥' if style.higher_is_better else '≤'} {style.text(values[rest[0]])}"
+        result.append(Figure(counted(len(rest), "more output"), bound, each, stale=stale))
+    for position in [position for position in ranked if _scores_classes(session, outputs[position])][:1]:
+        name = outputs[position].name
+        samples = tag("span.qw-note", f"on {counted(session.study.description.samples, 'sample')}")
+        hint = f"How often {name!r} picks the class that the float model picks."
+        share = number_text(score.of(TOP1)[position], "percent")
+        result.append(Figure(f"{name} · top-1 agreement", share, hint, samples, stale))
+    return [*result, *_task_figures(session, score, before, stale=stale)]
+
+
+def _scores_classes(session: Session, output: Output) -> bool:
+    """A matrix may as well hold embeddings or a regression, so only a name that says so is trusted."""
+    names = f"{output.name} {output.op or ''}"
+    return output.is_logits and _CLASS_WORDS.search(names) is not None
+
+
+def _task_figures(session: Session, score: Score, before: Score | None, *, stale: bool) -> list[Figure]:
+    study = session.study
+    if not (score.has([TASK]) and (baseline := study.known(study.reference.key, [TASK]))):
+        return []
+    value, higher_is_better, change = score.of(TASK)[0], study.evaluator.task_as_metric.higher_is_better, Markup()
+    if before and before.has([TASK]):
+        step = _difference(value, before.of(TASK)[0])
+        change = _change(number_text(step, signed=True), is_better=(step > 0) == higher_is_better)
+    kind = "perplexity" if study.evaluator.is_perplexity else "task metric"
+    name = f"{kind} (float {number_text(baseline.of(TASK)[0])})"
+    return [Figure(name, number_text(value), f"{'Higher' if higher_is_better else 'Lower'} is better.", change, stale)]
 
 
 def _cost_figures(plan: Plan) -> list[Figure]:
-    weights = Figure("weights", bytes_text(cost_of(plan)["weight_bytes"]), "The size of the weights that have a site.")
+    weights = Figure(
+        "weights", number_text(cost_of(plan)["weight_bytes"], "bytes"), "The size of the weights that have a site."
+    )
     compute = Figure("compute", compute_text(plan), "Multiply-accumulates times the bits of both operands.")
     return [weights, compute] if compute.value else [weights]

@@ -34,9 +34,15 @@ def _compare(session: Session) -> Iterator[object]:
         before = yield from compare.compare_per_layer(study, plan.start, batch)
         results.layers = Found(plan, Layers(now, before, batch))
     if in_full:
-        outputs = session.outputs
+        outputs, worst = session.outputs, (yield from compare.worst_batch(study, plan))
         samples = yield from error.sample_errors(study, plan, parse_metric(view.metric), outputs)
-        results.worst_input = Found(plan, WorstInput(samples.iloc[0], outputs)) if len(samples) else None
+        samples = samples[samples.batch == worst]
+        results.worst_input = Found(plan, WorstInput(worst, samples.iloc[0], outputs)) if len(samples) else None
+
+
+def layer_style(session: Session) -> MetricStyle:
+    """The chosen metric, unless an op's output does not have it."""
+    return METRICS.get(session.view.metric, METRICS["SQNR"])
 
 
 LAYERS = Task(Urgency.CHARTS, "layers", _compare, [RECIPE, "output_names", "metric", "tab", "batch"], "Comparing")
@@ -74,14 +80,16 @@ class Trend:
             return
         before = found.value.before if found else None
         keys = {} if before is None else {"line": "now", "dashed": "without edits"}
-        self._frame.name(title.format(style.title), **keys)
+        shown = found and found.value.batch
+        self._frame.name(title.format(style.title) + ("" if shown is None else f", batch {shown}"), **keys)
         if found is None:
+            self._chart.show([], [], [], (), stale=False)
             return
         now = _in_view(session, found.value.now)
         other = np.full(len(now), np.nan)
         if before is not None:
             other = before.set_index("op_name")[style.name].reindex(now.op_name).to_numpy()
-        selected = set(ops_of_keys(session.layout, session.view.selected))
+        selected = set(ops_of_keys(session.layout, session.selection))
         self._chart.show(now.op_name.tolist(), now[style.name], other, selected, stale=_is_stale(session, batch))
 
 
@@ -102,9 +110,11 @@ class LayersTab:
         self._can_choose = session.editable and session.study.description.batches > 1
         set_visible(self._batch, self._can_choose)
         self._worst_input = MarkupView("qw-worst-input", lambda batch: setattr(self._batch, "value", str(batch)))
+        self._advice = MarkupView("qw-layer-advice")
         self.widget = stack(
             stack(*(trend.widget for trend in self._trends), css_class="qw-charts qw-trends"),
             line(self._batch, self._worst_input),
+            self._advice,
             self._table,
         )
 
@@ -117,21 +127,23 @@ class LayersTab:
         if found is None or style.name not in found.value.row or found.value.outputs != session.outputs:
             self._worst_input.show()
             return
-        worst = found.value.row
-        place = f"batch {worst['batch']}" + ("" if pd.isna(worst["sample"]) else f", sample {int(worst['sample'])}")
-        can_jump = self._can_choose and session.view.batch != worst["batch"]
-        where = f" at {worst['output']}" if len(session.layout.float_outputs) > 1 else ""
-        words = f"The worst input is {place}: {style.name} {style.text(worst[style.name])}{where}. "
-        jump = button("qw-link", "Show its batch", int(worst["batch"])) if can_jump else ""
+        batch, row, several = found.value.batch, found.value.row, len(session.layout.float_outputs) > 1
+        words = f"The worst batch, by L1{' at any main output' if several else ''}, is {batch}"
+        sample = "" if pd.isna(row["sample"]) else f"; its worst sample is {int(row['sample'])}"
+        words += f"{sample}: {style.name} {style.text(row[style.name])}{f' at {row.output}' if several else ''}. "
+        jump = button("qw-link", "Show this batch", batch) if self._can_choose and session.view.batch != batch else ""
         self._worst_input.show(tag("span.qw-note" if found.plan is session.plan else "span.qw-stale", words, jump))
 
     def _paint_table(self) -> None:
         session, table, found = self._session, self._table, self._session.results.layers
         if not self._changes.among(found, session.plan, session.view):
             return
-        columns = layer_columns(session.style)
+        columns = layer_columns(layer_style(session))
         if found is None:
-            table.update(columns=columns, empty_text="Not measured yet." if session.editable else "Not saved.")
+            table.show(
+                [], {}, {}, {}, columns=columns, empty_text="Not measured yet." if session.editable else "Not saved."
+            )
+            self._advice.show()
             return
         rows = _in_view(session, found.value.now)
         texts = {
@@ -141,12 +153,22 @@ class LayersTab:
         }
         values = {column["key"]: rows[column["key"]] for column in columns if "kind" not in column}
         stale = _is_stale(session, session.view.batch)
+        self._paint_advice(rows, stale=stale)
         table.show(
             [(op, "") for op in rows.op_name.tolist()],
             texts,
             values,
             dict.fromkeys(values, State.STALE if stale else State.MEASURED),
             columns=columns,
-            selected=[(op, "") for op in ops_of_keys(session.layout, session.view.selected)],
+            selected=[(op, "") for op in ops_of_keys(session.layout, session.selection)],
             empty_text="No op matches all the filters.",
+        )
+
+    def _paint_advice(self, rows: pd.DataFrame, *, stale: bool) -> None:
+        """In full, since a cell has room for only a few words: that of the selected op, or else the first."""
+        advised = rows[rows.advice.fillna("") != ""]
+        chosen = advised[advised.op_name.isin(ops_of_keys(self._session.layout, self._session.selection))]
+        lines = (chosen if len(chosen) else advised).head(1).itertuples()
+        self._advice.show(
+            *(tag("p.qw-stale" if stale else "p", tag("b", f"{row.op_name}: "), row.advice) for row in lines)
         )

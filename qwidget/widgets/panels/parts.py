@@ -8,8 +8,11 @@ from typing import Any
 import ipywidgets
 from markupsafe import Markup
 
+from qwidget.widgets.cells import Ranking
 from qwidget.widgets.controls.markup import MarkupView
+from qwidget.widgets.controls.table import State
 from qwidget.widgets.markup import join, tag
+from qwidget.widgets.session import Session
 
 
 def line(*children: ipywidgets.Widget, css_class: str = "") -> ipywidgets.Box:
@@ -98,3 +101,17 @@ def listing(headings: Sequence[str], rows: Sequence[Sequence[str]], current: int
 
 def counted(number: int, singular: str, plural: str | None = None) -> str:
     return f"{number:,} {singular if number == 1 else plural or singular + 's'}"
+
+
+def at_outputs(session: Session) -> str:
+    """Names the outputs that the Output filter has picked, as in " at boxes"."""
+    return f" at {', '.join(session.outputs)}" if session.view.output_names else ""
+
+
+def cell_text(ranking: Ranking, variant: str, *, unit: bool = False) -> Markup:
+    """A cell of a ranking of one row, as the table would show it."""
+    (value,), (state,) = ranking.values(variant), ranking.states(variant)
+    text = ranking.style.text(value) if unit else ranking.style.digits(value)
+    if state == State.STALE:
+        return tag("span.qw-stale", text)
+    return join([{State.ESTIMATE: f"≈{text}", State.FAILED: "fails", State.EMPTY: "–"}.get(state, text)])

@@ -7,19 +7,19 @@ import numpy as np
 
 from qwidget.recipes.plan import Plan
 from qwidget.widgets.cells import CAUSES, OTHER_DTYPES, RECIPE_WIDE, Ranking
-from qwidget.widgets.charts.worst import SLOTS, SiteBar, WorstSitesChart
 from qwidget.widgets.controls.markup import MarkupView
-from qwidget.widgets.controls.table import RowKey, State, Table
+from qwidget.widgets.controls.table import RowKey, Table
 from qwidget.widgets.markup import button, tag
 from qwidget.widgets.panels.columns import sensitivity_columns, worst_first
+from qwidget.widgets.panels.formats import QuickDtype, common_dtypes, quick_dtypes
 from qwidget.widgets.panels.inspector import Inspector
-from qwidget.widgets.panels.layers import Trend
-from qwidget.widgets.panels.parts import TitledChart, line, stack
+from qwidget.widgets.panels.layers import Trend, layer_style
+from qwidget.widgets.panels.parts import Changes, Inputs, line, stack
+from qwidget.widgets.panels.worst import WorstSites
 from qwidget.widgets.session import Session
 from qwidget.widgets.sweeping import SWEEP, bring_forward
 from qwidget.widgets.view import SENSITIVITY
 
-_BULK_DTYPES = {"qint4": "4", "qint8": "8", "qint16": "16", "fp16": "f16", "fp32": "f32"}
 _VARIANTS = (*CAUSES, *OTHER_DTYPES, "cumulative", *RECIPE_WIDE, "gain")
 
 
@@ -35,40 +35,46 @@ class SensitivityTab:
         self._total_flops = max(sum(op.flops for op in session.layout.ops), 1)
         self._plan: Plan | None = None
         self._dtypes: list[str] = []
+        self._quick: list[int] = []  # for each site, its place in the list below
+        self._button_sets: list[tuple[QuickDtype, ...]] = []
+        self._has_rare_dtypes = False
         self._edited = np.zeros(len(sites))
         self._table = Table(
             "Sensitivity of each site", "qw-sites", session.select, session.flip, partial(bring_forward, session)
         )
         self._table.update(editable=session.editable, empty_text="No site matches all the filters.")
-        self._bars = WorstSitesChart(session.select)
-        self._worst = TitledChart(self._bars.figure)
+        self._worst = WorstSites(session)
         self._trend = Trend(session)
         self._inspector = Inspector(session)
         self._bulk = MarkupView("qw-bulk", self._flip_many)
-        rankings = ipywidgets.ToggleButtons(
-            options=[("This site alone", "current"), ("Gain from fixing it now", "gain")],
+        self._inputs, self._ranked_by = Inputs(), Changes()
+        self._rankings = rankings = ipywidgets.ToggleButtons(
+            options=[("This site alone", "current"), ("Gain if fixed", "gain")],
             tooltips=[
                 "Rank by the error when only this site is quantized",
                 "Rank by how much the whole model would improve if this site were float",
             ],
         )
-        rankings.observe(lambda change: session.look(ranking=change["new"]), "value")
+        self._inputs.watch(rankings, lambda name: session.look(ranking=name))
         grouping = ipywidgets.Checkbox(description="By module", tooltip="Group the rows by module", indent=False)
         grouping.observe(lambda change: self._table.update(grouped=change["new"]), "value")
         self.widget = stack(
-            stack(self._worst.widget, self._trend.widget, css_class="qw-charts"),
             stack(
                 stack(line(rankings, grouping, self._bulk), self._table), self._inspector.widget, css_class="qw-split"
             ),
+            stack(self._worst.widget, self._trend.widget, css_class="qw-charts"),
         )
 
     def paint(self) -> None:
         ranking = self._session.ranking()
+        if self._ranked_by.among(self._session.view.ranking):
+            with self._inputs.quietly():
+                self._rankings.value = self._session.view.ranking
         self._paint_table(ranking)
         self._paint_bulk_buttons()
         self._inspector.paint()
-        self._paint_bars(ranking)
-        self._trend.paint(self._session.style)
+        self._worst.paint(ranking)
+        self._trend.paint(layer_style(self._session))
 
     def _paint_table(self, ranking: Ranking) -> None:
         session, table, rows = self._session, self._table, ranking.rows
@@ -76,6 +82,13 @@ class SensitivityTab:
         if plan is not self._plan:
             self._plan = plan
             self._dtypes = [plan.dtype(site).name for site in sites]
+            sets: dict[tuple[QuickDtype, ...], int] = {}
+            self._quick = [sets.setdefault(quick_dtypes(plan, site), len(sets)) for site in sites]
+            self._button_sets = list(sets)
+            self._has_rare_dtypes = any(
+                dtype not in (each.dtype for each in self._button_sets[place])
+                for dtype, place in set(zip(self._dtypes, self._quick, strict=True))
+            )
             self._edited = np.array([site in plan.edits for site in sites], float)
         values = {variant: ranking.values(variant) for variant in _VARIANTS}
         states = {variant: ranking.states(variant) for variant in _VARIANTS}
@@ -85,6 +98,7 @@ class SensitivityTab:
             )
         states["qint8-qint16"] = np.maximum(states["qint8"], states["qint16"])
         values |= {"flops": self._flops[rows], "flops_share": self._flops[rows] / self._total_flops}
+        values["button_set"] = np.array(self._quick)[rows]
         values["edited"] = self._edited[rows]
         places = rows.tolist()
         texts = {
@@ -96,47 +110,31 @@ class SensitivityTab:
             session.style,
             by_gain=view.ranking == "gain",
             several_outputs=len(session.outputs) > 1,
-            rare_dtypes=not set(self._dtypes) <= {*_BULK_DTYPES, "quint8"},
+            buttons=self._button_sets,
+            rare_dtypes=self._has_rare_dtypes,
         )
         keys, sort = [self._keys[row] for row in places], worst_first(session.style, view.ranking)
-        table.show(keys, texts, values, states, columns=columns, sort=sort, selected=list(view.selected))
+        table.show(keys, texts, values, states, columns=columns, sort=sort, selected=session.selection)
 
-    def _paint_bars(self, ranking: Ranking) -> None:
-        session, style, by = self._session, ranking.style, self._session.view.ranking
-        values, states, shares = ranking.values(by), ranking.states(by), ranking.clip_shares()
-        bars = []
-        for place in ranking.order[: min(SLOTS, ranking.known)]:
-            label = style.text(values[place], sign="+" if by == "gain" else "")
-            label = {State.ESTIMATE: f"≈ {label}", State.FAILED: "fails"}.get(states[place], label)
-            key, length = self._keys[ranking.rows[place]], max(ranking.sizes[place], 0)
-            bars.append(SiteBar(key, length, shares[place], label, states[place] in (State.MEASURED, State.FAILED)))
-        self._bars.show(bars, set(session.view.selected))
-        title = "Worst sites, each alone"
-        if by == "gain":
-            title = "Gain from fixing one site"
-            if noise := session.results.noise.get(session.plan):
-                bound = max(noise[style.name][at] for at in session.layout.output_positions(session.outputs))
-                title += f" (noise ±{style.text(bound)})"
-        self._worst.name(title, clip="clipping", round="rounding")
-
-    def _bulk_keys(self) -> tuple[list[RowKey], str]:
-        """The selected rows if there are several, or else all that pass the filters."""
+    def _bulk_rows(self) -> tuple[list[int], str]:
+        """The selected rows or, if nothing is selected, all that pass the filters; and the words for them."""
         session = self._session
-        shown = [self._keys[row] for row in session.rows.tolist()]
-        chosen = set(session.view.selected)
-        if len(selected := [key for key in shown if key in chosen] if len(chosen) > 1 else []) > 1:
-            return selected, f"{len(selected):,} selected"
-        return shown, f"all {len(shown):,}" if len(shown) == len(self._keys) else f"{len(shown):,} filtered"
+        if selection := session.selection:
+            rows = [session.cells.row_of[site] for site in session.sites_of(selection)]
+            return rows, f"{len(rows):,} selected"
+        rows = session.rows.tolist()
+        return rows, f"all {len(rows):,}" if len(rows) == len(self._keys) else f"{len(rows):,} filtered"
 
     def _paint_bulk_buttons(self) -> None:
-        keys, which = self._bulk_keys()
+        rows, which = self._bulk_rows()
+        if not (rows and self._session.editable):
+            self._bulk.show()
+            return
         buttons = (
-            button("qw-button", label, dtype, title=f"Set {which} to {dtype}, as one edit")
-            for dtype, label in _BULK_DTYPES.items()
+            button("qw-button", each.label, each.dtype, title=f"Set {which} to {each.dtype}, as one edit")
+            for each in common_dtypes(self._button_sets[place] for place in {self._quick[row] for row in rows})
         )
-        self._bulk.show(
-            *([tag("span.qw-note", f"Set {which} to"), *buttons] if keys and self._session.editable else [])
-        )
+        self._bulk.show(tag("span.qw-note", f"Set {which} to"), *buttons)
 
     def _flip_many(self, dtype: str) -> None:
-        self._session.flip(self._bulk_keys()[0], dtype)
+        self._session.flip([self._keys[row] for row in self._bulk_rows()[0]], dtype)

@@ -1,5 +1,6 @@
 """The Tune tab: name a target or a budget, watch the curve of cost against error grow, and click a recipe."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -11,19 +12,30 @@ from qwidget.numerics.metrics import parse_metric
 from qwidget.widgets.agenda import Task, Urgency
 from qwidget.widgets.charts.curve import CostCurve, Point
 from qwidget.widgets.controls.markup import MarkupView
-from qwidget.widgets.markup import button, tag
-from qwidget.widgets.metrics import METRICS, MetricStyle, number_text
+from qwidget.widgets.markup import button, join, tag
+from qwidget.widgets.metrics import MetricStyle
+from qwidget.widgets.numbers import number_text
 from qwidget.widgets.panels.headline import cost_of, worst_outputs
-from qwidget.widgets.panels.parts import TitledChart, counted, line, listing, push_button, set_visible, stack
+from qwidget.widgets.panels.parts import (
+    TitledChart,
+    counted,
+    line,
+    listing,
+    push_button,
+    set_visible,
+    stack,
+)
 from qwidget.widgets.results import Tuning
 from qwidget.widgets.session import Session
 
 _COSTS = {"bits": "bits", "weight_bytes": "weight bytes", "bops": "compute"}
-_DTYPES = {"int16": ("qint16",), "int16, int4": ("qint16", "qint4"), "int16, fp16": ("qint16", "fp16")}
+_DTYPES = {"wider dtypes": None, "int16, int4": ("qint16", "qint4"), "int16, fp16": ("qint16", "fp16")}
 _INTRODUCTION = (
     "Tune looks for the cheapest recipe that meets a target, or the best within a budget. It raises dtypes and "
-    "mends ranges, and measures every recipe that it proposes. Nothing changes until you pick one."
+    "mends ranges, and measures every recipe that it proposes. It edits only the sites that pass the filters, "
+    "and nothing changes until you pick one."
 )
+_LUCKY = tag("span.qw-tag", "lucky", title="It meets the target, but misses it when the rounding falls otherwise")
 
 
 def _search(session: Session) -> Iterator[object]:
@@ -78,15 +90,18 @@ class TuneTab:
             self._verdict.show(tag("p.qw-blank", _INTRODUCTION if session.editable else "Tuning needs the model."))
             return
         request = tuning.tuner.request
-        cost, style = _COSTS[request.cost], METRICS[request.goals[0].metric.name if request.goals else "SQNR"]
+        cost, judge = _COSTS[request.cost], request.goals[0].metric if request.goals else request.objective
+        style = session.metrics[judge.name]
         points = [
-            Point(_extra(step.cost, tuning), step.values[style.name], step.met, step.plan.recipe == session.plan.recipe)
+            Point(_extra(step.cost, tuning), step.values[style.name], step.met, self._is_in_use(step), bool(step.lucky))
             for step in steps
         ]
         self._paint_verdict(tuning, steps, style)
         title = f"{style.title} against extra {cost}"
         if request.budget is None:
-            self._frame.name(title, limit="target", met="meets it")
+            self._frame.name(
+                title, limit="target", met="meets it", lucky="by luck" if any(step.lucky for step in steps) else None
+            )
             self._curve.show(points, higher_is_better=style.higher_is_better, target=request.goals[0].limit)
         else:
             self._frame.name(title, limit="budget", met="within it")
@@ -94,8 +109,13 @@ class TuneTab:
         order = sorted(range(len(steps)), key=lambda index: steps[index].cost)
         rows = [
             [
-                button("qw-link", _label(steps[index]), index, title="Apply this recipe"),
-                number_text(points[index].extra_cost, ".2%", "+"),
+                join(
+                    [
+                        button("qw-link", _label(steps[index]), index, title="Apply these changes"),
+                        _LUCKY if steps[index].lucky else "",
+                    ]
+                ),
+                number_text(points[index].extra_cost, "percent", signed=True),
                 tag("b" if steps[index].met else "span.qw-note", style.text(points[index].value)),
             ]
             for index in order
@@ -114,19 +134,27 @@ class TuneTab:
             opening = f"Searching, {tuning.share:.0%} done. So far:" if running else "Stopped. The best so far:"
         elif request.goals:
             opening = "Target met:" if best.met else "Target not met. The nearest:"
-            reason = tuning.result.reason or ""
+            reason = (tuning.result.reason or "").replace("skip_prefixes keeps", "the filters keep")
+            reason = "That is by luck: it misses when the rounding falls otherwise." if best.lucky else reason
         else:
             opening = "The best within the budget:" if best.met else "Nothing is within the budget. The cheapest:"
-            can_lower = any(dtype.bits < 8 for dtype in request.dtypes)
+            can_lower = any(dtype.bits < 8 for dtype in request.dtypes or ())
             reason = "" if best.met or can_lower else "Allow int4 for cheaper recipes."
-        extra = number_text(_extra(best.cost, tuning), ".2%", "+")
+        extra = number_text(_extra(best.cost, tuning), "percent", signed=True)
         where = "" if set(request.outputs) == set(session.layout.main_outputs) else f" at {', '.join(request.outputs)}"
         words = f" {style.text(best.values[style.name])}{where} for {extra} {_COSTS[request.cost]}"
-        applied = best.plan.recipe == session.plan.recipe
+        applied = self._is_in_use(best)
+        if not applied and all(step.plan.recipe != session.plan.recipe for step in steps):
+            reason += " The recipe has been edited since. Apply keeps those edits, so the figures will differ."
         self._verdict.show(
-            tag("p", tag("b", opening), f"{words}, with {counted(best.changed, 'site')} changed. {reason}"),
+            tag(
+                "p", tag("b", opening), f"{words}, with {counted(best.changed, 'site')} changed{tuning.scope}. {reason}"
+            ),
             button("qw-button.qw-primary", "In use" if applied else "Apply", steps.index(best), disabled=applied),
         )
+
+    def _is_in_use(self, step: Step) -> bool:
+        return step.plan.recipe == self._session.plan.recipe
 
     def _suggest_target(self) -> None:
         """A tenth of today's error energy, once for each metric, so that Tune can be pressed at once."""
@@ -146,12 +174,18 @@ class TuneTab:
     def _tune(self) -> None:
         session = self._session
         with session.editing(), session.changing():
-            session.results.tuning = Tuning(Tuner(session.study, session.plan, self._request()))
+            shown = {session.layout.sites[row] for row in session.rows}
+            if not shown:
+                raise QwidgetError("No site passes the filters, so Tune has nothing to change. Lift a filter.")
+            hidden = frozenset(site for site in session.layout.sites if shown.isdisjoint(session.layout.tied[site]))
+            request = dataclasses.replace(self._request(), skipped=hidden)
+            scope = f" of the {len(shown):,} that passed the filters" if hidden else ""
+            session.results.tuning = Tuning(Tuner(session.study, session.plan, request), scope)
             session.agenda.queue(_TUNE)
 
     def _request(self) -> Request:
         session, cost = self._session, self._cost.value
-        options = {"dtypes": self._dtypes.value, "cost": cost, "output_names": session.outputs}
+        options = {"dtypes": self._dtypes.value, "cost": cost, "output_names": session.view.output_names}
         if self._aim.value == "target":
             return parse_request(session.study, {session.view.metric: self._target.value}, **options)
         budget = cost_of(session.plan)[cost] * (1 + self._budget.value / 100)
@@ -164,7 +198,7 @@ class TuneTab:
         with session.editing():
             if tuning := session.results.tuning:
                 step = tuning.tuner.steps[index]
-                session.revise(lambda _: step.plan, f"{tuning.tuner.request.label} ({_label(step)})")
+                session.revise(step.applied_to, f"{tuning.tuner.request.label} ({_label(step)})")
 
 
 def _extra(cost: float, tuning: Tuning) -> float:

@@ -1,0 +1,118 @@
+"""The inspector's histogram, and the controls that choose a site's range."""
+
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+
+from qwidget.backends.layout import Site
+from qwidget.numerics.grid import Grid
+from qwidget.numerics.observers import OBSERVERS, parse_observer
+from qwidget.recipes.edit import Edit
+from qwidget.recipes.plan import Plan
+from qwidget.reports.detail import SiteDetail
+from qwidget.widgets.controls.histogram import Histogram
+from qwidget.widgets.controls.markup import MarkupView
+from qwidget.widgets.markup import checkbox, dropdown
+from qwidget.widgets.session import Session
+
+
+def scaled_grid(plan: Plan, site: Site) -> Grid | None:
+    """The site's grid, if it is one that a range decides."""
+    grid = plan.grid(site)
+    return grid if grid and grid.dtype.scaled else None
+
+
+class SiteRange:
+    """Every message names its site, since another may have become the worst while it was on its way."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.histogram = Histogram(self._dragged)
+        self.choices = MarkupView("qw-line qw-choices", self._chosen)
+
+    def paint(self, site: Site, detail: SiteDetail, source: str) -> None:
+        session, grid = self._session, scaled_grid(self._session.plan, site)
+        low, high = detail.statistics.range
+        edges, shares = detail.histogram() if low < high else (np.array([low, high]), np.ones(1))
+        has_values = detail.statistics.counts.any()  # a saved analysis may hold only a weight's range
+        shown = {
+            "name": session.cells.row_of[site],
+            "source": source,
+            "edges": edges.tolist(),
+            "counts": (shares * has_values).tolist(),
+            "grid": grid and self._describe(site, grid),
+            "movable": session.editable,
+        }
+        self.histogram.update(site=shown)
+        self.choices.show(*([self._observer(site), self._per_channel(site, grid)] if grid else []))
+
+    def _describe(self, site: Site, grid: Grid) -> dict[str, Any]:
+        """The grid as the histogram draws it. Of many channels it is the widest, and a range only caps them."""
+        low, high = float(grid.low.min()), float(grid.high.max())
+        return {
+            "low": low,
+            "high": high,
+            "levels": int(grid.qmax - grid.qmin + 1) if grid.dtype.is_integer and grid.axis is None else 0,
+            "symmetric": self._is_symmetric(site, grid),
+            "widest": None if grid.axis is None else self._calibrated(site, grid),
+        }
+
+    def _is_symmetric(self, site: Site, grid: Grid) -> bool:
+        return self._session.plan.is_symmetric(site) or not grid.dtype.is_integer
+
+    def _calibrated(self, site: Site, grid: Grid) -> tuple[float, float]:
+        """The range that holds all that calibration saw, which no channel's range can exceed."""
+        low, high = self._session.plan.factory.calibration.statistics(site).range
+        reach = max(-low, high)
+        return (-reach, reach) if self._is_symmetric(site, grid) else (min(low, 0), max(high, 0))
+
+    def _observer(self, site: Site) -> Markup:
+        plan = self._session.plan
+        edit = plan.edits.get(site) or Edit(*site.id)
+        current = str(edit.observer or parse_observer("minmax" if site.is_weight else plan.recipe.observer))
+        if edit.range or edit.scale:
+            current = "by hand"
+        elif site.preset and edit.changes.keys() <= {"dtype"}:
+            current = "preset"
+        options = {str(parse_observer(name)): name for name in OBSERVERS}
+        return dropdown("Observer", options, current, site.id, "observer", disabled=not self._session.editable)
+
+    def _per_channel(self, site: Site, grid: Grid) -> Markup:
+        plan, is_on, obstacle = self._session.plan, grid.axis is not None, ""
+        edit = plan.edits.get(site) or Edit(*site.id)
+        if not is_on and plan.factory.calibration.statistics(site).channel_range is None:
+            obstacle = "This tensor has no fixed channel axis."
+        elif edit.scale is not None:
+            obstacle = "A scale set by hand is one for all channels. Pick an observer first."
+        elif not is_on and edit.range and _exceeds(edit.range, self._calibrated(site, grid)):
+            obstacle = "Each channel would go back to its calibrated range, and clip again. Pick an observer first."
+        disabled = bool(obstacle) or not self._session.editable
+        help = obstacle or "Give each channel a scale of its own"
+        return checkbox("Per channel", is_on, site.id, "per_channel", help=help, disabled=disabled)
+
+    def _dragged(self, row: int, low: float, high: float) -> None:
+        site = self._session.layout.sites[row]
+        ends = float(f"{low:.4g}"), float(f"{high:.4g}")  # a pixel is no finer, and the recipe stays readable
+        if (grid := scaled_grid(self._session.plan, site)) is None or grid.axis is None:
+            self._edit(site, range=ends)
+        elif _exceeds(self._calibrated(site, grid), ends):
+            self._edit(site, range=ends, per_channel=True)
+        elif (edit := self._session.plan.edits.get(site)) and (edit.range or edit.observer):
+            self._edit(site, observer="minmax", per_channel=True)  # dragged all the way out: no cap at all
+
+    def _chosen(self, key: tuple[str, str], choice: str, value: object) -> None:
+        (site,) = self._session.sites_of([key])
+        self._edit(site, **{choice: value})
+
+    def _edit(self, site: Site, **changes: Any) -> None:
+        """The site is selected first: an unselected one would leave the inspector as it stops being the worst."""
+        self._session.select([site.id])
+        with self._session.editing():
+            self._session.edit([Edit(*site.id, **changes)])
+
+
+def _exceeds(outer: tuple[float, float], inner: tuple[float, float]) -> bool:
+    """At either end, by more than the rounding of a dragged range."""
+    slack = 1e-3 * (inner[1] - inner[0])
+    return outer[0] < inner[0] - slack or outer[1] > inner[1] + slack
