@@ -18,9 +18,9 @@ from qwidget.reports import estimate
 from qwidget.reports.error import whole_model
 from qwidget.reports.sites import SITE_COLUMNS, identify
 from qwidget.reports.variants import DEFAULT_VARIANTS, WHOLE_MODEL, Variants, parse_variant
-from qwidget.simulation.remote.dispatch import Request
 from qwidget.simulation.replayer import SCRATCH_RUN
 from qwidget.simulation.study import Study
+from qwidget.simulation.workers import Request
 
 Row = tuple[Site, Sequence[str]]
 """A site, and some of its variants."""

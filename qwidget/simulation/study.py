@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,9 +29,7 @@ from qwidget.simulation.scoring import Evaluator, ScoreAccumulator
 from qwidget.simulation.simulator import Outputs, Simulator
 from qwidget.simulation.watch import Watch
 from qwidget.simulation.weights import Weights
-
-if TYPE_CHECKING:
-    from qwidget.simulation.remote.dispatch import Remote
+from qwidget.simulation.workers import Workers
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Study:
     caveats: Caveats = field(default_factory=Caveats)
     saved_fallbacks: tuple[str, ...] = ()  # those known when it was saved
     fingerprint: Fingerprint | None = None  # taken when it is first saved
-    remote: "Remote | None" = None  # the executor that sweeps are spread over
+    remote: "Workers[Study] | None" = None  # the executor that sweeps are spread over
 
     def __post_init__(self) -> None:
         forget = functools.partial(_forget_task, self.scores, self.caveats)

@@ -1,6 +1,7 @@
 """Sweeps on real executors against the same sweep in this process."""
 
 import concurrent.futures
+import functools
 import gc
 import multiprocessing
 import os
@@ -15,9 +16,9 @@ from torch import nn
 
 import qwidget
 from qwidget.demos.planted import demo_model_and_data
-from qwidget.jobs import finish
+from qwidget.jobs import Progress, finish
 from qwidget.reports.sweep import Sweep
-from qwidget.simulation.remote import shipment, worker
+from qwidget.simulation.remote import shipment, transport, worker
 from tests import zoo
 from tests.backends import prepared_models
 from tests.widgets.screen import Screen
@@ -258,3 +259,53 @@ def test_dask_gives_the_same_table_when_a_worker_is_lost_half_way(client, expect
     wait_until(lambda: len(set(client.run(os.getpid, on_error="ignore").values()) - {lost}) == 2)
     assert os.getpid() not in processes(analysis)  # the worker that takes its place is supplied too
     assert len(analysis._study.remote._transport._supplied) == 3
+
+
+def wide_layers():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)).bfloat16()
+    model[2].weight = nn.Parameter(model[2].weight.detach().T)  # not contiguous
+    return model, torch.randn(48, 64).bfloat16()
+
+
+def test_dask_gets_the_model_in_pieces_that_are_packed_once(client, monkeypatch):
+    pieces, packed, run, pack = [], [], client.run, shipment.pack
+
+    def counting(function, *args, **options):
+        pieces.extend([(address, args[1], len(args[2])) for address in options["workers"]] if args[1:] else ())
+        return run(function, *args, **options)
+
+    monkeypatch.setattr(transport, "PIECE_BYTES", 5000)
+    monkeypatch.setattr(client, "run", counting)
+    monkeypatch.setattr(shipment, "pack", lambda *args: packed.append(1) or pack(*args))
+    analysis = qwidget.analyze(*wide_layers(), executor=client, copy_weights=False)
+    assert_same(analysis.sensitivity(), qwidget.analyze(*wide_layers()).sensitivity())
+    assert os.getpid() not in processes(analysis)
+    assert len(pieces) == len(set(pieces)) > 10
+    assert max(size for _, _, size in pieces) == 5000
+    assert packed == [1]
+
+
+@pytest.mark.parametrize("kind", ["forked", "client"])
+def test_any_job_runs_on_a_workers_study(kind, request):
+    def job(site, study):
+        yield Progress(0, 1)
+        return os.getpid(), site, study.weights.tensor(site) * 2
+
+    study = qwidget.analyze(*wide_layers(), executor=request.getfixturevalue(kind))._study
+    sites = [site for site in study.layout.sites if site.is_weight]
+    results = dict(filter(None, study.remote.map(study, [(site, functools.partial(job, site)) for site in sites])))
+    for site in sites:
+        process, same, doubled = results[site]
+        assert process != os.getpid()
+        assert same is site
+        assert torch.equal(doubled, study.weights.tensor(site) * 2)
+
+
+def test_a_full_disk_leaves_the_sweep_to_this_process(forked, expected, monkeypatch):
+    def pack(study, file):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(shipment, "pack", pack)
+    with pytest.warns(UserWarning, match="temporary folder .No space"):
+        assert_same(analyze(executor=forked).sensitivity(), expected)

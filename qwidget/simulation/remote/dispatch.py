@@ -1,4 +1,4 @@
-"""Keeping an executor's workers busy with cells, and putting what they measure into the study."""
+"""Keeping an executor's workers busy, and doing here what they cannot."""
 
 import concurrent.futures
 import contextlib
@@ -7,36 +7,29 @@ import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
-from typing import IO, Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import IO, Any
 
 from qwidget.errors import QwidgetError
+from qwidget.jobs import Job
 from qwidget.numerics.metrics import TASK, Metric
-from qwidget.recipes.setting import Setting
 from qwidget.simulation.remote import shipment, worker
-from qwidget.simulation.remote.transport import Dask, Pool
-from qwidget.simulation.remote.worker import CellTask, Declined, Measured, Missing, StudyHandle
-from qwidget.simulation.scores import Score
+from qwidget.simulation.remote.cells import Cells
+from qwidget.simulation.remote.pickles import Messages, dumps
+from qwidget.simulation.remote.transport import Dask, NotShipped, Pool
+from qwidget.simulation.remote.worker import Declined, Done, Missing, StudyHandle
 from qwidget.simulation.study import Study
-
-T = TypeVar("T")
+from qwidget.simulation.workers import R, Request, T, Work
 
 _TASKS_PER_SLOT = 2  # one that runs, and one that waits
 _ATTEMPTS = 20  # at finding a worker that has the study, or that can be given it
 _POLL_SECONDS, _POLLS_PER_STEP = 0.002, 25
 
 
-class Request(NamedTuple, Generic[T]):
-    """Settings to measure together: the variants of one site if `alone`. `label` comes back when they are done."""
-
-    label: T
-    settings: Sequence[Setting]
-    alone: bool
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Pending:
-    request: Request[Any]
+    label: Any
+    work: Work[Study, Any]
     future: Any
     handle: StudyHandle
     attempt: int
@@ -48,7 +41,7 @@ class Remote:
     def __init__(self, study: Study, transport: Pool | Dask) -> None:
         self._transport = transport
         self._home = study.without_results()  # and no way back to `self`
-        self._positions = {site: position for position, site in enumerate(study.layout.sites)}
+        self._messages = Messages(study.layout)
         self._lock = threading.Lock()
         self._task_refusal: QwidgetError | None = None
         self._told: set[str] = set()
@@ -61,56 +54,71 @@ class Remote:
     def measure(
         self, study: Study, requests: Iterable[Request[T]], metrics: Sequence[Metric]
     ) -> Generator[T | None, None, None]:
-        """Yields the label of each request as it finishes, and None while it waits. Closing it cancels the rest.
+        """Yields the label of each request as it finishes, and None while it waits. Closing it cancels the rest."""
+        if not self._transport.shares_memory:
+            dumps(metrics, "A metric")
+        rows = ((each.label, Cells(each.settings, metrics, each.alone)) for each in requests)
+        with contextlib.closing(self._spread(study, rows, lambda work, cells: work.store(study, cells))) as steps:
+            for step in steps:
+                yield None if step is None else step[0]
 
-        A request is only drawn when a worker is about to be free, so the caller may choose it late.
+    def map(self, study: Study, jobs: Iterable[tuple[T, Work[Study, R]]]) -> Generator[tuple[T, R] | None, None, None]:
+        """Yields the label and the result of each job as it finishes, and None while it waits."""
+        return self._spread(study, jobs, lambda work, result: None)
+
+    def _spread(
+        self, study: Study, jobs: Iterable[tuple[T, Work[Study, R]]], keep: Callable[[Any, R], None]
+    ) -> Generator[tuple[T, R] | None, None, None]:
+        """A job is only drawn when a worker is about to be free, so the caller may choose it late.
+
+        `keep` gets every result of a worker, also one that arrives as this is closed.
         """
-        waiting = iter(requests)
+        waiting = iter(jobs)
         pending: list[_Pending] = []
-        local: deque[Request[T]] = deque()
-        sent = metrics if self._transport.shares_memory else shipment.dumps(metrics, "A metric")
+        local: deque[tuple[T, Work[Study, R]]] = deque()
         limit = 0
 
-        def send(request: Request[T], attempt: int = 0) -> None:
+        def send(label: T, work: Work[Study, R], attempt: int = 0) -> None:
             handle = self._transport.handle
-            if (future := self._submit(request, sent)) is None:
-                local.append(request)
+            if (future := self._submit(work)) is None:
+                local.append((label, work))
             else:
-                pending.append(_Pending(request, future, handle, attempt))
+                pending.append(_Pending(label, work, future, handle, attempt))
 
         try:
             while True:
-                while len(pending) + len(local) < max(limit, 1) and (request := next(waiting, None)):
+                while len(pending) + len(local) < max(limit, 1) and (job := next(waiting, None)):
                     limit = limit or _TASKS_PER_SLOT * self._slots()
-                    send(request)
+                    send(*job)
                 if not pending and not local:
                     return
                 if local:
-                    request = local.popleft()
-                    for _ in worker.measure(study, request.settings, metrics, request.alone):
-                        yield None
-                    yield request.label
+                    label, work = local.popleft()
+                    yield label, (yield from _silently(work(study)))
                 elif (done := _first_done(pending)) is None:
                     yield None
                 else:
                     pending.remove(done)
-                    reply = self._reply(done, metrics)
-                    if isinstance(reply, Measured):
-                        _store(study, done.request.settings, metrics, reply)
-                        yield done.request.label
+                    reply = self._reply(done)
+                    if isinstance(reply, Done):
+                        keep(done.work, result := self._result(reply))
+                        yield done.label, result
                     elif isinstance(reply, Missing):
                         limit = 0  # a new worker has joined
-                        send(done.request, done.attempt + 1)
+                        send(done.label, done.work, done.attempt + 1)
                         yield None
                     else:
-                        local.append(done.request)
+                        local.append((done.label, done.work))
         finally:
             for each in pending:
                 with contextlib.suppress(Exception, concurrent.futures.CancelledError):
                     if not each.future.done():
                         each.future.cancel()
-                    elif isinstance(reply := each.future.result(), Measured):
-                        _store(study, each.request.settings, metrics, reply)
+                    elif isinstance(reply := each.future.result(), Done):
+                        keep(each.work, self._result(reply))
+
+    def _result(self, reply: Done) -> Any:
+        return reply.result if self._transport.shares_memory else self._messages.loads(reply.result)
 
     def _slots(self) -> int:
         try:
@@ -118,22 +126,22 @@ class Remote:
         except Exception:  # `_submit` will say why
             return 1
 
-    def _submit(self, request: Request[Any], metrics: Sequence[Metric] | bytes) -> Any:
-        if not self.is_usable or not request.settings:
+    def _submit(self, work: Work[Study, Any]) -> Any:
+        if not self.is_usable or (isinstance(work, Cells) and not work.settings):
             return None
-        cells = [{self._positions[site]: grid for site, grid in each.quantizers.items()} for each in request.settings]
+        task = work if self._transport.shares_memory else self._messages.dumps(work, "A job")
         try:
-            return self._transport.submit(CellTask(cells, request.settings[0].freeze_indices, request.alone, metrics))
+            return self._transport.submit(task)
         except Exception as error:
             self._give_up(f"it takes no more work ({_describe(error)})")
             return None
 
-    def _reply(self, done: _Pending, metrics: Sequence[Metric]) -> Measured | Missing | None:
+    def _reply(self, done: _Pending) -> Done | Missing | None:
         """A worker that was `Missing` the study has been supplied by now. None if this process has to measure."""
         try:
-            if TASK in metrics and self._task_refusal:
+            if isinstance(done.work, Cells) and TASK in done.work.metrics and self._task_refusal:
                 raise QwidgetError(str(self._task_refusal))
-            reply: Measured | Missing | Declined = done.future.result()
+            reply: Done | Missing | Declined = done.future.result()
             if isinstance(reply, Missing) and done.attempt >= _ATTEMPTS:
                 reply = Declined("the model did not reach its workers")
             if isinstance(reply, Missing):
@@ -141,6 +149,8 @@ class Remote:
                     self._transport.supply(reply.process, done.handle, self._pack)
         except QwidgetError:
             raise
+        except NotShipped as error:
+            reply = Declined(f"the model could not be written to a temporary folder ({error})")
         except concurrent.futures.BrokenExecutor as error:
             reply = Declined(f"it is broken ({_describe(error)})")
         except (Exception, concurrent.futures.CancelledError) as error:
@@ -175,10 +185,15 @@ def _first_done(pending: Sequence[_Pending]) -> _Pending | None:
     return None
 
 
-def _store(study: Study, settings: Sequence[Setting], metrics: Sequence[Metric], reply: Measured) -> None:
-    for setting, (names, values), caveats in zip(settings, reply.scores, reply.caveats, strict=True):
-        study.caveats.add(setting.key, caveats)
-        study.scores.merge(setting.key, Score(tuple(metrics[n] if isinstance(n, int) else n for n in names), values))
+def _silently(job: Job[R]) -> Generator[None, None, R]:
+    with contextlib.closing(job):
+        while True:
+            try:
+                next(job)
+            except StopIteration as stop:
+                result: R = stop.value
+                return result
+            yield None
 
 
 def _describe(error: BaseException) -> str:

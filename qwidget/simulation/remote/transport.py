@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import io
 import os
 import shutil
 import sys
@@ -16,9 +15,31 @@ from typing import IO, Any
 
 from qwidget.errors import QwidgetError
 from qwidget.simulation.remote import worker
-from qwidget.simulation.remote.worker import CellTask, Process, StudyHandle
+from qwidget.simulation.remote.worker import Process, StudyHandle
 
 Pack = Callable[[IO[bytes]], None]
+
+PIECE_BYTES = 32 << 20  # a message of Dask's holds less than 4 GiB, and its scheduler keeps a copy for each worker
+
+
+class NotShipped(Exception):
+    """The study's file could not be written."""
+
+
+def _packed(owner: object, pack: Pack) -> str:
+    """The path of the study's file, which lasts as long as `owner`."""
+    try:
+        folder = tempfile.mkdtemp(prefix="qwidget-")
+        remove = weakref.finalize(owner, _remove, folder, os.getpid())
+        try:
+            with open(path := os.path.join(folder, "study"), "wb") as file:
+                pack(file)
+        except BaseException:
+            remove()
+            raise
+    except OSError as error:
+        raise NotShipped(error.strerror or error) from error
+    return path
 
 
 class Pool:
@@ -33,7 +54,7 @@ class Pool:
     def slots(self) -> int:
         return getattr(self._executor, "_max_workers", None) or os.cpu_count() or 1
 
-    def submit(self, task: CellTask) -> Any:
+    def submit(self, task: Any) -> Any:
         handle = self.handle
         if self._owed and handle.path:
             handle, self._owed = handle._replace(payload=Path(handle.path).read_bytes()), self._owed - 1
@@ -44,12 +65,7 @@ class Pool:
         if handle.path is not None:
             self._owed += 1
         elif self.handle.path is None:
-            folder = tempfile.mkdtemp(prefix="qwidget-")
-            weakref.finalize(self, _remove, folder, os.getpid())
-            path = os.path.join(folder, "study")
-            with open(path, "wb") as file:
-                pack(file)
-            self.handle = self.handle._replace(path=path)
+            self.handle = self.handle._replace(path=_packed(self, pack))
 
 
 class Dask:
@@ -60,12 +76,13 @@ class Dask:
         self.shares_memory = False
         self._client = client
         self._supplied: set[Process] = set()
+        self._path: str | None = None  # kept for the workers that join later
         weakref.finalize(self, _forget_everywhere, client, self.handle.token, os.getpid()).atexit = False
 
     def slots(self) -> int:
         return max(sum(self._client.nthreads().values()), 1)
 
-    def submit(self, task: CellTask) -> Any:
+    def submit(self, task: Any) -> Any:
         # Not as arguments, which Dask would search for futures, and rebuild.
         return self._client.submit(_BoundTask(self.handle, task), key=f"qwidget-{uuid.uuid4().hex}")
 
@@ -78,16 +95,22 @@ class Dask:
             for address, found in self._client.run(worker.this_process, on_error="ignore").items()
             if found not in self._supplied and found != worker.this_process()
         }
-        if lacking:
-            file = io.BytesIO()
-            pack(file)
-            payload = file.getvalue()
-            done = self._client.run(worker.receive, handle.token, payload, workers=list(lacking), on_error="ignore")
-            self._supplied.update(lacking[address] for address in done)
+        if not lacking:
+            return
+        self._path = self._path or _packed(self, pack)
+        addresses = list(lacking)
+        with open(self._path, "rb") as file:
+            while addresses and (piece := file.read(PIECE_BYTES)):
+                addresses = self._run_on(addresses, worker.receive_piece, file.tell() - len(piece), piece)
+        self._supplied.update(lacking[address] for address in addresses and self._run_on(addresses, worker.receive))
+
+    def _run_on(self, addresses: list[str], function: Callable[..., None], *args: Any) -> list[str]:
+        """Those of the workers on which it went well."""
+        return list(self._client.run(function, self.handle.token, *args, workers=addresses, on_error="ignore"))
 
 
 class _BoundTask:
-    def __init__(self, handle: StudyHandle, task: CellTask) -> None:
+    def __init__(self, handle: StudyHandle, task: Any) -> None:
         self._handle, self._task = handle, task
 
     def __call__(self) -> Any:

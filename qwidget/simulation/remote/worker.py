@@ -1,48 +1,35 @@
-"""What runs on a worker: keep one copy of each study, and measure the cells that are ordered."""
+"""What runs on a worker: keep one copy of each study, and do the work that is ordered on it."""
 
 import contextlib
-import io
 import multiprocessing
 import os
-import pickle
 import socket
+import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from qwidget.errors import QwidgetError
 from qwidget.graph import turns
-from qwidget.jobs import Job, finish
-from qwidget.numerics.metrics import Metric
-from qwidget.numerics.quantizer import Quantizer
-from qwidget.recipes.setting import Setting
+from qwidget.jobs import finish
+from qwidget.simulation.remote.pickles import Messages
 from qwidget.simulation.remote.shipment import unpack
-from qwidget.simulation.replayer import SCRATCH_RUN
-from qwidget.simulation.scores import Caveat
 from qwidget.simulation.study import Study
+from qwidget.simulation.workers import Work
 
 Process = tuple[str, int]
 
 HOME: "weakref.WeakValueDictionary[tuple[str, Process], Study]" = weakref.WeakValueDictionary()
 """A worker that is a thread of the user's own process needs no copy."""
 
-_copies: dict[str, Study | bytes] = {}
+_copies: dict[str, Study | None] = {}  # None while it is still only a file
+_folders: dict[str, tempfile.TemporaryDirectory[str]] = {}  # for the files that were sent here
 _unpacking = threading.Lock()
 _SECONDS_BETWEEN_LOOKS = 0.5
-
-
-class CellTask(NamedTuple):
-    """Cells to measure: the variants of one site if `alone`, and otherwise settings of the whole model."""
-
-    cells: list[dict[int, Quantizer]]  # by the site's position in the layout
-    freeze_indices: bool
-    alone: bool
-    metrics: Sequence[Metric] | bytes  # pickled, unless the workers are threads
 
 
 class StudyHandle(NamedTuple):
@@ -53,11 +40,8 @@ class StudyHandle(NamedTuple):
     payload: bytes | None = None
 
 
-class Measured(NamedTuple):
-    """A user's metric comes back as its position in the task, since its copy equals no other function."""
-
-    scores: list[tuple[list[Metric | int], np.ndarray]]
-    caveats: list[tuple[Caveat, ...]]
+class Done(NamedTuple):
+    result: Any  # pickled, if the work was
 
 
 class Missing(NamedTuple):
@@ -72,15 +56,33 @@ def this_process() -> Process:
     return socket.gethostname(), os.getpid()
 
 
-def receive(token: str, payload: bytes) -> None:
-    _copies.setdefault(token, payload)
+def receive_piece(token: str, start: int, piece: bytes) -> None:
+    if start == 0:
+        _folders[token] = tempfile.TemporaryDirectory(prefix="qwidget-", ignore_cleanup_errors=True)
+    with open(_received(token), "ab") as file:
+        file.write(piece)
+
+
+def receive(token: str) -> None:
+    """The last piece has come."""
+    _copies.setdefault(token, None)
+
+
+def _received(token: str) -> str:
+    return os.path.join(_folders[token].name, "study")
 
 
 def forget(token: str) -> None:
     _copies.pop(token, None)
+    _remove_received(token)
 
 
-def run_task(handle: StudyHandle, task: CellTask) -> Measured | Missing | Declined:
+def _remove_received(token: str) -> None:
+    if folder := _folders.pop(token, None):
+        folder.cleanup()
+
+
+def run_task(handle: StudyHandle, work: Work[Study, Any] | bytes) -> Done | Missing | Declined:
     study = HOME.get((handle.token, this_process()))
     with contextlib.nullcontext() if study else _own_threads(), turns.declining():
         study = study or _copy(handle)
@@ -91,40 +93,29 @@ def run_task(handle: StudyHandle, task: CellTask) -> Measured | Missing | Declin
                 study.simulator.can_replay(index)
         except turns.NeedsModel:
             return Declined("a worker's replay differs from the real model's float results")
+        messages = Messages(study.layout)
+        with _loading():
+            start = messages.loads(work) if isinstance(work, bytes) else work
         try:
-            return _measure(study.without_results(), task)
+            result = finish(start(study.without_results()))
         except turns.NeedsModel:
             return Declined(None)
-
-
-def measure(study: Study, settings: Sequence[Setting], metrics: Sequence[Metric], alone: bool) -> Job[None]:
-    if alone:
-        yield from study.measure_alone(settings, metrics)
-    for setting in () if alone else settings:
-        yield from study.measure(setting, metrics, remember=SCRATCH_RUN)
-
-
-def _measure(study: Study, task: CellTask) -> Measured:
-    with _loading():
-        metrics = pickle.loads(task.metrics) if isinstance(task.metrics, bytes) else task.metrics
-    sites = study.layout.sites
-    settings = [Setting({sites[i]: grid for i, grid in cell.items()}, task.freeze_indices) for cell in task.cells]
-    finish(measure(study, settings, metrics, task.alone))
-    scores = [study.scores[setting.key] for setting in settings]
-    named = [([metrics.index(m) if m.function else m for m in score.metrics], score.values) for score in scores]
-    return Measured(named, [study.caveats.of(setting.key) for setting in settings])
+        return Done(messages.dumps(result, "A result") if isinstance(work, bytes) else result)
 
 
 def _copy(handle: StudyHandle) -> Study | None:
+    token = handle.token
     with _unpacking, _loading():
-        found = _copies.get(handle.token, handle.payload)
-        if isinstance(found, bytes):
-            found = _copies[handle.token] = unpack(io.BytesIO(found))
-        elif found is None and handle.path and os.path.exists(handle.path):
-            with open(handle.path, "rb") as file:
-                found = _copies[handle.token] = unpack(file)
-            threading.Thread(target=_forget_with_file, args=(handle.token, handle.path), daemon=True).start()
-        return found
+        if token not in _copies and handle.path and os.path.exists(handle.path):
+            _copies[token] = unpack(handle.path)
+            threading.Thread(target=_forget_with_file, args=(token, handle.path), daemon=True).start()
+        elif token not in _copies and handle.payload is not None:
+            receive_piece(token, 0, handle.payload)
+            receive(token)
+        if token in _copies and _copies[token] is None:
+            _copies[token] = unpack(_received(token))
+            _remove_received(token)  # a mapped file needs no name, so a worker that is killed leaves nothing behind
+        return _copies.get(token)
 
 
 def _forget_with_file(token: str, path: str) -> None:

@@ -1,0 +1,33 @@
+"""What a study asks of an executor's workers. `remote` provides it."""
+
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from qwidget.jobs import Job
+from qwidget.numerics.metrics import Metric
+from qwidget.recipes.setting import Setting
+
+T = TypeVar("T")
+R = TypeVar("R")
+S = TypeVar("S")  # the study
+
+Work = Callable[[S], Job[R]]
+"""A job that any copy of a study can do. It and its result are pickled, and may hold sites, ops and settings."""
+
+
+class Request(NamedTuple, Generic[T]):
+    """Settings to measure together: the variants of one site if `alone`. `label` comes back when they are done."""
+
+    label: T
+    settings: Sequence[Setting]
+    alone: bool
+
+
+class Workers(Protocol[S]):
+    is_usable: bool
+
+    def measure(
+        self, study: S, requests: Iterable[Request[T]], metrics: Sequence[Metric]
+    ) -> Generator[T | None, None, None]: ...
+
+    def map(self, study: S, jobs: Iterable[tuple[T, Work[S, R]]]) -> Generator[tuple[T, R] | None, None, None]: ...
