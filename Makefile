@@ -3,9 +3,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 DEMO_READY := $(VENV)/.demo-ready
 PYTHON_READY := $(VENV)/.ready
+COLAB := $(VENV)/colab
 NODE_READY := js/node_modules/.ready
 
-.PHONY: demo test lint test-js test-python chromium bundle bench
+.PHONY: demo test lint test-js test-python chromium colab bundle bench
 
 demo: $(DEMO_READY)
 	@echo "== Starting the demo; Python takes a few seconds to load PyTorch"
@@ -27,13 +28,15 @@ test-js: $(NODE_READY)
 	{ [ "$$before" = "$$(cat qwidget/widgets/static/* | cksum)" ] || \
 	{ echo "qwidget/widgets/static was stale. It is rebuilt now: commit it."; exit 1; }; }
 
-test-python: $(PYTHON_READY) chromium
+test-python: $(PYTHON_READY) chromium colab
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
 chromium: $(PYTHON_READY)
 	@[ -n "$$QWIDGET_CHROMIUM" ] || command -v chromium || command -v chromium-browser || command -v google-chrome || \
 	{ [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium fonts-liberation; } || \
 	$(BIN)/playwright install chromium
+
+colab: $(COLAB)/.ready
 
 bundle: $(NODE_READY)
 	cd js && npm run build
@@ -57,6 +60,15 @@ $(PYTHON_READY): pyproject.toml requirements-demo.txt requirements-dev.txt | $(B
 	@echo "== Installing the development environment into $(VENV)"
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
 	@touch $@ $(DEMO_READY)
+
+# Only the old packages are installed here. A path file lends it the rest of .venv, which pip leaves alone.
+SITE := -c "import site; print(site.getsitepackages()[0])"
+$(COLAB)/.ready: requirements-colab.txt $(PYTHON_READY)
+	@echo "== Installing Colab's widget libraries and Notebook 6 into $(COLAB)"
+	$(BIN)/python -m venv --clear --without-pip $(COLAB)
+	$(BIN)/python $(SITE) > "$$($(COLAB)/bin/python $(SITE))/development.pth"
+	$(COLAB)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts -r requirements-colab.txt
+	@touch $@
 
 $(NODE_READY): js/package-lock.json
 	cd js && npm ci --no-audit --no-fund

@@ -1,0 +1,23 @@
+"""Classic Notebook 6 on Colab's widget libraries, from the environment that `make colab` lays over this one."""
+
+import sys
+from pathlib import Path
+from typing import ClassVar
+
+from tests.browser.jupyter import Server, Tab
+
+PYTHON = Path(sys.prefix) / "colab" / "bin" / "python"
+
+
+class ClassicTab(Tab):
+    def wait_for_notebook(self):
+        self.page.wait_for_function("window.Jupyter?.notebook?._fully_loaded && Jupyter.notebook.kernel?.info_reply.status")
+        self.page.wait_for_function("Jupyter.notebook.kernel.widget_manager")
+
+    def run_all(self):
+        self.page.evaluate("Jupyter.notebook.execute_all_cells()")
+
+
+class ClassicServer(Server):
+    command: ClassVar = [str(PYTHON), "-m", "notebook"]
+    tab_type = ClassicTab
