@@ -2,7 +2,6 @@
 
 import sys
 from pathlib import Path
-from typing import ClassVar
 
 from tests.browser.jupyter import Server, Tab
 
@@ -11,13 +10,13 @@ PYTHON = Path(sys.prefix) / "colab" / "bin" / "python"
 
 class ClassicTab(Tab):
     def wait_for_notebook(self):
-        self.page.wait_for_function("window.Jupyter?.notebook?._fully_loaded && Jupyter.notebook.kernel?.info_reply.status")
-        self.page.wait_for_function("Jupyter.notebook.kernel.widget_manager")
+        self.page.wait_for_function("window.Jupyter?.notebook?.kernel?.info_reply.status === 'ok'")
+        self.page.wait_for_function("Boolean(Jupyter.notebook.kernel.widget_manager)")
 
     def run_all(self):
         self.page.evaluate("Jupyter.notebook.execute_all_cells()")
 
 
 class ClassicServer(Server):
-    command: ClassVar = [str(PYTHON), "-m", "notebook"]
+    command = (PYTHON, "-m", "notebook", "--port=18888")  # or the next free port; it cannot be given 0
     tab_type = ClassicTab
