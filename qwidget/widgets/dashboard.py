@@ -58,7 +58,8 @@ class Dashboard(ipywidgets.VBox):
     page: set them, read them or `observe` them.
 
     Args:
-        background: False does the work in the calling thread. That is the default on Colab.
+        background: False does the work in the calling thread: in a notebook, once the dashboard is shown or
+            waited for. That is the default on Colab.
         filters: First values for the traits.
 
     Attributes:
@@ -117,7 +118,10 @@ class Dashboard(ipywidgets.VBox):
         session.agenda.add(task for panel in panels for task in panel.needs)
         session.on_view = lifetime.weakly(self._mirror)
         self._mirror()
-        session.run()
+        if background or lifetime.notebook_shell() is None:
+            session.run()
+        else:  # Work in this thread would keep the dashboard from appearing until it is done.
+            session.set_shown(False)
 
     def wait(self, timeout: float | None = None) -> None:
         """Return when the work is done, or has been stopped. A failure in it is shown in the dashboard.
@@ -171,15 +175,19 @@ class Dashboard(ipywidgets.VBox):
         return f"<Dashboard of {self._session.study.description.model}>"
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
-        return super()._repr_mimebundle_(**kwargs) | self._snapshot.bundle()
+        return self._view_bundle() | self._snapshot.bundle()
+
+    def _view_bundle(self) -> dict[str, Any]:
+        """Written out, since ipywidgets 7 has no method that returns it."""
+        return {"text/plain": repr(self), "application/vnd.jupyter.widget-view+json": self.get_view_spec()}
 
     def _ipython_display_(self) -> None:
         if self.comm is None or lifetime.notebook_shell() is None:
             print(self._analysis if self.comm else self)
             return
-        self._outputs.displayed()
-        display(super()._repr_mimebundle_(), raw=True)
+        display(self._view_bundle(), raw=True)
         self._snapshot.display()
+        self._outputs.displayed()
 
 
 def _as_trait(value: Any) -> Any:

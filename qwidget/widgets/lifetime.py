@@ -9,8 +9,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ipywidgets import Widget
-from ipywidgets.widgets.widget import _instances
+from ipywidgets.widgets import widget as widget_module
 
+_instances = getattr(widget_module, "_instances", None)
+if _instances is None:  # ipywidgets 7
+    _instances = Widget.widgets
 _on_show: set["Outputs"] = set()
 
 

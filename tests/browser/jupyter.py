@@ -76,8 +76,70 @@ class Kernel:
         self._client.stop_channels()
 
 
+class Tab:
+    """One open notebook: its `page`, its `kernel`, and the `errors` that its scripts threw."""
+
+    def __init__(self, server, page, name):
+        self.page, self.errors, self.kernel = page, [], None
+        self.file = server.folder / "notebooks" / f"{name}.ipynb"
+        self.server = server
+        page.on("pageerror", self._note_error)
+
+    def start(self, url, has_cells):
+        before = self._kernel_ids()
+        self.page.goto(url)
+        (self._kernel_id,) = until(lambda: self._kernel_ids() - before, "a kernel")
+        if has_cells:
+            self.wait_for_notebook()
+            self.run_all()
+        runtime = self.server.folder / "JUPYTER_RUNTIME_DIR"
+        self.kernel = Kernel(until(lambda: next(runtime.glob(f"kernel-{self._kernel_id}.json"), None)))
+
+    def stop(self):
+        if self.kernel:
+            self.kernel.close()
+            self.server.api(self.page, f"kernels/{self._kernel_id}", "DELETE")
+            self.kernel = None
+
+    def wait_for_notebook(self):
+        kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+        self.page.wait_for_function(f"{kernel}?.connectionStatus === 'connected'")
+        self.page.evaluate(f"async () => {{ await jupyterapp.restored; await {kernel}.info; }}")
+
+    def command(self, name):
+        """Run a JupyterLab command to its end."""
+        self.page.evaluate("async (name) => { await jupyterapp.commands.execute(name); }", name)
+
+    def run_all(self):
+        self.command("notebook:run-all-cells")
+
+    def run_cell(self, index, source=None):
+        script = """([index, source]) => {
+            const notebook = jupyterapp.shell.currentWidget.content;
+            notebook.deselectAll();
+            notebook.activeCellIndex = index;
+            if (source !== null) notebook.activeCell.model.sharedModel.setSource(source);
+        }"""
+        self.page.evaluate(script, [index, source])
+        self.command("notebook:run-cell")
+
+    def _kernel_ids(self):
+        return {kernel["id"] for kernel in self.server.api(self.page, "kernels").json()}
+
+    def _note_error(self, error):
+        """Keep the errors of our scripts, which load from blobs, and of bqplot. Jupyter has a few of its own."""
+        if "blob:" in (error.stack or "") or "bqplot" in (error.stack or ""):
+            self.errors.append(error.stack)
+
+
 class Server:
     """Use it in a `with` block. It keeps its notebooks, settings and log in `folder`."""
+
+    command = (
+        *(sys.executable, "-m", "jupyterlab", "--port=0", "--expose-app-in-browser"),
+        *("--JupyterNotebookApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly"),
+    )
+    tab_type = Tab
 
     def __init__(self, folder, browser):
         self.folder, self._browser = Path(folder), browser
@@ -99,11 +161,9 @@ class Server:
             "PYTHONPATH": str(REPOSITORY),
             "OMP_NUM_THREADS": "1",
         }
-        options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
-        options += ["--JupyterNotebookApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly"]
         with open(self.folder / "server.log", "w") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "jupyterlab", *options],
+                [*self.command, "--no-browser", "--allow-root", "--ip=127.0.0.1"],
                 cwd=self.folder / "notebooks",
                 env=environment,
                 stdout=log,
@@ -122,7 +182,7 @@ class Server:
 
     def _address(self):
         assert self._process.poll() is None, (self.folder / "server.log").read_text()
-        for file in (self.folder / "JUPYTER_RUNTIME_DIR").glob("jpserver-*.json"):
+        for file in (self.folder / "JUPYTER_RUNTIME_DIR").glob("??server-*.json"):
             if (text := file.read_text()).rstrip().endswith("}"):
                 return json.loads(text)["url"]
         return None
@@ -137,7 +197,7 @@ class Server:
         context = self._browser.new_context(viewport={"width": width, "height": height}, **options)
         context.set_default_timeout(TIMEOUT * 1000)
         context.grant_permissions(["clipboard-read", "clipboard-write"])
-        tab = Tab(self, context.new_page(), name)
+        tab = self.tab_type(self, context.new_page(), name)
         try:
             tab.start(
                 f"{self.url}{PATHS[front_end].format(name=name)}?token={self._token}{query}", front_end != "voila"
@@ -150,56 +210,3 @@ class Server:
     def api(self, page, path, method="GET"):
         headers = {"Authorization": f"token {self._token}"}
         return page.request.fetch(f"{self.url}api/{path}", method=method, headers=headers)
-
-
-class Tab:
-    """One open notebook: its `page`, its `kernel`, and the `errors` that its scripts threw."""
-
-    def __init__(self, server, page, name):
-        self.page, self.errors, self.kernel = page, [], None
-        self.file = server.folder / "notebooks" / f"{name}.ipynb"
-        self.server = server
-        page.on("pageerror", self._note_error)
-
-    def start(self, url, has_cells):
-        before = self._kernel_ids()
-        self.page.goto(url)
-        (self._kernel_id,) = until(lambda: self._kernel_ids() - before, "a kernel")
-        if has_cells:
-            self.wait_for_notebook()
-            self.command("notebook:run-all-cells")
-        runtime = self.server.folder / "JUPYTER_RUNTIME_DIR"
-        self.kernel = Kernel(until(lambda: next(runtime.glob(f"kernel-{self._kernel_id}.json"), None)))
-
-    def stop(self):
-        if self.kernel:
-            self.kernel.close()
-            self.server.api(self.page, f"kernels/{self._kernel_id}", "DELETE")
-            self.kernel = None
-
-    def wait_for_notebook(self):
-        kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
-        self.page.wait_for_function(f"{kernel}?.connectionStatus === 'connected'")
-        self.page.evaluate(f"async () => {{ await jupyterapp.restored; await {kernel}.info; }}")
-
-    def command(self, name):
-        """Run a JupyterLab command to its end."""
-        self.page.evaluate("async (name) => { await jupyterapp.commands.execute(name); }", name)
-
-    def run_cell(self, index, source=None):
-        script = """([index, source]) => {
-            const notebook = jupyterapp.shell.currentWidget.content;
-            notebook.deselectAll();
-            notebook.activeCellIndex = index;
-            if (source !== null) notebook.activeCell.model.sharedModel.setSource(source);
-        }"""
-        self.page.evaluate(script, [index, source])
-        self.command("notebook:run-cell")
-
-    def _kernel_ids(self):
-        return {kernel["id"] for kernel in self.server.api(self.page, "kernels").json()}
-
-    def _note_error(self, error):
-        """Keep the errors of our scripts, which load from blobs, and of bqplot. Jupyter has a few of its own."""
-        if "blob:" in (error.stack or "") or "bqplot" in (error.stack or ""):
-            self.errors.append(error.stack)

@@ -59,7 +59,7 @@ def test_it_appears_first_fills_in_and_works(tmp_path):
         expect(page.locator(".qw-sites [data-op]")).to_have_count(5)
 
         def open_tab(title):
-            page.locator(".p-TabBar-tab", has_text=title).click()
+            page.locator(".lm-TabBar-tab", has_text=title).click()
 
         open_tab("Graph")
         page.click('[data-node="block.conv1"] .qw-node-name')

@@ -78,9 +78,13 @@ export class GraphState {
       : this.tree.leafOfSite(site);
   }
 
+  get worstSite(): number | undefined {
+    return (this.shown.worst(this.passing.sites) ?? this.own.worst(this.passing.sites))?.place;
+  }
+
   get worstLeaf(): Item | undefined {
-    const worst = this.shown.worst(this.passing.sites) ?? this.own.worst(this.passing.sites);
-    return worst && this.tree.leafOfSite(worst.place);
+    const site = this.worstSite;
+    return site === undefined ? undefined : this.tree.leafOfSite(site);
   }
 
   setSelected(keys: RowKey[]): void {
@@ -113,7 +117,7 @@ export class GraphState {
   get lit(): Set<number> | undefined {
     if (!this.following) return undefined;
     const { sites, ops } = this.structure;
-    const worst = this.selected.length ? undefined : this.own.worst(this.passing.sites)?.place;
+    const worst = this.selected.length ? undefined : this.worstSite;
     const chosen = [worst, ...this.selected.map((key) => this.siteById.get(idOf(key)))];
     const ties = new Set(chosen.map((site) => sites[site ?? -1]?.tie));
     const starts = [

@@ -32,7 +32,7 @@ class ChannelChart:
         self._ends = bqplot.Lines(scales=scales, colors=[CLIP], stroke_width=1, line_style="dashed")
         self._axes = [
             bqplot.Axis(scale=scales["x"], grid_lines="none"),
-            bqplot.Axis(scale=scales["y"], side="left"),
+            bqplot.Axis(scale=scales["y"], orientation="vertical"),
         ]
         self.figure = figure([self._band, self._ends], self._axes, left=40, right=8, bottom=20)
 

@@ -8,9 +8,8 @@ import bqplot
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-# The colours are set in js/src/styles/theme.css, where they follow the notebook's theme.
-CLIP, ROUND, ERROR = "var(--qw-clip)", "var(--qw-round)", "var(--qw-error)"
-ACCENT, FAINT, TEXT = "var(--qw-accent-text)", "var(--qw-faint)", "var(--qw-muted)"
+# Mid tones of js/src/styles/theme.css, which suit both themes. ipywidgets 7 refuses a CSS variable as a colour.
+CLIP, ERROR, ACCENT, FAINT = "#e08a00", "#73819a", "#8068f0", "#909090"
 
 
 def drawable(values: ArrayLike) -> NDArray[np.float64]:
@@ -58,7 +57,7 @@ def shortened(name: str, length: int) -> str:
 
 def labels(x: bqplot.LinearScale, y: bqplot.LinearScale, **options: object) -> bqplot.Label:
     """Text that may lie in the margin. Names go here: an axis's `tick_labels` can be redrawn with the old ones."""
-    style = {"colors": [TEXT], "default_size": 11, "font_weight": "normal", "apply_clip": False}
+    style = {"default_size": 11, "font_weight": "normal", "apply_clip": False}
     return bqplot.Label(scales={"x": x, "y": y}, **style, **options)
 
 
@@ -80,8 +79,8 @@ def figure(
         fig_margin=dict.fromkeys(("top", "bottom", "left", "right"), 0),
         layout={"margin": f"6px {right}px {bottom}px {left}px"},
         padding_y=0,
-        display_toolbar=False,
         _dom_classes=["qw-figure"],
+        **({"display_toolbar": False} if hasattr(bqplot.Figure, "display_toolbar") else {}),  # 0.12 has none
     )
 
 

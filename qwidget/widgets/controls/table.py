@@ -33,11 +33,11 @@ class TableState(ipywidgets.Widget):
     empty_text = traitlets.Unicode().tag(sync=True)
     editable = traitlets.Bool(False).tag(sync=True)
     grouped = traitlets.Bool(False).tag(sync=True)
-    columns: traitlets.List[dict[str, Any]] = traitlets.List().tag(sync=True)
+    columns: "traitlets.List[dict[str, Any]]" = traitlets.List().tag(sync=True)
     sort = traitlets.Dict(default_value=None, allow_none=True).tag(sync=True)
     texts = traitlets.Bytes(b'{"keys": [], "texts": {}}').tag(sync=True)
     numbers = traitlets.Dict().tag(sync=True)
-    selected: traitlets.List[RowKey] = traitlets.List().tag(sync=True)
+    selected: "traitlets.List[RowKey]" = traitlets.List().tag(sync=True)
     settled = traitlets.Int(0).tag(sync=True)
 
 

@@ -56,7 +56,7 @@ class SensitivityTab:
             ],
         )
         self._inputs.watch(rankings, lambda name: session.look(ranking=name))
-        grouping = ipywidgets.Checkbox(description="By module", tooltip="Group the rows by module", indent=False)
+        grouping = ipywidgets.Checkbox(description="By module", indent=False)
         grouping.observe(lambda change: self._table.update(grouped=change["new"]), "value")
         self.widget = stack(
             stack(

@@ -34,7 +34,9 @@ class Tabs:
         self._changes = Changes()
         names = list(self.panels)
         self._pages = {name: stack() for name in names}
-        self.widget = ipywidgets.Tab(children=list(self._pages.values()), titles=names)
+        self.widget = ipywidgets.Tab(children=list(self._pages.values()))
+        for index, name in enumerate(names):  # ipywidgets 7 has no `titles`
+            self.widget.set_title(index, name)
         self.widget.observe(lambda change: session.look(tab=names[change["new"] or 0]), "selected_index")
 
     def paint(self) -> None:
