@@ -1,4 +1,4 @@
-"""Each notebook runs in a fresh kernel, and a last cell checks what its prose claims."""
+"""Each notebook runs in a fresh kernel, and last cells check what its prose claims."""
 
 import re
 import subprocess
@@ -76,6 +76,69 @@ assert mended > (after.task_metric + after.task_metric_float) / 2
 """,
 }
 
+# A student does what "Your turn" says, and the screen must agree with the lesson.
+AT_THE_SCREEN = f"""
+import sys
+sys.path.insert(0, {str(FOLDER.parent)!r})
+from tests.widgets.screen import Screen
+screen = Screen(analysis.widget(background=False))
+"""
+TURNS = {
+    "quickstart": """
+screen.flip("class_head.hidden", "output", "qint16")
+screen.flip("box_head.mul", "output", "qint16")
+assert analysis.error().SQNR["logits"] > 30 and analysis.error().SQNR["boxes"] < 12
+screen.drag(("box_head.mul", "output"), 5)
+assert analysis.error().SQNR["boxes"] > 30
+""",
+    "1-clipping-and-rounding": """
+rows = []
+for limit, cause in ((8, "rounding"), (3, "clipping")):
+    screen.drag("input.input", limit)
+    assert f"main cause is {cause} " in screen.text("qw-cause")
+    rows.append(screen.table().iloc[0])
+assert rows[1]["clip"] < rows[0]["clip"] and rows[1]["round"] > rows[0]["round"]
+""",
+    "2-int16-and-clipping": """
+two_worst, weight = screen.table().current.nsmallest(2).index, ("conv1d", "weight")
+for site in two_worst:
+    screen.flip(*site, "qint16")
+for site in two_worst:
+    assert abs(analysis.error().SQNR["0"] - at_int8) < 0.2
+    screen.drag(site, 3)
+assert analysis.error().SQNR["0"] > at_int8 + 40
+assert "the weight of conv1d" in screen.text("qw-cause") and "will not help" not in screen.text("qw-cause")
+screen.dashboard.selected = weight
+assert all(abs(edge - 0.2) < 1e-6 for edge in screen.part("qw-range").state.site["edges"])
+screen.click("qw-cause", "Try int16")
+assert analysis.error().SQNR["0"] > 90
+""",
+    "3-digits-accuracy": """
+screen.drag("input.input", 3)
+assert analysis.error().task_metric["0"] > 0.9
+analysis.reset()
+screen.click("qw-bulk", "8")
+assert analysis.error().task_metric["0"] > start.task_metric_float - 0.015
+""",
+    "4-detector-concat": """
+assert screen.text("qw-cause").startswith("The figures above hide a fault: a concat")
+screen.click("qw-cause", "Apply fix")
+assert abs(detections(analysis.quantized_model()) - in_float) <= 5
+assert abs(analysis.error().SQNR["0"] - healthy_looking.SQNR) < 2
+""",
+    "5-transformer-outliers": """
+screen.dashboard.selected = ranking.op_name[0]
+assert screen.widgets(sys.modules["bqplot"].Figure)[0].marks[0].y.max() > 290
+screen.open("Advice")
+screen.click("qw-findings", "Apply")
+assert len(analysis.recipe.edits) == 6 and analysis.error().SQNR["0"] > healthy
+""",
+    "6-after-qat": """
+assert screen.table().current.idxmin() == ("input.input", "output") and "clipping" in screen.text("qw-cause")
+assert screen.pressed("input.input", "output") == "4" and screen.pressed("hidden", "weight") == "8"
+""",
+}
+
 
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.pretrained] * (name in PRETRAINED)) for name in CLAIMS]
@@ -84,6 +147,8 @@ def test_a_notebook_shows_what_it_says(name, tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     notebook = nbformat.read(FOLDER / f"{name}.ipynb", as_version=4)
     notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS[name]))
+    if name in TURNS:
+        notebook.cells.append(nbformat.v4.new_code_cell(AT_THE_SCREEN + TURNS[name]))
     options = {"store_widget_state": False, "shutdown_kernel": "immediate"}
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}, **options).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import anywidget
 import ipywidgets
 import traitlets
 from IPython.display import display
@@ -95,13 +96,15 @@ class Dashboard(ipywidgets.VBox):
         self._restore_at_start = lifetime.last_restore()
         snapshot_class = f"qw-snapshot-{uuid.uuid4().hex}"
         self._snapshot = Snapshot(session, snapshot_class)
+        # First of all the widgets, so that its script loads before the page is busy with the others.
+        presence = Presence(snapshot_class, lifetime.weakly(self._views_counted), session.hold_inspected)
 
         header, headline, cause = Header(session), Headline(session), Cause(session)
         controls, status = Filters(session), Status(session)
         tabs = Tabs(session, [make(session) for make in TABS])
         self._pages = [page.widget for page in tabs.panels.values()]
         children = [
-            Presence(snapshot_class, lifetime.weakly(self._views_counted), session.hold_inspected),
+            presence,
             header.widget,
             headline.widget,
             cause.widget,
@@ -157,7 +160,8 @@ class Dashboard(ipywidgets.VBox):
         if views and lifetime.last_restore() is not self._restore_at_start:
             with self._session.lock:
                 for widget in lifetime.parts_of([self.children, self._pages]):
-                    widget.send_state()
+                    if not isinstance(widget, anywidget.AnyWidget):  # their own traits never change
+                        widget.send_state()
 
     def _mirror(self) -> None:
         """Copy to the traits what has changed in the view."""

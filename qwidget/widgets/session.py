@@ -38,8 +38,7 @@ class Session:
         self.editable = study.live is not None
         self.lock = threading.RLock()
         self.view, self.plan = view, history.plan
-        entries, position = history.snapshot()
-        self.previous = entries[position - 1].plan if position else None  # the plan before the last edit or undo
+        self.previous: Plan | None = None  # before the last edit or undo that this dashboard saw
         self.results = Results()
         self.filter_error = ""
         self._held: Site | None = None

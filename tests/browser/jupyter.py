@@ -84,6 +84,7 @@ class Tab:
         self.file = server.folder / "notebooks" / f"{name}.ipynb"
         self.server = server
         page.on("pageerror", self._note_error)
+        page.on("console", lambda message: "<rect>" in message.text and self.errors.append(message.text))
 
     def start(self, url, has_cells):
         before = self._kernel_ids()

@@ -117,9 +117,8 @@ def test_rows_stay_under_the_pointer_through_rapid_flips_and_undo(tab):
 
 def test_filters_charts_and_the_table_share_one_selection(tab):
     page, kernel = tab.page, tab.kernel
-    worst, trend = (page.locator(".qw-charts .qw-figure .plotarea_events").nth(n) for n in (0, 1))
-    expect(page.locator(".qw-charts").first).to_contain_text(CLIPS)
-    page.mouse.click(*point(worst, down=1.5 / 8))
+    trend = page.locator(".qw-charts .qw-figure .plotarea_events").first
+    page.locator(".qw-worst").get_by_text(CLIPS).click()
     expect(row(page, CLIPS)).to_have_attribute("aria-selected", "true")
     expect(page.locator(".qw-site-name")).to_contain_text(CLIPS)
 
@@ -130,6 +129,45 @@ def test_filters_charts_and_the_table_share_one_selection(tab):
     assert {op for op, _ in kernel.value("dashboard.selected")} == {"block.conv2", "block.add"}
     page.locator(".qw-bulk").get_by_text("f16").click()
     kernel.until(f"len({EDITS}) == 3")
+    row(page, "block.add").get_by_text("block.add").click()
+    expect(page.locator(".qw-charts .selection").first).to_be_hidden()
+    page.keyboard.press("Escape")
+    kernel.until("dashboard.selected == []")
+
+
+def test_a_double_click_on_a_fix_is_one_edit(tab):
+    page, kernel = tab.page, tab.kernel
+    fix = page.locator(".qw-cause .qw-primary")
+    expect(fix).to_have_text("Apply fix")
+    fix.hover()
+    page.mouse.down()
+    page.mouse.up()
+    kernel.until(f"bool({EDITS})")
+    kernel.run("dashboard.wait()")
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    row(page, CLIPS).get_by_text(CLIPS).click()
+    kernel.until("bool(dashboard.selected)")
+    assert kernel.value("analysis._history.position") == 1
+
+
+def test_ctrl_s_saves_from_the_table(tab):
+    needs_cells(tab)
+    before = tab.file.stat().st_mtime_ns
+    row(tab.page, CLIPS).get_by_text(CLIPS).click()
+    tab.page.keyboard.press("Control+s")
+    until(lambda: tab.file.stat().st_mtime_ns != before, "the notebook to be saved")
+
+
+def test_the_first_screen_holds_the_headline_the_table_and_the_inspector(tab):
+    page, size = tab.page, tab.page.viewport_size
+    page.set_viewport_size({"width": 1280, "height": 720})
+    try:
+        page.locator(".qw-dashboard").evaluate("(root) => root.scrollIntoView()")
+        for part in (".qw-headline", ".qw-cause", ".qw-sites [data-op]", ".qw-plot", ".qw-facts"):
+            expect(page.locator(part).first).to_be_in_viewport(ratio=0.9)
+    finally:
+        page.set_viewport_size(size)
 
 
 def test_everything_in_a_row_works_from_the_keyboard(tab):
@@ -156,20 +194,17 @@ def test_dragging_the_range_cures_clipping(tab):
     assert kernel.value("analysis.error().SQNR['boxes'].item()") > 25
 
 
-def test_a_drag_ends_when_another_site_becomes_the_worst(tab):
+def test_the_inspector_keeps_its_site_until_the_pointer_leaves(tab):
     page, kernel = tab.page, tab.kernel
     expect(page.locator(".qw-site-name")).to_contain_text(ROUNDS)
-    handle = page.get_by_role("slider", name="high end")
-    handle.hover()
-    page.mouse.down()
-    before = handle.get_attribute("aria-valuenow")
-    kernel.run(f"analysis.set_dtype({ROUNDS!r}, 'fp32', stub='output')")
+    page.locator(".qw-facts").hover()
+    kernel.until("dashboard._session._held is not None")
+    kernel.run(f"analysis.set_dtype({ROUNDS!r}, 'qint16', stub='output'); dashboard.wait()")
+    expect(page.locator(".qw-each-dtype [aria-current]")).to_contain_text("int16")
+    page.mouse.move(0, 0)
     expect(page.locator(".qw-site-name")).to_contain_text(CLIPS)
-    expect(handle).not_to_have_attribute("aria-valuenow", before)
-    page.mouse.move(*point(page.locator(".qw-plot"), 0.6))
-    page.mouse.up()
-    press(page, "Undo")
-    kernel.until(f"not {EDITS}")
+    page.locator(".qw-inspector").get_by_label("Observer").select_option(label="mse")
+    kernel.until(f"[edit.op for edit in analysis.recipe.edits if edit.observer] == [{CLIPS!r}]")
 
 
 def test_a_point_on_the_tuning_curve_is_applied_and_history_takes_it_back(tab):

@@ -67,6 +67,18 @@ class Screen:
     def flip(self, op, stub, dtype):
         self.tell_table("flip", (op, stub), dtype=dtype)
 
+    def drag(self, site, limit):
+        """Select a site, and drag its range to plus and minus the limit."""
+        self.dashboard.selected = site
+        histogram = self.part("qw-range")
+        histogram.receive({"name": histogram.state.site["name"], "range": [-limit, limit]})
+
+    def pressed(self, op, stub):
+        """The label of the dtype button that is down in a row."""
+        row = self.table().loc[op, stub]
+        (sets,) = (column["buttons"] for column in self.part("qw-sites").state.columns if column["key"] == "dtype")
+        return next(label for dtype, label, _ in sets[int(row.button_set)] if dtype == row["dtype"])
+
     def table(self, css_class="qw-sites"):
         """The rows by (op, site). Each number column has a twin, `<column>_state`."""
         table = self.part(css_class)

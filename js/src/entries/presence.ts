@@ -9,6 +9,18 @@ interface State {
 
 // Moving a cell removes its view and makes another. The kernel must not drop the dashboard in between.
 const GRACE_MS = 3000;
+const BUILDING_MS = 30_000;
+
+/**
+ * anywidget reports a failure for each script that takes two seconds to load, as ours can while the page builds a
+ * dashboard. They still load and work, since their state is in other models, so for that while the report is false.
+ */
+function excuseSlowScripts(): void {
+  const excuse = (event: PromiseRejectionEvent) => {
+    if (event.reason?.message === "[anywidget] Failed to initialize model.") event.preventDefault();
+  };
+  window.addEventListener("unhandledrejection", excuse, { signal: AbortSignal.timeout(BUILDING_MS) });
+}
 
 /** Such as Ctrl+S, which is Jupyter's to handle. Those that edit text are not. */
 function isCommand({ ctrlKey, metaKey, key }: KeyboardEvent): boolean {
@@ -22,6 +34,7 @@ export default () => {
   return {
     // This runs as soon as the model exists, with or without a view.
     initialize({ model }: { model: { widget_manager?: Manager } }) {
+      excuseSlowScripts();
       void mendOutputs(model.widget_manager);
     },
     render({ model, el }: View<State>) {

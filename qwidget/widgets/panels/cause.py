@@ -30,9 +30,9 @@ _PHRASES = {
     "output_precision": "too coarse a grid",
     "non_finite": "NaN or infinity",
     "wasted_range": "a range wider than its readers can use",
+    "dominant_site": "quantization error",
     "zero_input": "an input that was all zeros in calibration",
     "index_change": "a change in what gets picked",
-    "dominant_site": "the quantization",
 }
 _OPENINGS = {
     "non_finite": "The main cause is ",
@@ -76,17 +76,27 @@ class Cause:
             if finding.cause in _OPENINGS or finding.gain_db >= _MAIN_GAIN_DB:
                 return finding
             if worst and worst.id == (finding.op_name, finding.fake_stub_type) and finding.gain_db >= _SOME_GAIN_DB:
-                clips_most = ranking.clip_shares()[ranking.order[0]] > 0.5
-                if clips_most == finding.cause.endswith("clipping"):  # or it would contradict the row's own numbers
-                    return finding
+                return finding
         return None
 
     def _scope(self) -> str:
         session = self._session
         return at_outputs(session) + (" among these sites" if len(session.rows) < len(session.layout.sites) else "")
 
+    def _phrase(self, finding: Finding) -> str:
+        """Between clipping and rounding the site's own row decides: a fix may mend both, and be named after either."""
+        session = self._session
+        if finding.cause == "dominant_site" or finding.cause.endswith("clipping"):
+            rows = [
+                session.cells.row_of[site] for site in session.sites_of([(finding.op_name, finding.fake_stub_type)])
+            ]
+            for share in session.ranking("current", rows).clip_shares():
+                if not np.isnan(share):
+                    return "clipping" if share > 0.5 else "rounding"
+        return _PHRASES.get(finding.cause, finding.cause.replace("_", " "))
+
     def _from_advice(self, finding: Finding) -> list[str]:
-        findings, cause = self._findings, _PHRASES.get(finding.cause, finding.cause.replace("_", " "))
+        findings, cause = self._findings, self._phrase(finding)
         opening = f"The main cause{self._scope()} is "
         if not finding.gain_db >= _MAIN_GAIN_DB:
             opening = _OPENINGS.get(finding.cause, opening)

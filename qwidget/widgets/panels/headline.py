@@ -105,6 +105,8 @@ def error_change(session: Session, plan: Plan, now: Score | None, before: Score 
         return Markup()
     change = _difference(now.of(style.metric)[position], before.of(style.metric)[position])
     text = style.digits(change, signed=True)
+    if is_zero(text) and len({style.digits(each.of(style.metric)[position]) for each in (now, before)}) > 1:
+        return tag("span.qw-change.qw-noise", "about the same")  # though the last digit has turned over
     if noise is None or is_zero(text) or math.isnan(change):
         return _change(text)
     bound = noise[style.name][position]
