@@ -65,5 +65,5 @@ class CostCurve:
         assign(self._front, x=costs[front], y=values[front])
         assign(self._ring, x=costs[current], y=values[current])
         assign(self._points, x=costs[drawn], y=values[drawn], colors=colours or [ERROR])
-        label_round_values(self._axes[0], most=7, tick_format="+.4~%")
+        label_round_values(self._axes[0], most=7, tick_format=".4~%")
         label_round_values(self._axes[1], most=6)

@@ -48,6 +48,8 @@ def shortened(name: str, length: int) -> str:
     """The end of a name and the number of its block, which are the parts that tell it from its neighbours."""
     if len(name) <= length:
         return name
+    if "." not in name:
+        return name[: length - 1] + "…"
     if (block := re.fullmatch(r".*\.(\d+)\.(.+)", name)) and len(block[1]) + len(block[2]) + 2 > length > 12:
         return f"…{block[1]}…{block[2][len(block[1]) + 3 - length :].lstrip('.')}"
     end = name[-length:]

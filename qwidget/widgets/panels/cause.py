@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from markupsafe import Markup
 
 from qwidget.backends.layout import Site
 from qwidget.cures.advice import Finding
@@ -21,6 +22,7 @@ from qwidget.widgets.sweeping import SWEEP
 
 _MAIN_GAIN_DB = 3.0  # a fix that halves the error energy has found the main cause, wherever its site ranks
 _SOME_GAIN_DB = 1.0
+_MOST_NAMED = 2  # of the other sites that a fix edits; the Advice tab lists more
 _PHRASES = {
     "mixed_range_concat": "a concat of very different ranges",
     "mask_constant": "a huge mask constant",
@@ -104,6 +106,9 @@ class Cause:
         before, named, after = finding.fix.partition(f" of {finding.op_name} ")
         named = named if finding.cause != "dominant_site" else ""
         rest = [f". {before} of ", link, f" {after} "] if named else [" at ", link, f". {finding.fix} "]
+        others = [edit.site for edit in finding.edits if edit.op not in finding.fix]
+        if 0 < len(others) <= _MOST_NAMED:
+            rest += ["It edits ", Markup(" and ").join(findings.link(*site) for site in others), " too. "]
         sentence = tag("p", opening, tag("b", cause), *rest, button("qw-link", "Why?", "explain", None))
         if findings.has_side_effects(finding):
             return [sentence, button("qw-button.qw-primary", "Review fix", "explain", None)]

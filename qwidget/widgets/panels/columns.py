@@ -54,7 +54,9 @@ def sensitivity_columns(
             width=164 if rare_dtypes else 124,
         ),
         *(gain if by_gain else []),
-        error("current", "alone" if by_gain else style.title, "Only this site quantized, as the recipe has it."),
+        error(
+            "current", "alone" if by_gain else style.title, "Only this site quantized, as the recipe has it.", width=102
+        ),
         error("clip", "clip", "Only this site clamped to its range, not rounded.", tone="clip", hidden=by_gain),
         error("round", "round", "Only this site rounded to its grid, not clamped.", tone="round", hidden=by_gain),
         _column(

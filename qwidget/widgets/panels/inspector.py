@@ -93,7 +93,7 @@ class Inspector:
         session = self._session
         statistics, grid = session.results.statistics.get(site), scaled_grid(session.plan, site)
         detail = site_detail(session.plan, site, statistics)
-        source = "weights" if site.is_weight else "calibration data" if statistics is None else "evaluation data"
+        source = "weights" if site.is_weight else "calibration" if statistics is None else "evaluation"
         self._range.paint(site, detail, source)
         channels = detail.statistics.channel_range
         set_visible(self._channels.widget, channels is not None)

@@ -99,7 +99,7 @@ class LayersTab:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._trends = [Trend(session, ticks=3) for _ in _TRENDS]
+        self._trends = [Trend(session, ticks=2) for _ in _TRENDS]
         self._table = Table(
             "Error after each op", "qw-layers", lambda keys: _select_ops(session, [op for op, _ in keys])
         )

@@ -29,7 +29,7 @@ from qwidget.widgets.results import Tuning
 from qwidget.widgets.session import Session
 
 _COSTS = {"bits": "bits", "weight_bytes": "weight bytes", "bops": "compute"}
-_DTYPES = {"wider dtypes": None, "int16, int4": ("qint16", "qint4"), "int16, fp16": ("qint16", "fp16")}
+_DTYPES = {"wider": None, "int16, int4": ("qint16", "qint4"), "int16, fp16": ("qint16", "fp16")}
 _INTRODUCTION = (
     "Tune looks for the cheapest recipe that meets a target, or the best within a budget. It raises dtypes and "
     "mends ranges, and measures every recipe that it proposes. It edits only the sites that pass the filters, "
