@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from qwidget.graph.kinds import Shape
 from qwidget.graph.tape import Tap
+from qwidget.numerics.borrowed import Borrowed
 from qwidget.numerics.dtypes import DType
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.scheme import Dynamic
@@ -76,6 +77,7 @@ class Site:
     dynamic: Dynamic | None = None
     inner_axes: tuple[int, ...] | None = None  # what `block_axes` gives, where that is not the usual
     joint_channels: bool = False  # a weight whose output channels run over several axes, of which `axis` is the last
+    borrowed: Borrowed | None = None  # a prepared model's own arithmetic, until an edit asks for something else
 
     @cached_property
     def id(self) -> SiteId:

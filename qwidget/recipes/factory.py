@@ -51,6 +51,8 @@ class QuantizerFactory:
     def _make(self, site: Site, edit: Edit, dtype: DType) -> Quantizer:
         if not dtype.scaled:
             return Grid(dtype, dtype.qmin, dtype.qmax)
+        if site.borrowed and site.borrowed.dtype == dtype and edit.changes.keys() <= {"dtype"}:
+            return site.borrowed
         scheme, min_scale = scheme_of(site, edit, dtype), max(site.min_scale, edit.min_scale or 0.0)
         if scheme.group_size or scheme.dynamic or (scheme.granularity == "channel" and site.joint_channels):
             return self._blocks(site, edit, scheme, min_scale)

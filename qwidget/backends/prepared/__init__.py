@@ -1,4 +1,4 @@
-"""Models that bring their own quantizers: torch.ao eager and FX, and torchao PT2E.
+"""Models that bring their own quantizers: torch.ao eager and FX, and torchao's PT2E and `QATConfig`.
 
-Neither library is imported. Their modules are known by the names of their base classes.
+Neither library is needed to tell. Their modules are known by the names of their base classes.
 """

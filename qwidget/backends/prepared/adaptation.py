@@ -10,6 +10,7 @@ from qwidget.backends.fusion import sole_reader
 from qwidget.backends.layout import Gap, Layout, Op, Site
 from qwidget.backends.prepared.naming import fused_module, group_calls, marker_path, parent_of
 from qwidget.backends.prepared.preparation import Preparation
+from qwidget.backends.prepared.qat import with_scheme
 from qwidget.backends.prepared.quantizers import OwnQuantizer, State, derives_from, is_fake_quantizer, read_for_weight
 from qwidget.errors import QwidgetError
 from qwidget.graph import kinds
@@ -84,9 +85,11 @@ def _marked_places(
         own = preparation.quantizers[path]
         tape, node = graph.find(marker)
         earlier = grid_owner(graph, Tap(marker, 0, False), outputs)
-        if own.state is State.IDLE or (earlier is not None and earlier.path == path):
+        if own.state is State.IDLE or (earlier is not None and earlier.path == path and not own.borrowed):
             continue  # FX repeats a quantizer after each op that only moves values; it changes nothing there
         source, readers = graph.source(marker, 0), _readers(graph, marker)
+        if own.borrowed:  # it belongs to the layer that reads it
+            source = None
         if node.outputs[0] not in tape.activations and (user := _first_user(graph, marker, head_of)):
             if all(tap is not None and tap.key in head_of for tap in readers):
                 found = [(head_of[tap.key], "weight", tap) for tap in readers if tap]
@@ -170,11 +173,12 @@ def _as_in_own_forward(places: list[_Place], preparation: Preparation) -> list[_
     """
     fakes = {path: module for path, module in preparation.modules.items() if is_fake_quantizer(module)}
     enabled = [fakes[place.path] for place in places if place.path in fakes and place.own.state is State.ON]
-    if all(derives_from(module, "FixedQParamsFakeQuantize") for module in enabled):
+    has_qat = any(place.own.borrowed and place.own.state is State.ON for place in places)
+    if not has_qat and all(derives_from(module, "FixedQParamsFakeQuantize") for module in enabled):
         return places
     return [
         place._replace(own=dataclasses.replace(place.own, state=State.OFF))
-        if place.own.state is State.ON and place.path not in fakes
+        if place.own.state is State.ON and place.path not in fakes and not place.own.borrowed
         else place
         for place in places
     ]
@@ -214,6 +218,8 @@ def _sites(
                 holder=place.holder,
             )
         )
+        if own.borrowed:
+            sites[-1] = with_scheme(sites[-1], own, replay(tape, {}, want=[slot])[slot] if is_weight else None)
         numbers[kind] += 1
     return sites
 
@@ -235,8 +241,10 @@ def _gaps(graph: Graph, ops: list[Op], places: list[_Place], preparation: Prepar
                 reason = f"its {place.stub} quantizer {place.own.why}, which cannot be simulated, so that stays float"
                 yield Gap(op.name, op.op_type, reason)
         stubs = {place.stub for place in mine}
+        stubs.update("output" for place in mine if place.own.borrowed)  # such a layer's kernel writes floats
         lacking = ["weight"] * bool(weight_operands(*graph.find(op.keys[0]))) + ["output"]
-        if op.result and not op.moves and (lacking := [stub for stub in lacking if stub not in stubs]):
+        is_float_op = op.result and not op.moves and op.op_type != "fake_quantize"
+        if is_float_op and (lacking := [stub for stub in lacking if stub not in stubs]):
             yield Gap(
                 op.name, op.op_type, f"the prepared model has no quantizer to analyse on its {' or '.join(lacking)}"
             )

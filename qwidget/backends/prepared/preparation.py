@@ -4,11 +4,13 @@ import copy
 import functools
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from qwidget.backends.prepared.qat import block_quantizers, is_qat_quantizer, read_qat
 from qwidget.backends.prepared.quantizers import OwnQuantizer, State, is_quantizer, read
 from qwidget.graph.decompositions import one_op, quantizer_marker
-from qwidget.graph.float_model import FloatModel
+from qwidget.graph.float_model import FloatModel, Forward
 
 
 @one_op
@@ -25,20 +27,35 @@ def _keep(frozen: nn.Module, x: Tensor) -> Tensor:
     return fake_quantize(x, frozen)
 
 
+def _linear(layer: Any, stand_ins: list[Forward], x: Tensor) -> Tensor:
+    on_input, on_weight = stand_ins
+    return F.linear(on_input(x), on_weight(layer.weight), layer.bias)
+
+
 class Preparation:
     """The quantizers of a prepared model, by path. Making one turns them off in every run of `float_model`."""
 
     def __init__(self, float_model: FloatModel) -> None:
         self.modules = {path: module for module, path in float_model.modules.items()}
         self.quantizers: dict[str, OwnQuantizer] = {}
-        found = {module: path for module, path in float_model.modules.items() if is_quantizer(module)}
+        found = {
+            module: path
+            for module, path in float_model.modules.items()
+            if is_quantizer(module) or is_qat_quantizer(module)
+        }
         inner = {child for module in found for child in module.children()}
         for module, path in found.items():
             if module not in inner:
-                self.quantizers[path] = own = read(module)
-                float_model.stand_ins[module] = (
-                    functools.partial(_keep, own.frozen) if own.frozen else functools.partial(_mark, path)
-                )
+                own = read_qat(module, path) if is_qat_quantizer(module) else read(module)
+                float_model.stand_ins[module] = self._stand_in(path, own)
+        for layer, path in float_model.modules.items():
+            parts = {f"{path}.{name}".lstrip("."): each for name, each in block_quantizers(layer).items()}
+            if stand_ins := [self._stand_in(name, read_qat(each, name)) for name, each in parts.items()]:
+                float_model.stand_ins[layer] = functools.partial(_linear, layer, stand_ins)
+
+    def _stand_in(self, path: str, own: OwnQuantizer) -> Forward:
+        self.quantizers[path] = own
+        return functools.partial(_keep, own.frozen) if own.frozen else functools.partial(_mark, path)
 
     @property
     def foreign(self) -> dict[str, OwnQuantizer]:

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from qwidget.numerics.borrowed import Borrowed
 from qwidget.numerics.dtypes import FP16, FP32, QINT4, QINT8, QINT16, QUINT8, DType
 from qwidget.numerics.grid import Grid
+from qwidget.numerics.scheme import Scheme
 
 _LIBRARIES = ("torch.ao.", "torchao.")
 _SYMMETRIC = (torch.per_tensor_symmetric, torch.per_channel_symmetric)
@@ -38,6 +40,8 @@ class OwnQuantizer:
     symmetric: bool = False
     why: str = ""  # what makes it unsupported or foreign
     frozen: nn.Module | None = None  # a copy of a foreign one, to run in its place
+    scheme: Scheme | None = None  # this and the next: of one from torchao's `QATConfig`, which has no grid
+    borrowed: Borrowed | None = None
 
 
 class _Unsupported(Exception):

@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from qwidget.backends.layout import Site
 from qwidget.numerics.blocks import Blocks
+from qwidget.numerics.borrowed import Borrowed
 from qwidget.numerics.dtypes import QUINT8, DType
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Quantizer
@@ -42,6 +43,11 @@ def _stored_bits(dtype: DType) -> int:
 
 def objection(site: Site, quantizer: Quantizer) -> str | None:
     """Why opset 21 has no form for this site, and what would fit."""
+    if isinstance(quantizer, Borrowed):
+        fit = "observer='minmax'" if site.is_weight else "dynamic=False"
+        return (
+            f"it runs torchao's own arithmetic. What fits is a plain grid: configure it with {fit}, or another dtype."
+        )
     if not isinstance(quantizer, Blocks):
         return None
     dtype = quantizer.dtype

@@ -8,6 +8,7 @@ import numpy as np
 from qwidget.backends.layout import Gap, Layout, Op, Output, Product, Site, SiteId
 from qwidget.errors import QwidgetError
 from qwidget.graph.tape import Tap
+from qwidget.numerics.borrowed import Borrowed
 from qwidget.numerics.dtypes import DTYPES
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.observers import Observer, parse_observer
@@ -75,6 +76,7 @@ def site_records(plans: Sequence[Plan]) -> list[schema.Site]:
             inner_axes=site.inner_axes,
             joint_channels=site.joint_channels,
             block_scales=tuple(block_scales[site].values()),
+            borrowed=_borrowed_record(site.borrowed) if site.borrowed else None,
         )
         for site in layout.sites
     ]
@@ -91,7 +93,7 @@ def _block_scale_records(plans: Sequence[Plan]) -> dict[Site, dict[bytes, schema
             if quantizer is None or plan.grid(site) or quantizer.key in records[site]:
                 continue
             if room > 0 and (found := plan.parameters(site)):
-                scale, zero_point = found[0], found[1].astype(np.int32)
+                scale, zero_point = found[0], found[1].astype(np.float32 if found[1].dtype.kind == "f" else np.int32)
                 zero_point = np.array(zero_point.flat[0]) if zero_point.size and not np.ptp(zero_point) else zero_point
                 records[site][quantizer.key] = schema.BlockScales(quantizer.key.hex(), scale, zero_point)
                 room -= scale.nbytes + zero_point.nbytes
@@ -100,6 +102,10 @@ def _block_scale_records(plans: Sequence[Plan]) -> dict[Site, dict[bytes, schema
 
 def _grid_record(grid: Grid) -> schema.Grid:
     return schema.Grid(grid.dtype.name, grid.qmin, grid.qmax, grid.scale, grid.zero_point, grid.axis)
+
+
+def _borrowed_record(borrowed: Borrowed) -> schema.Borrowed:
+    return schema.Borrowed(borrowed.dtype.name, borrowed.digest.hex())
 
 
 def _statistics_record(calibration: Calibration, site: Site) -> schema.Statistics | None:
@@ -178,11 +184,16 @@ def _read_site(record: schema.Site, op: Op) -> Site:
         dynamic=record.dynamic,
         inner_axes=record.inner_axes,
         joint_channels=record.joint_channels,
+        borrowed=_read_borrowed(record.borrowed) if record.borrowed else None,
     )
 
 
 def _read_grid(record: schema.Grid) -> Grid:
     return Grid(DTYPES[record.dtype], record.qmin, record.qmax, record.scale, record.zero_point, record.axis)
+
+
+def _read_borrowed(record: schema.Borrowed) -> Borrowed:
+    return Borrowed(DTYPES[record.dtype], bytes.fromhex(record.digest))
 
 
 def read_factory(
@@ -196,7 +207,8 @@ def read_factory(
         for each in record.ranges:
             factory.ranges[site, parse_observer(each.observer), each.symmetric] = each.low, each.high
         for scales in record.block_scales:
-            zero_point = np.broadcast_to(scales.zero_point.astype(np.int64), scales.scale.shape)
+            kind = np.float32 if scales.zero_point.dtype.kind == "f" else np.int64
+            zero_point = np.broadcast_to(scales.zero_point.astype(kind), scales.scale.shape)
             factory.calibration.saved_scales[site.id, bytes.fromhex(scales.key)] = scales.scale, zero_point
     return factory
 

@@ -63,6 +63,7 @@ def _sites(layout: Layout) -> Iterable[tuple[Any, ...]]:
             site.folds is not None,
             site.group_size,
             site.dynamic,
+            site.borrowed and site.borrowed.key,
         )
 
 

@@ -84,6 +84,13 @@ class BlockScales(Record):
     zero_point: np.ndarray  # one number where all are the same
 
 
+class Borrowed(Record):
+    """A quantizer that runs the model's own code. Its results are found by `digest`."""
+
+    dtype: str
+    digest: Key
+
+
 class Site(Record):
     name: str
     stub: Stub
@@ -105,6 +112,7 @@ class Site(Record):
     inner_axes: tuple[int, ...] | None = None
     joint_channels: bool = False
     block_scales: tuple[BlockScales, ...] = ()
+    borrowed: Borrowed | None = None
 
 
 class Output(Record):
