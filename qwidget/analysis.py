@@ -10,7 +10,7 @@ from torch import nn
 from qwidget.cures.advice import advice, advice_table, finding_of
 from qwidget.cures.tune import Tuner, TuneResult, parse_request
 from qwidget.errors import QwidgetError
-from qwidget.export import onnx
+from qwidget.export import onnx, pretrained
 from qwidget.export.benchmark import benchmark
 from qwidget.files import PathLike
 from qwidget.jobs import finish
@@ -359,6 +359,16 @@ class Analysis:
         >>> analysis.export_onnx("resnet.onnx")
         """
         finish(onnx.export(self._study, self._plan, path, portable=portable), "Exporting")
+
+    def export_pretrained(self, folder: PathLike) -> None:
+        """Write a transformers model as a compressed-tensors checkpoint, whole or not at all.
+
+        Needs `qwidget[pretrained]`. The checkpoint is first loaded back and compared with the simulation. What the
+        format cannot hold is refused by site. Other files in the folder, such as a tokenizer's, stay.
+
+        >>> analysis.export_pretrained("smol-w4")
+        """
+        finish(pretrained.export(self._study, self._plan, folder), "Exporting")
 
     def benchmark(self, runtime: str = "onnxruntime", threads: int = 1) -> pd.Series:
         """Export the float model and the recipe, and run both in turn on `"onnxruntime"` or `"openvino"`.

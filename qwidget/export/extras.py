@@ -5,7 +5,7 @@ import importlib
 from qwidget.errors import QwidgetError
 
 _ONNX = ("onnx", "onnx_ir", "onnxruntime", "onnxscript")
-_PACKAGES = {"onnx": _ONNX, "openvino": ("openvino", *_ONNX)}
+_PACKAGES = {"onnx": _ONNX, "openvino": ("openvino", *_ONNX), "pretrained": ("transformers", "compressed_tensors")}
 
 
 def require_extra(extra: str) -> None:

@@ -1,0 +1,75 @@
+"""The tensors of one quantized module, as compressed-tensors packs them."""
+
+import torch
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.compressors.mx_utils import compress_mx_scale
+from compressed_tensors.quantization import QuantizationScheme
+from torch import Tensor
+
+from qwidget.export.pretrained.modules import QuantizedModule
+from qwidget.numerics.blocks import Blocks, to_rows
+from qwidget.numerics.dtypes import DType
+from qwidget.numerics.formats.nvfp4 import tensor_scale
+from qwidget.numerics.grid import Grid
+from qwidget.numerics.quantizer import Encoded, Quantizer
+
+
+def encoded_rows(module: QuantizedModule) -> Encoded:
+    """On the CPU: codes as `[outputs, inputs]`, and the others as `[outputs, groups]`, or `[1, 1]` for a tensor."""
+    codes, scale, zero_point = (each.cpu() for each in module.layer.encode())
+    if isinstance(module.layer.quantizer, Grid):
+        return Encoded(to_rows(codes, module.site.block_axes), scale.reshape(-1, 1), zero_point.reshape(-1, 1))
+    return Encoded(codes.view(-1, module.site.width), scale, zero_point)
+
+
+def spread(parameter: Tensor, codes: Tensor) -> Tensor:
+    """A scale or a zero point for each code."""
+    return parameter.repeat_interleave(codes.shape[1] // parameter.shape[1], dim=1)
+
+
+def packed(module: QuantizedModule, described: QuantizationScheme, float_dtype: torch.dtype) -> dict[str, Tensor]:
+    """By their names within the module. With quantized weights, they take the place of `weight`."""
+    tensors = _input_tensors(module, float_dtype)
+    if module.weights is None:
+        return tensors
+    dtype = module.weights.dtype
+    codes, scale, zero_point = encoded_rows(module)
+    steps = codes - spread(zero_point, codes)
+    if module.weights.granularity == "tensor":
+        scale, zero_point = scale.view(1), zero_point.view(1)
+    # The library rounds as it packs. Under a scale of one, that leaves our codes as they are.
+    unit = {"weight": steps.contiguous(), "weight_scale": torch.ones_like(scale)}
+    if not module.weights.symmetric:
+        unit["weight_zero_point"] = _signed(zero_point, dtype)
+    tensors |= BaseCompressor.get_value_from_registry(described.format).compress(unit, described)
+    if dtype.block is None:
+        tensors["weight_scale"] = scale.to(float_dtype)
+    elif dtype.block.has_tensor_scale:
+        whole = _tensor_scale(module.layer.quantizer)
+        tensors |= {"weight_scale": (scale / whole).to(torch.float8_e4m3fn), "weight_global_scale": 1 / whole}
+    else:
+        tensors["weight_scale"] = compress_mx_scale(scale, torch.uint8)
+    return tensors
+
+
+def _input_tensors(module: QuantizedModule, float_dtype: torch.dtype) -> dict[str, Tensor]:
+    scheme, quantizer = module.inputs, module.layer.input_quantizer
+    if scheme is not None and scheme.dtype.block:
+        return {"input_global_scale": 1 / _tensor_scale(quantizer)}
+    if scheme is None or scheme.dynamic:
+        return {}
+    assert isinstance(quantizer, Grid)
+    tensors = {"input_scale": torch.tensor(quantizer.scale).view(1).to(float_dtype)}
+    if not scheme.symmetric:
+        tensors["input_zero_point"] = _signed(torch.tensor(quantizer.zero_point).view(1), scheme.dtype)
+    return tensors
+
+
+def _signed(zero_point: Tensor, dtype: DType) -> Tensor:
+    """The format's integers are all signed."""
+    return (zero_point - int(dtype.qmin + dtype.qmax + 1) // 2).to(torch.int8)
+
+
+def _tensor_scale(quantizer: Quantizer | None) -> Tensor:
+    assert isinstance(quantizer, Blocks)
+    return tensor_scale(torch.tensor([quantizer.tensor_peak], dtype=torch.float32))

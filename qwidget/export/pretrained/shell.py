@@ -1,0 +1,89 @@
+"""A model of the user's kind that has no values. The libraries write on it, and make the config from it."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.compressors.format import infer_module_format
+from compressed_tensors.config import CompressionFormat
+from compressed_tensors.quantization import QuantizationScheme, QuantizationStatus
+from torch import nn
+
+from qwidget.errors import QwidgetError
+from qwidget.export.layers import listed
+from qwidget.export.pretrained import schemes
+from qwidget.export.pretrained.modules import FORMAT, QuantizedModule
+from qwidget.numerics.scheme import Scheme
+
+
+def shell_of(model: Any, dtype: torch.dtype, *, untie: bool) -> Any:
+    config = copy.deepcopy(model.config)
+    vars(config).pop("quantization_config", None)
+    if untie:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        shell = type(model)(config).to(dtype)
+    for name in ("generation_config", "_weight_conversions"):  # the second holds its tensors' names on disk
+        if (held := getattr(model, name, None)) is not None:
+            setattr(shell, name, copy.deepcopy(held))
+    return shell
+
+
+def put_schemes(shell: Any, modules: Mapping[str, QuantizedModule]) -> None:
+    groups: dict[tuple[Scheme | None, Scheme | None, type], list[str]] = {}
+    present = dict(shell.named_modules())
+    for path, module in modules.items():
+        if not isinstance(present.get(path), nn.Linear | nn.Embedding):
+            raise QwidgetError(
+                f"{FORMAT} cannot hold {module.site.name}: the model's config does not build such a layer. "
+                "Merge adapters and undo other changes to the model's modules first."
+            )
+        groups.setdefault((module.weights, module.inputs, type(present[path])), []).append(path)
+    linear_kinds = {type(each) for each in present.values() if isinstance(each, nn.Linear)}
+    for (weights, inputs, kind), paths in groups.items():
+        described = QuantizationScheme(
+            targets=["Linear"] if len(groups) == 1 and {kind, *linear_kinds} == {nn.Linear} else paths,
+            weights=weights and schemes.arguments(weights, is_weight=True),
+            input_activations=inputs and schemes.arguments(inputs, is_weight=False),
+        )
+        described.format = infer_module_format(kind, described)
+        if weights and described.format == CompressionFormat.pack_quantized and not _loads_packed(shell, paths):
+            described.format = CompressionFormat.naive_quantized
+            if weights.dtype.bits < 8:
+                warnings.warn(
+                    f"qwidget: transformers cannot load {listed(paths)} packed, so each {weights.dtype.name} code "
+                    "takes a byte, and the checkpoint is larger than cost() says.",
+                    stacklevel=6,
+                )
+        for path in paths:
+            vars(present[path]).update(quantization_scheme=described, quantization_status=QuantizationStatus.COMPRESSED)
+
+
+def _loads_packed(shell: Any, paths: list[str]) -> bool:
+    """A packed module has no `weight`. `from_pretrained` runs the model's initializer, which may ask for one."""
+    trial = shell_of(shell, shell.dtype, untie=False)
+    for module in trial.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    for path in paths:
+        del trial.get_submodule(path).weight
+    try:
+        with torch.random.fork_rng(devices=[]):
+            trial.initialize_weights()
+    except AttributeError:
+        return False
+    return True
+
+
+def compressor_for(shell: Any) -> ModelCompressor:
+    """Some modules have another name on disk. The library lists that one, and transformers matches the other."""
+    compressor, unrenamed = ModelCompressor.from_pretrained_model(shell), copy.copy(shell)
+    unrenamed._weight_conversions = None
+    config, other = compressor.quantization_config, ModelCompressor.from_pretrained_model(unrenamed).quantization_config
+    if config is not None:
+        config.ignore = list(dict.fromkeys([*config.ignore, *other.ignore]))
+        for name, group in config.config_groups.items():
+            group.targets = list(dict.fromkeys([*group.targets, *other.config_groups[name].targets]))
+    return compressor

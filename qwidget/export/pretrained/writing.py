@@ -1,0 +1,70 @@
+"""Writing a plan as a checkpoint that `from_pretrained` loads."""
+
+from collections.abc import Mapping
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from transformers import PreTrainedModel
+
+from qwidget.errors import QwidgetError
+from qwidget.export.layers import describe
+from qwidget.export.pretrained.agreement import check
+from qwidget.export.pretrained.folder import filling
+from qwidget.export.pretrained.modules import FORMAT, quantized_modules
+from qwidget.export.pretrained.packing import packed
+from qwidget.export.pretrained.shell import compressor_for, put_schemes, shell_of
+from qwidget.export.pretrained.state import float_state
+from qwidget.files import PathLike
+from qwidget.graph.environment import measuring
+from qwidget.jobs import Job, Progress
+from qwidget.recipes.plan import Plan
+from qwidget.recipes.recipe_text import to_document
+from qwidget.simulation.simulator import Simulator
+
+
+def write(simulator: Simulator, plan: Plan, folder: PathLike) -> Job[None]:
+    float_model = simulator.float_model
+    _refuse_other_models(float_model.root, plan)
+    with filling(folder, to_document(plan.recipe)) as temporary:
+        deployment = describe(simulator, plan)
+        with measuring(float_model.device):
+            modules = quantized_modules(float_model, plan, deployment)
+            state = float_state(simulator, deployment)
+        # transformers ties weights but not their scales, so a quantized pair is stored twice.
+        is_untied = any(module.weights and _is_tied(f"{path}.weight", state) for path, module in modules.items())
+        shell = shell_of(float_model.root, float_model.float_dtype, untie=is_untied)
+        state = {
+            name: state[name].clone() if is_untied else state[name] for name in shell.state_dict() if name in state
+        }
+        put_schemes(shell, modules)
+        for done, (path, module) in enumerate(modules.items()):
+            yield Progress(done, 2 * len(modules))
+            if module.weights:
+                state.pop(f"{path}.weight", None)
+            with measuring(float_model.device):
+                tensors = packed(module, shell.get_submodule(path).quantization_scheme, float_model.float_dtype)
+            state |= {f"{path}.{name}": tensor for name, tensor in tensors.items()}
+        try:
+            shell.save_pretrained(temporary, state_dict=state)
+        except SafetensorError as error:  # its name for a full disk
+            raise OSError(str(error)) from error
+        except (ValueError, RuntimeError) as error:
+            raise QwidgetError(f"transformers cannot save this model: {error}") from error
+        compressor_for(shell).update_config(temporary)
+        del state
+        check(simulator, plan, modules, temporary)
+
+
+def _refuse_other_models(model: nn.Module, plan: Plan) -> None:
+    if not isinstance(model, PreTrainedModel):
+        raise QwidgetError(
+            f"export_pretrained writes a transformers model, and {type(model).__name__} is none. Analyse the "
+            "transformers model itself (adapters merged, and forward= for what wraps it), or use export_onnx."
+        )
+    if foreign := next((gap for gap in plan.layout.gaps if gap.op_type == "fake_quantize"), None):
+        raise QwidgetError(f"{FORMAT} cannot hold the quantizer {foreign.op_name}, which has no site. Disable it.")
+
+
+def _is_tied(name: str, state: Mapping[str, torch.Tensor]) -> bool:
+    return sum(tensor is state.get(name) for tensor in state.values()) > 1
