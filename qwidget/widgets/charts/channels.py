@@ -13,6 +13,7 @@ from qwidget.widgets.charts.figure import (
     fit,
     label_round_values,
     linear_scales,
+    value_axis,
 )
 
 MOST_COLUMNS = 256
@@ -32,7 +33,7 @@ class ChannelChart:
         self._ends = bqplot.Lines(scales=scales, colors=[CLIP], stroke_width=1, line_style="dashed")
         self._axes = [
             bqplot.Axis(scale=scales["x"], grid_lines="none"),
-            bqplot.Axis(scale=scales["y"], orientation="vertical"),
+            value_axis(scales["y"]),
         ]
         self.figure = figure([self._band, self._ends], self._axes, left=40, right=8, bottom=20)
 

@@ -17,6 +17,7 @@ from qwidget.widgets.charts.figure import (
     fit,
     label_round_values,
     linear_scales,
+    value_axis,
 )
 
 
@@ -38,7 +39,7 @@ class CostCurve:
         self._ring = bqplot.Scatter(scales=scales, colors=[ACCENT], fill=False, default_size=330, apply_clip=False)
         self._points = bqplot.Scatter(scales=scales, default_size=110, apply_clip=False)
         self._points.on_element_click(lambda _, event: on_click(self._drawn[event["data"]["index"]]))
-        self._axes = [bqplot.Axis(scale=scales["x"]), bqplot.Axis(scale=scales["y"], orientation="vertical")]
+        self._axes = [bqplot.Axis(scale=scales["x"]), value_axis(scales["y"])]
         self.figure = figure([self._limit, self._front, self._ring, self._points], self._axes, left=48, right=24)
 
     def show(

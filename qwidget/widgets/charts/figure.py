@@ -71,6 +71,12 @@ def linear_scales() -> dict[str, bqplot.LinearScale]:
     return {"x": unit_scale(), "y": unit_scale()}
 
 
+def value_axis(scale: bqplot.LinearScale) -> bqplot.Axis:
+    axis = bqplot.Axis(scale=scale, side="left")
+    axis.orientation = "vertical"  # bqplot 0.12 does not tell it from the side
+    return axis
+
+
 def figure(
     marks: Sequence[bqplot.Mark], axes: Sequence[bqplot.Axis], *, left: int, right: int = 12, bottom: int = 22
 ) -> bqplot.Figure:

@@ -21,6 +21,7 @@ from qwidget.widgets.charts.figure import (
     linear_scales,
     shortened,
     unit_scale,
+    value_axis,
 )
 
 MOST_DOTS = 60
@@ -41,7 +42,7 @@ class TrendChart:
         self._dots = bqplot.Scatter(scales=scales, colors=[ACCENT], default_size=36, apply_clip=False)
         self._names = labels(scales["x"], unit_scale(), y_offset=14, align="middle")
         self._marks = bqplot.Axis(scale=scales["x"], grid_lines="none", tick_style={"display": "none"})
-        self._values = bqplot.Axis(scale=scales["y"], orientation="vertical")
+        self._values = value_axis(scales["y"])
         self.figure = figure([self._other, self._line, self._dots, self._names], [self._marks, self._values], left=48)
         self.figure.interaction = self._brush = BrushIntervalSelector(scale=scales["x"], color=ACCENT)
         self._brush.observe(self._brush_moved, ["brushing", "selected"])
