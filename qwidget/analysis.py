@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 from torch import nn
 
@@ -49,6 +50,8 @@ class Analysis:
 
     @property
     def _plan(self) -> Plan:
+        if self._study.live is not None:  # every call starts here, after code of the user's
+            self._study.live.float_model.doubt_weights()
         return self._history.plan
 
     def sites(self) -> pd.DataFrame:
@@ -113,6 +116,8 @@ class Analysis:
 
         >>> analysis.sensitivity(types="conv2d", variants=["clip", "round"], method="auto")
         """
+        if not isinstance(freeze_indices, int | np.bool_) or freeze_indices not in (0, 1):
+            raise QwidgetError(f"freeze_indices is True or False; got {freeze_indices!r}.")
         plan = self._plan
         sweep = Sweep(
             self._study,
@@ -139,7 +144,7 @@ class Analysis:
 
         >>> analysis.worst_inputs(3, metric="SQNR")
         """
-        if isinstance(k, bool) or not hasattr(k, "__index__") or k < 0:
+        if isinstance(k, bool) or not hasattr(k, "__index__") or getattr(k, "ndim", 0) or k < 0:
             raise QwidgetError(f"k is the number of rows to return; got {k!r}.")
         plan = self._plan
         outputs = select_outputs(plan.layout, output_names, plan.layout.main_outputs)
@@ -171,6 +176,8 @@ class Analysis:
 
         >>> analysis.set_dtype("layer1.*", "qint16", stub="weight")
         """
+        if dtype is None:
+            raise QwidgetError("dtype is a name such as 'qint16'; got None. To leave a site in float, pass 'fp32'.")
         self.configure(op, stub=stub, dtype=str(dtype))
 
     def configure(
@@ -323,9 +330,12 @@ class Analysis:
         return self._plan.recipe
 
     def quantized_model(self) -> nn.Module:
-        """A module that runs the recipe, as it is now, on new inputs. For inference only.
+        """A stand-in for the model that runs the recipe as it is now. For inference only.
+
+        It has the model's attributes and parts, its methods run quantized, and it keeps a state of its own.
 
         >>> logits = analysis.quantized_model()(images)
+        >>> tokens = analysis.quantized_model().generate(**prompt)
         """
         return QuantizedModel(self._study.simulator, self._plan.setting)
 

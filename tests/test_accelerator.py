@@ -1,10 +1,13 @@
 """The code for accelerators: its arithmetic on any machine, and the whole of it where there is a GPU."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
 
 import qwidget
+from qwidget.graph import turns
 from qwidget.graph.environment import measuring
 from qwidget.numerics.dtypes import QINT8
 from qwidget.numerics.grid import Grid
@@ -43,16 +46,71 @@ def test_calibration_never_waits(x):
     np.testing.assert_equal(vars(there), vars(here))
 
 
-def test_tf32_is_off_while_measuring():
-    def is_on():
-        cudnn = torch.backends.cudnn
-        return cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
+CUDA = torch.device("cuda")
 
-    with measuring(torch.device("cuda")):
-        with measuring(torch.device("cuda")):
-            assert not is_on()
-        assert not is_on()
-    assert is_on()
+
+def flags():
+    backends = torch.backends
+    ops = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul
+    return [op.fp32_precision for op in ops]
+
+
+@pytest.fixture
+def restored_flags():
+    if not hasattr(torch.backends.cudnn, "conv"):
+        pytest.skip("needs the flags of torch 2.9")
+    yield
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "none"
+    torch.backends.mkldnn.matmul.fp32_precision = "none"
+    torch.backends.cudnn.allow_tf32 = True
+
+
+@pytest.mark.usefixtures("restored_flags")
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda: None,
+        lambda: torch.set_float32_matmul_precision("high"),
+        lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+        lambda: setattr(torch.backends, "fp32_precision", "tf32"),
+        lambda: setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee"),
+    ],
+)
+def test_tf32_is_off_while_measuring_and_the_old_flags_can_be_read(choose):
+    choose()
+    before = flags()
+    with measuring(CUDA):
+        with measuring(CUDA):
+            assert "tf32" not in flags()
+        assert "tf32" not in flags()
+        assert not torch.backends.cudnn.allow_tf32
+        assert not torch.backends.cuda.matmul.allow_tf32
+    assert flags() == before
+
+
+@pytest.mark.usefixtures("restored_flags")
+def test_torch_can_export_while_measuring():
+    with measuring(CUDA):
+        torch.export.export(torch.nn.Tanh(), (torch.ones(2),))
+        assert "tf32" not in flags()
+    assert torch.backends.mkldnn.enabled
+    assert torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.usefixtures("restored_flags")
+def test_a_background_thread_asks_once_before_it_changes_the_flags():
+    asked = []
+
+    def ask():
+        asked.append(torch.backends.cudnn.allow_tf32)
+        return contextlib.nullcontext()
+
+    for allowed in (True, False):
+        torch.backends.cudnn.allow_tf32 = allowed
+        with turns.asking(ask), measuring(CUDA), measuring(CUDA):
+            pass
+    assert asked == [True]
 
 
 def test_a_missing_device_is_refused():

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import qwidget
 from qwidget import QwidgetError, compat
+from qwidget.compat.measures import TORCH_COSINE
 from tests.backends.prepared_models import batches, frozen, prepared, quantizers_off
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -174,3 +175,8 @@ def test_where_the_root_holds_the_quantizers_the_ops_give_the_names():
 def test_bad_arguments_are_refused(call, message):
     with pytest.raises(QwidgetError, match=message):
         call()
+
+
+def test_a_channel_of_zeros_has_torchs_cosine():
+    x = torch.tensor([[0.0, 0.0], [3.0, 4.0]])
+    assert TORCH_COSINE.values(x, x) == F.cosine_similarity(x, x).tolist() == [0, 1]

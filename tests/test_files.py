@@ -34,3 +34,13 @@ def test_a_folder_is_not_taken_for_a_file(tmp_path, end, words):
 def test_an_open_file_is_refused(call):
     with pytest.raises(QwidgetError, match="name of the file"):
         call(io.BytesIO())
+
+
+def test_a_read_only_file_is_kept(tmp_path):
+    (path := tmp_path / "recipe.json").write_text("mine")
+    (tmp_path / "link").symlink_to(path)
+    path.chmod(0o444)
+    for target in (path, tmp_path / "link"):
+        with pytest.raises(QwidgetError, match="read-only"):
+            Recipe().save(target)
+    assert path.read_text() == "mine"

@@ -11,6 +11,7 @@ from qwidget.backends.layout import Layout, Site
 from qwidget.graph.kinds import Kind
 from qwidget.graph.replay import Diverged, Values, replay
 from qwidget.graph.tape import Tap, Tape
+from qwidget.graph.versions import passing_versions
 from qwidget.numerics.metrics import NSR, compare
 from qwidget.recipes.setting import FLOAT, Setting
 from qwidget.simulation.cache import Cache
@@ -119,10 +120,10 @@ class Replayer:
         return None
 
     def _keepable(self, tape: Tape) -> tuple[frozenset[int], int]:
-        """The slots that a cached run holds (all but the insides of fused ops), and their bytes."""
+        """The slots that a cached run holds (no insides of fused ops, no passing versions), and their bytes."""
         if id(tape) not in self._kept:
             inside = {tape.slot(Tap(key)) for op in self._layout.ops for key in op.keys[:-1]}
-            keep = frozenset(slot for slot in range(len(tape.values)) if slot not in inside)
+            keep = frozenset(slot for slot in range(len(tape.values)) if slot not in inside) - passing_versions(tape)
             owners = (n for n in tape.nodes if n.fresh or n.call.writes is not None or n.kind is Kind.INPUT)
             owned = [slot for node in owners for slot in node.outputs if slot in keep]
             values = [tape.values[slot] for slot in (*owned, *tape.inputs.values())]

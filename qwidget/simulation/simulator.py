@@ -18,6 +18,7 @@ from qwidget.graph.replay import Values, replay, run_plainly
 from qwidget.graph.tape import Call, Interceptor, Tap, Tape, tensors_in
 from qwidget.graph.tracer import trace
 from qwidget.graph.turns import turn
+from qwidget.graph.versions import RunValues, passing_versions
 from qwidget.recipes.setting import FLOAT, Setting
 from qwidget.simulation.baseline import Baseline
 from qwidget.simulation.cache import Cache
@@ -99,8 +100,7 @@ class Simulator:
             values = self._replayed(index, example, injector, remember=kind, whole=True)
             if values is not None:
                 slots = {tap: example.tape.slot(tap) for tap in taps}
-                values = values | {slot: held.frozen for slot, held in example.tape.constants.items()}
-                return {tap: values[slot] for tap, slot in slots.items() if slot in values}
+                return RunValues(example.tape, values, injector, slots, self.float_model.device)
             found: dict[Tap, Tensor] = {}
 
             def note(call: Call, tensors: list[Tensor], is_result: bool) -> None:
@@ -122,12 +122,20 @@ class Simulator:
         example = self.examples[index]
         tape = example.tape
         with measuring(self.float_model.device):
-            values = self._replayed(index, example, Injector(self.weights, setting), remember=RECIPE_RUN, whole=True)
-        for op in self.layout.ops if values is not None else ():
+            injector = Injector(self.weights, setting)
+            values = self._replayed(index, example, injector, remember=RECIPE_RUN, whole=True)
+        if values is None:
+            return
+        run: RunValues[Tap] = RunValues(tape, values, injector, {}, self.float_model.device)
+        passing = passing_versions(tape)
+        for op in self.layout.ops:
             slot = op.result and tape.slot(op.result)
-            if op.result and slot is not None and values is not None:
+            if op.result and slot is not None:
+                read = {each for key in op.keys if key in tape.index for each in tape.nodes[tape.index[key]].inputs}
                 with measuring(self.float_model.device):
-                    result = replay(tape, values, redo=[tape.index[op.keys[0]]], want=[slot])[slot]
+                    result = replay(tape, run.including(read & passing), redo=[tape.index[op.keys[0]]], want=[slot])[
+                        slot
+                    ]
                 yield op.result, result
 
     def watch(self, index: int, setting: Setting, intercept: Interceptor) -> None:

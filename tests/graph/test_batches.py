@@ -9,10 +9,14 @@ import pandas as pd
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import qwidget
 from qwidget import QwidgetError
+from qwidget.graph.batches import make_batch
+from qwidget.graph.float_model import FloatModel
+from tests.zoo import Wired
 
 Pair = namedtuple("Pair", "first second")
 
@@ -174,3 +178,42 @@ def test_one_batch_of_a_loader_that_is_taken_for_several_gets_a_hint():
     with pytest.raises(QwidgetError, match=r"pass \[batch\]"):
         qwidget.analyze(nn.Linear(4, 2), batch)
     assert "1 batch, 9 samples" in repr(qwidget.analyze(nn.Linear(4, 2), [batch]))
+
+
+def images(count):
+    return [torch.ones(3, 2 + number, 6) for number in range(count)]
+
+
+def records(count):
+    return [{"image": image} for image in images(count)]
+
+
+def each_record(m, records):
+    return [{"boxes": m.a(record["image"]).mean(0)} for record in records]
+
+
+@pytest.mark.parametrize(
+    ("run", "batch", "forward", "samples"),
+    [
+        (each_record, (records(2),), None, 2),
+        (each_record, records(4), lambda m, batch: m(batch), 4),
+        (each_record, (images(4), torch.ones(9)), lambda m, batch: m([{"image": x} for x in batch[0]]), 4),
+        (each_record, records(1)[0], lambda m, record: m([record]), 1),
+        (lambda m, xs: [m.a(x) for x in xs], (images(2),), None, 2),
+        (lambda m, xs: torch.stack([m.a(x).mean((0, 1)) for x in xs]), (images(5),), None, 5),
+        (lambda m, xs: m.a(torch.cat(xs)), ([torch.ones(7, 6), torch.ones(2, 6)],), None, 2),
+        (lambda m, views: m.a(views[0]["x"] + views[1]["x"]), ([{"x": torch.ones(5, 6)}] * 2,), None, 5),
+        (lambda m, levels: [m.a(x) for x in levels], ([torch.ones(3, 2, 2, 6)] * 2,), None, 3),
+        (lambda m, packed: m.a(packed.data), (pack_sequence([torch.ones(4, 6), torch.ones(3, 6)]),), None, 2),
+    ],
+)
+def test_a_list_with_an_item_for_each_sample_is_counted_so(run, batch, forward, samples):
+    analysis = qwidget.analyze(Wired(run, a=nn.Linear(6, 2)), [batch, batch], forward=forward)
+    assert f"2 batches, {2 * samples} samples" in analysis.summary()
+
+
+def test_a_packed_sequences_batch_sizes_stay_on_the_cpu():
+    float_model = FloatModel(Wired(lambda m, packed: packed.data))
+    float_model.device = torch.device("meta")
+    batch = make_batch(float_model, pack_sequence([torch.ones(1, 6), torch.ones(3, 6)], enforce_sorted=False), "batch")
+    assert [name for name, index in batch.inputs.items() if batch.tensors[index].is_cpu] == ["x.batch_sizes"]

@@ -99,3 +99,12 @@ def test_an_interrupt_in_analyze_hands_the_model_back():
         assert torch.is_grad_enabled()
         after += 13
     assert after > 100
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda _: b"", lambda data: data[::-1]])
+def test_a_damaged_spill_file_is_named(damage):
+    analysis = qwidget.analyze(torch.nn.Linear(4, 4), torch.ones(2, 4), memory_limit=0)
+    path = analysis._study.simulator.examples._path(0)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(qwidget.QwidgetError, match="cut short or changed"):
+        analysis.error()
