@@ -104,6 +104,26 @@ def test_the_solver_finds_the_optimum_of_its_own_model(kind):
         assert price(choice) == pytest.approx(table[table[:, 0] <= allowance, 1].min(), rel=2e-3)
 
 
+def test_a_large_menu_is_solved_about_as_cheaply_from_its_close_calls(monkeypatch):
+    model = mlp(8, *torch.randint(4, 64, (40,)).tolist(), activation=nn.Identity)
+    for layer in model[::2]:
+        nn.init.orthogonal_(layer.weight)
+    analysis = qwidget.analyze(model, torch.randn(32, 8))
+    study, plan = analysis._study, analysis._plan
+    menu = finish(make_menu(study, plan, parse_request(study, {"SQNR": 0})))
+
+    def price(kind):
+        solver = Solver(plan, menu, kind)
+        allowance = solver.predict(solver.unchanged) - 6
+        choice = solver.solve(allowance)
+        assert solver.predict(choice) <= allowance + 1e-4
+        return cost(plan.with_edits(option.edit for option in choice.values() if option.edit))[kind]
+
+    found = [price("bits"), price("bops")]
+    monkeypatch.setattr("qwidget.cures.tune.solver._CLOSE_CALLS", len(menu))
+    assert found == pytest.approx([price("bits"), price("bops")], rel=0.01)
+
+
 def relative_peak(x, y):
     return (x - y).abs().max() / x.abs().max()
 

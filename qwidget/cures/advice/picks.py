@@ -52,7 +52,8 @@ def index_change(meter: Meter, evidence: Evidence, poor: Sequence[int]) -> Job[t
     graph = evidence.study.graph
     pickers = {key: op for op in evidence.plan.layout.ops if op in evidence.ops for key in op.keys}
     pickers = {key: op for key, op in pickers.items() if any(_picks(*each) for each in graph.appearances(key))}
-    if not pickers:
+    # The state that a model keeps is known for settings only, and no setting describes a run with held masks.
+    if not pickers or evidence.study.simulator.examples[0].link is not None:
         return None, []
     before = yield from meter.measure(evidence.plan.setting)
     frozen, changes = yield from part_of(_with_float_picks(meter, evidence, pickers, ()), 0, 2)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 
 from qwidget.backends.layout import Op, Site, SiteId
 from qwidget.cures.kernels import Kernel, is_float, kernels
@@ -18,6 +18,7 @@ from qwidget.recipes.plan import Plan
 Choice = dict[Site, Option]
 
 SLACK_DB = 0.05  # an allowance of exactly the least error may round to less
+_CLOSE_CALLS = 32
 _STRIDE_DB = 10.0
 _SILENCE = 1e-20  # a loss; no error at all has no decibels
 _TIE_BREAK = 1e-4  # the weight of bits, where the cost that was asked for makes no difference
@@ -84,18 +85,51 @@ class Solver:
         size, pairs = len(self._options), len(self._prices) - len(self._options)
         shares = self._noise / 10 ** (allowance_db[:, None] / 10)
         fits = (shares <= 1).all(0)
-        found = milp(
-            self._prices,
-            integrality=np.r_[np.ones(size), np.zeros(pairs)],
-            bounds=Bounds(0, np.r_[fits, np.ones(pairs)]),
-            constraints=[self._structure, LinearConstraint(np.pad(shares * fits, ((0, 0), (0, pairs))), ub=1)],
-            options=dict(_LIMITS),
-        )
-        if found.x is None:
+        error = sparse.csr_matrix(np.pad(shares * fits, ((0, 0), (0, pairs))))
+        bounds = [Bounds(0, np.r_[fits, np.ones(pairs)])]
+        if self._are_sites_free and len(self._menu) > 2 * _CLOSE_CALLS:
+            if (core := self._close_calls(error, bounds[0].ub)) is None:
+                return None
+            bounds.insert(0, core)
+        for each in bounds:
+            found = milp(
+                self._prices,
+                integrality=np.r_[np.ones(size), np.zeros(pairs)],
+                bounds=each,
+                constraints=[self._structure, LinearConstraint(error, ub=1)],
+                options=dict(_LIMITS),
+            )
+            if found.x is not None:
+                break
+        else:
             return None
         # A site may be given a free option beside the one that a rule asks of it; that one is the wider.
         picked = {site: [self._options[at] for at in row if found.x[at] > 0.5] for site, row in self._columns.items()}
         return {site: max(options, key=lambda each: each.dtype.bits) for site, options in picked.items()}
+
+    def _close_calls(self, error: sparse.csr_matrix, allowed: np.ndarray) -> Bounds | None:
+        """Bounds that leave open only the sites where the linear relaxation is nearest to choosing otherwise.
+
+        The time of a whole integer program grows far faster than the model. None if even the relaxation fails.
+        """
+        rules, least = self._structure.A, self._structure.lb
+        is_exact = least == self._structure.ub
+        relaxed = linprog(
+            self._prices,
+            A_ub=sparse.vstack([error, -rules[~is_exact]]),
+            b_ub=np.r_[np.ones(error.shape[0]), -least[~is_exact]],
+            A_eq=rules[is_exact],
+            b_eq=least[is_exact],
+            bounds=np.c_[np.zeros(len(allowed)), np.where(allowed, np.inf, 0)],
+        )
+        if relaxed.x is None:
+            return None
+        regret = np.where(allowed * (relaxed.x < 1 - 1e-6), relaxed.lower.marginals, np.inf)
+        rows = sorted(self._columns.values(), key=lambda row: (relaxed.x[row].max() > 1 - 1e-6, regret[row].min()))
+        low, high = np.zeros(len(allowed)), allowed.copy()
+        for row in rows[_CLOSE_CALLS:]:
+            low[row] = high[row] = np.arange(len(row)) == relaxed.x[row].argmax()
+        return Bounds(low, high)
 
     def _keep_ops_whole(self, plan: Plan) -> dict[Op, int]:
         """Rules for a target that has integer kernels and float. Gives the variables of the ops that may leave one."""
