@@ -3,14 +3,17 @@
 import functools
 import sys
 from collections.abc import Callable
+from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 import qwidget
 from tests.benchmarks import timing
 from tests.benchmarks.timing import forward_time, timed
 
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UNSEEN = 4
 MOST_PASSES = 150
 
@@ -77,8 +80,53 @@ def run(name):
     print(f"  {'bounds':<24}{bounds}")
 
 
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(32, 32), nn.Linear(32, 32)
+
+    def forward(self, x):
+        return x + 0.3 * self.second(self.first(x).relu())
+
+
+def growth():
+    """Ten times the ops, each time for 8 dB more."""
+    seconds = []
+    for blocks in (15, 150):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(Residual() for _ in range(blocks)))
+        analysis = qwidget.analyze(model, torch.randn(32, 32), calibration=torch.randn(128, 32))
+        taken, result = timed(functools.partial(analysis.tune, {"SQNR": sqnr(analysis) + 8}))
+        seconds.append(taken)
+        print(f"\n{len(analysis.sites())} sites: {taken:.2f} s. {result}", end="")
+    print(f"\n  {seconds[1] / seconds[0]:.1f} times the time; the bound is 15")
+
+
+def smollm():
+    """A tenth more bytes than int4 in groups of 32, spent by KL on 2 rows of 128 tokens and judged on 8 others."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32).eval()
+    model.config.use_cache = False
+    prose = " ".join(" ".join(topics[name] for name in sorted(topics)).split())[:40_000]
+    rows = AutoTokenizer.from_pretrained(SMOLLM)(prose, return_tensors="pt").input_ids[0, : 50 * 128].view(-1, 128)[::5]
+    tuning, *unseen = ({"input_ids": each} for each in rows.split(2))
+    backend = qwidget.Backend.preset("w4a16", group_size=32)
+    options = {"objective": "KL", "copy_weights": False}
+    analysis = qwidget.analyze(model, [tuning], backend=backend, **options)
+    size = analysis.cost()["weight_bytes"]
+    seconds, result = timed(lambda: analysis.tune(budget=1.1 * size, cost="weight_bytes", dtypes=["qint8"]))
+    print(f"\nsmollm: {result} It took {seconds / forward_time(model, tuning, 3):.0f} F.")
+    judge = qwidget.analyze(model, unseen, calibration=[tuning], recipe=result.recipe, **options)
+    after = judge.error().KL["logits"]
+    judge.reset()
+    before = judge.error().KL["logits"]
+    print(f"  unseen KL {before:.3f} -> {after:.3f}, {after / before:.2f} of it; the bound is 0.5")
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     qwidget.demo().tune({"SQNR": 30})  # lazy imports are no part of the work
-    for name in sys.argv[1:] or CASES:
-        run(name)
+    others = {"growth": growth, "smollm": smollm}
+    for name in sys.argv[1:] or (*CASES, *others):
+        others[name]() if name in others else run(name)
