@@ -45,8 +45,10 @@ def write(simulator: Simulator, plan: Plan, folder: PathLike) -> Job[None]:
             with measuring(float_model.device):
                 tensors = packed(module, shell.get_submodule(path).quantization_scheme, float_model.float_dtype)
             state |= {f"{path}.{name}": tensor for name, tensor in tensors.items()}
+        # Split into their original layout, float experts would be taken for packed ones when they are loaded.
+        has_experts = any(".experts." in name and tensor.dim() == 3 for name, tensor in state.items())
         try:
-            shell.save_pretrained(temporary, state_dict=state)
+            shell.save_pretrained(temporary, state_dict=state, save_original_format=not has_experts)
         except SafetensorError as error:  # its name for a full disk
             raise OSError(str(error)) from error
         except (ValueError, RuntimeError) as error:
