@@ -13,10 +13,10 @@ def padded(quantize, x, size):
 
 
 def block_format(name, x):
-    return padded(lambda rows: _whole_blocks(name, rows), x, BLOCK_SIZES[name])
+    return padded(lambda rows: whole_blocks(name, rows), x, BLOCK_SIZES[name])
 
 
-def _whole_blocks(name, x):
+def whole_blocks(name, x):
     if name == "nf4":
         from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 

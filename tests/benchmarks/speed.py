@@ -9,7 +9,7 @@ from scipy.stats import spearmanr
 
 import qwidget
 from tests.benchmarks import timing
-from tests.benchmarks.timing import forward_time, timed
+from tests.benchmarks.timing import forward_time, in_passes
 
 VARIANTS = ["clip", "round", "qint8", "qint16", "fp16"]
 CASES = {
@@ -50,17 +50,7 @@ def run(case):
     def analyze(**options):
         return qwidget.analyze(model, batches[2:], calibration=batches[:2], **options)
 
-    def report(label, function, count=1, parts=()):
-        """F is taken between the `parts` and around `function`, since a shared machine changes speed."""
-        before, passes = forward_time(model, batches[2], 3), 0.0
-        for step in (*parts, function):
-            seconds, result = timed(step)
-            after = forward_time(model, batches[2], 3)
-            passes += seconds / ((before + after) / 2)
-            before = after
-        print(f"  {label:<32}{passes / count:8.3f} F", flush=True)
-        return result
-
+    report = functools.partial(in_passes, model, batches[2])
     print(f"  {'plain loop, per cell':<32}{plain_loop(model, batches[2]) / forward_time(model, batches[2]):8.3f} F")
     analysis = report("analyze", analyze)
     sites = analysis.sites()

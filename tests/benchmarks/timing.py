@@ -31,6 +31,18 @@ def forward_time(model, batch, repeats=5):
     return statistics.median(timed(forward)[0] for _ in range(repeats))
 
 
+def in_passes(model, batch, label, function, count=1, parts=()):
+    """Print a time in F, which is taken between the `parts` and around `function`: a shared machine changes speed."""
+    before, passes = forward_time(model, batch, 3), 0.0
+    for step in (*parts, function):
+        seconds, result = timed(step)
+        after = forward_time(model, batch, 3)
+        passes += seconds / ((before + after) / 2)
+        before = after
+    print(f"  {label:<32}{passes / count:8.3f} F", flush=True)
+    return result
+
+
 def resnet(batches=3, batch_size=8):
     return pretrained.resnet18(), pretrained.photo_batches(batches, batch_size)
 
