@@ -82,6 +82,7 @@ import sys
 sys.path.insert(0, {str(FOLDER.parent)!r})
 from tests.widgets.screen import Screen
 screen = Screen(analysis.widget(background=False))
+screen.dashboard.wait()
 """
 TURNS = {
     "quickstart": """
@@ -117,6 +118,7 @@ assert analysis.error().SQNR["0"] > 90
 screen.drag("input.input", 3)
 assert analysis.error().task_metric["0"] > 0.9
 analysis.reset()
+screen.dashboard.selected = None
 screen.click("qw-bulk", "8")
 assert analysis.error().task_metric["0"] > start.task_metric_float - 0.015
 """,
@@ -128,7 +130,9 @@ assert abs(analysis.error().SQNR["0"] - healthy_looking.SQNR) < 2
 """,
     "5-transformer-outliers": """
 screen.dashboard.selected = ranking.op_name[0]
-assert screen.widgets(sys.modules["bqplot"].Figure)[0].marks[0].y.max() > 290
+channels = next(each for each in screen.widgets() if "qw-figure" in each._dom_classes and each.interaction is None)
+band = channels.marks[0]
+assert band.y.max() > 290 and abs(band.x[band.y.argmax()] - 5) <= 0.5
 screen.open("Advice")
 screen.click("qw-findings", "Apply")
 assert len(analysis.recipe.edits) == 6 and analysis.error().SQNR["0"] > healthy

@@ -18,8 +18,8 @@ def trend_of(values):
 @pytest.mark.parametrize("values", [[], [0.0], [np.inf, np.inf], [np.nan, -np.inf, 3, 1e38], np.float16([1, 2])])
 def test_a_trend_sends_nothing_that_blanks_a_chart(values):
     _, line, dots, _ = trend_of(values)
-    assert line.y.dtype == np.float64
-    assert not np.isinf(line.y).any()
+    assert not line.visible or line.y.dtype == np.float64
+    assert np.isfinite(line.y).all()
     assert np.isfinite(dots.y).all()
     assert -np.inf < line.scales["y"].min < line.scales["y"].max < np.inf
 
@@ -48,15 +48,15 @@ def test_the_names_along_an_axis_differ(ops):
     assert len(set(tick_names(ops))) == len(ops)
 
 
-def test_a_brush_goes_once_the_selection_is_another(monkeypatch):
-    ops, resets, chart = ["a", "b", "c"], [], TrendChart(print)
-    monkeypatch.setattr(chart.figure.interaction, "reset", lambda: resets.append(selected))
+def test_a_brush_goes_once_the_selection_is_another():
+    ops, chart, bands = ["a", "b", "c"], TrendChart(print), []
     chart.show(ops, [1, 2, 3], [1, 2, 3], [], stale=False)
     chart.figure.interaction.selected = [-0.1, 1.1]
     for selected in (["a", "b"], ["b"]):
         chart.show(ops, [1, 2, 3], [1, 2, 3], selected, stale=False)
+        bands.append(chart.figure.interaction.selected is not None)
     close_all([chart.figure])
-    assert resets == [["b"]]
+    assert bands == [True, False]
 
 
 def test_a_shortened_name_keeps_the_number_of_its_block():

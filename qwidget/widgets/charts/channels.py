@@ -8,6 +8,7 @@ from qwidget.widgets.charts.figure import (
     CLIP,
     ERROR,
     assign,
+    draw_line,
     drawable,
     figure,
     fit,
@@ -47,7 +48,7 @@ class ChannelChart:
         bottom = np.repeat(np.minimum.reduceat(lows, starts), 2)
         limits = np.array(ends or (np.nan, np.nan))
         assign(self._band, x=np.concatenate([sides, sides[::-1]]), y=np.concatenate([top, bottom[::-1]]))
-        assign(self._ends, x=sides[[0, -1]], y=np.stack([limits, limits], axis=1))
+        draw_line(self._ends, sides[[0, -1]], np.stack([limits, limits], axis=1))
         fit(self._scales["x"], sides, margin=0)
         fit(self._scales["y"], top, bottom, limits)
         label_round_values(self._axes[0], most=min(5, len(lows)))

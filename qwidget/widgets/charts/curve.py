@@ -12,6 +12,7 @@ from qwidget.widgets.charts.figure import (
     ERROR,
     FAINT,
     assign,
+    draw_line,
     drawable,
     figure,
     fit,
@@ -60,10 +61,10 @@ class CostCurve:
         across, up = (np.array([self._scales[axis].min, self._scales[axis].max]) for axis in "xy")
         colours = [CLIP if points[index].lucky else ACCENT if points[index].met else ERROR for index in drawn]
         if np.isnan(budget):
-            assign(self._limit, x=across, y=drawable([target, target]))
+            draw_line(self._limit, across, drawable([target, target]))
         else:
-            assign(self._limit, x=np.full(2, budget), y=up)
-        assign(self._front, x=costs[front], y=values[front])
+            draw_line(self._limit, np.full(2, budget), up)
+        draw_line(self._front, costs[front], values[front])
         assign(self._ring, x=costs[current], y=values[current])
         assign(self._points, x=costs[drawn], y=values[drawn], colors=colours or [ERROR])
         label_round_values(self._axes[0], most=7, tick_format=".4~%")

@@ -15,7 +15,7 @@ CLIP, ERROR, ACCENT, FAINT = "#e08a00", "#73819a", "#8068f0", "#909090"
 def drawable(values: ArrayLike) -> NDArray[np.float64]:
     """float64 with each infinity moved to the nearest finite value: one infinity blanks a bqplot chart.
 
-    NaN stays. It is a gap in a line, but must be left out of a scatter, where it draws a phantom point.
+    NaN stays, and must be left out of a mark.
     """
     values = np.asarray(values, np.float64)
     finite = values[np.isfinite(values)]
@@ -38,6 +38,14 @@ def assign(widget: Any, **traits: object) -> None:
             old = getattr(widget, name)
             if not (isinstance(value, np.ndarray) and _same(old, value)):
                 setattr(widget, name, value)
+
+
+def draw_line(line: bqplot.Lines, x: np.ndarray, y: np.ndarray) -> None:
+    """Hides a line that has no points or lacks a value, either of which would fill the console with errors."""
+    if y.size and not (np.isnan(x).any() or np.isnan(y).any()):
+        assign(line, x=x, y=y, visible=True)
+    else:
+        assign(line, visible=False)
 
 
 def _same(old: object, new: np.ndarray) -> bool:

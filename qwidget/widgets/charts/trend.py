@@ -13,6 +13,7 @@ from qwidget.widgets.charts.figure import (
     ERROR,
     FAINT,
     assign,
+    draw_line,
     drawable,
     figure,
     fit,
@@ -60,7 +61,7 @@ class TrendChart:
         chosen = np.array([op in selected for op in ops], bool)
         if self._brushed and (list(ops) != self._ops or self._brushed != set(selected)):
             self._brushed = set()
-            self._brush.reset()
+            self._brush.selected = None  # its `reset` does nothing in the page
         self._ops = list(ops)
         places = np.arange(len(ops), dtype=np.float64)
         line, compared = drawable(np.array([values, other]))
@@ -69,11 +70,12 @@ class TrendChart:
         fit(self._scales["y"], line, compared)
         for mark, series in ((self._line, line), (self._other, compared)):
             kept = _outline(series)
-            assign(mark, x=places[kept], y=series[kept])
+            draw_line(mark, places[kept], series[kept])
         assign(self._line, opacities=[0.35 if stale else 1.0])
         assign(self._dots, x=places[dots], y=line[dots])
         # Names stand mid-way along equal stretches, where they cannot run off either end.
-        named = np.unique(((np.arange(self._ticks) + 0.5) * len(ops) / self._ticks).astype(int))[: len(ops)]
+        ticks = min(self._ticks, (len(ops) + 1) // 2)
+        named = ((np.arange(ticks) + 0.5) * (len(ops) - 1) / max(ticks, 1)).astype(int)
         names = tick_names([ops[place] for place in named])
         assign(self._names, x=named, y=0 * named, text=np.array(names, str))
         assign(self._marks, tick_values=named, visible=bool(ops))
@@ -86,7 +88,7 @@ class TrendChart:
         ops = self._ops[max(0, int(np.ceil(min(ends)))) : max(0, int(max(ends)) + 1)]
         self._brushed = set(ops)
         if not ops:
-            self._brush.reset()
+            self._brush.selected = None
         self._on_brush(ops)
 
 
@@ -94,7 +96,7 @@ def _outline(values: np.ndarray) -> np.ndarray:
     """The positions of the lowest and the highest value in each stretch, so that thinning loses no spike."""
     known = np.flatnonzero(~np.isnan(values))
     if len(known) <= 2 * MOST_STRETCHES:
-        return np.arange(len(values) if len(known) else 0)
+        return known
     stretches = np.array_split(known, MOST_STRETCHES)
     return np.unique([part[pick(values[part])] for part in stretches for pick in (np.argmin, np.argmax)])
 
@@ -104,7 +106,7 @@ def tick_names(ops: Sequence[str]) -> list[str]:
     own_parts = list(ops)
     while len({part.partition(".")[0] for part in own_parts}) == 1 and all("." in part for part in own_parts):
         own_parts = [part.partition(".")[2] for part in own_parts]
-    for names in (map(_landmark, ops), ops, own_parts):
+    for names in (map(_landmark, ops), own_parts, ops):
         texts = [shortened(name, NAME_LENGTH) for name in names]
         if len(set(texts)) == len(texts):
             return texts

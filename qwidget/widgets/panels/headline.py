@@ -25,6 +25,7 @@ from qwidget.widgets.results import Found
 from qwidget.widgets.session import Session
 
 MOST_OUTPUTS = 3
+_IMAGENET_WIDTHS = ((1000,), (1001,), (21841,), (21843,))
 _CLASS_WORDS = re.compile("logit|prob|softmax|classif|lm_head", re.IGNORECASE)
 _costs: "weakref.WeakKeyDictionary[Plan, dict[str, float]]" = weakref.WeakKeyDictionary()
 
@@ -161,9 +162,10 @@ def _error_figures(session: Session) -> list[Figure]:
 
 
 def _scores_classes(session: Session, output: Output) -> bool:
-    """A matrix may as well hold embeddings or a regression, so only a name that says so is trusted."""
-    names = f"{output.name} {output.op or ''}"
-    return output.is_logits and _CLASS_WORDS.search(names) is not None
+    """A matrix may as well hold embeddings or a regression, so it takes a name that says so, or ImageNet's width."""
+    op = session.layout.op_named.get(output.op or "")
+    is_imagenet = op is not None and tuple(op.shape[-1:]) in _IMAGENET_WIDTHS
+    return output.is_logits and (is_imagenet or _CLASS_WORDS.search(f"{output.name} {output.op}") is not None)
 
 
 def _task_figures(session: Session, score: Score, before: Score | None, *, stale: bool) -> list[Figure]:
