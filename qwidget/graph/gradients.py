@@ -1,6 +1,7 @@
 """Backward passes over a tape, node by node, so that many probes need the memory of few."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from qwidget.graph.kinds import Kind
 from qwidget.graph.replay import Values, replay
 from qwidget.graph.tape import Call, Node, Tape, map_arguments, tensors_in
 
-Gradients = dict[int, Tensor]
+Gradients = Mapping[int, Tensor]
 """The gradient of each probe that reaches a slot, by the probe's number."""
 
 
@@ -37,29 +38,46 @@ class Backpropagation:
             if call.writes is not None:
                 operands[call.writes] = operands[call.writes].clone()
             # An error passes through a detach like any other change.
-            result = operands[0] if call.op_type in kinds.DETACHES else call.run(operands)
+            result = operands[0] if call.op_type in kinds.DETACHES else _differentiable(call).run(operands)
         self._graphs[call.key] = leaves, tensors_in(result)
         return map_arguments(result, Tensor, Tensor.detach)
 
     def backward(self, seeds: Mapping[int, Gradients]) -> Iterator[tuple[int, Gradients]]:
-        """Each slot with its finished gradients, from the last node to the first."""
-        pending = {slot: dict(gradients) for slot, gradients in seeds.items()}
+        """Each slot with its finished gradients, from the last node to the first. A seed is read only when needed."""
+        pending: dict[int, dict[int, Tensor]] = {}
         for node in reversed(self._tape.nodes):
-            arrived = [pending.pop(slot, {}) for slot in node.outputs]
+            arrived = [_joined(seeds.get(slot, {}), pending.pop(slot, {})) for slot in node.outputs]
             yield from zip(node.outputs, arrived, strict=True)
-            leaves, results = self._graphs.pop(node.call.key, ({}, []))
+            leaves, results = self._graphs.get(node.call.key, ({}, []))
             for probe in {probe for gradients in arrived for probe in gradients} if leaves else ():
-                pairs = [(r, g[probe]) for r, g in zip(results, arrived, strict=True) if probe in g and r.requires_grad]
-                if not pairs:
-                    continue
-                outputs, cotangents = zip(*pairs, strict=True)
-                found = torch.autograd.grad(
-                    outputs, list(leaves.values()), cotangents, retain_graph=True, allow_unused=True
-                )
-                for position, gradient in zip(leaves, found, strict=True):
+                found = _one_step(leaves, results, arrived, probe)
+                for position, gradient in zip(leaves, found, strict=False):
                     if gradient is not None:
                         sums = pending.setdefault(node.inputs[position], {})
                         sums[probe] = sums[probe] + gradient if probe in sums else gradient
+
+
+def _differentiable(call: Call) -> Call:
+    """cuDNN has no backward for a recurrent layer in eval mode. Training mode without dropout computes the same."""
+    if call.op_type not in kinds.RECURRENT or len(call.args) != 9:  # a cell has neither argument
+        return call
+    dropout = 5 if isinstance(call.args[3], bool) else 6  # a packed sequence brings its lengths along
+    return replace(call, args=(*call.args[:dropout], 0.0, True, *call.args[dropout + 2 :]))
+
+
+def _joined(seeds: Gradients, arrived: Gradients) -> Gradients:
+    """A probe belongs to one slot, so its seed and its gradients from later nodes never meet."""
+    return {**seeds, **arrived} if seeds and arrived else seeds or arrived
+
+
+def _one_step(
+    leaves: Mapping[int, Tensor], results: Sequence[Tensor], arrived: Sequence[Gradients], probe: int
+) -> Sequence[Tensor | None]:
+    pairs = [(r, g[probe]) for r, g in zip(results, arrived, strict=True) if probe in g and r.requires_grad]
+    if not pairs:
+        return ()
+    outputs, cotangents = zip(*pairs, strict=True)
+    return torch.autograd.grad(outputs, list(leaves.values()), cotangents, retain_graph=True, allow_unused=True)
 
 
 def upstream(tape: Tape, slots: Iterable[int]) -> set[int]:

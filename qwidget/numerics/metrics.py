@@ -42,12 +42,18 @@ def pool(parts: Sequence[Sums]) -> Sums:
     return Sums(*table.sum(0).tolist())._replace(largest=float(table[:, 2].max()))
 
 
+def with_float64(x: Tensor) -> Tensor:
+    """The tensor, on a device that has float64. MPS has none."""
+    return x.cpu() if x.is_mps else x
+
+
 def compare(x: Tensor, y: Tensor, *, top1: bool = False, kl: bool = False) -> Sums:
     return Sums(*compare_on_device(x, y, top1=top1, kl=kl).tolist())
 
 
 def compare_on_device(x: Tensor, y: Tensor, *, top1: bool = False, kl: bool = False) -> Tensor:
     """The fields of `Sums` as one tensor, without waiting for the device."""
+    x, y = with_float64(x), with_float64(y)
     sums = torch.zeros(len(Sums._fields), dtype=torch.float64, device=x.device)
     if x.shape != y.shape:
         return sums.fill_(math.nan)
@@ -66,7 +72,8 @@ def compare_on_device(x: Tensor, y: Tensor, *, top1: bool = False, kl: bool = Fa
     if top1:
         sums[9] = (rows_x.argmax(1) == rows_y.argmax(1)).sum()
     if kl:
-        sums[10] = _divergence(rows_x.double(), rows_y.double())
+        step = max((1 << 16 if x.is_cpu else 1 << 22) // rows_x.shape[1], 1)
+        sums[10] = torch.stack(list(map(_divergence, rows_x.split(step), rows_y.split(step)))).sum()
     return sums
 
 
@@ -94,9 +101,12 @@ def _sums_with_non_finite(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _divergence(x: Tensor, y: Tensor) -> Tensor:
+    log_p, log_q = x.log_softmax(1, dtype=torch.float64), y.log_softmax(1, dtype=torch.float64)
+    p = log_p.exp()
+    if x.is_cpu and (rows := torch.linalg.vecdot(p, log_p - log_q)).sum().isfinite():
+        return rows.clamp_min(0).sum()
     same = (x == y) | (x.isnan() & y.isnan())
-    log_p, log_q = x.log_softmax(1), y.log_softmax(1)
-    terms = torch.where(log_p.exp() == 0, 0, log_p.exp() * (log_p - log_q))
+    terms = torch.where(p == 0, 0, p * (log_p - log_q))
     return torch.where(same.all(1), 0, terms.sum(1).nan_to_num(math.inf, math.inf).clamp_min(0)).sum()
 
 

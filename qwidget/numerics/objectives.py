@@ -12,6 +12,8 @@ from qwidget.errors import unknown
 from qwidget.numerics import metrics
 from qwidget.numerics.metrics import Metric
 
+_ELEMENTS_AT_ONCE = 1 << 17  # so that the temporaries stay in a CPU's cache
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -20,7 +22,8 @@ class Objective:
     metric: Metric
     loss: Metric
     probe: Callable[[Tensor, Tensor], Tensor]
-    """From random signs and an output, a vector whose squared dot with a change of it has the loss's sum as mean."""
+    """From random signs, which it may overwrite, and an output: a vector whose dot with a change of that output,
+    squared, has the summed loss as its mean."""
     needs_logits: bool = False
 
     @property
@@ -41,9 +44,14 @@ def _plain_probe(signs: Tensor, output: Tensor) -> Tensor:
 
 def _fisher_probe(signs: Tensor, logits: Tensor) -> Tensor:
     """For a small change d of the logits, KL is d'Fd / 2 with F = diag(p) - pp'. This has the covariance F / 2."""
-    p = logits.softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32)).nan_to_num_(0.0)
-    probe = p.sqrt().mul_(signs)
-    return probe.addcmul_(p, probe.sum(-1, keepdim=True), value=-1).mul_(0.5**0.5).to(logits.dtype)
+    width, wide = logits.shape[-1] if logits.dim() else 1, torch.promote_types(logits.dtype, torch.float32)
+    probe = signs.reshape(-1, width)
+    step = max(_ELEMENTS_AT_ONCE // width, 1) if logits.is_cpu else len(probe)
+    for part, rows in zip(probe.split(step), logits.reshape(-1, width).split(step), strict=True):
+        p = rows.softmax(-1, dtype=wide).nan_to_num_(0.0)
+        scaled = p.mul(0.5).sqrt_().mul_(part)
+        part.copy_(scaled.addcmul_(p, scaled.sum(-1, keepdim=True), value=-1))
+    return probe.view(logits.shape)
 
 
 SQNR = Objective(metrics.SQNR, metrics.NSR, _plain_probe)

@@ -115,6 +115,7 @@ def _extent(x: Tensor) -> Tensor:
     """The least, the greatest, the sum and the number of the finite values."""
     if not x.numel():
         return torch.tensor([math.inf, -math.inf, 0, 0], dtype=torch.float64)
+    x = metrics.with_float64(x)
     total = x.sum(dtype=torch.float64)
     if x.is_cpu and total.isfinite():
         return torch.stack([x.min().double(), x.max().double(), total, total.new_full((), x.numel())])

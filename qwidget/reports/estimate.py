@@ -1,12 +1,7 @@
-"""First-order estimates of single-site error: a few backward passes serve every site and variant.
-
-A probe is a vector over an output. Its gradient at an op's result, dotted with the change that a variant
-makes there, is the probe's view of the change at the output. Small outputs get one probe per element, which
-recovers the whole change; larger ones get random signs, whose mean square estimates its energy.
-"""
+"""First-order estimates of single-site error: a few backward passes serve every site and variant."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,139 +9,229 @@ import torch
 from torch import Tensor
 
 from qwidget.backends.layout import Site
+from qwidget.errors import is_out_of_memory
+from qwidget.graph import kinds
 from qwidget.graph.batches import sample_axis
 from qwidget.graph.environment import measuring
 from qwidget.graph.gradients import Backpropagation, Gradients, unseen_by_gradients
-from qwidget.graph.replay import Values, replay
+from qwidget.graph.replay import replay
 from qwidget.graph.tape import Tape
 from qwidget.jobs import Job, Progress, part_of
-from qwidget.numerics import metrics
+from qwidget.numerics import metrics, objectives
 from qwidget.numerics.grid import Grid
-from qwidget.numerics.metrics import Sums
+from qwidget.numerics.metrics import Metric, Sums
+from qwidget.numerics.objectives import Objective
 from qwidget.recipes.setting import Setting
-from qwidget.simulation.examples import Example
+from qwidget.reports.probes import Probes, Seeds
 from qwidget.simulation.injector import Injector
 from qwidget.simulation.scores import Score
 from qwidget.simulation.study import Study
 
 METRICS = (metrics.L1, metrics.ATOL, metrics.MSE, metrics.COSINE, metrics.NSR, metrics.SQNR)
-PROBES = 8
+"""What plain probes tell. KL has probes of its own."""
+
 _LINEAR_UP_TO = 1e-2  # local noise over signal beyond which a first-order estimate is doubtful
+_VIEWS = 8  # random probes x samples in a batch
+_SMALL_BYTES = 1 << 24
+
+Cells = Mapping[Site, Sequence[Setting]]
+OnDraft = Callable[[Mapping[int, Score]], None]
+_Found = dict[int, dict[tuple[Objective, str], list[Sums]]]  # by key, objective and output; a part for each batch
 
 
-@dataclass(frozen=True)
-class _Probes:
-    """The probes of one output. `numbers` says where they are among those of all outputs."""
-
-    numbers: range
-    one_hot: bool
-    per_sample: bool
-    elements: float
-    energy: float
+def can_estimate(wanted: Iterable[Metric]) -> bool:
+    return all(metric in (*METRICS, metrics.KL) for metric in wanted)
 
 
-def estimate(study: Study, cells: Mapping[Site, Sequence[Setting]], outputs: Sequence[str]) -> Job[None]:
-    """Fill `study.estimates` for the settings of each site. Cells that gradients cannot tell stay empty."""
+def estimate(
+    study: Study, cells: Cells, outputs: Sequence[str], wanted: Sequence[Metric] = (), on_draft: OnDraft | None = None
+) -> Job[None]:
+    """Fill `study.estimates` for the settings of each site. Cells that gradients cannot tell stay empty.
+
+    They get the metrics in `wanted`, by default the objective's loss. `on_draft` is given rougher scores by key as
+    they come: after one probe for the first setting of each site, and then after each batch but the last.
+    """
     if not cells:
         return
-    examples = study.simulator.examples
+    wanted = wanted or [study.objective.loss]
+    aims = [aim for aim in (objectives.KL, objectives.SQNR) if not set(wanted).isdisjoint(_told_by(aim))]
     groups = {
         study.layout.tied[site][0]: list({each.key: each for each in row}.values()) for site, row in cells.items()
     }
-    sums: dict[int, dict[str, list[Sums]]] = {each.key: {} for row in groups.values() for each in row}
-    for index in range(len(examples)):
+    found: _Found = {each.key: {} for row in groups.values() for each in row}
+    for index in range(study.batches):
+        job = _estimate_batch(study, index, groups, outputs, aims, None if index else on_draft)
         try:
-            found = yield from part_of(_estimate_batch(study, examples[index], groups, outputs), index, len(examples))
-        except (RuntimeError, TypeError, NotImplementedError):  # an op without a gradient
-            found = {}
-        if not found:
+            more = yield from part_of(job, index, study.batches)
+        except (RuntimeError, TypeError, NotImplementedError) as error:  # an op without a gradient
+            if is_out_of_memory(error):
+                raise
+            more = {}
+        if not more:
             return
-        sums = {key: parts for key, parts in sums.items() if key in found}
-        for key, parts in sums.items():
-            for name, part in found[key].items():
-                parts.setdefault(name, []).append(part)
-    for key, parts in sums.items():
-        score = Score.from_sums([parts.get(output.name, []) for output in study.layout.outputs], METRICS)
+        found = {key: parts for key, parts in found.items() if key in more}
+        for key, parts in found.items():
+            for name, part in more[key].items():
+                parts.setdefault(name, []).extend(part)
+        if on_draft and index + 1 < study.batches:
+            on_draft(_scores(study, found, aims))
+    for key, score in _scores(study, found, aims).items():
         study.estimates.merge(key, score)
 
 
+def _told_by(aim: Objective) -> Sequence[Metric]:
+    return METRICS if aim.loss in METRICS else [aim.loss]
+
+
+def _scores(study: Study, found: _Found, aims: Sequence[Objective]) -> dict[int, Score]:
+    names = [output.name for output in study.layout.outputs]
+
+    def score(parts: Mapping[tuple[Objective, str], list[Sums]]) -> Score:
+        each = [Score.from_sums([parts.get((aim, name), []) for name in names], _told_by(aim)) for aim in aims]
+        return each[0] if len(each) == 1 else each[0].over(each[1])
+
+    return {key: score(parts) for key, parts in found.items()}
+
+
 def _estimate_batch(
-    study: Study, example: Example, groups: Mapping[Site, Sequence[Setting]], outputs: Sequence[str]
-) -> Job[dict[int, dict[str, Sums]]]:
-    simulator, tape, samples = study.simulator, example.tape, example.batch.size
-    device = simulator.float_model.device
+    study: Study, index: int, groups: Cells, outputs: Sequence[str], aims: Sequence[Objective], on_draft: OnDraft | None
+) -> Job[_Found]:
+    example = study.simulator.examples[index]
+    tape, samples = example.tape, example.batch.size
     if tape.obstacle is not None or example.own:  # gradients know nothing of the distance to a baseline
         return {}
-    with measuring(device):
+    with measuring(study.device):
         passes = Backpropagation(tape, example.inputs)
-        if not simulator.replayer.vouch(example, passes.values):
+        if not study.simulator.replayer.vouch(example, passes.values):
             return {}
-        probes, seeds = _make_probes(study, example, [name for name in outputs if name in example.outputs])
-    count = sum(len(each.numbers) for each in probes.values())
-    blind, partial = unseen_by_gradients(tape, seeds)
-    at: dict[int, list[tuple[Site, Site]]] = {}
-    for first in groups:
-        for site in study.layout.tied[first]:
-            for slot in _effect_slots(tape, site):
-                at.setdefault(slot, []).append((first, site))
-    lost = {first for slot in blind & at.keys() for first, _ in at[slot]}
-    dots: dict[Site, Tensor] = {}
-    doubts: dict[Site, Tensor] = {}
-    with measuring(device):
-        for first, row in groups.items():
-            dots[first] = torch.zeros(len(row), count, samples, dtype=torch.float64, device=device)
-            doubts[first] = torch.zeros(len(row), dtype=torch.bool, device=device)
-    steps = passes.backward(seeds)
-    for done in range(len(at)):
+        probes: list[Probes] = []
+        views = _VIEWS * min(max(map(len, groups.values())), 3)  # beside many variants, probes cost little
+        for aim in aims:
+            for name in (name for name in outputs if name in example.outputs):
+                x, first = example.outputs[name], probes[-1].numbers.stop if probes else 0
+                real = study.evaluator.positions(example, x)
+                probes.append(Probes.of(name, aim, x, real, samples, views, index).after(first))
+    yield Progress(0, 1)
+    projection = _Projection(study, tape, samples, passes, probes)
+    if on_draft:
+        draft = projection.run({site: row[:1] for site, row in groups.items()}, probes_each=1)
+        on_draft(_scores(study, (yield from part_of(draft, 0, 4)), aims))
+    return (yield from part_of(projection.run(groups), bool(on_draft), 4, 4 - bool(on_draft)))
+
+
+@dataclass
+class _Dots:
+    """For one site and its tied twins: `[setting, probe, sample]`, on the device until the end."""
+
+    whole: Tensor
+    squares: Tensor  # summed over channels
+    doubts: Tensor  # [setting]
+
+
+@dataclass(frozen=True)
+class _Projection:
+    """Dots the change that each setting makes with the probes' gradients there, for one batch."""
+
+    study: Study
+    tape: Tape
+    samples: int
+    passes: Backpropagation
+    probes: Sequence[Probes]
+
+    def run(self, groups: Cells, probes_each: int | None = None) -> Job[_Found]:
+        tape, device = self.tape, self.study.device
+        ends = {tape.outputs[each.name] for each in self.probes}
+        blind, partial = unseen_by_gradients(tape, ends)
+        at: dict[int, list[tuple[Site, Site]]] = {}
+        for first in groups:
+            for site in self.study.layout.tied[first]:
+                for slot in _effect_slots(tape, site):
+                    at.setdefault(slot, []).append((first, site))
+        lost = {first for slot in blind & at.keys() for first, _ in at[slot]}
+        count = self.probes[-1].numbers.stop if self.probes else 0
         with measuring(device):
-            slot, gradients = next(step for step in steps if step[0] in at)
-            for first, site in at[slot]:
-                if slot in partial:
-                    doubts[first] |= True
-                if gradients and first not in lost:
-                    part, doubt = _project(
-                        study, tape, passes.values, site, slot, groups[first], gradients, count, samples
-                    )
-                    dots[first] = _add(dots[first], part)
-                    doubts[first] |= doubt
-        yield Progress(done + 1, len(at))
-    found = {}
-    for first in groups.keys() - lost:
-        for setting, seen, doubt in zip(groups[first], dots[first].cpu().numpy(), doubts[first].tolist(), strict=True):
-            if np.isfinite(seen).all():
-                found[setting.key] = {name: _sums(each, seen) for name, each in probes.items()}
-                if doubt:
-                    study.doubtful.add(setting.key)
-    return found
+            wide = torch.float32 if device.type == "mps" else torch.float64
+            dots = {
+                first: _Dots(
+                    *torch.zeros(2, len(row), count, self.samples, dtype=wide, device=device),
+                    torch.zeros(len(row), dtype=torch.bool, device=device),
+                )
+                for first, row in groups.items()
+                if first not in lost
+            }
+        rounds = self._rounds([number for each in self.probes for number in each.numbers[:probes_each]], ends)
+        for done, numbers in enumerate(rounds):
+            seeds = {end: Seeds([p for p in self.probes if tape.outputs[p.name] == end], numbers) for end in ends}
+            steps = self.passes.backward(seeds)
+            for step in range(len(at)):
+                with measuring(device):
+                    slot, gradients = next(each for each in steps if each[0] in at)
+                    for first, site in at[slot]:
+                        if first in dots and slot in partial:
+                            dots[first].doubts.fill_(True)
+                        if first in dots and gradients:
+                            self._add(dots[first], site, slot, groups[first], gradients)
+                    del gradients
+                yield Progress(done * len(at) + step + 1, len(rounds) * len(at))
+        found: _Found = {}
+        for first, each in dots.items():
+            found |= self._read(groups[first], each, probes_each)
+        return found
 
+    def _rounds(self, numbers: Sequence[int], ends: set[int]) -> list[Sequence[int]]:
+        """Probes share a pass, and so each site's change, as far as their gradients stay small beside the values."""
+        values = self.passes.values
+        sizes = [values[slot].nbytes for slot in self.tape.activations - ends if self.tape.is_float(slot)]
+        step = max(max(sum(sizes) // 8, _SMALL_BYTES) // max([*sizes, 1]), 1)
+        return [numbers[start : start + step] for start in range(0, len(numbers), step)] or [[]]
 
-def _make_probes(
-    study: Study, example: Example, outputs: Sequence[str]
-) -> tuple[dict[str, _Probes], dict[int, Gradients]]:
-    generator = torch.Generator().manual_seed(0)
-    probes: dict[str, _Probes] = {}
-    seeds: dict[int, Gradients] = {}
-    for name in outputs:
-        x = example.outputs[name]
-        axis = sample_axis(x.shape, example.batch.size)
-        arranged = x[None] if axis is None else x.movedim(axis, 0)
-        width = math.prod(arranged.shape[1:])
-        counts = x.isfinite()
-        if (real := study.evaluator.positions(example, x)) is not None:
-            counts &= real.view(*real.shape, *[1] * (x.dim() - real.dim()))
-        start = sum(len(each.numbers) for each in probes.values())
-        numbers = range(start, start + min(width, PROBES))
-        for number in numbers:
-            signs = torch.randint(2, (len(arranged), width), generator=generator).to(x) * 2 - 1
-            if width <= PROBES:
-                signs *= torch.arange(width, device=x.device) == number - start
-            probe = signs.view(arranged.shape)
-            seeds.setdefault(example.tape.outputs[name], {})[number] = (
-                probe[0] if axis is None else probe.movedim(0, axis)
-            ) * counts
-        energy = float(torch.where(counts, x, 0).double().square().sum())
-        probes[name] = _Probes(numbers, width <= PROBES, axis is not None, float(counts.sum()), energy)
-    return probes, seeds
+    def _add(self, dots: _Dots, site: Site, slot: int, settings: Sequence[Setting], gradients: Gradients) -> None:
+        x = self.passes.values[slot]
+        if not x.numel():
+            return
+        wide = torch.promote_types(x.dtype, torch.float32)
+        is_at_site = slot == self.tape.slot(site.tap) and site.tap.is_result
+        axis = _channel_axis(site, x, is_at_site)
+        signal = torch.linalg.vector_norm(x, dtype=wide).square()
+        if x.nbytes * len(gradients) <= _SMALL_BYTES:
+            gradients = dict(gradients)  # a lazy one is then made once
+        for position, setting in enumerate(settings):
+            if (quantizer := setting.quantizers.get(site)) is None:
+                continue
+            change = quantizer(x) if is_at_site else self._result_under(setting, site, slot)
+            change = change.to(wide).sub_(x) if is_at_site else change.to(wide) - x
+            change.nan_to_num_(0.0, math.inf, -math.inf)  # the same infinity on both sides
+            energy = torch.linalg.vector_norm(change).square()
+            dots.doubts[position] |= ~(energy <= _LINEAR_UP_TO * signal)
+            if is_at_site and isinstance(quantizer, Grid) and quantizer.dtype.is_integer:  # more clipping than rounding
+                dots.doubts[position] |= energy > x.numel() * float(quantizer.scale.max()) ** 2 / 6
+            for number in gradients:
+                parts = _by_channel(change * gradients[number], self.samples, axis).to(dots.whole.dtype)
+                whole, squares = parts.sum(1), parts.square().sum(1)
+                if len(parts) < self.samples:  # the tensor does not keep the samples apart
+                    dots.doubts[position] = True
+                dots.whole[position, number, : len(parts)] += whole
+                dots.squares[position, number, : len(parts)] += squares
+
+    def _result_under(self, setting: Setting, site: Site, slot: int) -> Tensor:
+        injector = Injector(self.study.weights, setting.where(lambda each: each is site), passing=True)
+        return replay(self.tape, self.passes.values, injector, redo=[self.tape.index[site.tap.key]], want=[slot])[slot]
+
+    def _read(self, settings: Sequence[Setting], dots: _Dots, probes_each: int | None) -> _Found:
+        found: _Found = {}
+        whole, squares = (each.cpu().double().numpy() for each in (dots.whole, dots.squares))
+        for position, (setting, in_doubt) in enumerate(zip(settings, dots.doubts.tolist(), strict=True)):
+            if not np.isfinite(squares[position]).all():
+                continue
+            found[setting.key] = {}
+            for each in self.probes:
+                numbers = each.numbers[:probes_each]
+                sums, disagrees = each.read(whole[position, numbers], squares[position, numbers])
+                found[setting.key][each.objective, each.name] = [sums]
+                in_doubt |= disagrees
+            if in_doubt and probes_each is None:
+                self.study.doubtful.add(setting.key)
+        return found
 
 
 def _effect_slots(tape: Tape, site: Site) -> Sequence[int]:
@@ -158,69 +243,23 @@ def _effect_slots(tape: Tape, site: Site) -> Sequence[int]:
     return [slot for slot in tape.nodes[tape.index[site.op.keys[-1]]].outputs if tape.is_float(slot)]
 
 
-def _project(
-    study: Study,
-    tape: Tape,
-    values: Values,
-    site: Site,
-    slot: int,
-    settings: Sequence[Setting],
-    gradients: Gradients,
-    count: int,
-    samples: int,
-) -> tuple[Tensor, Tensor]:
-    """`dots[setting, probe, sample]`, and for each setting whether its change is too large to trust them."""
-    x = values[slot]
-    wide = torch.promote_types(x.dtype, torch.float32)
-    rows = _by_sample(x, samples)
-    changes = x.new_zeros((len(rows), len(settings), rows.shape[1]), dtype=wide)
-    rounding = [math.inf] * len(settings)
-    for position, setting in enumerate(settings):
-        if (quantizer := setting.quantizers.get(site)) is None:
-            continue
-        if slot == tape.slot(site.tap) and site.tap.is_result:
-            y = quantizer(x)
-            if isinstance(quantizer, Grid) and quantizer.dtype.is_integer:
-                rounding[position] = x.numel() * float(quantizer.scale.max()) ** 2 / 12
-        else:
-            injector = Injector(study.simulator.weights, setting.where(lambda each: each is site), passing=True)
-            y = replay(tape, values, injector, redo=[tape.index[site.tap.key]], want=[slot])[slot]
-        torch.sub(_by_sample(y, samples), rows, out=changes[:, position])
-    changes.nan_to_num_(0.0, math.inf, -math.inf)  # the same infinity on both sides
-    stacked = torch.stack([_by_sample(gradient, samples) for gradient in gradients.values()], 1).to(wide)
-    dots = x.new_zeros((len(settings), count, len(rows)), dtype=torch.float64)
-    dots[:, list(gradients)] = torch.bmm(changes, stacked.transpose(1, 2)).permute(1, 2, 0).double()
-    energy = torch.linalg.vector_norm(changes, dim=2).double().square().sum(0)
-    signal = torch.linalg.vector_norm(rows, dtype=wide).double().square()
-    clips = energy > 2 * torch.tensor(rounding, dtype=torch.float64).to(x.device, non_blocking=True)
-    return dots, clips | ~(energy <= _LINEAR_UP_TO * signal) | (len(rows) < samples)
+def _channel_axis(site: Site, x: Tensor, is_at_site: bool) -> int | None:
+    """The axis along which the site's rounding errors are independent. Past its op, only a weight's still are."""
+    if x.dim() < 2 or not (is_at_site or site.is_weight):
+        return None
+    if is_at_site and site.axis is not None and -x.dim() <= site.axis < x.dim():
+        return site.axis % x.dim()
+    return 1 if site.op.op_type in kinds.CHANNELS_FIRST else x.dim() - 1
 
 
-def _by_sample(x: Tensor, samples: int) -> Tensor:
-    """A row per sample; a single row if the tensor does not seem to have the samples apart."""
-    axis = sample_axis(x.shape, samples)
-    if axis is not None:
-        return x.movedim(axis, 0).reshape(samples, x.numel() // max(samples, 1))
-    flattened = x.dim() > 1 and x.numel() and len(x) % samples == 0  # (samples x tokens, features)
-    return x.reshape(samples if flattened else 1, -1) if x.numel() else x.reshape(1, 0)
-
-
-def _add(dots: Tensor, more: Tensor) -> Tensor:
-    return dots + more if dots.shape == more.shape else dots.sum(2, keepdim=True) + more.sum(2, keepdim=True)
-
-
-def _sums(probes: _Probes, dots: np.ndarray) -> Sums:
-    """From `dots[probe, sample]`. Where only the energy is known, the error is taken to be Gaussian."""
-    seen = dots[probes.numbers]
-    seen = seen if probes.per_sample else seen.sum(1, keepdims=True)
-    if not seen.size or not probes.elements:
-        return Sums()
-    energies = (seen**2).sum(0) if probes.one_hot else (seen**2).mean(0)
-    width = probes.elements / len(energies)
-    if probes.one_hot and seen.size >= probes.elements:
-        absolute, largest = np.abs(seen).sum(), np.abs(seen).max()
-    else:
-        absolute = np.sqrt(2 / math.pi * energies * width).sum()
-        largest = math.sqrt(energies.max() / width * max(2 * math.log(width), 1))
-    squared, signal = float(energies.sum()), probes.energy
-    return Sums(probes.elements, float(absolute), float(largest), squared, signal, signal + squared, signal)
+def _by_channel(x: Tensor, samples: int, axis: int | None) -> Tensor:
+    """Sums as `[sample, channel]`; a single row if the tensor does not seem to have the samples apart."""
+    along = sample_axis(x.shape, samples)
+    if along is None:
+        flattened = x.dim() > 1 and len(x) % samples == 0  # (samples x tokens, features)
+        x, along = (x.unflatten(0, (samples, -1)) if flattened else x[None]), 0
+        axis = None if axis is None else axis + 1
+    kept = [along] if axis in (None, along) else [along, axis]
+    others = [dim for dim in range(x.dim()) if dim not in kept]
+    sums = x.sum(others, keepdim=True) if others else x
+    return sums.movedim(along, 0).reshape(x.shape[along], -1)

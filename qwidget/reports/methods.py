@@ -14,7 +14,10 @@ from qwidget.reports.variants import WHOLE_MODEL
 
 METHODS = ("exact", "estimate", "auto")
 TOP = 10
-_MARGIN = 4.0  # in error energy: a site is measured if 6 dB more than its estimate would put it on top
+# A site is measured if it would be on top with this much more error than its estimate: three times the rms miss of
+# the estimates that have been checked, within these bounds.
+_LEAST_MARGIN_DB, _MOST_MARGIN_DB = 2.0, 6.0
+_LEAST_CHECKED = 5
 
 
 def fill(sweep: Sweep, method: str, *, whole_model_asked: bool) -> Job[pd.DataFrame]:
@@ -57,7 +60,7 @@ def _as_saved(sweep: Sweep, method: str, variants_asked: bool) -> pd.DataFrame:
 
 
 def settle_top(sweep: Sweep, count: int = TOP) -> Job[None]:
-    """Measure `current` until no estimate is near enough to enter the `count` worst, by any metric."""
+    """Measure `current` until no estimate is near enough to enter the `count` worst, or is among them by any metric."""
     yield from sweep.measure_all([site for site in sweep.sites if sweep.is_doubtful(site)], ["current"])
     while contenders := _contenders(sweep, count):
         yield from sweep.measure_all(contenders, ["current"])
@@ -77,11 +80,23 @@ def _contenders(sweep: Sweep, count: int) -> list[Site]:
         return []
     energy = np.stack([_energy(metric, values[:, index]) for index, metric in enumerate(sweep.metrics)], 1)
     bar = np.sort(energy, axis=0)[-min(count, len(energy))]
-    for margin in (1.0, _MARGIN):
-        rows = np.flatnonzero(estimated & (energy * margin >= bar).any(axis=(1, 2)))
-        if rows.size:
-            return [sweep.sites[row] for row in rows]
-    return []
+    ranking = sweep.metrics.index(sweep.ranking)
+    on_top = energy >= bar
+    if not on_top[estimated].any():
+        on_top = energy[:, [ranking]] * _margin(sweep, energy[:, ranking], ~estimated) >= bar[ranking]
+    return [sweep.sites[row] for row in np.flatnonzero(estimated & on_top.any(axis=(1, 2)))]
+
+
+def _margin(sweep: Sweep, energy: np.ndarray, is_measured: np.ndarray) -> float:
+    """As a factor on the energy. A miss on the safe side counts too: it shows how far estimates scatter."""
+    values, is_estimated = sweep.cells("current", prefer_estimates=True)
+    guessed = _energy(sweep.ranking, values[:, sweep.metrics.index(sweep.ranking)])
+    checked = is_measured & is_estimated & ~np.array([sweep.is_doubtful(site) for site in sweep.sites])
+    with np.errstate(divide="ignore", invalid="ignore"):
+        misses = 10 * np.log10(energy[checked] / guessed[checked])
+    misses = misses[~np.isnan(misses)]
+    decibels = 3 * np.sqrt(np.mean(misses**2)) if len(misses) >= _LEAST_CHECKED else _MOST_MARGIN_DB
+    return float(10 ** (np.clip(decibels, _LEAST_MARGIN_DB, _MOST_MARGIN_DB) / 10))
 
 
 def _energy(metric: Metric, values: np.ndarray) -> np.ndarray:

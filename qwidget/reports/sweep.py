@@ -71,7 +71,10 @@ class Sweep:
 
     def is_estimated(self, site: Site, variant: str = "current") -> bool:
         score = self.study.estimates.get(self.settings.key(site, variant))
-        return bool(score and score.has(self.metrics) and not np.isnan(score.of(L1)[self._output_positions]).any())
+        if score is None or not score.has(self.metrics):
+            return False
+        rows = [score.metrics.index(metric) for metric in self.metrics]
+        return not np.isnan(score.values[rows, :, 0][:, self._output_positions]).any()
 
     def is_doubtful(self, site: Site) -> bool:
         """Whether the row has no estimate, or one that may be far off."""
@@ -126,9 +129,12 @@ class Sweep:
         assert self.study.remote is not None
         return self.study.remote.measure(self.study, (request(*row) for row in rows), self.metrics)
 
-    def estimate(self, *, skip_measured: bool = True) -> Job[None]:
-        """Estimate the single-site cells that lack a number, where gradients allow."""
-        if self.study.live is None or not all(metric in estimate.METRICS for metric in self.metrics):
+    def estimate(self, *, skip_measured: bool = True, on_draft: estimate.OnDraft | None = None) -> Job[None]:
+        """Estimate the single-site cells that lack a number, where gradients allow.
+
+        `on_draft` gets rough scores by key meanwhile, the first of them after one probe.
+        """
+        if self.study.live is None or not estimate.can_estimate(self.metrics):
             return
         wanted = {
             site: [
@@ -138,7 +144,8 @@ class Sweep:
             ]
             for site in self.sites
         }
-        yield from estimate.estimate(self.study, {site: cells for site, cells in wanted.items() if cells}, self.outputs)
+        cells = {site: row for site, row in wanted.items() if row}
+        yield from estimate.estimate(self.study, cells, self.outputs, self.metrics, on_draft)
 
     def cells(self, variant: str, *, prefer_estimates: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """What is known now: `values[site, metric, output]`, and for each site whether they are estimates."""

@@ -1,6 +1,5 @@
 """Replays under a setting, each from the nearest cached run, on tapes that have proved true to the model."""
 
-import contextlib
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from qwidget.backends.layout import Layout, Site
+from qwidget.errors import is_out_of_memory
 from qwidget.graph.kinds import Kind
 from qwidget.graph.replay import Diverged, Values, replay
 from qwidget.graph.tape import Tap, Tape
@@ -48,8 +48,11 @@ class Replayer:
         keep, size = self._keepable(tape)
         fits = tape.obstacle is None and self._cache.has_room(FLOAT_RUN, index, size)
         if tape.obstacle is None:
-            with contextlib.suppress(Exception):
+            try:
                 values = replay(tape, example.inputs, keep=keep if fits else ())
+            except Exception as error:
+                if is_out_of_memory(error):  # which says nothing of the tape
+                    raise
         if values is None or not self.vouch(example, values):
             self.fallbacks[tape.obstacle or "a replay of the traced calls disagreed with the real model"] = None
             self._trusted[id(tape)] = False
@@ -115,6 +118,8 @@ class Replayer:
         except Diverged as change:
             why = f"quantization changes what {change} hands to Python, and so the path taken"
         except Exception as error:  # if the real model fails too, its error is the one to show
+            if is_out_of_memory(error):
+                raise
             why = f"a replay failed ({type(error).__name__})"
         self.detours.setdefault(injector.setting.key, {})[why] = None
         return None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qwidget.backends.layout import Layout
-from qwidget.errors import QwidgetError
+from qwidget.errors import QwidgetError, is_out_of_memory
 from qwidget.graph.graph import Graph
 from qwidget.graph.tape import Interceptor, Tap
 from qwidget.graph.tracer import ModelFailed
@@ -218,6 +218,8 @@ class Study:
 
     def _failed(self, setting: Setting, error: ModelFailed) -> Outputs:
         """Quantization can break a model outright. That cell has no number; the rest of the work goes on."""
+        if error.__cause__ is not None and is_out_of_memory(error.__cause__):  # that is not the setting's doing
+            raise error.__cause__
         self.caveats.add(setting.key, [Caveat("failure", f"{type(error.__cause__).__name__}: {error.__cause__}")])
         return {}
 

@@ -44,7 +44,7 @@ def test_without_gradients_it_measures():
     assert table.exact.all()
     table = qwidget.analyze(*zoo.build("rounds_straight_through")).sensitivity(method="estimate")
     assert set(table.op_name[~table.exact]) == {"round", "div", "b"}
-    assert qwidget.demo().sensitivity(metrics="KL", method="estimate").exact.all()
+    assert qwidget.demo().sensitivity(metrics="top1_agreement", method="estimate").exact.all()
 
 
 @pytest.mark.parametrize("case", ["write_to_slice", "reuses_a_module", "lstm", "padded_encoder", "masks_with_infinity"])

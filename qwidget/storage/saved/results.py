@@ -10,7 +10,7 @@ import pandas as pd
 
 from qwidget.numerics.metrics import METRICS, MISMATCH, REDUCTIONS, TASK, Metric
 from qwidget.recipes.recipe_text import from_entry
-from qwidget.reports import compare, estimate
+from qwidget.reports import compare
 from qwidget.reports.local import LOCAL_COLUMNS
 from qwidget.simulation.scores import Caveat, Score
 from qwidget.simulation.scoring import STANDARD
@@ -50,7 +50,7 @@ def read_results(record: schema.Results, study: Study, *, without: Iterable[Metr
     outputs = len(study.layout.outputs)
     for key, score in _read_scores(record.measured, outputs, (*STANDARD, study.objective.loss), set(without)).items():
         study.scores.merge(key, score)
-    for key, score in _read_scores(record.estimated, outputs, estimate.METRICS, set()).items():
+    for key, score in _read_scores(record.estimated, outputs, (), set()).items():
         study.estimates.merge(key, score)
     for name, kind, text, in_sweep in record.caveats:
         if kind != "task" or TASK not in without:
