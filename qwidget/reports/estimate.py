@@ -32,6 +32,8 @@ METRICS = (metrics.L1, metrics.ATOL, metrics.MSE, metrics.COSINE, metrics.NSR, m
 
 _LINEAR_UP_TO = 1e-2  # local noise over signal beyond which a first-order estimate is doubtful
 _VIEWS = 8  # random probes x samples in a batch
+_CHEAP_FLOPS = 1e8  # a pass over so small a model takes milliseconds
+_FEWEST_CHANNELS = 16  # the sum over fewer says little, and they are often alike, as the colours of an image are
 _SMALL_BYTES = 1 << 24
 
 Cells = Mapping[Site, Sequence[Setting]]
@@ -105,18 +107,25 @@ def _estimate_batch(
         if not study.simulator.replayer.vouch(example, passes.values):
             return {}
         probes: list[Probes] = []
-        views = _VIEWS * min(max(map(len, groups.values())), 3)  # beside many variants, probes cost little
+        random = _random_probes(study, samples, groups)
         for aim in aims:
             for name in (name for name in outputs if name in example.outputs):
                 x, first = example.outputs[name], probes[-1].numbers.stop if probes else 0
                 real = study.evaluator.positions(example, x)
-                probes.append(Probes.of(name, aim, x, real, samples, views, index).after(first))
+                probes.append(Probes.of(name, aim, x, real, samples, random, index).after(first))
     yield Progress(0, 1)
     projection = _Projection(study, tape, samples, passes, probes)
     if on_draft:
         draft = projection.run({site: row[:1] for site, row in groups.items()}, probes_each=1)
         on_draft(_scores(study, (yield from part_of(draft, 0, 4)), aims))
     return (yield from part_of(projection.run(groups), bool(on_draft), 4, 4 - bool(on_draft)))
+
+
+def _random_probes(study: Study, samples: int, groups: Cells) -> int:
+    """Each costs a backward pass, which matters less beside many variants. Each sample is a view of its own."""
+    if sum(op.flops for op in study.layout.ops) < _CHEAP_FLOPS:
+        return 8
+    return 3 if max(map(len, groups.values())) >= 3 else min(math.ceil(_VIEWS / max(samples, 1)), 3)
 
 
 @dataclass
@@ -126,6 +135,7 @@ class _Dots:
     whole: Tensor
     squares: Tensor  # summed over channels
     doubts: Tensor  # [setting]
+    is_by_channel: bool = True
 
 
 @dataclass(frozen=True)
@@ -192,6 +202,7 @@ class _Projection:
         wide = torch.promote_types(x.dtype, torch.float32)
         is_at_site = slot == self.tape.slot(site.tap) and site.tap.is_result
         axis = _channel_axis(site, x, is_at_site)
+        dots.is_by_channel &= axis is not None
         signal = torch.linalg.vector_norm(x, dtype=wide).square()
         if x.nbytes * len(gradients) <= _SMALL_BYTES:
             gradients = dict(gradients)  # a lazy one is then made once
@@ -228,7 +239,7 @@ class _Projection:
                 numbers = each.numbers[:probes_each]
                 sums, disagrees = each.read(whole[position, numbers], squares[position, numbers])
                 found[setting.key][each.objective, each.name] = [sums]
-                in_doubt |= disagrees
+                in_doubt |= disagrees or (each.is_noisy and not dots.is_by_channel)
             if in_doubt and probes_each is None:
                 self.study.doubtful.add(setting.key)
         return found
@@ -244,12 +255,14 @@ def _effect_slots(tape: Tape, site: Site) -> Sequence[int]:
 
 
 def _channel_axis(site: Site, x: Tensor, is_at_site: bool) -> int | None:
-    """The axis along which the site's rounding errors are independent. Past its op, only a weight's still are."""
-    if x.dim() < 2 or not (is_at_site or site.is_weight):
-        return None
+    """The axis along which rounding errors are independent: the channels, or past an op that mixes them, positions."""
     if is_at_site and site.axis is not None and -x.dim() <= site.axis < x.dim():
-        return site.axis % x.dim()
-    return 1 if site.op.op_type in kinds.CHANNELS_FIRST else x.dim() - 1
+        axis = site.axis % x.dim()
+    elif is_at_site or site.is_weight:
+        axis = 1 if site.op.op_type in kinds.CHANNELS_FIRST else x.dim() - 1
+    else:
+        axis = x.dim() - 2
+    return axis if 0 < axis < x.dim() and x.shape[axis] >= _FEWEST_CHANNELS else None
 
 
 def _by_channel(x: Tensor, samples: int, axis: int | None) -> Tensor:

@@ -16,7 +16,7 @@ METHODS = ("exact", "estimate", "auto")
 TOP = 10
 # A site is measured if it would be on top with this much more error than its estimate: three times the rms miss of
 # the estimates that have been checked, within these bounds.
-_LEAST_MARGIN_DB, _MOST_MARGIN_DB = 2.0, 6.0
+_LEAST_MARGIN_DB, _MOST_MARGIN_DB = 3.5, 6.0
 _LEAST_CHECKED = 5
 
 

@@ -20,7 +20,7 @@ from qwidget.numerics.metrics import Sums, compare
 from qwidget.numerics.objectives import Objective
 
 _ONE_HOT_UP_TO = 8  # elements of an output, for each sample
-_MOST_RANDOM = 3
+_STEADY_VIEWS = 32  # random probes x samples, from which on whole dots alone are good to about a decibel
 _CHANNEL_VARIANCE = 0.05  # relative; how far the energy of a change typically is from the sum of its channels'
 _DEVIATIONS = 3.0  # of the interval that the whole dots give
 
@@ -39,15 +39,15 @@ class Probes:
 
     @classmethod
     def of(
-        cls, name: str, objective: Objective, x: Tensor, real: Tensor | None, samples: int, views: int, seed: int
+        cls, name: str, objective: Objective, x: Tensor, real: Tensor | None, samples: int, random: int, seed: int
     ) -> "Probes":
-        """`views` is how many random probes times samples are wanted."""
+        """`random` is the number of random probes, should the output be a large one."""
         axis = sample_axis(x.shape, samples)
         axis = None if objective.needs_logits and x.dim() == 1 else axis
         rows = 1 if axis is None else max(samples, 1)
         count = x.numel() // rows
         if count > _ONE_HOT_UP_TO:
-            count = min(math.ceil(views / rows), _MOST_RANDOM) + (not objective.needs_logits)
+            count = random + (not objective.needs_logits)
         return cls(name, objective, x, real, axis, range(count), seed)
 
     def after(self, first: int) -> "Probes":
@@ -65,6 +65,11 @@ class Probes:
     def _float(self) -> Sums:
         x = self.output if self.real is None else self.output[self.real]
         return compare(x, x)
+
+    @property
+    def is_noisy(self) -> bool:
+        """Whether they are too few for a site whose change cannot be taken apart by channel."""
+        return not self.is_one_hot and (len(self.numbers) - self._has_parallel) * len(self._arranged) < _STEADY_VIEWS
 
     @property
     def _has_parallel(self) -> bool:
@@ -89,16 +94,15 @@ class Probes:
     def vector(self, number: int) -> Tensor:
         """The same each time, so that a large one need not be kept."""
         x, shape, position = self.output, self._arranged.shape, number - self.numbers.start
-        if self.is_one_hot:
-            rows = x.new_zeros(shape[0], len(self.numbers))
-            rows[:, position] = 1
-        elif self._has_parallel and number == self.numbers[-1]:
+        if self._has_parallel and number == self.numbers[-1]:
             rows = (self._rows() / self._lengths).nan_to_num_(0.0)
         else:
             stream = np.random.default_rng([self.seed, position]).bytes(x.numel() // 8 + 1)
             bits = torch.from_numpy(np.unpackbits(np.frombuffer(stream, np.uint8), count=x.numel()))
             rows = bits.to(x.device, torch.promote_types(x.dtype, torch.float32)).mul_(2).sub_(1).view(shape[0], -1)
-            if self._has_parallel:
+            if self.is_one_hot:  # the signs keep samples from adding up where a tensor holds them as one
+                rows *= torch.arange(rows.shape[1], device=x.device) == position
+            elif self._has_parallel:
                 along = self._rows()
                 share = torch.bmm(rows[:, None], along[:, :, None])[:, 0] / self._lengths / self._lengths
                 rows.addcmul_(along, share.nan_to_num_(0.0, 0.0, 0.0), value=-1)
