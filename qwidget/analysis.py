@@ -15,7 +15,7 @@ from qwidget.export import onnx, pretrained
 from qwidget.export.benchmark import benchmark
 from qwidget.files import PathLike
 from qwidget.jobs import finish
-from qwidget.numerics.metrics import parse_metric
+from qwidget.numerics.metrics import TASK, parse_metric
 from qwidget.numerics.observers import ObserverSpec
 from qwidget.recipes.history import History
 from qwidget.recipes.plan import Plan
@@ -66,7 +66,10 @@ class Analysis:
 
         >>> analysis.error().loc["logits", "SQNR"]
         """
-        return error.error_table(self._study, finish(error.whole_model(self._study, self._plan), "Error"))
+        plan = self._plan
+        score = finish(error.whole_model(self._study, plan), "Error")
+        error.warn_of_task_failure(self._study, plan)
+        return error.error_table(self._study, score)
 
     def cost(self) -> pd.Series:
         """`weight_bytes`, `bops` (multiply-accumulates x the bits of both operands) and `bits` (over all sites).
@@ -129,7 +132,10 @@ class Analysis:
             reduce=reduce,
             freeze_indices=freeze_indices,
         )
-        return finish(methods.fill(sweep, method, whole_model_asked=variants is not None), "Sensitivity")
+        table = finish(methods.fill(sweep, method, whole_model_asked=variants is not None), "Sensitivity")
+        if TASK in sweep.metrics:
+            error.warn_of_task_failure(self._study, plan)
+        return table
 
     def local_error(self, prefixes: Names = None, types: Types = None) -> pd.DataFrame:
         """Each site's tensor against its own quantized copy, with the shares clipped and rounded to zero.

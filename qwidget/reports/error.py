@@ -1,13 +1,17 @@
 """The whole quantized model against float: overall, per sample, and how much of a change is chance."""
 
 import math
+import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from qwidget.backends.layout import Layout, Output
 from qwidget.errors import QwidgetError
+from qwidget.graph import kinds
 from qwidget.graph.batches import sample_axis
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics import metrics
@@ -18,6 +22,8 @@ from qwidget.simulation.scores import Score
 from qwidget.simulation.study import Study
 
 _SHOWN = (metrics.L1, metrics.ATOL, metrics.MSE, metrics.COSINE, metrics.SQNR)
+_CLASS_WORDS = re.compile("logit|prob|softmax|classif|lm_head", re.IGNORECASE)
+_SMALLEST_VOCABULARY = 1000  # where no embedding table tells its size
 NUDGES = (1e-3, 2e-3, 3e-3, 4e-3)  # all widen the ranges: a narrower one would clip
 
 
@@ -47,6 +53,32 @@ def error_table(study: Study, score: Score) -> pd.DataFrame:
     if score.has([metrics.TASK]) and (baseline := study.known(study.reference.key, [metrics.TASK])):
         columns["task_metric"], columns["task_metric_float"] = (score.of(metrics.TASK), baseline.of(metrics.TASK))
     return pd.DataFrame(columns, index=pd.Index([output.name for output in outputs], name="output"))
+
+
+def warn_of_task_failure(study: Study, plan: Plan) -> None:
+    """A table has no room to say why its task metric is NaN."""
+    for key in (study.reference.key, plan.setting.key):
+        if caveat := next((each for each in study.caveats.of(key) if each.kind == "task"), None):
+            warnings.warn(f"qwidget: {caveat.text} Those cells are NaN.", stacklevel=3)
+            return
+
+
+def scores_classes(layout: Layout, output: Output) -> bool:
+    """A matrix may as well hold embeddings or a regression, so only a name that says so is trusted."""
+    op = layout.op_named.get(output.op or "")
+    names = f"{output.name} {op.name} {op.op_type}" if op else output.name
+    return output.is_logits and _CLASS_WORDS.search(names) is not None
+
+
+def scores_a_vocabulary(layout: Layout, output: Output) -> bool:
+    """Whether it has logits at each position: one for each row of an embedding table, or a great many."""
+    op = layout.op_named.get(output.op or "")
+    if op is None or not (output.is_float and output.is_main) or len(op.shape) != 3:
+        return False
+    tables = {site.shape[0] for site in layout.sites if site.is_weight and site.op.op_type in kinds.LOOKUPS}
+    if op.shape[-1] in tables:
+        return output.is_logits or op.op_type in kinds.GEMMS
+    return output.is_logits and op.shape[-1] >= _SMALLEST_VOCABULARY
 
 
 def noise(study: Study, plan: Plan, metric: Metric) -> Job[np.ndarray]:

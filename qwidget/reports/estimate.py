@@ -201,7 +201,7 @@ class _Projection:
             return
         wide = torch.promote_types(x.dtype, torch.float32)
         is_at_site = slot == self.tape.slot(site.tap) and site.tap.is_result
-        axis = _channel_axis(site, x, is_at_site)
+        axis = _channel_axis(self.study, site, x, is_at_site)
         dots.is_by_channel &= axis is not None
         signal = torch.linalg.vector_norm(x, dtype=wide).square()
         if x.nbytes * len(gradients) <= _SMALL_BYTES:
@@ -254,10 +254,10 @@ def _effect_slots(tape: Tape, site: Site) -> Sequence[int]:
     return [slot for slot in tape.nodes[tape.index[site.op.keys[-1]]].outputs if tape.is_float(slot)]
 
 
-def _channel_axis(site: Site, x: Tensor, is_at_site: bool) -> int | None:
+def _channel_axis(study: Study, site: Site, x: Tensor, is_at_site: bool) -> int | None:
     """The axis along which rounding errors are independent: the channels, or past an op that mixes them, positions."""
-    if is_at_site and site.axis is not None and -x.dim() <= site.axis < x.dim():
-        axis = site.axis % x.dim()
+    if is_at_site and site.observes and (known := study.factory.calibration.statistics(site).axis) is not None:
+        axis = known % max(x.dim(), 1)
     elif is_at_site or site.is_weight:
         axis = 1 if site.op.op_type in kinds.CHANNELS_FIRST else x.dim() - 1
     else:

@@ -21,7 +21,7 @@ from qwidget.numerics.objectives import Objective
 
 _ONE_HOT_UP_TO = 8  # elements of an output, for each sample
 _STEADY_VIEWS = 32  # random probes x samples, from which on whole dots alone are good to about a decibel
-_CHANNEL_VARIANCE = 0.05  # relative; how far the energy of a change typically is from the sum of its channels'
+_CHANNEL_VARIANCE = 0.1  # relative; how far the energy of a change typically is from the sum of its channels'
 _DEVIATIONS = 3.0  # of the interval that the whole dots give
 
 

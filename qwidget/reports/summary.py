@@ -3,9 +3,13 @@
 import math
 from collections import Counter
 
+import pandas as pd
+
+from qwidget.backends.layout import Output
+from qwidget.numerics.metrics import NSR
 from qwidget.numerics.observers import parse_observer
 from qwidget.recipes.plan import Plan
-from qwidget.reports.error import error_table
+from qwidget.reports.error import error_table, scores_a_vocabulary, scores_classes
 from qwidget.reports.sites import coverage, scheme_notes
 from qwidget.reports.sweep import Sweep
 from qwidget.simulation.study import Study
@@ -25,7 +29,7 @@ _CAVEATS = {
         "forward=, or judge them with a task_metric.",
         "In parts of the sweep, {}; those cells are empty, and rank as the worst.",
     ),
-    "task": ("The task metric has no number: {}", "The task metric has no number in parts of the sweep: {}"),
+    "task": ("{} The task metric has no number.", "{} The task metric has no number in parts of the sweep."),
 }
 
 
@@ -59,6 +63,12 @@ def notes(study: Study, plan: Plan) -> list[str]:
     found += [f"Fallback: {gap.reason}." for gap in coverage(study, plan)[len(gaps) :]]
     found += scheme_notes(plan)
     found += caveat_notes(study, plan)
+    vocabulary = next((output for output in plan.layout.outputs if scores_a_vocabulary(plan.layout, output)), None)
+    if vocabulary is not None and not study.objective.needs_logits:
+        found.append(
+            f"Output {vocabulary.name} looks like logits over a vocabulary. "
+            'analyze(..., objective="KL") ranks and tunes by the change in their probabilities.'
+        )
     if study.live is not None and study.live.float_model.has_changed:
         found.append("The model's weights have changed since analyze(). Every number describes them as they were.")
     return found
@@ -82,42 +92,67 @@ def _error_lines(study: Study, plan: Plan) -> list[str]:
     if score is None:
         return []
     table = error_table(study, score)
-    shown = [output.name for output in plan.layout.outputs if output.is_main][:_OUTPUTS_SHOWN] or table.index[:1]
+    outputs = plan.layout.outputs
+    shown = [output for output in outputs if output.is_main][:_OUTPUTS_SHOWN] or outputs[:1]
     lines = ["", "Quantized against float:"]
-    for name, row in table.loc[shown].iterrows():
-        parts = [f"SQNR {row.SQNR:.1f} dB", f"L1 {row.L1:.3g}", f"COSINE {row.COSINE:.5f}"]
-        if not math.isnan(row.get("mismatch", math.nan)):
-            parts = [f"mismatch {row.mismatch:.1%}"]
-        if not math.isnan(row.get("top1_agreement", math.nan)):
-            parts.append(f"top-1 agreement {row.top1_agreement:.0%}")
-        lines.append(f"  output {name}: {', '.join(parts)}")
+    for output in shown:
+        has_number = not math.isnan(score.of(NSR)[outputs.index(output)])
+        words = (
+            _figures(plan, output, table.loc[output.name]) if has_number else f"no number, {_why(study, plan, output)}"
+        )
+        lines.append(f"  output {output.name}: {words}")
     if len(table) > len(shown):
         lines.append(f"  and {_count(len(table) - len(shown), 'more output')}; see error()")
     if "task_metric" in table:
-        lines.append(f"  task metric: {table.task_metric.iloc[0]:.4g} (float: {table.task_metric_float.iloc[0]:.4g})")
+        ours, floats = (
+            "no number" if math.isnan(value) else f"{value:.4g}"
+            for value in (table.task_metric.iloc[0], table.task_metric_float.iloc[0])
+        )
+        lines.append(f"  {'perplexity' if study.evaluator.is_perplexity else 'task metric'}: {ours} (float: {floats})")
     return lines
+
+
+def _figures(plan: Plan, output: Output, row: pd.Series) -> str:
+    if not output.is_float:
+        return f"mismatch {row.mismatch:.1%}"
+    parts = [f"SQNR {row.SQNR:.1f} dB", f"L1 {row.L1:.3g}", f"COSINE {row.COSINE:.5f}"]
+    if not math.isnan(row.get("KL", math.nan)):
+        parts.insert(0, f"KL {row.KL:.3g}")
+    if scores_classes(plan.layout, output):
+        parts.append(f"top-1 agreement {row.top1_agreement:.0%}")
+    return ", ".join(parts)
+
+
+def _why(study: Study, plan: Plan, output: Output) -> str:
+    own = [each for each in study.caveats.of(plan.setting.key) if not each.in_sweep]
+    if any(each.kind == "shape" and each.text.startswith(f"output {output.name} changes") for each in own):
+        return "since its shape changes"
+    if any(each.kind == "failure" for each in own):
+        return "since the model fails"
+    return "since no batch gives it in one shape in both models"
 
 
 def _worst_site_lines(study: Study, plan: Plan) -> list[str]:
     if len(study.scores) + len(study.estimates) <= 2:  # no sweep has begun
         return []
     lines = []
-    for output in plan.layout.main_outputs[:2]:  # one at a time, since only one may have been estimated
-        table = Sweep(study, plan, outputs=[output], variants=["clip", "round"], metrics="SQNR").table()
-        known = table[table.current_SQNR.notna()]
-        top = known[known.current_SQNR < math.inf].head(_TOP_ROWS)
+    metric = study.objective.metric
+    for output in study.objective_outputs[:2]:  # one at a time, since only one may have been estimated
+        table = Sweep(study, plan, outputs=[output], variants=["clip", "round"], metrics=metric).table()
+        for variant in ("current", "clip", "round"):
+            table[f"{variant}_value"] = table[f"{variant}_{metric.name}"]
+        known = table[table.current_value.notna()]
+        top = known[known.current_value != (math.inf if metric.higher_is_better else 0)].head(_TOP_ROWS)
         if top.empty:
             continue
         partial = f" ({len(known)} of {len(plan.layout.sites)} swept)" * (len(known) < len(plan.layout.sites))
         lines += ["", f"Worst sites for output {output}, each quantized alone{partial}:"]
         width = top.op_name.str.len().max()
         for row in top.itertuples():
-            cause = (
-                "clipping" if row.clip_SQNR < row.round_SQNR else "rounding" if row.clip_SQNR >= row.round_SQNR else ""
-            )
-            words = (
-                f"{row.op_name:<{width}}  {row.fake_stub_type:<6}  {row.dtype:<6}  {row.current_SQNR:5.1f} dB  {cause}"
-            )
+            clips = (row.clip_value - row.round_value) * (-1 if metric.higher_is_better else 1)
+            cause = "clipping" if clips > 0 else "rounding" if clips <= 0 or row.clip_value == row.round_value else ""
+            value = f"{row.current_value:5.1f} dB" if metric.higher_is_better else f"KL {row.current_value:<8.3g}"
+            words = f"{row.op_name:<{width}}  {row.fake_stub_type:<6}  {row.dtype:<6}  {value}  {cause}"
             lines.append(f"  {words}{'' if row.exact else ' (estimate)'}".rstrip())
     return lines
 

@@ -5,6 +5,10 @@ from scipy.stats import spearmanr
 from torch import nn
 
 import qwidget
+from qwidget.jobs import finish
+from qwidget.numerics.metrics import SQNR
+from qwidget.reports import estimate
+from qwidget.reports.sweep import Sweep
 from tests import zoo
 
 KEY = ["output", "op_name", "fake_stub_type"]
@@ -54,3 +58,48 @@ def test_gradients_pass_through_awkward_models(case):
     assert not both.exact_x.any()
     float32_noise = 140  # dB; an LSTM has another kernel when it needs gradients
     np.testing.assert_allclose(*(both[f"current_SQNR_{side}"].clip(upper=float32_noise) for side in "xy"), atol=3)
+
+
+def test_a_draft_comes_after_one_probe_and_is_never_kept():
+    analysis = qwidget.analyze(*deep(100))
+    sweep, drafts = Sweep(analysis._study, analysis._plan, variants=["qint4"]), []
+    job = sweep.estimate(on_draft=drafts.append)
+    while not drafts:
+        next(job)
+    assert not analysis._study.estimates
+    finish(job)
+    keys = [sweep.settings.key(site, "current") for site in sweep.sites]
+    assert set(drafts[0]) == set(keys)
+    final = [analysis._study.estimates[key].of(SQNR)[0] for key in keys]
+    misses = [np.std([draft[key].of(SQNR)[0] for key in keys] - np.array(final)) for draft in drafts]
+    assert 2 > misses[0] > misses[-1]
+    plain = qwidget.analyze(*deep(100)).sensitivity(variants=["qint4"], method="estimate")
+    assert plain.equals(analysis.sensitivity(variants=["qint4"], method="estimate"))
+
+
+def test_channels_that_all_err_alike_are_not_taken_for_independent():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 64, bias=False), nn.Linear(64, 32, bias=False))
+    model[0].weight.data[:] = torch.randn(16)
+    model[1].weight.data += torch.randn(32, 1)
+    analysis = qwidget.analyze(model, torch.randn(32, 16) + 3, forward=lambda m, x: m(x) + torch.arange(32) * 1e3)
+    both = analysis.sensitivity(variants=[], method="estimate").merge(analysis.sensitivity(variants=[]), on=KEY)
+    np.testing.assert_allclose(both.current_SQNR_x, both.current_SQNR_y, atol=2)
+
+
+@pytest.mark.parametrize("backend", ["w8a8", "fp8_dynamic", "w4a16"])
+def test_groups_blocks_and_dynamic_ranges_are_estimated(backend):
+    model, data = deep(100)
+    analysis = qwidget.analyze(model[-10:], data, backend=backend)
+    options = {"variants": ["mxfp8", "nvfp4"], "metrics": "SQNR"}
+    both = analysis.sensitivity(method="estimate", **options).merge(analysis.sensitivity(**options), on=KEY)
+    assert not both.exact_x.any()
+    for variant in ("current", "mxfp8", "nvfp4"):
+        np.testing.assert_allclose(both[f"{variant}_SQNR_x"], both[f"{variant}_SQNR_y"], atol=1.5)
+
+
+def test_probes_that_take_turns_give_the_same(monkeypatch):
+    model, data = deep(100)
+    together = qwidget.analyze(model[-4:], data).sensitivity(variants=[], method="estimate")
+    monkeypatch.setattr(estimate, "_SMALL_BYTES", 0)
+    assert qwidget.analyze(model[-4:], data).sensitivity(variants=[], method="estimate").equals(together)
