@@ -163,7 +163,8 @@ class _Projection:
             wide = torch.float32 if device.type == "mps" else torch.float64
             dots = {
                 first: _Dots(
-                    *torch.zeros(2, len(row), count, self.samples, dtype=wide, device=device),
+                    torch.zeros(len(row), count, self.samples, dtype=wide, device=device),
+                    torch.zeros(len(row), count, self.samples, dtype=wide, device=device),
                     torch.zeros(len(row), dtype=torch.bool, device=device),
                 )
                 for first, row in groups.items()

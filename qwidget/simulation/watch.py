@@ -74,7 +74,7 @@ def _mark(value: Any) -> object:
     if isinstance(value, Tensor):
         version = None if value.is_inference() else value._version
         is_readable = value.layout == torch.strided and not (value.is_meta or value.is_nested or value.is_quantized)
-        if not is_readable or isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
+        if not is_readable or torch.nn.parameter.is_lazy(value):
             return id(value), version
         sample = _sample(value.detach().reshape(-1)).resolve_conj().resolve_neg().cpu()
         return (
