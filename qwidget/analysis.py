@@ -1,5 +1,6 @@
 """The public face of an analysis. It holds the recipe's history and delegates everything else."""
 
+import dataclasses
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ import pandas as pd
 from torch import nn
 
 from qwidget.cures.advice import advice, advice_table, finding_of
+from qwidget.cures.repair import RepairResult, RepairSearch, parse_methods
 from qwidget.cures.tune import Tuner, TuneResult, parse_request
 from qwidget.errors import QwidgetError
 from qwidget.export import onnx, pretrained
@@ -200,17 +202,24 @@ class Analysis:
         min_scale: float | None = None,
         group_size: int | None = None,
         dynamic: str | bool | None = None,
+        rounding: str | None = None,
+        correct_bias: bool | None = None,
+        rescale: float | None = None,
     ) -> None:
-        """Change how an op (a name, a glob or a list) is quantized, as one undo step. No data is read again.
+        """Change how an op (a name, a glob or a list) is quantized, as one undo step.
 
         Without `stub`, `dtype` goes to every site of the op, `dynamic` to its activations, `per_channel`,
-        `group_size` and `min_scale` to its weight, and the rest to its output.
+        `group_size`, `min_scale` and the repairs to its weight, and the rest to its output.
 
         Args:
             range, scale, observer: Each sets the range, replaces the others, and makes a dynamic site static.
             min_scale: A floor on the scale.
             group_size: A scale for every so many inputs of each output channel. False goes back to per channel.
             dynamic: `"token"` or `"tensor"` takes the range as the model runs. False goes back to calibration.
+            rounding: `"gptq"` lets later inputs make up for each weight's rounding; `"nearest"` does not.
+            correct_bias: Takes the layer's mean error off its bias.
+            rescale: An exponent such as 0.5, or False. It moves the spread of the input's channels into the weights,
+                for all layers that read that tensor.
 
         >>> analysis.configure("fc", range=(-12, 12))
         >>> analysis.configure("layer4.*", observer=("percentile", 99.9))
@@ -226,11 +235,16 @@ class Analysis:
             "min_scale": min_scale,
             "group_size": group_size,
             "dynamic": dynamic,
+            "rounding": rounding,
+            "correct_bias": correct_bias,
+            "rescale": rescale,
         }
         changes = {name: value for name, value in given.items() if value is not None}
         if not changes:
             raise QwidgetError(f"Nothing to change. Give one of: {', '.join(given)}.")
         edits = make_edits(self._study.layout, op, stub, changes)
+        if any(edit.repairs for edit in edits) and self._study.live is not None:  # a fit that fails makes no edit
+            finish(self._study.fit(self._plan.with_edits(edits)), "Fitting")
         self._history.edit(lambda plan: plan.with_edits(edits), describe_edits(edits))
 
     def advice(self, output_names: Names = None) -> pd.DataFrame:
@@ -254,6 +268,23 @@ class Analysis:
         """
         finding = finding_of(self._study, self._plan, row)
         self._history.edit(finding.applied_to, finding.label)
+
+    def repair(self, methods: Names = None, prefixes: Names = None) -> RepairResult:
+        """Try the cures that cost no bits, and apply those that help beyond noise as one undo step.
+
+        What you set by hand stays. An interrupt changes nothing, and keeps the finished fits.
+
+        Args:
+            methods: Any of `"rescale"`, `"gptq"`, `"bias"` and `"ranges"`; by default all.
+            prefixes: Only the sites of these ops may change.
+
+        >>> analysis.repair().steps
+        """
+        plan = self._plan
+        search = RepairSearch(self._study, plan, parse_methods(methods), select_sites(plan.layout, prefixes))
+        result = finish(search.run(), "Repairing")
+        self._history.edit(search.applied_to, search.label)
+        return dataclasses.replace(result, recipe=self.recipe)
 
     def tune(
         self,

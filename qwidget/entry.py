@@ -128,7 +128,8 @@ def load(path: PathLike, model: nn.Module | None = None, data: Any = None, **opt
 
     Args:
         options: Keywords of `analyze` that a file cannot hold, such as `forward`, `task_metric`, `baseline` and
-            `device`. `calibration` is only needed if its batches took other branches of the model than `data`.
+            `device`. `calibration` is only needed to fit a repair, or if its batches took other branches of the
+            model than `data`.
 
     >>> qwidget.load("resnet.qwidget").error()
     >>> analysis = qwidget.load("resnet.qwidget", model, batches)
@@ -146,7 +147,7 @@ def load(path: PathLike, model: nn.Module | None = None, data: Any = None, **opt
         return Analysis(saved, history)
     options = {"max_batches": saved.batches, **saved.evaluator.as_options(), **options}
     fresh = analyze(model, data, recipe=history.plan.start.recipe, **options)._study
-    return Analysis(fresh, resume(document, saved, fresh))
+    return Analysis(fresh, resume(document, saved, fresh, is_calibration_given=options.get("calibration") is not None))
 
 
 def _starting_recipe(recipe: Recipe | None, backend: str | Backend, observer: ObserverSpec, expand: Any) -> Recipe:

@@ -1,7 +1,8 @@
 """Long computations as generators, so that whoever drives one can show progress, pause it or drop it."""
 
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeVar
 
 from tqdm.auto import tqdm
@@ -34,6 +35,18 @@ def part_of(job: Job[T], done: float, total: float, size: float = 1) -> Job[T]:
             result: T = stop.value
             return result
         yield Progress(done + size * step.done / max(step.total, 1), total)
+
+
+def stepwise(job: Job[T], context: Callable[[], AbstractContextManager[object]]) -> Job[T]:
+    """Run each step of `job` inside a context that must not be held between steps."""
+    while True:
+        try:
+            with context():
+                step = next(job)
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
+        yield step
 
 
 def finish(job: Job[T], label: str | None = None) -> T:

@@ -13,7 +13,9 @@ from qwidget.graph import kinds
 from qwidget.graph.environment import measuring
 from qwidget.graph.replay import replay
 from qwidget.graph.tape import Tap
+from qwidget.jobs import finish
 from qwidget.numerics.quantizer import Encoded, Quantizer
+from qwidget.numerics.repaired import fitting
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.simulator import Simulator
 
@@ -23,15 +25,16 @@ _NAMED = 5
 class QuantizedLayer(NamedTuple):
     """A weight site as it is deployed. None stands for float."""
 
-    weight: Tensor  # before quantization, with its batch norm folded in
-    quantizer: Quantizer | None
+    weight: Tensor  # before quantization, with its batch norm and any rescaling folded in
+    quantizer: Quantizer | None  # without its repairs
     bias: Tensor | None  # of a conv or linear layer, unless it has none or computes it from the batch
     input_quantizer: Quantizer | None
+    rounding: Quantizer | None  # with them, which may give other codes
 
     def encode(self) -> Encoded:
         """The weight's codes, scales and zero points."""
-        assert self.quantizer is not None
-        return self.quantizer.encode(self.weight)
+        assert self.rounding is not None
+        return self.rounding.encode(self.weight)
 
 
 @dataclass(frozen=True)
@@ -62,34 +65,42 @@ def listed(names: list[str]) -> str:
 
 
 def describe(simulator: Simulator, plan: Plan) -> Deployment:
-    quantizers, layout = plan.setting.quantizers, plan.layout
+    """Rescalings are folded in here: the simulation keeps the float model's scale, and an export does not."""
+    simulated, layout = plan.setting.quantizers, plan.layout
+    quantizers = {site: each.plain for site, each in simulated.items()}
     layers: dict[Site, QuantizedLayer] = {}
-    constants: dict[Tap, Tensor] = {}
     folded = {site.folds for site in layout.sites if site.folds}
+    finish(fitting(simulated.values()), "Fitting")
     with measuring(simulator.float_model.device):
+        constants = _rescaled_constants(simulator, plan)
         for site in (site for site in layout.sites if site.is_weight):
-            weight, bias = simulator.weights.layer(site)
-            if site in quantizers:
-                _, bias = simulator.weights.quantized(site, quantizers[site], keep=False)
-            if bias is None:
-                bias = _own_bias(simulator, site.tap.key)
+            weight, bias = simulator.weights.tensor(site), simulator.weights.bias(site, simulated.get(site))
             if site.folds is None and (steps := _trained_fold(simulator, site.op)):
                 folded.update(steps.keys)
                 bias = steps.shift if bias is None else bias + steps.shift
             if bias is not None:
-                constants[Tap(site.tap.key, 2, False)] = bias
+                tap = Tap(site.tap.key, kinds.bias_position(site.op.op_type) or 0, False)
+                bias = constants[tap] = plan.as_deployed(tap, bias)
             factors = (each for product in site.op.products[:1] for each in (product.left, product.right))
             source = next((quantizers.get(layout.by_id[each]) for each in factors if each and each != site.id), None)
-            layers[site] = QuantizedLayer(weight, quantizers.get(site), bias, source)
+            layers[site] = QuantizedLayer(
+                plan.as_deployed(site.tap, weight),
+                quantizers.get(site),
+                bias,
+                source,
+                simulated[site].deployed if site in simulated else None,
+            )
     return Deployment(layers, quantizers, constants, frozenset(folded))
 
 
-def _own_bias(simulator: Simulator, key: str) -> Tensor | None:
-    tape, node = simulator.graph.find(key)
-    if node.call.op_type not in kinds.AFFINE or len(node.inputs) < 3 or node.inputs[2] in tape.activations:
-        return None
-    held = tape.constants.get(slot := node.inputs[2])
-    return held.frozen if held else replay(tape, {}, want=[slot])[slot]
+def _rescaled_constants(simulator: Simulator, plan: Plan) -> dict[Tap, Tensor]:
+    """The gains and shifts of norms, and whatever else takes a factor and has no site."""
+    weights, found = {site.tap for site in plan.layout.sites if site.is_weight}, {}
+    for tap in plan.factors.keys() - weights:
+        tape, _ = simulator.graph.find(tap.key)
+        if (held := tape.constants.get(tape.slot(tap))) is not None:  # type: ignore[arg-type]
+            found[tap] = plan.as_deployed(tap, held.frozen)
+    return found
 
 
 class _Steps(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from qwidget.graph.calls import Call
+from qwidget.graph.trees import Hole
 
 Shape = tuple[int, ...]
 
@@ -66,6 +67,7 @@ _RANDOM = _words("rand randn randint randperm rand_like randn_like randint_like 
 RESIZINGS = CASTS | _words("view reshape expand broadcast_to repeat tile")
 INPUT, OVERWRITE, GETITEM, SETITEM, ITEM, LEN = "input", "overwrite", "getitem", "setitem", "item", "len"
 LINEAR, SOFTMAX, FAKE_QUANTIZE = "linear", "softmax", "fake_quantize"
+MUL, ADDMM = "mul", "addmm"
 PACKING = "pack_padded_sequence"  # its second operand, the lengths, has to be on the CPU
 TEXTS = _words("repr format")
 # Kernels that run outside every traced call when a constant is made of an array, and the op type of each.
@@ -117,6 +119,13 @@ AVERAGE_POOLS = frozenset(f"{adaptive}avg_pool{rank}d" for adaptive in ("", "ada
 # Their gradient says nothing of what a change in their input does.
 STEPWISE = _words("round floor ceil trunc sign sgn heaviside floor_divide fake_quantize_per_tensor_affine")
 ORDERINGS = _words("topk sort argsort argmax argmin max min")
+LINEAR_LAYERS = _words("linear addmm matmul mm")
+AVERAGES = AVERAGE_POOLS | _words("mean sum interpolate")
+# Elementwise, and f(s x) = s f(x) for a positive s.
+HOMOGENEOUS = CASTS | DETACHES | DROPOUTS | _words("relu leaky_relu prelu abs neg mul div contiguous clone")
+# Where the gain stands among each norm's arguments. The shift, if it takes one, comes next.
+_GAINS = {"layer_norm": 2, "rms_norm": 2, "group_norm": 2, "instance_norm": 3, BATCH_NORM: 3}
+NORMS = frozenset(_GAINS)
 PERMUTATIONS = _words("permute transpose t mt swapaxes swapdims movedim moveaxis")
 # They judge values and are never quantized: comparisons, and the losses that a model computes when it is given labels.
 VERDICTS = _words("""
@@ -218,6 +227,22 @@ def is_custom(call: Call) -> bool:
 def is_higher_order(func: Callable[..., Any]) -> bool:
     """Whether it runs functions that it is given, as `flex_attention` does."""
     return isinstance(func, torch._ops.HigherOrderOperator)
+
+
+def bias_position(op_type: str) -> int | None:
+    """The argument that holds a layer's bias, or would."""
+    return 2 if op_type in AFFINE else 0 if op_type == ADDMM else None
+
+
+def gain_and_shift(call: Call) -> list[int]:
+    """The operands with which a norm scales and shifts its result; none if it has no gain."""
+    position = _GAINS.get(call.op_type)
+    if position is None:
+        return []
+    if position == 3 and getattr(call.func, "__module__", None) != "torch.nn.functional":
+        position = 1  # torch's own functions take them before the statistics
+    gain, shift = call.argument(position, "weight"), call.argument(position + 1, "bias")
+    return [each.index for each in (gain, shift) if isinstance(each, Hole)] if isinstance(gain, Hole) else []
 
 
 def ordering_dim(call: Call) -> int:

@@ -111,6 +111,17 @@ class Blocks(Quantizer):
     def parameters(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return _stored(self._finite_blocks(to_rows(x, self.axes), x.dtype)[1])
 
+    def spread(self, parameter: Tensor, codes: Tensor) -> Tensor:
+        if parameter.shape[1] == 1:
+            return parameter
+        return parameter.repeat_interleave(self.scheme.group_size or 1, 1)[:, : codes.shape[1]]
+
+    def arranged(self, x: Tensor) -> Tensor:
+        return to_rows(x, self.axes)
+
+    def shaped(self, codes: Tensor, like: Tensor) -> Tensor:
+        return from_rows(codes, self.axes, like.shape)
+
     def _finite_blocks(self, rows: Tensor, source: torch.dtype) -> tuple[Tensor, _Scales]:
         blocks = self._split(rows).nan_to_num(0, 0, 0)
         return blocks, self._scales(_extremes(blocks), source)

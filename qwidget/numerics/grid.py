@@ -124,6 +124,11 @@ class Grid(Quantizer):
         codes += self._along(self.zero_point, codes)
         return Encoded(codes, *(torch.tensor(each, device=x.device) for each in (self.scale, self.zero_point)))
 
+    def spread(self, parameter: Tensor, codes: Tensor) -> Tensor:
+        if self.axis is None or not parameter.dim():
+            return parameter
+        return parameter.view(-1, *[1] * (codes.dim() - 1 - self.axis % codes.dim()))
+
     def _codes(self, x: Tensor) -> Tensor:
         """Less the zero point."""
         inverse, _, first, last = self._factors

@@ -3,6 +3,7 @@
 import abc
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from qwidget.numerics.dtypes import DType
@@ -57,6 +58,41 @@ class Quantizer(abc.ABC):
     @abc.abstractmethod
     def encode(self, x: Tensor) -> Encoded:
         """The codes, scales and zero points of `x`."""
+
+    def spread(self, parameter: Tensor, codes: Tensor) -> Tensor:
+        """Scales or zero points from `encode`, in a form that broadcasts against its codes."""
+        return parameter
+
+    def arranged(self, x: Tensor) -> Tensor:
+        """A tensor of the encoded one's shape, arranged as its codes are. `shaped` is the way back."""
+        return x
+
+    def shaped(self, codes: Tensor, like: Tensor) -> Tensor:
+        return codes
+
+    def decode(self, encoded: Encoded, like: Tensor) -> Tensor:
+        """The values, in the shape, dtype and memory layout of `like`. Its infinities and NaN pass through."""
+        codes, scale, zero_point = encoded
+        values = self.shaped((codes - self.spread(zero_point, codes)) * self.spread(scale, codes), like)
+        return torch.empty_like(like).copy_(torch.where(like.isfinite(), values, like))
+
+    @property
+    def plain(self) -> "Quantizer":
+        """Without its repairs."""
+        return self
+
+    @property
+    def deployed(self) -> "Quantizer":
+        """What acts on `as_deployed(x)` in the model that is exported."""
+        return self
+
+    def as_deployed(self, x: Tensor) -> Tensor:
+        """The float model's tensor as the exported model holds it, which differs where it is rescaled."""
+        return x
+
+    def bias_error(self) -> Tensor | None:
+        """What is taken off the bias of this weight's layer."""
+        return None
 
     def parameters(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The scales and zero points of `encode`, which may take less work."""

@@ -17,6 +17,8 @@ from qwidget.numerics.scheme import Dynamic, parse_dynamic, parse_group_size
 
 _LARGEST = float(np.finfo(np.float32).max)
 RANGE_CHOICES = ("range", "scale", "observer")
+REPAIR_CHOICES = ("rescale", "rounding", "correct_bias")
+_ROUNDINGS = ("nearest", "gptq")
 _RANGE = (*RANGE_CHOICES, "scale_dtype")
 # The earlier choices that a later one replaces.
 _REPLACES = {
@@ -45,6 +47,9 @@ class Edit:
     min_scale: float | None = None
     group_size: int | Literal[False] | None = None
     dynamic: Dynamic | Literal[False] | None = None
+    rounding: str | None = None
+    correct_bias: bool | None = None
+    rescale: float | Literal[False] | None = None
     op_type: str | None = field(default=None, compare=False)  # exposes a recipe made for another model
 
     def __post_init__(self) -> None:
@@ -71,6 +76,12 @@ class Edit:
         """The choices that it makes, by name."""
         names = (each.name for each in dataclasses.fields(self) if each.name not in ("op", "stub", "op_type"))
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    @property
+    def repairs(self) -> list[str]:
+        """The repairs that it turns on, by the name of the choice."""
+        is_on = self.rescale is not None and self.rescale is not False, self.rounding == "gptq", self.correct_bias
+        return [name for name, on in zip(REPAIR_CHOICES, is_on, strict=True) if on]
 
     def with_choices(self, later: "Edit") -> "Edit":
         """This edit with the choices of `later` laid over it, less those of its own that they contradict."""
@@ -114,6 +125,20 @@ def _flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def _rounding(name: str, value: Any) -> str:
+    if (word := str(value).strip().lower()) not in _ROUNDINGS:
+        raise unknown(name, value, _ROUNDINGS)
+    return word
+
+
+def _exponent(name: str, value: Any) -> float | bool:
+    if isinstance(value, bool | np.bool_) and not value:
+        return False
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < value <= 1:  # type: ignore[operator]
+        raise QwidgetError(f"{name} is an exponent above 0 and up to 1, such as 0.5, or False; got {value!r}.")
+    return float(value)
+
+
 _PARSERS = {
     "stub": lambda _, value: parse_stub(value),
     "dtype": lambda _, value: parse_dtype(value).name,
@@ -124,6 +149,9 @@ _PARSERS = {
     "per_channel": _flag,
     "symmetric": _flag,
     "min_scale": _scale,
+    "rounding": _rounding,
+    "correct_bias": _flag,
+    "rescale": _exponent,
     "group_size": lambda _, value: parse_group_size(value),
     "dynamic": lambda _, value: parse_dynamic(value),
     "op_type": lambda _, value: str(value).strip().lower() or None,

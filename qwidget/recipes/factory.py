@@ -12,9 +12,10 @@ from qwidget.numerics.dtypes import DTYPES, FP32, DType
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.observers import Observer
 from qwidget.numerics.quantizer import Part, Quantizer
+from qwidget.numerics.repaired import Fitted, Rescaled, Rescales
 from qwidget.numerics.scheme import Scheme
 from qwidget.recipes.calibration import Calibration
-from qwidget.recipes.edit import Edit
+from qwidget.recipes.edit import REPAIR_CHOICES, Edit
 from qwidget.recipes.schemes import scheme_of
 
 
@@ -25,15 +26,42 @@ class QuantizerFactory:
         self.calibration = calibration
         self._observer = observer
         self._made: dict[tuple[Site, Edit | None, str, Part], Quantizer] = {}
+        self._repaired: dict[tuple[Site, Edit | None, str, Part, Rescales], Quantizer] = {}
+        self._rescaled: dict[Rescales, QuantizerFactory] = {}
         self.ranges: dict[tuple[Site, Observer, bool], tuple[float, float]] = {}
 
-    def quantizer(self, site: Site, edit: Edit | None, dtype: DType, part: Part = "both") -> Quantizer | None:
+    def quantizer(
+        self, site: Site, edit: Edit | None, dtype: DType, part: Part = "both", rescales: Rescales = ()
+    ) -> Quantizer | None:
+        if not rescales and not (edit and edit.repairs):
+            return self._plain(site, edit, dtype, part)
+        key = site, edit, dtype.name, part, rescales
+        if key not in self._repaired:
+            found = self.under(rescales)._plain(site, edit, dtype, part)
+            if found is None:
+                return None
+            fitter = self.calibration.fitter
+            gptq = edit is not None and edit.rounding == "gptq" and dtype.scaled
+            if edit is not None and (gptq or edit.correct_bias):
+                found = Fitted(found, site.name, rescales, gptq, bool(edit.correct_bias), fitter)
+            if rescales:
+                found = Rescaled(found, rescales, fitter.rescaling.factors(rescales, site.tap) if fitter else ())
+            self._repaired[key] = found
+        return self._repaired[key]
+
+    def under(self, rescales: Rescales) -> "QuantizerFactory":
+        """For the sites that just these rescalings reach, on the rescaled model's scale."""
+        if rescales and rescales not in self._rescaled:
+            self._rescaled[rescales] = QuantizerFactory(self.calibration.under(rescales), self._observer)
+        return self._rescaled.get(rescales, self)
+
+    def _plain(self, site: Site, edit: Edit | None, dtype: DType, part: Part = "both") -> Quantizer | None:
         if dtype == FP32:
             return None
         key = site, edit, dtype.name, part
         if key not in self._made:
             whole = (
-                self._make(site, edit or Edit(*site.id), dtype) if part == "both" else self.quantizer(site, edit, dtype)
+                self._make(site, edit or Edit(*site.id), dtype) if part == "both" else self._plain(site, edit, dtype)
             )
             assert whole is not None
             self._made[key] = whole.only(part)
@@ -51,7 +79,7 @@ class QuantizerFactory:
     def _make(self, site: Site, edit: Edit, dtype: DType) -> Quantizer:
         if not dtype.scaled:
             return Grid(dtype, dtype.qmin, dtype.qmax)
-        if site.borrowed and site.borrowed.dtype == dtype and edit.changes.keys() <= {"dtype"}:
+        if site.borrowed and site.borrowed.dtype == dtype and edit.changes.keys() <= {"dtype", *REPAIR_CHOICES}:
             return site.borrowed
         scheme, min_scale = scheme_of(site, edit, dtype), max(site.min_scale, edit.min_scale or 0.0)
         if scheme.group_size or scheme.dynamic or (scheme.granularity == "channel" and site.joint_channels):
@@ -59,7 +87,7 @@ class QuantizerFactory:
         symmetric = site.symmetric if edit.symmetric is None else edit.symmetric
         if edit.scale is not None:
             return _regrid(self._with_scale(site, edit, symmetric), dtype, symmetric)
-        if site.preset is not None and edit.changes.keys() <= {"dtype"}:
+        if site.preset is not None and edit.changes.keys() <= {"dtype", *REPAIR_CHOICES}:
             return _regrid(site.preset, dtype, symmetric)
         codes = None
         if site.preset is not None and site.preset.dtype == dtype:
@@ -105,7 +133,7 @@ class QuantizerFactory:
         static: dict[str, Any] = {"dynamic": False} if site.dynamic else {}
         if site.group_size or site.joint_channels:
             static["per_channel"] = False
-        plain = self.quantizer(site, Edit(*site.id, symmetric=edit.symmetric, **static), dtype)
+        plain = self._plain(site, Edit(*site.id, symmetric=edit.symmetric, **static), dtype)
         assert isinstance(plain, Grid)
         scale = np.asarray(edit.scale, np.float32)
         zero_point = plain.zero_point.reshape(-1)[0]

@@ -5,14 +5,20 @@ from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
+from torch import Tensor
 
 from qwidget.backends.backend import Backend, can_run
 from qwidget.backends.layout import Layout, Site
 from qwidget.errors import QwidgetError, unknown
-from qwidget.numerics.dtypes import DTYPES, DType
+from qwidget.graph.tape import Tap
+from qwidget.numerics.dtypes import DTYPES, FP32, DType
 from qwidget.numerics.grid import Grid
+from qwidget.numerics.observers import Observer
 from qwidget.numerics.quantizer import Part, Quantizer
+from qwidget.numerics.repaired import Rescales, scaled
 from qwidget.numerics.scheme import Scheme
+from qwidget.numerics.statistics import Statistics
+from qwidget.recipes.calibration import RescaleGroup
 from qwidget.recipes.edit import RANGE_CHOICES, Edit
 from qwidget.recipes.factory import QuantizerFactory
 from qwidget.recipes.recipe import Recipe
@@ -40,6 +46,13 @@ class Plan:
                         f"The recipe gives the tied weights of {site.name} and {twin.name} different edits."
                     )
         self.edits = {site: edit for site, edit in edits.items() if edit.changes}
+        for site, edit in list(self.edits.items()):
+            for other in self._sharing_rescale(site, edit):
+                if self.edits.get(other, edit).rescale not in (None, edit.rescale):
+                    raise QwidgetError(
+                        f"The recipe rescales {site.name} and {other.name} differently, and they read the same tensor."
+                    )
+                self.edits[other] = _with_rescale(other, self.edits.get(other), edit)
 
     @property
     def backend(self) -> Backend:
@@ -71,12 +84,71 @@ class Plan:
 
     def quantizer(self, site: Site, dtype: DType | None = None, part: Part = "both") -> Quantizer | None:
         """The site's quantizer, or the one it would have at `dtype`. None means float."""
-        return self.factory.quantizer(site, self.edits.get(site), dtype or self.dtype(site), part)
+        return self.factory.quantizer(site, self.edits.get(site), dtype or self.dtype(site), part, self.rescales(site))
+
+    def rescales(self, site: Site) -> Rescales:
+        return self.rescaled.get(site, ())
+
+    def statistics(self, site: Site, *, histogram: bool = False) -> Statistics:
+        """What calibration sees at the site in the model that would be exported."""
+        return self.factory.calibration.under(self.rescales(site)).statistics(site, histogram=histogram)
+
+    def observed_range(self, site: Site, observer: Observer) -> tuple[float, float]:
+        return self.factory.under(self.rescales(site)).observed_range(site, observer, self.is_symmetric(site))
+
+    def as_deployed(self, tap: Tap, x: Tensor) -> Tensor:
+        """A tensor of the float model, or of a run of this plan, as the exported model holds it."""
+        return scaled(x, self.factors[tap]) if tap in self.factors else x
+
+    def repairs(self, site: Site) -> list[str]:
+        """A few words for each repair that reaches the site."""
+        edit = self.edits.get(site) or Edit(*site.id)
+        words = [f"rescale {edit.rescale:g}"] if edit.rescale else ["rescaled"] * bool(self.rescales(site))
+        if self.dtype(site) != FP32:
+            words += ["gptq"] * (edit.rounding == "gptq" and self.dtype(site).scaled) + ["bias"] * bool(
+                edit.correct_bias
+            )
+        return words
+
+    @cached_property
+    def groups(self) -> dict[RescaleGroup, float]:
+        """The rescalings, each with its exponent."""
+        found = {}
+        for site, edit in self.edits.items():
+            if edit.rescale:
+                if (group := self.factory.calibration.group(site)) is None:
+                    raise QwidgetError(
+                        f"The rescaling of {site.name} was not saved. Use qwidget.load(path, model, data)."
+                    )
+                found[group] = edit.rescale
+        return dict(sorted(found.items()))
+
+    @cached_property
+    def rescaled(self) -> dict[Site, Rescales]:
+        """The sites that a rescaling reaches."""
+        found: dict[Site, Rescales] = {}
+        for group, exponent in self.groups.items():
+            for site in map(self.layout.by_id.__getitem__, dict.fromkeys(group.sites)):
+                found[site] = (*found.get(site, ()), (group.readers[0].name, exponent))
+        for site, rescales in found.items():
+            self.factory.calibration.expect(site, rescales)
+        return found
+
+    @cached_property
+    def factors(self) -> dict[Tap, list[Tensor]]:
+        """What the rescalings multiply each tensor by: activations, weights, biases and gains."""
+        found: dict[Tap, list[Tensor]] = {}
+        if (fitter := self.factory.calibration.fitter) is None:
+            return found
+        for group, exponent in self.groups.items():
+            for tap, factor in fitter.rescaling.all_factors(group.readers[0].name, exponent).items():
+                found.setdefault(tap, []).append(factor)
+        return found
 
     def grid(self, site: Site, dtype: DType | None = None) -> Grid | None:
-        """The site's quantizer if that is one static grid."""
+        """The site's quantizer if that is one static grid, less its repairs. It acts on `as_deployed` tensors."""
         found = self.quantizer(site, dtype)
-        return found if isinstance(found, Grid) else None
+        return found.plain if found and isinstance(found.plain, Grid) else None
 
     def parameters(self, site: Site) -> tuple[np.ndarray, np.ndarray] | None:
         """The site's scales and zero points. None if it has none, or none until the model runs."""
@@ -94,10 +166,14 @@ class Plan:
         )
 
     def alone_after(self, site: Site, edit: Edit | None, part: Part = "both") -> Setting:
-        """`with_edits([edit]).alone([site], part)`, which spares building a whole plan for each of many edits."""
+        """`with_edits([edit]).alone([site], part)`, which spares building a whole plan for each of many edits.
+
+        The edit must not rescale.
+        """
         now = self._merged(site, edit)
         dtype = dtype_of(site, now)
-        return Setting.of((twin, self.factory.quantizer(twin, now, dtype, part)) for twin in self.layout.tied[site])
+        twins = self.layout.tied[site]
+        return Setting.of((twin, self.factory.quantizer(twin, now, dtype, part, self.rescales(twin))) for twin in twins)
 
     @cached_property
     def setting(self) -> Setting:
@@ -109,6 +185,10 @@ class Plan:
         mine, theirs = self.edits, other.edits
         differing = [site for site, edit in mine.items() if (each := theirs.get(site)) is not edit and each != edit]
         return differing + [site for site in theirs if site not in mine]
+
+    def requantized_sites(self, other: "Plan") -> list[Site]:
+        """The sites that may have another quantizer than under `other`: the changed ones, and the rescaled ones."""
+        return list(dict.fromkeys([*self.changed_sites(other), *self.rescaled, *other.rescaled]))
 
     def with_recipe(self, recipe: Recipe) -> "Plan":
         return Plan(self.layout, self.factory, recipe)
@@ -122,6 +202,9 @@ class Plan:
                 check_choices(site, edit, dtype_of(site, choices))
                 if (tidy := self._checked(site, choices)).changes:
                     merged[site] = tidy
+                merged |= {
+                    other: _with_rescale(other, merged.get(other), edit) for other in self._sharing_rescale(site, edit)
+                }
         return self.with_resolved(merged)
 
     def resolve(self, edit: Edit) -> list[tuple[Site, Edit]]:
@@ -141,14 +224,29 @@ class Plan:
 
     def _checked(self, site: Site, edit: Edit) -> Edit:
         check_site(site, edit)
-        tidy = _tidy(site, edit)
+        tidy, fitter = _tidy(site, edit), self.factory.calibration.fitter
+        for choice in tidy.repairs:
+            if fitter is not None and (obstacle := fitter.obstacle(site, choice)):
+                raise QwidgetError(f"{site.name} cannot take {choice}={tidy.changes[choice]!r}: {obstacle}.")
         if tidy.changes.keys() - {"dtype"}:  # an edit that gives no grid is refused now, not in a later report
             self.factory.quantizer(site, tidy, DTYPES["qint8"])
         return tidy
 
+    def _sharing_rescale(self, site: Site, edit: Edit) -> list[Site]:
+        """The other layers that read the same tensor, if the edit says how that is rescaled."""
+        calibration = self.factory.calibration
+        group = calibration.group(site) if edit.rescale else calibration.groups.get(site.id)
+        if edit.rescale is None or group is None:
+            return []
+        return [self.layout.by_id[each] for each in group.readers if each != site.id]
+
     def _merged(self, site: Site, edit: Edit | None) -> Edit | None:
         now = self.edits.get(site)
         return now if edit is None else (now or Edit(*site.id)).with_choices(edit)
+
+
+def _with_rescale(site: Site, edit: Edit | None, shared: Edit) -> Edit:
+    return dataclasses.replace(edit or Edit(*site.id, op_type=site.op.op_type), rescale=shared.rescale)
 
 
 def _site_of(layout: Layout, edit: Edit) -> Site:

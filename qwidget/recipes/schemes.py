@@ -4,7 +4,7 @@ from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError
 from qwidget.numerics.dtypes import DTYPES, DType
 from qwidget.numerics.scheme import Scheme
-from qwidget.recipes.edit import Edit
+from qwidget.recipes.edit import REPAIR_CHOICES, Edit
 
 
 def dtype_of(site: Site, edit: Edit | None) -> DType:
@@ -45,6 +45,8 @@ def check_site(site: Site, edit: Edit) -> None:
         )
     if edit.dynamic and site.is_weight:
         raise QwidgetError(f"dynamic is for activations, and {where} never changes. Try per_channel or group_size.")
+    if not site.is_weight and (name := next((each for each in REPAIR_CHOICES if each in edit.changes), None)):
+        raise QwidgetError(f"{name} is for the weight of a conv or linear layer, so {where} cannot take it.")
     if edit.scale is not None and edit.per_channel:
         raise QwidgetError(f"One scale cannot be per channel. Give {where} a range instead.")
 
@@ -54,7 +56,7 @@ def check_choices(site: Site, chosen: Edit, dtype: DType) -> None:
     if (block := dtype.block) is None:
         return
     fixed = {"dtype": dtype.name, "group_size": block.size, "symmetric": True}
-    free = ("range", "observer") if block.has_tensor_scale else ()
+    free = (*REPAIR_CHOICES, *("range", "observer") * block.has_tensor_scale)
     for name, value in chosen.changes.items():
         if name not in free and fixed.get(name) != value:
             raise QwidgetError(

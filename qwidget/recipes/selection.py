@@ -8,9 +8,9 @@ from typing import Any
 from qwidget.backends.layout import Layout, Op, Site, SiteId
 from qwidget.errors import QwidgetError, unknown
 from qwidget.graph import kinds
-from qwidget.recipes.edit import Edit, parse_stub
+from qwidget.recipes.edit import REPAIR_CHOICES, Edit, parse_stub
 
-_FOR_WEIGHTS = ("per_channel", "min_scale", "group_size")
+_FOR_WEIGHTS = ("per_channel", "min_scale", "group_size", *REPAIR_CHOICES)
 
 
 def several(value: Any) -> list[Any]:
@@ -140,8 +140,8 @@ def _nothing_to_edit(
             return QwidgetError(
                 f"dynamic is for activations, and {pattern!r} has only a weight site under this backend."
             )
-        if stub is None and "group_size" in changes:
-            return QwidgetError(f"group_size is for weights, and {pattern!r} has no weight site.")
+        if stub is None and (name := next((each for each in ("group_size", *REPAIR_CHOICES) if each in changes), None)):
+            return QwidgetError(f"{name} is for weights, and {pattern!r} has no weight site.")
         return QwidgetError(
             f"{pattern!r} has no {stub or 'weight'} site. Pass one of its own as stub: {', '.join(present)}."
         )

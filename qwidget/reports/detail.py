@@ -62,5 +62,5 @@ def site_detail(plan: Plan, site: Site, statistics: Statistics | None = None) ->
                 queue += [further for further in links[name] if further not in queue]
         return tuple(name for name in queue if layout.sites_of[layout.op_named[name]])
 
-    statistics = statistics or plan.factory.calibration.statistics(site, histogram=True)
+    statistics = statistics or plan.statistics(site, histogram=True)
     return SiteDetail(statistics, plan.grid(site), nearest(sources), nearest(layout.readers))

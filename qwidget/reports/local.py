@@ -28,8 +28,10 @@ class _Reading:
     parts: list[Tensor] = field(default_factory=list)
 
     def add(self, x: Tensor) -> None:
-        y = x if self.quantizer is None else self.quantizer(x)
-        clipped = x.new_zeros(()) if self.quantizer is None else self.quantizer.clipped(x).sum()
+        y, clipped = x, x.new_zeros(())
+        if self.quantizer is not None:
+            x, deployed = self.quantizer.as_deployed(x), self.quantizer.deployed
+            y, clipped = deployed(x), deployed.clipped(x).sum()
         counts = torch.stack([clipped.double(), ((y == 0) & (x != 0)).sum().double()])
         self.parts.append(torch.cat([metrics.compare_on_device(x, y), counts]))
 

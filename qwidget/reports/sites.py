@@ -14,7 +14,7 @@ from qwidget.simulation.study import Study
 SITE_COLUMNS = ["op_name", "op_type", "fake_stub_type", "dtype"]
 _TABLE_COLUMNS = [
     *("op_name", "op_type", "fake_stub_type", "fused", "dtype", "scale", "zero_point", "shape", "flops"),
-    *("granularity", "group_size", "dynamic"),
+    *("granularity", "group_size", "dynamic", "repairs"),
 ]
 COSTS = ("weight_bytes", "bops", "bits")
 
@@ -33,6 +33,7 @@ def sites_table(plan: Plan) -> pd.DataFrame:
                 *(site.name, site.op.op_type, site.stub, site.op.fused, scheme.dtype.name),
                 *(*_scale_and_zero_point(plan, site), site.shape, site.op.flops),
                 *(scheme.granularity, scheme.group_size or math.nan, scheme.dynamic),
+                ", ".join(plan.repairs(site)),
             ]
         )
     return pd.DataFrame(rows, columns=_TABLE_COLUMNS)

@@ -62,6 +62,11 @@ class Cache:
                 entries[key] = value, size
                 self._entries[kind] = entries
 
+    def drop(self, kind: str) -> None:
+        with self._lock:
+            self._entries.pop(kind, None)
+            self._sizes.pop(kind, None)
+
     def clear(self) -> None:
         with self._lock:
             self._entries, self._sizes = {}, {}

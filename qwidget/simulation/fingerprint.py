@@ -28,6 +28,7 @@ class Fingerprint:
     # [batch, output, part]. Plain sums are blind to order, and constant for probabilities. With fixed random signs,
     # the sums of two tensors lie about as far apart as the tensors do.
     signed_sums: np.ndarray | None
+    calibration: tuple[str, ...] | None = None  # of its batches: empty if they are `batches`, None if not known
 
 
 def take_fingerprint(simulator: Simulator) -> Fingerprint:
@@ -35,7 +36,7 @@ def take_fingerprint(simulator: Simulator) -> Fingerprint:
     sums = np.stack([_sums(simulator, examples[index]) for index in range(len(examples))])
     return Fingerprint(
         {name: _digest([held.frozen]) for name, held in _named_tensors(simulator).items()},
-        tuple(_batch_digest(examples[index]) for index in range(len(examples))),
+        tuple(batch_digest(examples[index]) for index in range(len(examples))),
         sums[..., :2],
         sums[..., 2],
     )
@@ -58,7 +59,7 @@ def other_batches(saved: Fingerprint, simulator: Simulator) -> str | None:
     if len(examples) != len(saved.batches):
         return f"it was made with other data ({len(saved.batches)} batches, not {len(examples)})."
     for index, digest in enumerate(saved.batches):
-        if _batch_digest(examples[index]) != digest:
+        if batch_digest(examples[index]) != digest:
             return f"it was made with other data (batch {index} differs; does the loader shuffle or augment?)."
     return None
 
@@ -110,7 +111,7 @@ def _digest(tensors: Iterable[Tensor]) -> str:
     return digest.hexdigest()[:32]
 
 
-def _batch_digest(example: Example) -> str:
+def batch_digest(example: Example) -> str:
     """Of what the model receives. Labels only matter to a task metric."""
     batch = example.batch
     return _digest(batch.tensors[batch.inputs[name]] for name in sorted(batch.inputs))

@@ -11,8 +11,10 @@ from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError
 from qwidget.graph import kinds
 from qwidget.graph.tape import Call, map_arguments
+from qwidget.jobs import finish
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.repaired import fitting
 from qwidget.recipes.setting import Setting
 from qwidget.simulation.weights import Layer, Weights
 
@@ -21,6 +23,7 @@ class Injector:
     """With `passing`, quantized weights live only as long as the injector, and stay out of the cache."""
 
     def __init__(self, weights: Weights, setting: Setting, *, passing: bool = False) -> None:
+        finish(fitting(setting.quantizers.values()), "Fitting")  # now, since a fit cannot be made within a run
         self.setting = setting
         self.indices: Mapping[str, Tensor] = {}  # the float run's, for the calls that are to reuse them
         self._weights = weights
@@ -69,7 +72,8 @@ class Injector:
         if bias is None:
             return call.run(operands)
         args, kwargs = call.fill(operands)
-        return call.func(*args[:2], bias, *args[3:], **kwargs)
+        position = kinds.bias_position(call.op_type) or 0
+        return call.func(*args[:position], bias, *args[position + 1 :], **kwargs)
 
 
 def looks_up_rows(call: Call) -> bool:

@@ -26,6 +26,8 @@ from qwidget.simulation.baseline import Baseline
 from qwidget.simulation.cache import Cache
 from qwidget.simulation.collector import Collector
 from qwidget.simulation.examples import Examples
+from qwidget.simulation.fitting.batches import CalibrationBatches
+from qwidget.simulation.fitting.fitter import Fitter
 from qwidget.simulation.reading import Reading
 from qwidget.simulation.scoring import Evaluator, TaskMetric
 from qwidget.simulation.simulator import Simulator
@@ -71,7 +73,9 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
         for example in reading.evaluate(batches, run_plainly if separate else collector):
             examples.append(example)
             yield Progress(evaluation.count, total)
-    for _ in reading.calibrate(readers[-1], collector) if separate else ():
+    kept = CalibrationBatches(Examples(options.memory_limit // 8) if separate else examples, is_evaluation=not separate)
+    for example in reading.calibrate(readers[-1], collector) if separate else ():
+        kept.append(example)
         yield Progress(sum(reader.count for reader in readers), total)
 
     graph = Graph(reading.tapes)
@@ -87,17 +91,20 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
     first = examples[0]
     if options.padding_mask is not None and options.padding_mask not in first.batch.inputs:
         raise unknown("input for padding_mask", options.padding_mask, first.batch.inputs)
-    simulator = Simulator(float_model, graph, layout, examples, Cache(options.memory_limit - examples.size))
+    cache = Cache(options.memory_limit - examples.size - kept.examples.size * separate)
+    simulator = Simulator(float_model, graph, layout, examples, cache)
     simulator.baseline = baseline
     factory = QuantizerFactory(
         Calibration.of(layout, collector.statistics, simulator.weights.tensor), parse_observer(recipe.observer)
     )
+    fitter = factory.calibration.fitter = Fitter(simulator, kept, options.padding_mask)
     evaluator = Evaluator(
         layout, options.task_metric, options.padding_mask, options.higher_is_better, options.objective
     )
     evaluator.check(first)
     notes += state_notes(state, len(examples), reading.restarts) if state else []
     notes += [*_reading_notes(readers, recipe, is_prepared), *_padding_notes(examples, evaluator)]
+    notes += [f"Repairs are fitted on the first {len(kept.examples)} calibration batches only."] * bool(kept.dropped)
     notes += baseline.notes(first, layout) if baseline else []
     description = Description(
         type(float_model.root).__name__,
@@ -108,7 +115,7 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
         is_prepared=is_prepared,
         has_baseline=baseline is not None,
     )
-    return Study(layout, factory, evaluator, description, simulator)
+    return Study(layout, factory, evaluator, description, simulator, fitter)
 
 
 def on_other_data(simulator: Simulator, reader: BatchReader) -> Job[Simulator]:

@@ -157,20 +157,21 @@ class Simulator:
         A model that keeps state has that of the batches before, under the `setting` that `intercept` computes.
         """
         if example.link is None:
-            return self._trace(example, intercept, None)
+            return self.run_from(example, intercept, None)
         earlier = setting or FLOAT
 
         def run(index: int, memory: Memory) -> None:
             other = self.examples[index]
-            self._trace(other, self._injector(index, other, Injector(self.weights, earlier)), memory)
+            self.run_from(other, self._injector(index, other, Injector(self.weights, earlier)), memory)
 
         memory = self._streams.before(example.link, earlier.key, run)
-        outputs = self._trace(example, intercept, memory)
+        outputs = self.run_from(example, intercept, memory)
         if setting is not None:
             self._streams.keep(example.link.position, setting.key, memory)
         return outputs
 
-    def _trace(self, example: Example, intercept: Interceptor, memory: Memory | None) -> Outputs:
+    def run_from(self, example: Example, intercept: Interceptor, memory: Memory | None) -> Outputs:
+        """Run the real model with this state, which it changes."""
         draws = drawing_from(example.draws, self.float_model.device) if example.draws else contextlib.nullcontext()
         with turn(), draws:
             return trace(self.float_model, example.batch, intercept, memory).outputs

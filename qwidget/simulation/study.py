@@ -15,13 +15,17 @@ from qwidget.errors import QwidgetError, is_out_of_memory
 from qwidget.graph.graph import Graph
 from qwidget.graph.tape import Interceptor, Tap
 from qwidget.graph.tracer import ModelFailed
-from qwidget.jobs import Job, Progress
+from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics.metrics import TASK, Metric, parse_metric
 from qwidget.numerics.objectives import Objective
+from qwidget.numerics.repaired import fitting
 from qwidget.recipes.factory import QuantizerFactory
+from qwidget.recipes.plan import Plan
 from qwidget.recipes.setting import BASELINE, FLOAT, Setting
 from qwidget.simulation.examples import Example
 from qwidget.simulation.fingerprint import Fingerprint
+from qwidget.simulation.fitting.batches import CalibrationBatches
+from qwidget.simulation.fitting.fitter import Fitter
 from qwidget.simulation.injector import Injector
 from qwidget.simulation.replayer import RECIPE_RUN
 from qwidget.simulation.scores import Caveat, Caveats, Score, ScoreStore
@@ -54,6 +58,7 @@ class Study:
     evaluator: Evaluator
     description: Description
     live: Simulator | None  # None for an analysis that was opened without its model
+    fitter: Fitter | None = None  # likewise
     scores: ScoreStore = field(default_factory=ScoreStore)  # by `Setting.key`
     estimates: ScoreStore = field(default_factory=ScoreStore)  # likewise; NaN for outputs not estimated
     doubtful: set[int] = field(default_factory=set)  # the keys of estimates that may be far off
@@ -76,10 +81,14 @@ class Study:
     def simulator(self) -> Simulator:
         """For what works on the tapes themselves: gradients and exports. The rest ask the questions below."""
         if self.live is None:
-            raise QwidgetError(
-                "This needs the model, and the analysis was opened without it. Use qwidget.load(path, model, data)."
-            )
+            raise _without_model()
         return self.live
+
+    @property
+    def calibration_batches(self) -> CalibrationBatches:
+        if self.fitter is None:
+            raise _without_model()
+        return self.fitter.inputs.batches
 
     @property
     def reference(self) -> Setting:
@@ -164,11 +173,19 @@ class Study:
         score = self.scores.get(key)
         return score if score is not None and score.has(metrics) else None
 
+    def fit(self, *plans: Plan) -> Job[None]:
+        """Fit the repairs of these plans. A run would do that too, but in steps that show no progress."""
+        static = [site for plan in plans for site in plan.rescaled if site.observes and not plan.scheme(site).dynamic]
+        if self.fitter is not None and static:
+            yield from part_of(self.fitter.rescaling.read_expected(), 0, 4)
+        yield from part_of(fitting(each for plan in plans for each in plan.setting.quantizers.values()), 1, 4, 3)
+
     def measure(self, setting: Setting, metrics: Sequence[Metric] = (), *, remember: str | None = None) -> Job[Score]:
         """The error under any setting, over all batches. It starts from the nearest cached run."""
         if score := self.known(setting.key, metrics):
             return score
         examples = self.simulator.examples
+        yield from part_of(fitting(setting.quantizers.values()), 0, 1, 0)
         accumulator = self._accumulator(metrics)
         for index in range(len(examples)):
             example = examples[index]
@@ -191,6 +208,9 @@ class Study:
         if not missing:
             return
         simulator = self.simulator
+        yield from part_of(
+            fitting(each for setting in missing.values() for each in setting.quantizers.values()), 0, 1, 0
+        )
         injectors = [Injector(simulator.weights, setting, passing=True) for setting in missing.values()]
         accumulators = [self._accumulator(metrics) for _ in missing]
         steps = len(simulator.examples) * len(accumulators)
@@ -222,6 +242,12 @@ class Study:
             raise error.__cause__
         self.caveats.add(setting.key, [Caveat("failure", f"{type(error.__cause__).__name__}: {error.__cause__}")])
         return {}
+
+
+def _without_model() -> QwidgetError:
+    return QwidgetError(
+        "This needs the model, and the analysis was opened without it. Use qwidget.load(path, model, data)."
+    )
 
 
 def _forget_task(scores: ScoreStore, caveats: Caveats) -> None:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from qwidget.backends.fusion import fold
 from qwidget.backends.layout import Site
+from qwidget.graph import kinds
 from qwidget.graph.graph import Graph
 from qwidget.graph.replay import replay
 from qwidget.numerics.quantizer import Quantizer
@@ -14,7 +15,7 @@ from qwidget.simulation.cache import WEIGHTS, Cache
 
 class Layer(NamedTuple):
     weight: Tensor
-    folded_bias: Tensor | None  # only where a batch norm is folded in
+    folded_bias: Tensor | None  # only where it is not the model's own: a batch norm is folded in, or it is corrected
 
 
 class Weights:
@@ -40,13 +41,26 @@ class Weights:
             self._cache.put(WEIGHTS, (site, "folded"), layer, layer.weight.nbytes)
         return layer
 
+    def bias(self, site: Site, quantizer: Quantizer | None = None) -> Tensor | None:
+        """That of the site's layer under `quantizer`; None if it has none, or computes it from the batch."""
+        tape, node = self._graph.find(site.tap.key)
+        position, bias = kinds.bias_position(node.call.op_type), None
+        if site.folds is not None:
+            bias = self.layer(site).folded_bias
+        elif position is not None and position < len(node.inputs) and node.inputs[position] not in tape.activations:
+            held = tape.constants.get(slot := node.inputs[position])
+            bias = held.frozen if held else replay(tape, {}, want=[slot])[slot]
+        if quantizer is None or (error := quantizer.bias_error()) is None:
+            return bias
+        return (-error if bias is None else bias - error).to(tape.values[node.inputs[site.tap.position]].dtype)
+
     def quantized(self, site: Site, quantizer: Quantizer, *, keep: bool) -> Layer:
         """With `keep`, it replaces the site's entry in the cache."""
         cached: tuple[bytes, Layer] | None = self._cache.get(WEIGHTS, site)
         if cached is not None and cached[0] == quantizer.key:
             return cached[1]
         weight, bias = self.layer(site)
-        layer = Layer(quantizer(weight), bias)
+        layer = Layer(quantizer(weight), bias if quantizer.bias_error() is None else self.bias(site, quantizer))
         if keep:
             self._cache.put(WEIGHTS, site, (quantizer.key, layer), weight.nbytes)
         return layer

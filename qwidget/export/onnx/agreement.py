@@ -39,11 +39,11 @@ def simulate(simulator: Simulator, plan: Plan, lowered: Lowered, batch: Batch) -
     def watch(call: Call, operands: list[Tensor]) -> Any:
         for position, operand in enumerate(operands):
             if (tap := Tap(call.key, position, False)) in lowered.values:
-                tensors[tap] = on_operands.get(tap, Tensor.clone)(operand).cpu()
+                tensors[tap] = plan.as_deployed(tap, on_operands.get(tap, Tensor.clone)(operand)).cpu()
         result = injector(call, operands)
         for position, tensor in enumerate(tensors_in(result)):
             if (tap := Tap(call.key, position)) in lowered.values:
-                tensors[tap] = tensor.to("cpu", copy=True)
+                tensors[tap] = plan.as_deployed(tap, tensor).to("cpu", copy=True)
         return result
 
     with turn(), measuring(simulator.float_model.device), drawing_from(None, simulator.float_model.device):

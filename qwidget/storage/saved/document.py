@@ -1,5 +1,6 @@
 """Saving an analysis, and opening one without its model."""
 
+import dataclasses
 import itertools
 from typing import Any, cast
 
@@ -22,6 +23,7 @@ from qwidget.simulation.scoring import Evaluator
 from qwidget.simulation.study import Description, Study
 from qwidget.storage.saved import archive, schema
 from qwidget.storage.saved.layout import op_record, output_record, read_factory, read_layout, site_records
+from qwidget.storage.saved.repairs import read_repairs, repairs_record
 from qwidget.storage.saved.results import read_results, results_record
 
 
@@ -30,7 +32,9 @@ def save(study: Study, history: History, path: PathLike) -> Job[None]:
     entries, position = history.snapshot()
     if study.live is not None:
         yield from part_of(_work_out_basics(study, entries[position].plan), 0, 2)
-        study.fingerprint = study.fingerprint or take_fingerprint(study.live)
+        study.fingerprint = study.fingerprint or dataclasses.replace(
+            take_fingerprint(study.live), calibration=study.calibration_batches.digests()
+        )
     yield Progress(1, 2)
     layout = study.layout
     document = schema.Document(
@@ -43,6 +47,7 @@ def save(study: Study, history: History, path: PathLike) -> Job[None]:
         gaps=[(gap.op_name, gap.op_type, gap.reason) for gap in layout.gaps],
         history=_history_record(entries, position),
         results=results_record(study),
+        repairs=repairs_record(study, [plan for plan, _ in entries]),
     )
     archive.write(path, document)
 
@@ -70,6 +75,7 @@ def _subject_record(study: Study) -> schema.Subject:
         batch_digests=fingerprint.batches,
         answers=fingerprint.answers,
         signed_sums=fingerprint.signed_sums,
+        calibration_digests=fingerprint.calibration,
         notes=description.notes,
         is_prepared=description.is_prepared,
         has_baseline=description.has_baseline,
@@ -119,9 +125,16 @@ def open_saved(document: schema.Document) -> tuple[Study, History]:
         ),
         live=None,
         saved_fallbacks=subject.fallbacks,
-        fingerprint=Fingerprint(subject.tensor_digests, subject.batch_digests, subject.answers, subject.signed_sums),
+        fingerprint=Fingerprint(
+            subject.tensor_digests,
+            subject.batch_digests,
+            subject.answers,
+            subject.signed_sums,
+            subject.calibration_digests,
+        ),
     )
     read_results(document.results, study)
+    read_repairs(document.repairs, study)
     history = read_history(document.history, study)
     study.caveats.add(history.plan.setting.key, (Caveat("failure", text, in_sweep=True) for text in subject.failures))
     return study, history

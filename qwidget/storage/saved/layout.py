@@ -69,7 +69,7 @@ def site_records(plans: Sequence[Plan]) -> list[schema.Site]:
             tied_to=layout.tied[site][0].name if len(layout.tied[site]) > 1 else None,
             folded=site.folds is not None,
             holder=site.holder,
-            statistics=_statistics_record(factory.calibration, site),
+            statistics=statistics_record(factory.calibration, site),
             ranges=tuple(ranges[site]),
             group_size=site.group_size,
             dynamic=site.dynamic,
@@ -87,7 +87,7 @@ def _block_scale_records(plans: Sequence[Plan]) -> dict[Site, dict[bytes, schema
     records: dict[Site, dict[bytes, schema.BlockScales]] = {site: {} for site in plans[0].layout.sites}
     room, before = _BLOCK_SCALE_BYTES, None
     for plan in plans:
-        changed, before = records if before is None else plan.changed_sites(before), plan
+        changed, before = records if before is None else plan.requantized_sites(before), plan
         for site in changed:
             quantizer = plan.quantizer(site) if site.is_weight else None
             if quantizer is None or plan.grid(site) or quantizer.key in records[site]:
@@ -108,7 +108,7 @@ def _borrowed_record(borrowed: Borrowed) -> schema.Borrowed:
     return schema.Borrowed(borrowed.dtype.name, borrowed.digest.hex())
 
 
-def _statistics_record(calibration: Calibration, site: Site) -> schema.Statistics | None:
+def statistics_record(calibration: Calibration, site: Site) -> schema.Statistics | None:
     with contextlib.suppress(QwidgetError):  # a site with a preset grid may have none
         found = calibration.statistics(site, histogram=True)
         record = schema.Statistics(found.bins.astype(np.uint16), found.counts)
@@ -200,7 +200,7 @@ def read_factory(
     records: Sequence[schema.Site], layout: Layout, observer: Observer, weights: WeightOf | None
 ) -> QuantizerFactory:
     """The saved calibration, for the saved layout or for an equal one that was traced anew."""
-    known = {SiteId(each.name, each.stub): _read_statistics(each.statistics) for each in records if each.statistics}
+    known = {SiteId(each.name, each.stub): read_statistics(each.statistics) for each in records if each.statistics}
     factory = QuantizerFactory(Calibration(known, weights), observer)
     for record in records:
         site = layout.by_id[SiteId(record.name, record.stub)]
@@ -213,7 +213,7 @@ def read_factory(
     return factory
 
 
-def _read_statistics(record: schema.Statistics) -> Statistics:
+def read_statistics(record: schema.Statistics) -> Statistics:
     channels = record.channels
     pairs = [(record.bins, record.counts), *([(channels.low, channels.high)] if channels else [])]
     if any(first.ndim != 1 or first.shape != second.shape for first, second in pairs):

@@ -15,10 +15,11 @@ from qwidget.simulation.study import Study
 from qwidget.storage.saved import schema
 from qwidget.storage.saved.document import read_history
 from qwidget.storage.saved.layout import read_factory
+from qwidget.storage.saved.repairs import read_repairs, resume_fitting
 from qwidget.storage.saved.results import read_results
 
 
-def resume(document: schema.Document, saved: Study, fresh: Study) -> History:
+def resume(document: schema.Document, saved: Study, fresh: Study, *, is_calibration_given: bool) -> History:
     """Give `fresh`, a new study of the model and data, the saved calibration and results."""
     assert saved.fingerprint is not None
     difference = (
@@ -40,6 +41,8 @@ def resume(document: schema.Document, saved: Study, fresh: Study) -> History:
         )
     observer = parse_observer(from_document(document.history.start).observer)
     fresh.factory = read_factory(document.sites, fresh.layout, observer, fresh.simulator.weights.tensor)
+    read_repairs(document.repairs, fresh)
+    resume_fitting(saved, fresh, is_calibration_given=is_calibration_given)
     fresh.description, fresh.fingerprint = saved.description, saved.fingerprint
     fresh.saved_fallbacks = saved.saved_fallbacks
     # Nothing tells whether a function is the one from before, so a task metric is measured again.

@@ -7,7 +7,7 @@ default. Any other change needs a new `VERSION`, a reader for the old one, and a
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 FORMAT = "qwidget-analysis"
 VERSION = 2
@@ -140,6 +140,7 @@ class Subject(Record):
     fallbacks: tuple[str, ...] = ()
     failures: tuple[str, ...] = ()  # of no known setting; `Results.caveats` has taken their place
     signed_sums: np.ndarray | None = None
+    calibration_digests: tuple[str, ...] | None = None  # empty if the evaluation batches calibrated
     objective: Literal["SQNR", "KL"] = "SQNR"
     higher_is_better: bool = True  # of the task metric
     task_metric: Literal["perplexity"] | None = None  # a built-in one
@@ -213,6 +214,28 @@ class Results(Record):
     caveats: tuple[tuple[Key, Literal["failure", "fallback", "shape", "task"], str, bool], ...] = ()
 
 
+class Rescaled(Record):
+    """A site's statistics in the model with these rescalings, each named by its first layer, with its exponent."""
+
+    site: SiteName
+    rescales: tuple[tuple[str, float], ...]
+    statistics: Statistics
+
+
+class LayerInput(Record):
+    name: str
+    peak: np.ndarray  # of each channel
+    mean: np.ndarray  # `[group, input]`
+
+
+class Repairs(Record):
+    groups: tuple[
+        tuple[tuple[SiteName, ...], tuple[SiteName, ...]], ...
+    ] = ()  # a rescaling's readers, and all its sites
+    rescaled: tuple[Rescaled, ...] = ()
+    inputs: tuple[LayerInput, ...] = ()
+
+
 class Document(Header):
     subject: Subject
     ops: list[Op]
@@ -221,3 +244,4 @@ class Document(Header):
     gaps: list[tuple[str, str, str]]
     history: History
     results: Results
+    repairs: Repairs = field(default_factory=Repairs)
