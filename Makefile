@@ -59,6 +59,7 @@ $(DEMO_READY): pyproject.toml requirements-demo.txt | $(BIN)/python
 $(PYTHON_READY): pyproject.toml requirements-demo.txt requirements-dev.txt | $(BIN)/python
 	@echo "== Installing the development environment into $(VENV)"
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-deps openvino==2026.5.1  # without its telemetry package
 	@touch $@ $(DEMO_READY)
 
 # Only the old packages are installed here. A path file lends it the rest of .venv, which pip leaves alone.

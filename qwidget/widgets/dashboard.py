@@ -16,6 +16,7 @@ from qwidget.widgets import lifetime
 from qwidget.widgets.controls.presence import Presence
 from qwidget.widgets.panels.advice import AdviceTab
 from qwidget.widgets.panels.cause import Cause
+from qwidget.widgets.panels.deploy import DeployTab
 from qwidget.widgets.panels.filters import Filters
 from qwidget.widgets.panels.graph import GraphTab
 from qwidget.widgets.panels.header import Header
@@ -39,6 +40,7 @@ TABS: tuple[Callable[[Session], Tab], ...] = (
     LayersTab,
     AdviceTab,
     TuneTab,
+    DeployTab,
     HistoryTab,
 )
 

@@ -42,17 +42,25 @@ class Output(torch.nn.Module):
         return self.model(x, **({} if mask is None else {"attention_mask": mask}))[self.field]
 
 
+class Embedding(Output):
+    """A sentence encoder's answer: the mean over its tokens."""
+
+    def forward(self, x, mask):
+        return (super().forward(x, mask) * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
 def photos(model):
     """Calibration, tuning and evaluation data, and the batch to time: one image of 224 px."""
     batches = [{"x": batch} for batch in pretrained.photo_batches(16, 2, 224)]
     return model, batches[:8], batches[8:12], batches[12:], {"x": batches[-1]["x"][:1]}
 
 
-def reviews(name, model_class, field):
+def reviews(model):
     """The batch to time has 8 rows of 32 tokens."""
-    encoded = pretrained.review_batches(transformers.AutoTokenizer.from_pretrained(name), 12, tokens=32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model.model.name_or_path)
+    encoded = pretrained.review_batches(tokenizer, 12, tokens=32)
     batches = [{"x": each["input_ids"], "mask": each["attention_mask"]} for each in encoded]
-    return Output(model_class.from_pretrained(name), field), batches[:1], None, batches[1:], batches[-1]
+    return model, batches[:1], None, batches[1:], batches[-1]
 
 
 def arrays(batch):
@@ -155,18 +163,17 @@ def resnet50():
     return Output(transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), "logits")
 
 
+def minilm():
+    model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False)
+    return Embedding(model, "last_hidden_state")
+
+
 CASES = {
     "resnet18": lambda: compare("onnxruntime", *photos(pretrained.resnet18())),
     "resnet18-tuned": lambda: compare("onnxruntime", *photos(pretrained.resnet18()), tuned=True),
     "resnet50": lambda: compare("onnxruntime", *photos(resnet50())),
-    "distilbert": lambda: compare(
-        "onnxruntime_dynamic",
-        *reviews(pretrained.DISTILBERT, transformers.AutoModelForSequenceClassification, "logits"),
-    ),
-    "minilm": lambda: compare(
-        "onnxruntime_dynamic",
-        *reviews("sentence-transformers/all-MiniLM-L6-v2", transformers.AutoModel, "last_hidden_state"),
-    ),
+    "distilbert": lambda: compare("onnxruntime_dynamic", *reviews(Output(pretrained.distilbert()[0], "logits"))),
+    "minilm": lambda: compare("onnxruntime_dynamic", *reviews(minilm())),
 }
 
 if __name__ == "__main__":

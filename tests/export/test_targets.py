@@ -117,6 +117,7 @@ def test_the_dynamic_backend_runs_each_linear_layer_on_integers(path):
     assert set(analysis.sites().op_name) == {"query", "key", "mix", "head"}
     analysis.export_onnx(path)
     assert float_products(path) == 2  # those of attention
+    assert not {"Add", "Sum"} & kernels(path).keys()  # each bias is inside its layer's kernel
     assert sqnr(analysis.quantized_model()(x), run(path, precise=False, x=x)["0"]) > analysis.error().SQNR["0"] + 15
     analysis.set_dtype("mix", "fp32")
     table = analysis.compare_per_layer(deployed=True).set_index("op_name")
@@ -137,6 +138,11 @@ def test_the_benchmarks_figures_are_those_of_the_file(static, path):
     stem, others = 36 * 16 * 36, 36 * 16 * (16 + 72) + 16 * 32 + 32 * 64
     assert found.integer_share == pytest.approx(others / (stem + others))
     assert found.speedup == pytest.approx(found.float_ms / found.quantized_ms)
+
+
+def test_a_layer_that_nothing_reads_is_no_work():
+    model = zoo.Wired(lambda m, x: [m.a(x), m.b(x)][0], **zoo.linears())
+    assert qwidget.analyze(model, zoo.rows(), backend="onnxruntime").benchmark().integer_share == 1
 
 
 def test_openvino_agrees_with_the_prediction(static):

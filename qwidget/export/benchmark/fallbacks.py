@@ -1,6 +1,6 @@
 """The ops that multiply in float on a runtime, and what in the recipe accounts for that."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from qwidget.backends.layout import Op, SiteId
 from qwidget.export.benchmark.result import Fallback
@@ -10,9 +10,9 @@ from qwidget.graph import kinds
 from qwidget.recipes.plan import Plan
 
 
-def fallbacks(plan: Plan, kernels: Mapping[Op, Kernel]) -> tuple[Fallback, ...]:
-    work = sum(op.flops for op in plan.layout.ops)
-    ops = [op for op in plan.layout.ops if op.flops and not (op in kernels and kernels[op].is_integer)]
+def fallbacks(plan: Plan, products: Sequence[Op], kernels: Mapping[Op, Kernel]) -> tuple[Fallback, ...]:
+    work = sum(op.flops for op in products)
+    ops = [op for op in products if not (op in kernels and kernels[op].is_integer)]
     return tuple(
         Fallback(op.name, kernels[op].name if op in kernels else "", op.flops / work, _reason(plan, op))
         for op in sorted(ops, key=lambda op: -op.flops)

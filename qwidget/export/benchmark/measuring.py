@@ -54,19 +54,19 @@ def measure(study: Study, plan: Plan, runtime: str, threads: int) -> Job[Benchma
         if (feed := feed_for(quantized, example.batch)) is None:
             left_out.append(example.batch.describe())
             continue
-        in_float, real = (run(feed) for run in runs)  # which also warms them up
+        unquantized, real = (run(feed) for run in runs)  # which also warms them up
         predicted = simulator.outputs(index, example, plan.setting, remember=RECIPE_RUN)
         for name in (name for name in layout.main_outputs if name in example.outputs):
             sums.setdefault(name, []).append(
-                [_sums(study, example, name, each) for each in (predicted, real, in_float)]
+                [_sums(study, example, name, each) for each in (predicted, real, unquantized)]
             )
         times.append((yield from part_of(_times(runs, feed, 1 / count), 7 + 3 * index / count, 10, 3 / count)))
         samples += example.batch.size
     if not times:
         raise QwidgetError("None of the batches fits the ONNX graph. Analyse batches of one shape.")
     more = f" So are {len(left_out) - 1} more." * (len(left_out) > 1)
-    work = sum(op.flops for op in layout.ops)
-    on_integers = sum(op.flops for op, kernel in kernels.items() if kernel.is_integer)
+    products = [op for op in layout.ops if op.flops and op.result in quantized.values]  # less those that nothing reads
+    in_float = fallbacks(plan, products, kernels)
     float_ms, quantized_ms = (1000 * statistics.mean(each) for each in zip(*times, strict=True))
     return Benchmark(
         runtime=runtime,
@@ -81,8 +81,8 @@ def measure(study: Study, plan: Plan, runtime: str, threads: int) -> Job[Benchma
             name: Errors(*(metrics.SQNR.of(metrics.pool(parts)) for parts in zip(*batches, strict=True)))
             for name, batches in sums.items()
         },
-        integer_share=on_integers / work if work else math.nan,
-        fallbacks=fallbacks(plan, kernels),
+        integer_share=max(1 - math.fsum(each.share for each in in_float), 0) if products else math.nan,
+        fallbacks=in_float,
         caveats=tuple(f"{first} does not fit the ONNX graph, so it is left out.{more}" for first in left_out[:1]),
     )
 

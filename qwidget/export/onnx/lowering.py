@@ -158,10 +158,12 @@ class _Lowering:
     def suit_the_runtime(self) -> None:
         has_activation_sites = any(not site.is_weight for site in self._deployment.quantizers)
         for node in list(self._graph):
+            writer = self._writer(str(node.name))
             if node.op_type == "MatMul" and has_activation_sites:
-                patterns.keep_bias_apart(node, self._writer(str(node.name)))
+                if self._portable or not patterns.multiply_codes(node, writer):
+                    patterns.keep_bias_apart(node, writer)
             elif node.op_type == "Gemm" and not self._portable:
-                patterns.split_gemm(node, self._writer(str(node.name)))
+                patterns.split_gemm(node, writer)
             elif node.op_type == "ReduceMean" and not self._portable:
                 patterns.pool_globally(node)
         # With x64quantprecision on, ONNX Runtime cannot load int8 codes that have several readers.

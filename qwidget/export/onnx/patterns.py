@@ -42,8 +42,34 @@ def split_gemm(gemm: ir.Node, writer: Writer) -> None:
             weights.attributes["axis"] = ir.AttrInt64("axis", 1 - weights.attributes["axis"].as_int())
     product = writer.op("MatMul", [source.outputs[0], weights.outputs[0]], ir.DataType.FLOAT)
     product.shape = gemm.outputs[0].shape
-    gemm.prepend(writer.nodes)
-    _become(gemm, "Sum", [product, bias])  # an Add would be joined with the product again
+    matmul = writer.nodes.pop()
+    gemm.prepend(matmul)
+    # An Add after a MatMul would be joined with it again.
+    _become(gemm, "Add" if multiply_codes(matmul, writer) else "Sum", [product, bias])
+
+
+def multiply_codes(matmul: ir.Node, writer: Writer) -> bool:
+    """After a dynamic range, write the product as MatMulInteger: only then does its kernel take the bias in too."""
+    source, weights = (_dequantizer(factor) for factor in matmul.inputs)
+    if source is None or weights is None:
+        return False
+    (left, left_scale, left_zero), (right, right_scale, right_zero) = (
+        [each for each in node.inputs if each is not None] for node in (source, weights)
+    )
+    is_dynamic = (maker := left.producer()) is not None and maker.op_type == "DynamicQuantizeLinear"
+    is_by_column = "axis" not in weights.attributes or weights.attributes["axis"].as_int() == 1
+    if not is_dynamic or right.const_value is None or len(right.const_value.shape) != 2 or not is_by_column:
+        return False
+    if right.dtype == ir.DataType.INT8 and np.abs(right.const_value.numpy(), dtype=np.int16).max(initial=0) > 64:
+        return False  # without VNNI it would saturate even with the optimizer off
+    sums = writer.op("MatMulInteger", [left, right, left_zero, right_zero], ir.DataType.INT32)
+    sums.shape = matmul.outputs[0].shape
+    scale = writer.op("Mul", [left_scale, right_scale], ir.DataType.FLOAT)
+    scale.shape = right_scale.shape
+    wide = writer.op("Cast", [sums], ir.DataType.FLOAT, to=int(ir.DataType.FLOAT))
+    matmul.prepend(writer.nodes)
+    _become(matmul, "Mul", [wide, scale])
+    return True
 
 
 def pool_globally(mean: ir.Node) -> None:

@@ -1,0 +1,144 @@
+"""The Deploy tab: the float model and the recipe on a real runtime, and the ops that run in float there."""
+
+import math
+from collections.abc import Iterator
+
+import ipywidgets
+from markupsafe import Markup
+
+from qwidget.export.benchmark import benchmark
+from qwidget.export.benchmark.result import RUNTIMES, Benchmark
+from qwidget.widgets.agenda import Task, Urgency
+from qwidget.widgets.controls.markup import MarkupView
+from qwidget.widgets.markup import button, join, tag
+from qwidget.widgets.numbers import number_text
+from qwidget.widgets.panels.headline import cost_of
+from qwidget.widgets.panels.parts import counted, line, listing, push_button, stack
+from qwidget.widgets.results import Found
+from qwidget.widgets.session import Session
+from qwidget.widgets.view import SENSITIVITY, keys_of_op, ops_of_keys
+
+_INTRODUCTION = (
+    "Measure exports the float model and this recipe to ONNX, and runs both on your evaluation data. It shows whether "
+    "the recipe is faster on this machine, whether its error is as predicted, and which ops still run in float."
+)
+
+
+class DeployTab:
+    title = "Deploy"
+    needs = ()
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._found: Found[Benchmark] | None = None
+        self._share = 0.0
+        self._task = Task(Urgency.REQUEST, "benchmark", self._measure, label="Benchmarking")
+        self._runtime = ipywidgets.Dropdown(description="Runtime", options=[(b, a) for a, b in RUNTIMES.items()])
+        self._start = push_button("Measure", "Export both models and time them", self._request, "qw-primary")
+        self._verdict = MarkupView("qw-verdict qw-deploy-verdict")
+        self._figures = MarkupView("qw-deploy-figures")
+        self._fallbacks = MarkupView("qw-scroll qw-fallbacks", self._select)
+        tables = stack(self._figures, self._fallbacks, css_class="qw-deploy")
+        self.widget = stack(line(self._runtime, self._start, css_class="qw-filters"), self._verdict, tables)
+
+    def paint(self) -> None:
+        session, found = self._session, self._found
+        is_running = self._task in session.worker.jobs
+        self._start.disabled = is_running or not session.editable
+        progress = f"Exporting and measuring, {self._share:.0%} done."
+        if found is None:
+            idle = _INTRODUCTION if session.editable else "Measuring needs the model."
+            self._verdict.show(tag("p.qw-blank", progress if is_running else idle))
+            return
+        is_stale = found.plan.setting.key != session.plan.setting.key
+        if is_running:
+            self._verdict.show(tag("p", progress))
+        elif is_stale:
+            words = " The recipe has changed since these were measured. Press Measure again."
+            self._verdict.show(tag("p", tag("b", "Out of date."), words))
+        else:
+            self._verdict.show(_verdict(found.value))
+        frame = "div.qw-stale" if is_stale or is_running else "div"
+        self._figures.show(tag(frame, self._figures_of(found)))
+        self._fallbacks.show(tag(frame, self._fallbacks_of(found.value)))
+
+    def _figures_of(self, found: Found[Benchmark]) -> Markup:
+        result = found.value
+        weights = number_text(cost_of(found.plan)["weight_bytes"], "bytes")
+        rows = [
+            ["time for a batch", _ms(result.float_ms), _ms(result.quantized_ms), "–"],
+            [
+                "file",
+                *(number_text(size, "bytes") for size in (result.float_bytes, result.quantized_bytes)),
+                join([weights, tag("span.qw-note", " of weights")]),
+            ],
+            *(
+                [f"SQNR at {name}", *(f"{number_text(x, 'db')} dB" for x in (each.in_float, each.real, each.predicted))]
+                for name, each in result.errors.items()
+                if name in self._session.outputs
+            ),
+        ]
+        notes = (tag("p.qw-note", each) for each in (f"{result.method}.", *result.caveats))
+        return join([listing(["measured", "float", "recipe", "predicted"], rows), *notes])
+
+    def _fallbacks_of(self, result: Benchmark) -> Markup:
+        session = self._session
+        shown = [each for each in result.fallbacks if each.op_name in session.ops]
+        selected = ops_of_keys(session.layout, session.selection)
+        rows = [
+            [
+                button("qw-link", each.op_name, each.op_name, title="Select it"),
+                each.kernel or "–",
+                number_text(each.share, "percent"),
+                each.reason,
+            ]
+            for each in shown
+        ]
+        current = next((row for row, each in enumerate(shown) if each.op_name in selected), None)
+        hidden = len(result.fallbacks) - len(shown)
+        return join(
+            [
+                listing(["runs in float", "kernel", "of the work", "why"], rows, current) if rows else "",
+                tag("p.qw-note", f"The filters hide {counted(hidden, 'op')} in float.") if hidden else "",
+            ]
+        )
+
+    def _request(self) -> None:
+        self._share, self._session.failure = 0.0, None
+        self._session.request(self._task)
+
+    def _measure(self, session: Session) -> Iterator[object]:
+        plan = session.plan
+        job = benchmark(session.study, plan, self._runtime.value)
+        try:
+            while True:
+                done, total = next(job)
+                self._share = done / total
+                yield None
+        except StopIteration as stop:
+            self._found = Found(plan, stop.value)
+
+    def _select(self, name: str) -> None:
+        session = self._session
+        keys = keys_of_op(session.layout, name)
+        session.look(selected=tuple(keys), tab=SENSITIVITY if session.sites_of(keys) else session.view.tab)
+
+
+def _verdict(result: Benchmark) -> Markup:
+    speedup = result.speedup
+    if abs(speedup - 1) < 0.05:
+        speed = "About as fast as float"
+    else:
+        speed = f"{speedup:.1f}× as fast as float" if speedup > 1 else f"Slower than float, by {1 / speedup:.1f}×"
+    if math.isnan(result.integer_share):
+        kernels = "The model has no conv, linear layer or matmul."
+    elif result.fallbacks:
+        share = number_text(result.integer_share, "percent")
+        kernels = f"Integer kernels do {share} of the multiplying; {counted(len(result.fallbacks), 'op')} in float."
+    else:
+        kernels = "Integer kernels do all of the multiplying."
+    return tag("p", tag("b", f"{speed} in {RUNTIMES[result.runtime]}."), f" {kernels}")
+
+
+def _ms(value: float) -> str:
+    return f"{number_text(value)} ms"

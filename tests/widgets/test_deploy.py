@@ -1,0 +1,54 @@
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import qwidget
+from tests.widgets.screen import HOSTILE_NAME
+
+
+@pytest.fixture
+def analysis():
+    torch.manual_seed(0)
+    model = nn.Sequential()
+    model.add_module(HOSTILE_NAME, nn.Linear(8, 24))
+    model.add_module("last", nn.Linear(24, 24))
+    analysis = qwidget.analyze(model, torch.randn(16, 8), backend="onnxruntime")
+    analysis.set_dtype(HOSTILE_NAME, "fp32", "weight")
+    return analysis
+
+
+def measure(screen):
+    screen.control("Measure").click()
+    screen.dashboard.wait()
+
+
+def test_one_click_measures_and_an_edit_outdates_it(analysis, screen):
+    screen.open("Deploy")
+    measure(screen)
+    assert "Integer kernels do 75.0% of the multiplying; 1 op in float." in screen.text("qw-deploy-verdict")
+    found = analysis.benchmark()
+    assert f"{found.SQNR:.1f} dB{analysis.error().SQNR['0']:.1f} dB" in screen.text("qw-deploy-figures")
+    assert f"{HOSTILE_NAME}Gemm25.0%its weight is not quantized" in screen.text("qw-fallbacks")
+    assert "<img" not in screen.markup("qw-fallbacks")
+
+    analysis.reset()
+    screen.dashboard.wait()
+    assert screen.text("qw-deploy-verdict").startswith("Out of date.")
+    assert "qw-stale" in screen.markup("qw-deploy-figures")
+    analysis.undo()
+    screen.dashboard.wait()
+    assert "qw-stale" not in screen.markup("qw-deploy-figures")
+
+    screen.part("qw-fallbacks").receive({"action": [HOSTILE_NAME]})
+    assert {op for op, _ in screen.dashboard.selected} == {HOSTILE_NAME}
+
+
+def test_without_the_runtime_it_names_the_extra(screen, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    screen.open("Deploy")
+    measure(screen)
+    assert "pip install 'qwidget[onnx]'" in screen.text("qw-notice")
+    assert not screen.control("Measure").disabled
+    screen.click("qw-notice", "Dismiss")
