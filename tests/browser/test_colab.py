@@ -51,7 +51,6 @@ def test_it_appears_first_fills_in_and_works(tmp_path):
 
         first = page.locator(".qw-sites [data-op]").first
         expect(first).to_have_attribute("data-op", "class_head.hidden")
-        expect(page.locator(".qw-figure .dot").first).to_be_visible()
         first.locator("[data-dtype=qint16]").click()
         expect(page.locator(".qw-headline")).not_to_contain_text("10.7 dB")
         expect(page.locator(".qw-headline")).to_contain_text(kernel.value("f'{analysis.error().SQNR.logits:.1f} dB'"))
@@ -69,6 +68,7 @@ def test_it_appears_first_fills_in_and_works(tmp_path):
         expect(page.locator(".qw-inspector:visible")).to_contain_text("block.conv2")
         open_tab("Per layer")
         expect(page.locator(".qw-layers [data-op]")).to_have_count(3)
+        expect(page.locator(".qw-trends .curve path.line:visible")).to_have_count(6)  # with and without the edit
         open_tab("History")
         expect(page.locator(".qw-list:visible")).to_contain_text("class_head.hidden")
         page.get_by_role("button", name="Undo", exact=True).click()
