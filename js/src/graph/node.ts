@@ -65,7 +65,6 @@ export class NodeView {
     setAttribute(node, "data-state", reading?.state ?? "empty");
     setAttribute(node, "aria-selected", String(isSelected));
     node.style.setProperty("--qw-share", share.toFixed(3));
-    node.style.setProperty("--qw-heat", Math.sqrt(share).toFixed(3));
     node.style.setProperty("--qw-dtype", dtypeTone(dtypes));
     node.classList.toggle("qw-holds-selection", !isSelected && state.holdsSelection(item));
     node.classList.toggle("qw-float", allSites.length === 0);
