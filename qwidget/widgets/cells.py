@@ -12,9 +12,8 @@ from qwidget.widgets.metrics import MetricStyle
 
 CAUSES = ("current", "clip", "round")
 OTHER_DTYPES = ("qint8", "qint16", "fp16")
-COMPARED_DTYPES = ("qint4", "qint8", "qint16", "fp8", "fp16", "bf16")
 RECIPE_WIDE = ("tuned_cumulative", "restored")
-VARIANTS = (*CAUSES, *COMPARED_DTYPES, "cumulative", *RECIPE_WIDE)
+VARIANTS = (*CAUSES, *OTHER_DTYPES, "cumulative", *RECIPE_WIDE)
 
 
 class SweepCells:

@@ -30,13 +30,14 @@ def button(classes: str, label: str, *action: object, **attributes: object) -> M
 
 
 def dropdown(
-    label: str, options: Mapping[str, object], current: str, *action: object, disabled: bool = False
+    label: str, options: Mapping[str, object], current: str, *action: object, help: str, disabled: bool = False
 ) -> Markup:
     """A choice among `options`, by their texts. The handler gets `action` and then the chosen value."""
     items = [tag("option", text, value=json.dumps(value), selected=text == current) for text, value in options.items()]
     if current not in options:
         items.append(tag("option", current, selected=True, disabled=True))
-    return tag("label", label, " ", tag("select", *items, data_action=json.dumps(action), disabled=disabled))
+    menu = tag("select", *items, data_action=json.dumps(action), aria_label=label or help, disabled=disabled)
+    return tag("label", label, " ", menu, title=help)
 
 
 def checkbox(label: str, checked: bool, *action: object, help: str, disabled: bool = False) -> Markup:

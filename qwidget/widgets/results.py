@@ -62,4 +62,5 @@ class Results:
     advice: Found[Advice] | None = None
     tuning: Tuning | None = None
     shares: dict[Site, Found[pd.Series]] = field(default_factory=dict)
+    formats: dict[Site, Found[dict[str, int]]] = field(default_factory=dict)  # the keys of their settings, by name
     statistics: dict[Site, Statistics] = field(default_factory=dict)  # on the evaluation data

@@ -73,11 +73,16 @@ class Screen:
         histogram = self.part("qw-range")
         histogram.receive({"name": histogram.state.site["name"], "range": [-limit, limit]})
 
-    def pressed(self, op, stub):
-        """The label of the dtype button that is down in a row."""
-        row = self.table().loc[op, stub]
+    def _buttons(self, op, stub):
         (sets,) = (column["buttons"] for column in self.part("qw-sites").state.columns if column["key"] == "dtype")
-        return next(label for dtype, label, _ in sets[int(row.button_set)] if dtype == row["dtype"])
+        return sets[int(self.table().button_set[op, stub])]
+
+    def buttons(self, op, stub):
+        """The labels of the dtype buttons in a row."""
+        return [label for _, label, _ in self._buttons(op, stub)]
+
+    def pressed(self, op, stub):
+        return next(label for dtype, label, _ in self._buttons(op, stub) if dtype == self.table().dtype[op, stub])
 
     def table(self, css_class="qw-sites"):
         """The rows by (op, site). Each number column has a twin, `<column>_state`."""

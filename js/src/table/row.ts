@@ -128,7 +128,10 @@ function dtypeButton([dtype, label, title]: DtypeButton): HTMLButtonElement {
 function dtypeCell(node: HTMLElement, column: Column): Cell {
   const group = element("span", "qw-dtypes", { role: "group", "aria-label": "dtype" });
   const other = element("span", "qw-other-dtype");
-  node.append(group, other);
+  const mark = element("span", "qw-what-if-mark", {
+    title: "A what-if: the backend's target cannot run this",
+  });
+  node.append(group, other, mark);
   let offered: DtypeButton[] | undefined;
   let buttons: HTMLButtonElement[] = [];
   return (line, { state, editable, pending }) => {
@@ -141,6 +144,8 @@ function dtypeCell(node: HTMLElement, column: Column): Cell {
       button.classList.toggle("qw-pending", button.dataset["dtype"] === pending.get(line.id)?.dtype);
     }
     setText(other, own.some(([dtype]) => dtype === pressed) ? "" : pressed);
+    const isWhatIf = line.rows.some((row) => state.data.value("what_if", row) === 1);
+    setText(mark, isWhatIf ? "?" : "");
     node.classList.toggle(
       "qw-edited",
       line.rows.some((row) => state.data.value("edited", row) === 1),

@@ -43,7 +43,7 @@ def sensitivity_columns(
         error("restored", "restored", "Everything quantized as the recipe has it, except this site.", bar=None),
     ]
     return [
-        _column("op_name", "op", "The op that the site belongs to.", kind="name", width=132),
+        _column("op_name", "op", "The op that the site belongs to.", kind="name", width=126),
         _column("stub", "site", "The op's output, its weight or its input.", kind="text", width=52),
         _column(
             "dtype",

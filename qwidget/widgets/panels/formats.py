@@ -1,82 +1,94 @@
-"""Which number formats a site is offered, what they are called, and the inspector's list of them."""
+"""The inspector's list of formats: the site's error in each, beside its bits. A click takes that format."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from markupsafe import Markup
 
 from qwidget.backends.layout import Site
+from qwidget.numerics.dtypes import DTYPES
+from qwidget.numerics.scheme import Dynamic
+from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
-from qwidget.widgets.cells import COMPARED_DTYPES, Ranking
+from qwidget.recipes.schemes import takes
+from qwidget.recipes.setting import Setting
+from qwidget.reports.sites import site_bits
+from qwidget.widgets.cells import Ranking
 from qwidget.widgets.controls.markup import MarkupView
-from qwidget.widgets.markup import button, join, tag
-from qwidget.widgets.panels.parts import cell_text
+from qwidget.widgets.markup import button, dropdown, join, tag
+from qwidget.widgets.panels.dtypes import fewer_levels
+from qwidget.widgets.results import Found
 from qwidget.widgets.session import Session
 
-
-class QuickDtype(NamedTuple):
-    """A button in a site's row."""
-
-    dtype: str
-    label: str
-    title: str
+_COMPARED = ("qint4", "nf4", "mxfp4", "nvfp4", "qint8", "fp8", "mxfp8", "qint16", "fp16", "bf16")
+_GROUP_SIZE = 32
 
 
-_QUICK = {"qint4": "4", "qint8": "8", "qint16": "16", "fp16": "f16", "fp32": "f32"}
-_USUAL = tuple(QuickDtype(dtype, label, dtype) for dtype, label in _QUICK.items())
+def compared_formats(plan: Plan, site: Site) -> dict[str, Edit]:
+    """The edits to compare, by name: each dtype with the site's other choices, and the usual way to more scales."""
+    own = {"qint8": "quint8"} if site.dtype.name == "quint8" else {}
+    dtypes = dict.fromkeys([*(own.get(name, name) for name in _COMPARED), plan.dtype(site).name])
+    edits = {
+        name.removeprefix("q"): Edit(*site.id, dtype=name)
+        for name in dtypes
+        if name != "fp32" and takes(site, DTYPES[name])
+    }
+    if levels := fewer_levels(site):
+        name = site.dtype.name.removeprefix("q")
+        edits = {f"{levels} lv" if each == name else each: edit for each, edit in edits.items()}
+    if site.is_weight:
+        name, finer = f"int4/{_GROUP_SIZE}", Edit(*site.id, dtype="qint4", group_size=_GROUP_SIZE)
+    else:
+        name, finer = "int8/tok", Edit(*site.id, dtype="qint8", dynamic="token")
+    if all(plan.scheme_after(site, finer) != plan.scheme_after(site, edit) for edit in edits.values()):
+        edits[name] = finer
+    return dict(sorted(edits.items(), key=lambda item: site_bits(site, plan.scheme_after(site, item[1]))))
 
 
-def quick_dtypes(plan: Plan, site: Site) -> tuple[QuickDtype, ...]:
-    """The few dtypes that have a button in the site's row. The 8 stands for the site's own 8-bit grid."""
-    if levels := _fewer_levels(site):
-        bits = str((levels - 1).bit_length())
-        own = QuickDtype(site.dtype.name, bits, f"{levels} levels, as the model was prepared")
-        buttons = (own if each.label == str(site.dtype.bits) else each for each in _USUAL if each.label != bits)
-        return tuple(buttons)
-    if site.dtype.name == "quint8":
-        return tuple(each._replace(dtype="quint8", title="quint8") if each.label == "8" else each for each in _USUAL)
-    return _USUAL
-
-
-def common_dtypes(sets: Iterable[tuple[QuickDtype, ...]]) -> tuple[QuickDtype, ...]:
-    """The buttons that flip sites with these sets of buttons together."""
-    distinct = set(sets)
-    return distinct.pop() if len(distinct) == 1 else _USUAL
-
-
-def _fewer_levels(site: Site) -> int | None:
-    """How many codes a prepared model's quantizer uses, if that is at most half of its dtype's."""
-    if site.preset is None or not site.preset.dtype.is_integer:
-        return None
-    levels = int(site.preset.qmax - site.preset.qmin + 1)
-    return levels if levels <= 2 ** (site.preset.dtype.bits - 1) else None
+def list_formats(session: Session, plan: Plan, site: Site) -> list[Setting]:
+    """The settings whose scores the list shows, as far as they are known. An observer can be slow: hold no lock."""
+    settings = {name: plan.alone_after(site, edit) for name, edit in compared_formats(plan, site).items()}
+    session.results.formats[site] = Found(plan, {name: setting.key for name, setting in settings.items()})
+    return list(settings.values())
 
 
 class FormatList:
-    """The site's error in each format. A click takes that format."""
-
     def __init__(self, session: Session) -> None:
         self._session = session
         self.widget = MarkupView("qw-each-dtype", self._picked)
 
     def paint(self, site: Site, ranking: Ranking) -> None:
-        current, levels = self._session.plan.dtype(site).name.replace("quint8", "qint8"), _fewer_levels(site)
-        names = {dtype: dtype.removeprefix("q") for dtype in COMPARED_DTYPES}
-        if levels and site.dtype.bits == 8:
-            names["qint8"] = f"{levels} lv"
-        self.widget.show(
-            *(
-                button(
-                    "qw-button",
-                    join([tag("b", names[dtype]), " ", tag("span", cell_text(ranking, dtype))]),
-                    site.id,
-                    dtype,
-                    title=f"{ranking.style.title} with only this site quantized, at {names[dtype]}. Click to use it.",
-                    aria_current="true" if dtype == current else None,
-                    disabled=not self._session.editable,
-                )
-                for dtype in COMPARED_DTYPES
-            )
+        """Each error is read where the site's row is: in its metric, and at its output."""
+        session = self._session
+        buttons = (
+            self._button(site, name, edit, ranking) for name, edit in compared_formats(session.plan, site).items()
+        )
+        options = {name: name for name, dtype in DTYPES.items() if takes(site, dtype)}
+        more = dropdown("", options, "more…", site.id, help="Any other dtype", disabled=not session.editable)
+        self.widget.show(*buttons, more)
+
+    def _button(self, site: Site, name: str, edit: Edit, ranking: Ranking) -> Markup:
+        session, plan, style = self._session, self._session.plan, ranking.style
+        scheme, found, error = plan.scheme_after(site, edit), session.results.formats.get(site), "–"
+        if found and found.plan is plan and (score := session.study.known(found.value[name], [style.metric])):
+            (value,) = score.of(style.metric)[session.layout.output_positions(ranking.outputs)]
+            error = style.digits(value).replace("NaN", "fails")
+        bits = f"{site_bits(site, scheme) / site.elements if site.elements else scheme.dtype.bits:.3g} bits"
+        can_run = plan.can_run(site, scheme)
+        return button(
+            "qw-button" if can_run else "qw-button.qw-what-if",
+            join([tag("b", name), " ", tag("span", error), " ", tag("small", bits)]),
+            site.id,
+            edit.dtype,
+            edit.group_size,
+            edit.dynamic,
+            title=f"{style.title} with only this site quantized, as {scheme}. "
+            + ("Click to use it." if can_run else "A what-if: the backend's target cannot run it."),
+            aria_current="true" if scheme == plan.scheme(site) else None,
+            disabled=not session.editable,
         )
 
-    def _picked(self, key: tuple[str, str], dtype: str) -> None:
+    def _picked(
+        self, key: tuple[str, str], dtype: str, group_size: int | None = None, dynamic: Dynamic | None = None
+    ) -> None:
+        """The click names its site, since another may have become the worst while it was on its way."""
         self._session.select([key])
-        self._session.flip([key], dtype)
+        with self._session.editing():
+            self._session.edit([Edit(*key, dtype=dtype, group_size=group_size, dynamic=dynamic)])

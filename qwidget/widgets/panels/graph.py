@@ -12,7 +12,7 @@ from qwidget.reports import compare, flow
 from qwidget.widgets.controls.graph import GraphView
 from qwidget.widgets.controls.table import State
 from qwidget.widgets.metrics import METRICS
-from qwidget.widgets.panels.formats import quick_dtypes
+from qwidget.widgets.panels.dtypes import quick_dtypes
 from qwidget.widgets.panels.inspector import Inspector
 from qwidget.widgets.panels.layers import LAYERS
 from qwidget.widgets.panels.parts import Changes, stack

@@ -54,9 +54,9 @@ class Header:
 def title(session: Session) -> Markup:
     description, recipe = session.study.description, session.plan.recipe
     facts = [
+        *([] if session.editable else ["opened without its model"]),
         "prepared" if description.is_prepared else f"{recipe.backend.name}, {parse_observer(recipe.observer)}",
         counted(len(session.layout.sites), "site") + (f", {len(recipe.edits):,} edited" if recipe.edits else ""),
         counted(description.batches, "batch", "batches"),
-        *([] if session.editable else ["read-only: opened without its model"]),
     ]
     return join([tag("b", description.model), " ", " · ".join(facts)])

@@ -6,12 +6,12 @@ from qwidget.backends.layout import Site
 from qwidget.reports.detail import SiteDetail, evaluation_statistics, site_detail
 from qwidget.reports.local import local_error
 from qwidget.widgets.agenda import RANKED, RECIPE, Task, Urgency
-from qwidget.widgets.cells import CAUSES, COMPARED_DTYPES, Ranking
+from qwidget.widgets.cells import CAUSES, OTHER_DTYPES, Ranking
 from qwidget.widgets.charts.channels import ChannelChart
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.markup import breakable, button, tag
 from qwidget.widgets.numbers import number_text
-from qwidget.widgets.panels.formats import FormatList
+from qwidget.widgets.panels.formats import FormatList, list_formats
 from qwidget.widgets.panels.parts import Changes, TitledChart, cell_text, set_visible, stack
 from qwidget.widgets.panels.site_range import SiteRange, scaled_grid
 from qwidget.widgets.results import Found
@@ -29,13 +29,15 @@ def _inspect(session: Session) -> Iterator[object]:
         site, rows = session.inspected, RowMeasurer(session)
     if site is None:
         return
-    rows.read(site, (*CAUSES, *COMPARED_DTYPES))
+    rows.read(site, CAUSES)
+    formats = list_formats(session, rows.plan, site)
     if not site.is_weight and session.editable:
         results.statistics[site] = results.statistics.get(site) or (yield from evaluation_statistics(study, site))
     table = yield from local_error(study, rows.plan, [site])
     results.shares[site] = Found(rows.plan, table.iloc[0])
     yield from rows.measure(site, CAUSES)
-    yield from rows.measure(site, COMPARED_DTYPES)
+    yield from study.measure_alone(formats, [session.style.metric])
+    rows.read(site, OTHER_DTYPES)
 
 
 class Inspector:
@@ -84,6 +86,8 @@ class Inspector:
             return
         shape = "×".join(map(str, site.shape)) or "scalar"
         facts = f"{site.stub} of {site.op.op_type} · {shape}"
+        if session.plan.grid(site) is None and session.plan.dtype(site).scaled:  # no one grid to draw
+            facts += f" · {session.plan.scheme(site)}"
         if len(selection) > 1:
             facts += f" · 1 of {len(selection):,} selected"
         heading = tag("div", tag("b", breakable(site.name)), tag("p.qw-note", facts))

@@ -5,13 +5,15 @@ from functools import partial
 import ipywidgets
 import numpy as np
 
+from qwidget.numerics.dtypes import DTYPES
 from qwidget.recipes.plan import Plan
+from qwidget.recipes.schemes import takes
 from qwidget.widgets.cells import CAUSES, OTHER_DTYPES, RECIPE_WIDE, Ranking
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import RowKey, Table
-from qwidget.widgets.markup import button, tag
+from qwidget.widgets.markup import button, dropdown, tag
 from qwidget.widgets.panels.columns import sensitivity_columns, worst_first
-from qwidget.widgets.panels.formats import QuickDtype, common_dtypes, quick_dtypes
+from qwidget.widgets.panels.dtypes import QuickDtype, common_dtypes, quick_dtypes
 from qwidget.widgets.panels.inspector import Inspector
 from qwidget.widgets.panels.layers import Trend, layer_style
 from qwidget.widgets.panels.parts import Changes, Inputs, line, stack
@@ -35,10 +37,11 @@ class SensitivityTab:
         self._total_flops = max(sum(op.flops for op in session.layout.ops), 1)
         self._plan: Plan | None = None
         self._dtypes: list[str] = []
-        self._quick: list[int] = []  # for each site, its place in the list below
-        self._button_sets: list[tuple[QuickDtype, ...]] = []
+        sets: dict[tuple[QuickDtype, ...], int] = {}
+        self._quick = [sets.setdefault(quick_dtypes(session.plan, site), len(sets)) for site in sites]
+        self._button_sets = list(sets)  # `_quick` has each site's place in it
         self._has_rare_dtypes = False
-        self._edited = np.zeros(len(sites))
+        self._edited = self._what_if = np.zeros(len(sites))
         self._table = Table(
             "Sensitivity of each site", "qw-sites", session.select, session.flip, partial(bring_forward, session)
         )
@@ -49,7 +52,7 @@ class SensitivityTab:
         self._bulk = MarkupView("qw-bulk", self._flip_many)
         self._inputs, self._ranked_by = Inputs(), Changes()
         self._rankings = rankings = ipywidgets.ToggleButtons(
-            options=[("This site alone", "current"), ("Gain if fixed", "gain")],
+            options=[("Alone", "current"), ("Gain if fixed", "gain")],
             tooltips=[
                 "Rank by the error when only this site is quantized",
                 "Rank by how much the whole model would improve if this site were float",
@@ -82,13 +85,11 @@ class SensitivityTab:
         if plan is not self._plan:
             self._plan = plan
             self._dtypes = [plan.dtype(site).name for site in sites]
-            sets: dict[tuple[QuickDtype, ...], int] = {}
-            self._quick = [sets.setdefault(quick_dtypes(plan, site), len(sets)) for site in sites]
-            self._button_sets = list(sets)
             self._has_rare_dtypes = any(
                 dtype not in (each.dtype for each in self._button_sets[place])
                 for dtype, place in set(zip(self._dtypes, self._quick, strict=True))
             )
+            self._what_if = np.array([site in plan.edits and not plan.can_run(site) for site in sites], float)
             self._edited = np.array([site in plan.edits for site in sites], float)
         values = {variant: ranking.values(variant) for variant in _VARIANTS}
         states = {variant: ranking.states(variant) for variant in _VARIANTS}
@@ -99,7 +100,7 @@ class SensitivityTab:
         states["qint8-qint16"] = np.maximum(states["qint8"], states["qint16"])
         values |= {"flops": self._flops[rows], "flops_share": self._flops[rows] / self._total_flops}
         values["button_set"] = np.array(self._quick)[rows]
-        values["edited"] = self._edited[rows]
+        values |= {"edited": self._edited[rows], "what_if": self._what_if[rows]}
         places = rows.tolist()
         texts = {
             "dtype": [self._dtypes[row] for row in places],
@@ -134,7 +135,11 @@ class SensitivityTab:
             button("qw-button", each.label, each.dtype, title=f"Set {which} to {each.dtype}, as one edit")
             for each in common_dtypes(self._button_sets[place] for place in {self._quick[row] for row in rows})
         )
-        self._bulk.show(tag("span.qw-note", f"Set {which} to"), *buttons)
+        sites = self._session.layout.sites
+        kinds = {sites[row].is_weight: sites[row] for row in rows}.values()
+        options = {name: name for name, dtype in DTYPES.items() if all(takes(site, dtype) for site in kinds)}
+        more = dropdown("", options, "…", help=f"Set {which} to any other dtype")
+        self._bulk.show(tag("span.qw-note", f"Set {which} to"), *buttons, more)
 
     def _flip_many(self, dtype: str) -> None:
         self._session.flip([self._keys[row] for row in self._bulk_rows()[0]], dtype)

@@ -1,4 +1,4 @@
-"""The inspector's histogram, and the controls that choose a site's range."""
+"""The inspector's histogram, and the controls that choose a site's ranges."""
 
 from typing import Any
 
@@ -15,6 +15,9 @@ from qwidget.widgets.controls.histogram import Histogram
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.markup import checkbox, dropdown
 from qwidget.widgets.session import Session
+
+_GROUP_SIZES = {"none": False, **{str(size): size for size in (16, 32, 64, 128, 256)}}
+_DYNAMIC = {"no": False, "token": "token", "tensor": "tensor"}
 
 
 def scaled_grid(plan: Plan, site: Site) -> Grid | None:
@@ -45,7 +48,8 @@ class SiteRange:
             "movable": session.editable,
         }
         self.histogram.update(site=shown)
-        self.choices.show(*([self._observer(site), self._per_channel(site, grid)] if grid else []))
+        static = [self._observer(site), self._per_channel(site, grid)] if grid else []
+        self.choices.show(*static, self._scales(site))
 
     def _describe(self, site: Site, grid: Grid) -> dict[str, Any]:
         """The grid as the histogram draws it. Of many channels it is the widest, and a range only caps them."""
@@ -75,8 +79,25 @@ class SiteRange:
             current = "by hand"
         elif site.preset and edit.changes.keys() <= {"dtype"}:
             current = "preset"
+        help = "The rule that chooses the range"
         options = {str(parse_observer(name)): name for name in OBSERVERS}
-        return dropdown("Observer", options, current, site.id, "observer", disabled=not self._session.editable)
+        return dropdown(
+            "Observer", options, current, site.id, "observer", help=help, disabled=not self._session.editable
+        )
+
+    def _scales(self, site: Site) -> Markup:
+        """More scales: groups for a weight, and ranges taken as the model runs for an activation."""
+        scheme, disabled = self._session.plan.scheme(site), not self._session.editable
+        if not scheme.dtype.scaled or scheme.dtype.block is not None:
+            return Markup()
+        if site.is_weight:
+            current, help = str(scheme.group_size or "none"), "A scale for every so many inputs of each channel"
+            return dropdown("Groups", _GROUP_SIZES, current, site.id, "group_size", help=help, disabled=disabled)
+        current, help = (
+            scheme.granularity if scheme.dynamic else "no",
+            "Take the range from the tensor as the model runs",
+        )
+        return dropdown("Dynamic", _DYNAMIC, current, site.id, "dynamic", help=help, disabled=disabled)
 
     def _per_channel(self, site: Site, grid: Grid) -> Markup:
         plan, is_on, obstacle = self._session.plan, grid.axis is not None, ""

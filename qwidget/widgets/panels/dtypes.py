@@ -1,0 +1,49 @@
+"""Which dtypes have a button in a site's row, and what the buttons say."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from qwidget.backends.layout import Site
+from qwidget.numerics.dtypes import DTYPES
+from qwidget.recipes.plan import Plan
+
+MOST_BUTTONS = 5
+_USUAL = ("qint4", "qint8", "qint16", "fp16", "fp32")
+
+
+class QuickDtype(NamedTuple):
+    dtype: str
+    label: str
+    title: str
+
+
+def quick_dtypes(plan: Plan, site: Site) -> tuple[QuickDtype, ...]:
+    """The site's own dtype, float, and what the backend can run between them; or else the usual widths."""
+    listed = plan.backend.weight_dtypes if site.is_weight else plan.backend.activation_dtypes
+    own = _button(site.dtype.name)
+    if levels := fewer_levels(site):
+        own = QuickDtype(own.dtype, str((levels - 1).bit_length()), f"{levels} levels, as the model was prepared")
+    taken = {own.label, _button(own.dtype).label}
+    others = (_button(name) for name in dict.fromkeys(["fp32", *reversed(_USUAL if listed is None else listed)]))
+    chosen = [own, *(each for each in others if each.label not in taken)][:MOST_BUTTONS]
+    return tuple(sorted(chosen, key=lambda each: (DTYPES[each.dtype].bits, not DTYPES[each.dtype].is_integer)))
+
+
+def common_dtypes(sets: Iterable[tuple[QuickDtype, ...]]) -> list[QuickDtype]:
+    """The buttons that all these sets have. A flip to `qint8` gives each site its own 8-bit grid, signed or not."""
+    first, *others = ([_button("qint8") if each.label == "8" else each for each in buttons] for buttons in sets)
+    return [each for each in first if all(each in buttons for buttons in others)]
+
+
+def fewer_levels(site: Site) -> int | None:
+    """How many codes a prepared model's quantizer uses, if that is at most half of its dtype's."""
+    if site.preset is None or not site.preset.dtype.is_integer:
+        return None
+    levels = int(site.preset.qmax - site.preset.qmin + 1)
+    return levels if levels <= 2 ** (site.preset.dtype.bits - 1) else None
+
+
+def _button(dtype: str) -> QuickDtype:
+    """`qint8` is 8, `fp16` is f16, and `mxfp4` is mx4."""
+    return QuickDtype(dtype, re.sub("^qu?int|(?<=^f)p|(?<=.)fp", "", dtype), dtype)
