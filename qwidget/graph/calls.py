@@ -8,6 +8,8 @@ from torch import Tensor
 
 from qwidget.graph.trees import Hole
 
+_ATOMS = frozenset((int, float, bool, str, type(None)))
+
 
 def map_arguments(value: Any, leaf: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
     """Like `trees.map_leaves`, but only for what torch functions take, and fast enough for every call."""
@@ -15,7 +17,7 @@ def map_arguments(value: Any, leaf: type | tuple[type, ...], change: Callable[[A
         return change(value)
     container = type(value)
     if container is tuple or container is list:
-        return container([map_arguments(item, leaf, change) for item in value])
+        return container([item if type(item) in _ATOMS else map_arguments(item, leaf, change) for item in value])
     if container is dict:
         return {key: map_arguments(item, leaf, change) for key, item in value.items()}
     if container is slice:

@@ -5,7 +5,7 @@ or calls its parts, and a later step may reach a layer from another line.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from qwidget.graph.constants import Constant
 from qwidget.graph.float_model import FloatModel
 from qwidget.graph.kinds import Kind
 from qwidget.graph.recorder import UNSEEN, Recorder, input_key
-from qwidget.graph.tape import Call, Interceptor, Scope, Tape, Value
+from qwidget.graph.tape import Call, Interceptor, Node, Scope, Tape, Value
 from qwidget.graph.trees import Hole
 
 ModuleCall = tuple[str, int]
@@ -26,9 +26,9 @@ _ACTIVATION = 0  # the one slot of all the tensors that are not followed
 
 
 class Analysed:
-    """The calls on some tapes, arranged for look-up."""
+    """The calls on some tapes, arranged for look-up. `quantized` has the keys of those with a site."""
 
-    def __init__(self, tapes: Sequence[Tape]) -> None:
+    def __init__(self, tapes: Sequence[Tape], quantized: Collection[str]) -> None:
         self.keys = frozenset(key for tape in tapes for key in tape.index)
         self.repeats: dict[str, int] = {}  # how often a call of a module makes an op, by the key without its number
         self.calls_of: dict[tuple[ModuleCall | None, str], list[int]] = {}  # by the caller (None: any) and the path
@@ -38,6 +38,14 @@ class Analysed:
         self.has_unseen_code = False
         for tape in tapes:
             self._add(tape)
+        special = {
+            node.call.key.rpartition("|")[0]
+            for tape in tapes
+            for node in tape.nodes
+            if node.call.key in quantized or node.call.key in self.input_readers or not _is_plain(tape, node)
+        }
+        self.plain = frozenset(() if self.has_unseen_code else self.repeats.keys() - special)
+        """The keys, without their numbers, of the calls that need nothing done to them."""
 
     def _add(self, tape: Tape) -> None:
         for (path, number), caller in tape.callers.items():
@@ -57,6 +65,12 @@ class Analysed:
                 varying = tuple(slot in tape.activations for slot in node.inputs)
                 for path_or_any in (node.scope.path, None):
                     self.by_weights.setdefault((path_or_any, call.op_type, weights, varying), call.key)
+
+
+def _is_plain(tape: Tape, node: Node) -> bool:
+    makes_activations = bool(node.outputs) and tape.activations.issuperset(node.outputs)
+    reads_the_model = any(slot in tape.constants or slot in tape.parameters for slot in node.inputs)
+    return makes_activations and not reads_the_model and node.call.writes is None
 
 
 def _weights_in(call: Call) -> str:
@@ -111,8 +125,14 @@ class Matcher(Recorder):
         is_around = not self.is_whole_call and not self.scope.path
         return (turn - 1) % analysed + 1 if is_around else min(turn, analysed)
 
+    def _holds_constants(self, arguments: Sequence[Any]) -> bool:
+        constants = self._float_model.constants
+        return any(
+            id(each) in constants or (type(each) in (list, tuple) and self._holds_constants(each)) for each in arguments
+        )
+
     def _key(self, op_type: str, place: str) -> str:
-        stem = f"{self.scope.path}|{self.scope.call}|{op_type}|{place}"
+        stem = self._stem(op_type, place)
         counts = self._counts.get(self.scope[:2]) or self._counts.setdefault(self.scope[:2], Counter())
         counts[stem] += 1
         return f"{stem}|{self._analysed_turn(counts[stem], self._analysed.repeats.get(stem, 1))}"
@@ -136,6 +156,8 @@ class Matcher(Recorder):
         return call, operands
 
     def record(self, func: Callable[..., Any], op_type: str, writes: bool, place: str, args: Any, kwargs: Any) -> Any:
+        if self._stem(op_type, place) in self._analysed.plain and not self._holds_constants((*args, *kwargs.values())):
+            return func(*args, **kwargs)
         first = args[0] if args else None
         if isinstance(first, list | tuple) and first:
             first = first[-1]

@@ -9,7 +9,7 @@ from torch import Tensor
 from qwidget.graph.aliases import is_dense, storage_of, whole_storage
 from qwidget.graph.float_model import FloatModel
 from qwidget.graph.origins import Origin
-from qwidget.graph.writes import Overwritten
+from qwidget.graph.writes import Moved, Overwritten
 
 
 class Memory:
@@ -19,22 +19,26 @@ class Memory:
         self.float_model = float_model
         self.state = float_model.state
         self.overwritten: dict[int, Overwritten] = {}  # by storage
+        self.moved: dict[int, Moved] = {}  # by the id of the tensor that runs read
         self.computed: dict[int, Origin | None] = {}  # by the tensor's id; None if it depends on a batch
         self.private: dict[int, Any] = {}  # objects that nothing else refers to, so that they need no putting back
 
     @property
     def is_blank(self) -> bool:
-        return self.state is self.float_model.state and not self.overwritten
+        return self.state is self.float_model.state and not self.overwritten and not self.moved
 
     def copy(self) -> "Memory":
         twin = copy.copy(self)
         twin.overwritten = {key: each._replace(values=each.values.clone()) for key, each in self.overwritten.items()}
+        twin.moved = {key: each._replace(values=each.values.clone()) for key, each in self.moved.items()}
         twin.private = dict(self.private)
         return twin
 
     def current(self, tensor: Tensor) -> Tensor:
         """A tensor of the model with the values that the next call will find in it."""
         tensor = self.float_model.frozen(tensor)
+        if id(tensor) in self.moved:
+            return self.moved[id(tensor)].values
         if (found := self.overwritten.get(storage_of(tensor))) is None or not is_dense(tensor):
             return tensor
         view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
@@ -43,7 +47,7 @@ class Memory:
     def writable(self, tensor: Tensor) -> Tensor:
         """Like `current`, and a write to it is remembered, as when a state is reset with `zero_()`."""
         frozen = self.float_model.frozen(tensor)
-        if is_dense(frozen) and storage_of(frozen) not in self.overwritten:
+        if is_dense(frozen) and id(frozen) not in self.moved and storage_of(frozen) not in self.overwritten:
             storage = whole_storage(frozen)
             self.overwritten[storage_of(frozen)] = Overwritten(storage, storage.clone())
         return self.current(tensor)
@@ -51,5 +55,5 @@ class Memory:
     def changes(self) -> list[str]:
         """The names of the attributes that are no longer as they began."""
         frozen = {key: self.float_model.frozen(tensor) for key, tensor in self.state.tensors.items()}
-        written = {key for key, tensor in frozen.items() if storage_of(tensor) in self.overwritten}
+        written = {key for key, x in frozen.items() if storage_of(x) in self.overwritten or id(x) in self.moved}
         return self.state.changed_since(self.float_model.state, self.float_model.modules, written)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qwidget.errors import QwidgetError
 from qwidget.graph import kinds
@@ -229,7 +229,7 @@ class Recorder:
     def recall(self, memory: Memory) -> None:
         """Call it first, with the model in `memory.state`."""
         self._computed = memory.computed
-        self.writes.redo(memory.overwritten.values())
+        self.writes.redo(memory.overwritten.values(), memory.moved.values())
         for key in memory.computed:
             if key not in self._float_model.constants:  # several may be views of one tensor
                 self.writes.hold_whole(memory.state.tensors[key])
@@ -238,19 +238,23 @@ class Recorder:
         """Call it last, while the model still holds what the call left in it."""
         initial = self._float_model.state
         state = memory.state if memory.state.is_in_place else ModelState(self._float_model.modules, memory.private)
-        if state is initial and not self.writes.targets:
+        if state is initial and not self.writes.targets and not memory.moved:
             return
         tensors = {key: self.frozen(tensor) for key, tensor in state.tensors.items()}
-        overwritten = self.writes.outcome({storage_of(tensor) for tensor in tensors.values()}, memory.overwritten)
+        moved = self.writes.moves({id(tensor) for tensor in tensors.values()})
+        staying = {storage_of(tensor) for tensor in tensors.values() if id(tensor) not in moved}
+        overwritten = self.writes.outcome(staying, memory.overwritten)
         computed: dict[int, Origin | None] = {}
         for key, tensor in tensors.items():
-            if key not in initial.tensors or storage_of(tensor) in overwritten:
+            if id(tensor) in moved and not isinstance(state.tensors[key], nn.Parameter):
+                computed[key] = None
+            elif key not in initial.tensors or storage_of(tensor) in overwritten:
                 slot, writes = self._bindings.find(tensor)
                 origin = memory.computed.get(key) if slot is None else self._origins.get(slot)
                 is_constant = origin is not None and all(write.slot in self._origins for write in writes)
                 if not is_constant or key not in self._float_model.constants:
                     computed[key] = origin if is_constant else None
-        memory.state, memory.overwritten, memory.computed = state, overwritten, computed
+        memory.state, memory.overwritten, memory.moved, memory.computed = state, overwritten, moved, computed
 
     def settle_strangers(self, memory: Memory | None) -> None:
         """A tensor of unknown origin is a constant if it outlived the pass; otherwise unseen code made it."""
@@ -268,8 +272,11 @@ class Recorder:
     def _where(self) -> str:
         return self.scope.path or "the model"
 
+    def _stem(self, op_type: str, place: str) -> str:
+        return f"{self.scope.path}|{self.scope.call}|{op_type}|{place}"
+
     def _key(self, op_type: str, place: str) -> str:
-        key = f"{self.scope.path}|{self.scope.call}|{op_type}|{place}"
+        key = self._stem(op_type, place)
         self._calls[key] += 1
         return f"{key}|{self._calls[key]}"
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qwidget.graph.aliases import storage_of, version_of
 from qwidget.graph.batches import Batch, name_arguments, placed
 from qwidget.graph.environment import measuring
 from qwidget.graph.float_model import FloatModel, Forward
@@ -18,7 +20,7 @@ from qwidget.graph.memory import Memory
 from qwidget.graph.states import ModelState
 from qwidget.graph.tape import Interceptor
 from qwidget.graph.tracer import Tracer, entry_point
-from qwidget.graph.trees import Path, map_leaves
+from qwidget.graph.trees import Path, map_leaves, printable, swap_leaves
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -40,12 +42,8 @@ class Runner:
             return entry_point(self.float_model, batch)(*args, **kwargs)
         with self._run(batch) as tracer:
             tracer.matcher.is_whole_call = True
-            if arguments is None:
-                tensors = list(batch.tensors)
-                for name, index in batch.inputs.items():
-                    tensors[index] = tracer.matcher.quantized_input(name, tensors[index])
-            args, kwargs = batch.arguments(tensors) if arguments is None else tracer.quantized_inputs(*arguments)
-            return tracer.answer(lambda: entry_point(self.float_model, batch)(*args, **kwargs))
+            with tracer.quantized_inputs(*arguments) if arguments else tracer.quantized_batch(batch) as (args, kwargs):
+                return tracer.answer(lambda: entry_point(self.float_model, batch)(*args, **kwargs))
 
     def call(self, function: Callable[[], Any]) -> Any:
         if self._running == threading.get_ident():
@@ -138,17 +136,42 @@ class _Tracer(Tracer):
         result = map_leaves(result, Tensor, hand_over)
         return copy.copy(result) if result in self._float_model.state else result
 
-    def quantized_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        """Whatever holds no input of the analysis, such as a key-value cache, stays the caller's own object."""
+    @contextlib.contextmanager
+    def quantized_batch(self, batch: Batch) -> Iterator[Arguments]:
+        tensors = list(batch.tensors)
+        for name, index in batch.inputs.items():
+            tensors[index] = self.matcher.quantized_input(name, tensors[index])
+        yield batch.arguments(tensors)
+
+    @contextlib.contextmanager
+    def quantized_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Arguments]:
+        """The first argument is the model's to spoil. The others may be state that it updates, such as a cache."""
+        originals: dict[int, tuple[Tensor, Tensor, int]] = {}
 
         def enter(path: Path, tensor: Tensor) -> Tensor:
             name = ".".join(path)
-            tensor = placed(path, tensor.detach() if tensor.requires_grad else tensor, self._float_model.device)
-            return self.matcher.quantized_input(self._names.get(name, name), tensor)
+            moved = placed(path, tensor.detach() if tensor.requires_grad else tensor, device)
+            given = self.matcher.quantized_input(self._names.get(name, name), moved)
+            originals[id(given)] = given, tensor, version_of(given)
+            return given
 
-        names = name_arguments(self._float_model.signature, args, {})
-        with torch._C.DisableTorchFunction(), self.unwatched():
-            return tuple(map_leaves(names, Tensor, enter).values()), map_leaves(kwargs, Tensor, enter)
+        def leave(_: Path, given: Tensor) -> Tensor:
+            tensor, version = originals.get(id(given), (given, given, version_of(given)))[1:]
+            if version_of(given) != version and storage_of(given) != storage_of(tensor):
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.detach().copy_(given)
+            return tensor
+
+        device, named = self._float_model.device, name_arguments(self._float_model.signature, args, kwargs)
+        data, state = dict(itertools.islice(named.items(), 1)), dict(itertools.islice(named.items(), 1, None))
+        try:
+            with torch._C.DisableTorchFunction(), self.unwatched():
+                values = list((map_leaves(data, Tensor, enter) | swap_leaves(state, Tensor, enter)).values())
+            given = dict(zip(named, values, strict=True))
+            yield tuple(values[: len(args)]), {key: given[printable(key)] for key in kwargs}
+        finally:
+            with torch._C.DisableTorchFunction(), self.unwatched():
+                swap_leaves(state, Tensor, leave)
 
     def scoped(self, module: nn.Module, forward: Forward) -> Forward:
         scoped = super().scoped(module, forward)
@@ -156,10 +179,10 @@ class _Tracer(Tracer):
         def whole_call(*args: Any, **kwargs: Any) -> Any:
             if self.matcher.is_whole_call or threading.get_ident() != self._thread:
                 return scoped(*args, **kwargs)
-            args, kwargs = self.quantized_inputs(args, kwargs)
             try:
                 self.matcher.is_whole_call = True
-                return scoped(*args, **kwargs)
+                with self.quantized_inputs(args, kwargs) as (args, kwargs):
+                    return scoped(*args, **kwargs)
             finally:
                 self.matcher.is_whole_call = False
 

@@ -8,11 +8,13 @@ from operator import is_
 from types import SimpleNamespace
 from typing import Any, cast
 
+import numpy as np
 from torch import Tensor, nn
 
 _CONTAINERS = (dict, list, set, deque)
 _REGISTRIES = ("_parameters", "_buffers")
 _ABSENT = object()
+_SMALL_ARRAY = 1 << 20  # bytes; a larger one is taken for data, which would be copied in every run
 
 
 class ModelState:
@@ -27,6 +29,7 @@ class ModelState:
         # TorchScript keeps it outside `vars`.
         self._training = [(module, getattr(module, "training", False)) for module in modules]
         self._contents: dict[int, tuple[Any, Any]] = {}  # by the id of the container, or of the object that owns it
+        self._arrays: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         packages = frozenset(_package(type(module)) for module in modules) - {"torch", "builtins"}
         pending: list[Any] = []
         for module in modules:
@@ -38,6 +41,9 @@ class ModelState:
                     pending += self._note(value, value)
             elif isinstance(value, Tensor):
                 self.tensors[id(value)] = value
+            elif isinstance(value, np.ndarray):
+                if value.nbytes <= _SMALL_ARRAY and value.flags.writeable and id(value) not in skip:
+                    self._arrays[id(value)] = value, value.copy()
             elif isinstance(value, tuple):
                 pending += value
             elif (
@@ -54,16 +60,20 @@ class ModelState:
 
     def __contains__(self, value: object) -> bool:
         """Whether the items or attributes of `value` are noted."""
-        return id(value) in self._contents
+        return id(value) in self._contents or id(value) in self._arrays
 
     @property
     def is_in_place(self) -> bool:
-        return all(not (held or items) or _holds(held, items) for held, items in self._contents.values())
+        containers = (not (held or items) or _holds(held, items) for held, items in self._contents.values())
+        return all(containers) and all(_same_bits(*pair) for pair in self._arrays.values())
 
     def restore(self) -> None:
         for held, items in self._contents.values():
             if (held or items) and not _holds(held, items):
                 _refill(held, items)
+        for array, values in self._arrays.values():
+            if not _same_bits(array, values):
+                array[...] = values
         for module, training in self._training:
             set_training(module, training)
 
@@ -86,6 +96,8 @@ class ModelState:
             if id(new) in seen or isinstance(new, nn.Module):
                 return False
             seen.add(id(new))
+            if id(new) in self._arrays and id(new) in earlier._arrays:
+                return not _same_bits(self._arrays[id(new)][1], earlier._arrays[id(new)][1])
             if new in self and new in earlier:
                 old, new = (list(_values(state._contents[id(new)][1])) for state in (earlier, self))
             elif not isinstance(new, tuple):
@@ -106,6 +118,10 @@ _EMPTY: dict[bool, Any] = {True: {}, False: []}  # shared, since most of a modul
 
 def _values(items: Any) -> Iterable[Any]:
     return items.values() if isinstance(items, dict) else items
+
+
+def _same_bits(array: np.ndarray, other: np.ndarray) -> bool:
+    return array.shape != other.shape or array.tobytes() == other.tobytes()  # a resized one cannot be put back
 
 
 def _package(cls: type) -> str:

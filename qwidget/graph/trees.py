@@ -29,12 +29,22 @@ def printable(text: str) -> str:
 
 def map_leaves(tree: Any, leaf: type | tuple[type, ...], change: Callable[[Path, Any], Any]) -> Any:
     """A copy of `tree` with each `leaf` changed. Parts that hold no leaf are shared with the original."""
-    return _visit(tree, (), leaf, change, set())
+    return _visit(tree, (), leaf, change, set(), copy.copy)
+
+
+def swap_leaves(tree: Any, leaf: type | tuple[type, ...], change: Callable[[Path, Any], Any]) -> Any:
+    """Like `map_leaves`, but the containers that can change are changed, and not copied."""
+    return _visit(tree, (), leaf, change, set(), lambda node: node)
 
 
 # Not a closure: one that calls itself is a cycle, and keeps its tensors until a garbage collection.
 def _visit(
-    node: Any, path: Path, leaf: type | tuple[type, ...], change: Callable[[Path, Any], Any], ancestors: set[int]
+    node: Any,
+    path: Path,
+    leaf: type | tuple[type, ...],
+    change: Callable[[Path, Any], Any],
+    ancestors: set[int],
+    take: Callable[[Any], Any],
 ) -> Any:
     if isinstance(node, leaf):
         return change(path, node)
@@ -42,9 +52,11 @@ def _visit(
         return node
     ancestors.add(id(node))
     old = _children(node)
-    new = {key: _visit(child, (*path, printable(str(key))), leaf, change, ancestors) for key, child in old.items()}
+    new = {
+        key: _visit(child, (*path, printable(str(key))), leaf, change, ancestors, take) for key, child in old.items()
+    }
     ancestors.remove(id(node))
-    return node if all(new[key] is old[key] for key in old) else _rebuild(node, new)
+    return node if all(new[key] is old[key] for key in old) else _rebuild(node, new, take)
 
 
 def take_apart(tree: Any) -> tuple[Any, list[Path], list[Tensor]]:
@@ -93,13 +105,13 @@ def _slots_of(cls: type) -> list[str]:
     return [name for name, member in vars(cls).items() if isinstance(member, types.MemberDescriptorType)]
 
 
-def _rebuild(node: Any, children: dict[Any, Any]) -> Any:
+def _rebuild(node: Any, children: dict[Any, Any], take: Callable[[Any], Any]) -> Any:
     if isinstance(node, tuple):
         # Not the class's own constructor, which may validate its arguments (PackedSequence does).
         return node._make(children.values()) if hasattr(node, "_make") else type(node)(children.values())
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
         return children
-    rebuilt = copy.copy(node)
+    rebuilt = take(node)
     for key, child in children.items():
         if isinstance(node, MutableMapping | list | deque):
             rebuilt[key] = child

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from qwidget.graph.aliases import is_dense, storage_of, whole_storage
+from qwidget.graph.aliases import Geometry, is_dense, storage_of, whole_storage
 
 
 class Overwritten(NamedTuple):
@@ -15,10 +15,18 @@ class Overwritten(NamedTuple):
     values: Tensor
 
 
+class Moved(NamedTuple):
+    """A tensor that a call gave other memory or another shape, through `.data` or `resize_`."""
+
+    tensor: Tensor
+    values: Tensor
+
+
 class Writes:
     def __init__(self) -> None:
         self._held: dict[int, Tensor] = {}  # the tensors that outlive the run, by storage
-        self._backups: dict[int, tuple[Tensor, Tensor]] = {}
+        self._backups: dict[int, tuple[Tensor, Tensor]] = {}  # a view that stays where it is, and its values
+        self._places: dict[int, tuple[Tensor, Tensor]] = {}  # each written tensor, and a view of where it lay
 
     def __contains__(self, tensor: Tensor) -> bool:
         """Whether its memory outlives the run."""
@@ -26,7 +34,7 @@ class Writes:
 
     @property
     def targets(self) -> list[Tensor]:
-        return [tensor for tensor, _ in self._backups.values()]
+        return [self._held[storage] for storage in self._backups]
 
     def hold(self, tensor: Tensor) -> None:
         self._held.setdefault(storage_of(tensor), tensor)
@@ -37,30 +45,46 @@ class Writes:
     def protect(self, tensor: Tensor) -> None:
         """Before a write: if it reaches a tensor that outlives the run, be ready to undo it."""
         storage = storage_of(tensor)
+        if storage in self._held and id(tensor) not in self._places and is_dense(tensor):
+            self._places[id(tensor)] = tensor, tensor.data
         if storage in self._held and storage not in self._backups:
-            self._backups[storage] = self._held[storage], self._held[storage].clone()
+            held = self._held[storage]
+            self._backups[storage] = held.data if is_dense(held) else held, held.detach().clone()
 
     def undo(self) -> None:
-        for storage, (tensor, backup) in self._backups.items():
-            if tensor.shape == backup.shape and storage_of(tensor) == storage:
-                tensor.detach().copy_(backup)
-            else:
-                tensor.data = backup
+        for tensor, place in self._moved():
+            tensor.data = place
+        for place, backup in self._backups.values():
+            place.detach().copy_(backup)
 
-    def redo(self, earlier: Iterable[Overwritten]) -> None:
-        for storage, values in earlier:
+    def redo(self, overwritten: Iterable[Overwritten], moved: Iterable[Moved]) -> None:
+        for tensor, values in moved:
+            self._places[id(tensor)] = tensor, tensor.data
+            tensor.data = values.clone()
+        for storage, values in overwritten:
             self.hold(storage)
             self.protect(storage)
             storage.copy_(values)
 
+    def moves(self, wanted: Container[int]) -> dict[int, Moved]:
+        """By the id of the tensor."""
+        return {id(x): Moved(x, x.detach().clone()) for x, _ in self._moved() if id(x) in wanted}
+
+    def _moved(self) -> list[tuple[Tensor, Tensor]]:
+        return [
+            (tensor, place)
+            for tensor, place in self._places.values()
+            if storage_of(tensor) != storage_of(place) or Geometry.of(tensor) != Geometry.of(place)
+        ]
+
     def outcome(self, wanted: Container[int], earlier: Mapping[int, Overwritten]) -> dict[int, Overwritten]:
         """What the `wanted` storages hold after the writes. Those in `earlier` are updated in place."""
         found = {}
-        for key, (tensor, backup) in self._backups.items():
+        for key, (place, _) in self._backups.items():
             if key in earlier and key in wanted:
                 found[key] = earlier[key]
                 found[key].values.copy_(found[key].storage)
-            elif key in wanted and is_dense(tensor) and tensor.shape == backup.shape and storage_of(tensor) == key:
-                storage = whole_storage(tensor)
+            elif key in wanted and is_dense(place):
+                storage = whole_storage(place)
                 found[key] = Overwritten(storage, storage.clone())
         return found

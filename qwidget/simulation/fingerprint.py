@@ -106,7 +106,8 @@ def _digest(tensors: Iterable[Tensor]) -> str:
             digest.update(f"{str(part.dtype).removeprefix('torch.')} {list(part.shape)}".encode())
             flat = part.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
             if flat.numel():
-                flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
+                # A tensor that numpy has seen can never be resized again, and a model may resize a buffer.
+                flat = flat.clone(memory_format=torch.contiguous_format)
                 digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()[:32]
 

@@ -25,7 +25,8 @@ class QuantizedModel(StandIn):
         injector = Injector(simulator.weights, setting, passing=True)
         taps = [site.tap for site in simulator.layout.sites if not site.is_weight]
         report = functools.partial(_warn_of, any(tap.is_result for tap in taps), bool(taps))
-        runner = Runner(Memory(float_model), injector, Analysed(simulator.graph.tapes), report)
+        quantized = {key for site in setting.quantizers for key in (site.tap.key, site.folds) if key}
+        runner = Runner(Memory(float_model), injector, Analysed(simulator.graph.tapes, quantized), report)
         super().__init__(runner, float_model.root, {})
         read = {
             name for name, slot in tape.inputs.items() if tape.readers[tape.nodes[tape.readers[slot][0]].outputs[0]]

@@ -4,6 +4,7 @@ import collections
 import copy
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -47,6 +48,21 @@ def has_a_helper(m, x):
     return m.h.layers["last"]
 
 
+def assigns_data(m, x):
+    m.h.data = m.cell(x) + 0.9 * m.h
+    return m.h * 1
+
+
+def resizes(m, x):
+    m.h.resize_(len(m.h) + 1, 4)[-1:] = m.cell(x)
+    return m.h.sum(0, keepdim=True)
+
+
+def counts_in_an_array(m, x):
+    m.h[0] += 1
+    return m.cell(x) * float(m.h[0])
+
+
 def counts(m, x):
     m.h += 1
     return m.cell(x) * m.h
@@ -66,6 +82,9 @@ FORMS = {
     appends: lambda: collections.deque(maxlen=3),
     writes_into_a_list: lambda: [torch.zeros(1, 4)],
     has_a_helper: lambda: types.SimpleNamespace(layers={"last": torch.zeros(1, 4)}),
+    assigns_data: lambda: torch.zeros(1, 4),
+    resizes: lambda: torch.zeros(1, 4),
+    counts_in_an_array: lambda: np.zeros(1),
     counts: lambda: 0,
     multiplies_by_its_state: lambda: torch.zeros(4, 4),
 }
@@ -132,6 +151,7 @@ def test_each_copy_of_the_quantized_model_has_a_state_of_its_own(form):
     [
         (writes_in_place, lambda m: m.h.zero_()),
         (rebinds, lambda m: m.h.zero_()),
+        (assigns_data, lambda m: m.h.zero_()),
         (rebinds, lambda m: setattr(m, "h", torch.zeros(1, 4))),
         (starts_from_none, lambda m: setattr(m, "h", None)),
         (appends, lambda m: m.h.clear()),
@@ -182,3 +202,24 @@ def test_a_baseline_keeps_its_own_state():
     plain = qwidget.analyze(build(rebinds), FRAMES)
     assert analysis.error().equals(plain.error())
     assert analysis.compare_per_layer().L1.iloc[-1] == plain.compare_per_layer().L1.iloc[-1]
+
+
+def test_a_state_that_is_passed_in_is_updated_where_it_is():
+    class Step(nn.Linear):
+        def forward(self, x, total, state):
+            state["h"], state["calls"] = super().forward(x) + 0.9 * state["h"], state["calls"] + 1
+            return total.add_(state["h"]) * state["gain"]
+
+    def start():
+        return torch.ones(1, 4), {"h": torch.ones(1, 4), "calls": 0, "gain": torch.tensor(2.0)}
+
+    def run(model):
+        total, state = start()
+        gain, outputs = state["gain"], [model(frame, total, state=state) for frame in FRAMES]
+        assert state["gain"] is gain
+        return outputs, total, state
+
+    model = Step(4, 4).requires_grad_(False)
+    analysis = qwidget.analyze(model, (FRAMES[0], *start()))
+    analysis.set_dtype("*", "fp32")
+    torch.testing.assert_close(run(analysis.quantized_model()), run(model), rtol=0, atol=0)
