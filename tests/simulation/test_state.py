@@ -223,3 +223,8 @@ def test_a_state_that_is_passed_in_is_updated_where_it_is():
     analysis = qwidget.analyze(model, (FRAMES[0], *start()))
     analysis.set_dtype("*", "fp32")
     torch.testing.assert_close(run(analysis.quantized_model()), run(model), rtol=0, atol=0)
+
+
+def test_an_onnx_file_is_said_to_have_no_state(tmp_path):
+    with pytest.warns(UserWarning, match="each of its runs is a first call"):
+        qwidget.analyze(build(rebinds), FRAMES).export_onnx(tmp_path / "step.onnx")

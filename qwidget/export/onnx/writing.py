@@ -40,6 +40,11 @@ def write(simulator: Simulator, plan: Plan, path: PathLike, *, portable: bool) -
         lowered, _, caveats = yield from part_of(checked_model(simulator, plan, portable=portable), 0, 3, 2)
         if not portable:
             caveats += yield from part_of(optimizer_losses(simulator, plan, lowered), 2, 3)
+        if simulator.examples[0].link is not None:
+            caveats.append(
+                "the model keeps state between calls, and the file does not: each of its runs is a first call. "
+                "Make the state an input and an output of the model."
+            )
         temporary.write_bytes(lowered.model.SerializeToString())
         for caveat in caveats:  # before the file takes its place, since a filter may make a warning an error
             warnings.warn(f"qwidget: {caveat}", stacklevel=5)
