@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qwidget.backends.layout import Site
-from qwidget.cures.ranges import mask_range, outward
+from qwidget.cures.ranges import mask_range, outward, useful_range
+from qwidget.cures.saturation import Window, window
 from qwidget.errors import QwidgetError, unknown
 from qwidget.jobs import Job, part_of
 from qwidget.numerics.dtypes import FP32
@@ -128,7 +129,7 @@ def _ranges(scope: Scope) -> Job[list[Edits]]:
     """
     plan = scope.plan
     options = {
-        site: list(_range_options(plan, site))
+        site: list(_range_options(plan, site, window(scope.study.graph, site, {})))
         for site in scope.sites
         if site.observes and not is_chosen(plan, site, RANGE_CHOICES) and (grid := plan.grid(site))
         if grid.dtype.scaled and grid.dtype.bits < 16 and (site.preset is None or site.holder is not None)
@@ -155,15 +156,18 @@ def _ranges(scope: Scope) -> Job[list[Edits]]:
     return [tuple(picks(lambda *_: True)), cautious, by_mse]
 
 
-def _range_options(plan: Plan, site: Site) -> Iterator[Edit]:
-    """The range of least squared error comes first."""
+def _range_options(plan: Plan, site: Site, felt: Window | None) -> Iterator[Edit]:
+    """The range of least squared error comes first.
+
+    Where the readers ignore all beyond a window, gradients are zero there, and would not object to a cut into it.
+    """
     seen = plan.statistics(site)
     low, high = seen.range
     if low == high:
         return
     yield Edit(*site.id, observer=Observer("mse"))
-    if unmasked := mask_range(plan.layout, site, seen):
-        yield Edit(*site.id, range=unmasked)
+    if known := mask_range(plan.layout, site, seen) or (felt and useful_range(plan, site, seen, felt)):
+        yield Edit(*site.id, range=known)
         return
     for share in _RANGE_SHARES:
         peak = share * max(-low, high)
