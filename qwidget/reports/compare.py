@@ -92,9 +92,9 @@ def worst_batch(study: Study, plan: Plan) -> Job[int]:
 
 
 def _add_batch(study: Study, plan: Plan, index: int, rows: dict[Op, _Row], split: bool) -> Job[None]:
-    base = study.tensors(index, study.reference)
+    base = plan.all_as_deployed(study.tensors(index, study.reference))
     yield Progress(1, 4)
-    quantized = study.tensors(index, plan.setting)
+    quantized = plan.all_as_deployed(study.tensors(index, plan.setting))
     yield Progress(2, 4)
     by_tap = {op.result: row for op, row in rows.items() if op.result in base}
     for tap, row in by_tap.items():
@@ -107,6 +107,7 @@ def _add_batch(study: Study, plan: Plan, index: int, rows: dict[Op, _Row], split
     yield Progress(3, 4)
     for tap, handed in study.inherited(index, plan.setting) if split else ():
         if tap in by_tap:
+            handed = plan.as_deployed(tap, handed)
             by_tap[tap].inherited.append(metrics.compare_on_device(base[tap], handed))
             by_tap[tap].new.append(metrics.compare_on_device(handed, quantized[tap]))
 

@@ -35,7 +35,13 @@ def vision(name, model_class, field):
 
 def text(name, model_class, field):
     batches = pretrained.review_batches(transformers.AutoTokenizer.from_pretrained(name), 12)
-    return model_class.from_pretrained(name).eval(), lambda model, x: model(**x)[field], batches[:4], batches[4:8], batches[8:]
+    return (
+        model_class.from_pretrained(name).eval(),
+        lambda model, x: model(**x)[field],
+        batches[:4],
+        batches[4:8],
+        batches[8:],
+    )
 
 
 def smol():
@@ -59,7 +65,9 @@ def errors(exact, rough):
 
 def case(workload, backend, metric, target, objective="SQNR", then=None):
     model, call, calibration, evaluation, unseen = workload()
-    analysis = qwidget.analyze(model, evaluation, calibration=calibration, backend=backend, forward=call, objective=objective)
+    analysis = qwidget.analyze(
+        model, evaluation, calibration=calibration, backend=backend, forward=call, objective=objective
+    )
 
     def answers(run):
         with torch.no_grad():
@@ -103,7 +111,12 @@ CASES = {
     "smol-int4": (smol, Backend.preset("w4a16", group_size=32), "KL", "0.7 of it", "KL"),
     "vit": (vit, "symmetric", "cosine", "no worse"),
     "minilm": (functools.partial(text, MINILM, AUTO, "last_hidden_state"), "symmetric", "cosine", "no worse"),
-    "distilbert": (functools.partial(text, pretrained.DISTILBERT, CLASSIFIER, "logits"), "symmetric", "SQNR", "no worse"),
+    "distilbert": (
+        functools.partial(text, pretrained.DISTILBERT, CLASSIFIER, "logits"),
+        "symmetric",
+        "SQNR",
+        "no worse",
+    ),
 }
 
 if __name__ == "__main__":

@@ -22,7 +22,9 @@ def unseen_sqnr(analysis, model, x=UNSEEN):
 def gated(backend=INT4, calibration=correlated(32, 5, 16), **options):  # noqa: B008
     torch.manual_seed(0)
     model = Gated()
-    return qwidget.analyze(model, correlated(32, 5, 16, seed=1), calibration=calibration, backend=backend, **options), model
+    return qwidget.analyze(
+        model, correlated(32, 5, 16, seed=1), calibration=calibration, backend=backend, **options
+    ), model
 
 
 @pytest.mark.parametrize(
@@ -109,7 +111,9 @@ def test_choices_made_by_hand_and_other_prefixes_stay():
     assert "gptq" in sites.repairs["up", "weight"]
     assert {edit for edit in mine if edit.range} <= set(analysis.recipe.edits)
     assert {edit.op for edit in analysis.recipe.edits} <= {"gate", "up", "down"}
-    assert ("down", "rescale", "the output of up has a range of its own") in list(result.skipped.itertuples(index=False, name=None))
+    assert ("down", "rescale", "the output of up has a range of its own") in list(
+        result.skipped.itertuples(index=False, name=None)
+    )
 
 
 def test_an_edit_made_meanwhile_is_kept():
@@ -164,7 +168,11 @@ def test_a_model_that_cannot_be_replayed_is_repaired_too():
 
 def test_bad_arguments_are_refused(tmp_path):
     analysis, _ = gated()
-    for arguments, cause in [(["adaround"], "Unknown repair method"), ([[]], "empty"), ([None, "nope"], "Unknown prefix")]:
+    for arguments, cause in [
+        (["adaround"], "Unknown repair method"),
+        ([[]], "empty"),
+        ([None, "nope"], "Unknown prefix"),
+    ]:
         with pytest.raises(QwidgetError, match=cause):
             analysis.repair(*arguments)
     analysis.save(tmp_path / "a")
