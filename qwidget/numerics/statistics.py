@@ -10,6 +10,7 @@ from torch import Tensor
 # A bin is the top 16 bits of a float32. It needs no range in advance, and it is under 0.8% wide at
 # every magnitude, so a mask of -1e38 does not blur the scores beside it.
 _BINS = 1 << 16
+_CHUNK = 1 << 17  # this many elements stay in a CPU's cache, also when widened to int64
 _EXPONENT = 0x7F80
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -51,8 +52,10 @@ class Statistics:
             return self
         if self.low > self.high and not self.bins.size:
             return other
-        bins, inverse = np.unique(np.concatenate([self.bins, other.bins]), return_inverse=True)
-        counts = np.bincount(inverse, np.concatenate([self.counts, other.counts])).astype(np.int64)
+        both = np.concatenate([self.bins, other.bins])
+        order = np.argsort(both, kind="stable")  # which merges two sorted runs in one pass
+        starts = np.flatnonzero(np.diff(both[order], prepend=-1))
+        bins, counts = both[order[starts]], np.add.reduceat(np.concatenate([self.counts, other.counts])[order], starts)
         merged = min(self.low, other.low), max(self.high, other.high), bins.astype(np.int32), counts
         lows = [low for low in (self.channel_low, other.channel_low) if low is not None]
         highs = [high for high in (self.channel_high, other.channel_high) if high is not None]
@@ -114,7 +117,13 @@ class Reading:
             others = [dim for dim in range(x.dim()) if dim != self._axis % x.dim()]
             if not others:
                 return torch.stack([for_low, for_high])
-            return torch.stack([for_low.amin(others), for_high.amax(others)])
+            if for_low is not for_high or not x.is_cpu or x.numel() <= _CHUNK or not x.is_contiguous():
+                return torch.stack([for_low.amin(others), for_high.amax(others)])
+            parts = x.split(max(_CHUNK * len(x) // x.numel(), 1))  # each is read from memory once, for both ends
+            lows, highs = zip(*((part.amin(others), part.amax(others)) for part in parts), strict=True)
+            if others[0]:
+                return torch.stack([torch.cat(lows), torch.cat(highs)])
+            return torch.stack([torch.stack(lows).amin(0), torch.stack(highs).amax(0)])
 
         if x.is_cpu and (found := extremes(x, x)).isfinite().all():
             return found
@@ -134,10 +143,9 @@ def _count_bins(x: Tensor) -> Tensor:
     flat = x.reshape(-1).contiguous()
     if x.is_cpu:
         top = flat.numpy().view(np.uint16)[int(sys.byteorder == "little") :: 2]
-        chunk = 1 << 18  # bincount widens its input to int64; a chunk of that stays in the cache
-        counts = np.bincount(top[:chunk], minlength=_BINS)
-        for start in range(chunk, len(top), chunk):
-            counts += np.bincount(top[start : start + chunk], minlength=_BINS)
+        counts = np.zeros(_BINS, np.int64)
+        for start in range(0, len(top), _CHUNK):
+            np.add.at(counts, top[start : start + _CHUNK].astype(np.intp), 1)
         return torch.from_numpy(counts)
     index = ((flat.view(torch.int32) >> 16) & 0xFFFF).long()
     return index.new_zeros(_BINS).scatter_add_(0, index, index.new_ones(()).expand_as(index))

@@ -22,6 +22,8 @@ from qwidget.simulation.replayer import SCRATCH_RUN
 from qwidget.simulation.study import Study
 from qwidget.simulation.workers import Request
 
+_LARGE_WEIGHT = 1 << 24  # elements; the variants that are measured together each hold a quantized copy
+
 Row = tuple[Site, Sequence[str]]
 """A site, and some of its variants."""
 
@@ -84,13 +86,16 @@ class Sweep:
         """Measure the missing cells of a row. Cumulative cells are cheapest in execution order."""
         missing = [variant for variant in variants or self.variants if not self.is_measured(site, [variant])]
         alone = [self.settings.setting(site, variant) for variant in missing if variant not in WHOLE_MODEL]
-        yield from part_of(self.study.measure_alone(alone, self.metrics), 0, len(missing), len(alone))
+        together = 1 if site.is_weight and site.elements > _LARGE_WEIGHT else max(len(alone), 1)
+        for done in range(0, len(alone), together):
+            job = self.study.measure_alone(alone[done : done + together], self.metrics)
+            yield from part_of(job, done, len(missing), together)
         for done, variant in enumerate((each for each in missing if each in WHOLE_MODEL), len(alone)):
             if variant == "restored":
                 yield from part_of(whole_model(self.study, self.plan), done, len(missing), 0)
             remember = None if variant == "restored" else SCRATCH_RUN
-            job = self.study.measure(self.settings.setting(site, variant), self.metrics, remember=remember)
-            yield from part_of(job, done, len(missing))
+            run = self.study.measure(self.settings.setting(site, variant), self.metrics, remember=remember)
+            yield from part_of(run, done, len(missing))
         self._note_caveats([site], variants or self.variants)
 
     def _note_caveats(self, sites: Sequence[Site], variants: Sequence[str]) -> None:

@@ -5,9 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from qwidget.backends.backend import Backend
+from qwidget.backends.fusion import fuse
 from qwidget.graph import kinds
 from qwidget.graph.aliases import is_dense
 from qwidget.graph.float_model import FloatModel
+from qwidget.graph.graph import Graph
 from qwidget.graph.kinds import Kind
 from qwidget.graph.tape import Call, Tap, tensors_in
 from qwidget.numerics.statistics import Reading, Statistics
@@ -28,6 +30,13 @@ class Collector:
         self._placement = backend.placement if backend and backend.activations else None
         self._fusing = {family for chain in (backend.fusions if backend else ()) for family in chain[1:]}
         self._channels_first = False
+        self._fusions = backend.fusions if backend else ()
+        self._skipped: set[str] = set()
+
+    def skip_insides(self, graph: Graph) -> bool:
+        """Do not read inside the ops that fuse on `graph`. Whether there are any: a new path may then unfuse one."""
+        self._skipped = {key for keys in fuse(graph, self._fusions) for key in keys[:-1]}
+        return bool(self._skipped)
 
     def __call__(self, call: Call, operands: list[Tensor]) -> Any:
         if call.op_type in kinds.CHANNELS_FIRST | kinds.CHANNELS_LAST:
@@ -42,6 +51,8 @@ class Collector:
         result = call.run(operands)
         if kind is Kind.MARKER and id(operands[0]) not in self._weights:
             self._read(Tap(call.key), result)
+        if call.key in self._skipped:
+            return result
         ends_fusion = any(kinds.in_family(call.op_type, family) for family in self._fusing)
         if self._placement in ("outputs", "kernels") and (kind not in (Kind.MOVE, Kind.FILL) or ends_fusion):
             for position, tensor in enumerate(tensors_in(result)):

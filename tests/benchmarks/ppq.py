@@ -18,6 +18,7 @@ from scipy.stats import spearmanr
 import qwidget
 from qwidget.recipes.setting import FLOAT
 from qwidget.simulation.injector import Injector
+from tests.benchmarks.first_answer import first_answer
 from tests.benchmarks.timing import forward_time, resnet, timed
 
 
@@ -113,7 +114,7 @@ def main():
     model, (*calibration, batch) = resnet()
     unit = forward_time(model, batch)
     with quietly():
-        graph = ppq_graph(model, calibration)
+        calibrating, graph = timed(lambda: ppq_graph(model, calibration))
         analysis = qwidget.analyze(model, batch, calibration=calibration)
         options = {"dataloader": [batch], "verbose": False, "running_device": "cpu"}
         runs = {
@@ -140,6 +141,13 @@ def main():
     print(f"\n{'CPU time per analysed op':34}{'esp-ppq':>9}{'ours':>9}")
     for call, pair in runs.items():
         print(f"{call:34}" + "".join(f"{seconds / len(errors) / unit:7.2f} F" for seconds, errors in pair))
+    print(f"\n{'from the float model to a ranking':34}{'CPU time':>9}{'rows':>6}{'esp-ppq / ours':>16}")
+    layerwise, ranking = runs["layerwise"][0]
+    print(f"{'esp-ppq, layerwise':34}{(calibrating + layerwise) / unit:7.1f} F{len(ranking):6}")
+    first_answer(model, [*calibration, batch], "estimate")  # lazy imports are no part of the work
+    for method in ("estimate", "auto", "exact"):
+        seconds, (_, table) = timed(lambda m=method: first_answer(model, [*calibration, batch], m))
+        print(f"{method:34}{seconds / unit:7.1f} F{len(table):6}{(calibrating + layerwise) / seconds:16.1f}")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from scipy.stats import spearmanr
 
 import qwidget
 from tests.benchmarks import timing
+from tests.benchmarks.first_answer import top_ten
 from tests.benchmarks.timing import forward_time, in_passes
 
 VARIANTS = ["clip", "round", "qint8", "qint16", "fp16"]
@@ -35,10 +36,6 @@ def plain_loop(model, batch, cells=12):
         seconds.append(forward_time(model, batch, repeats=1))
         hook.remove()
     return sum(seconds) / len(seconds)
-
-
-def top_ten(table):
-    return list(zip(table.op_name[:10], table.fake_stub_type[:10], strict=True))
 
 
 def run(case):

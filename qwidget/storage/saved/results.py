@@ -60,8 +60,8 @@ def read_results(record: schema.Results, study: Study, *, without: Iterable[Metr
         table = _read_table(each.table).reindex(columns=compare.COLUMNS + compare.EXTRA_COLUMNS)
         study.reports["compare", int(each.key, 16), each.batch, each.split] = table
     local = pd.DataFrame(record.local.values, columns=record.local.columns).reindex(columns=LOCAL_COLUMNS)
-    for (name, stub, key), values in zip(record.local.rows, local.to_numpy().tolist(), strict=True):
-        study.reports["local", name, stub, int(key, 16)] = values
+    for (name, stub, token), values in zip(record.local.rows, local.to_numpy().tolist(), strict=True):
+        study.reports["local", name, stub, int(token, 16)] = values
     for advice in record.advice:
         study.reports["advice", int(advice.key, 16), advice.scope] = [_read_finding(each) for each in advice.findings]
 
