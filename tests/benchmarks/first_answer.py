@@ -51,14 +51,11 @@ def run(case):
     analyzing, estimating = statistics.median(analyzing), statistics.median(estimating)
     _, auto_passes, auto = in_passes("auto")
     both = exact.merge(estimates[0], on=["op_name", "fake_stub_type"])
-    correlations = (
-        f"{name} {spearmanr(both[f'current_{name}_x'], both[f'current_{name}_y']).statistic:.3f}"
-        for name in ("L1", "SQNR")
-    )
+    l1, sqnr = (spearmanr(both[f"current_{name}_x"], both[f"current_{name}_y"]).statistic for name in ("L1", "SQNR"))
     analysis = analyze(model, batches)
     draft = timed(lambda: until_draft(analysis))[0] / forward_time(model, batches[2], 2)
     print(f"  analyze {analyzing:.1f} F + estimate {estimating:.1f} F = {analyzing + estimating:.1f} F")
-    print(f"  first draft {draft:.1f} F after analyze; rank correlation: {', '.join(correlations)}")
+    print(f"  first draft {draft:.1f} F after analyze; rank correlation {l1:.3f} by L1, {sqnr:.3f} by SQNR")
     print(f"  exact {exact_passes:.1f} F, auto {auto_passes:.1f} F: {auto_passes / exact_passes:.2f} of it")
     print(f"  auto has the exact top ten: {top_ten(auto) == top_ten(exact)}", flush=True)
 
