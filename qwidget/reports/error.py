@@ -23,6 +23,7 @@ from qwidget.simulation.study import Study
 
 _SHOWN = (metrics.L1, metrics.ATOL, metrics.MSE, metrics.COSINE, metrics.SQNR)
 _CLASS_WORDS = re.compile("logit|prob|softmax|classif|lm_head", re.IGNORECASE)
+_IMAGENET_WIDTHS = ((1000,), (1001,), (21841,), (21843,))
 _SMALLEST_VOCABULARY = 1000  # where no embedding table tells its size
 NUDGES = (1e-3, 2e-3, 3e-3, 4e-3)  # all widen the ranges: a narrower one would clip
 
@@ -64,10 +65,11 @@ def warn_of_task_failure(study: Study, plan: Plan) -> None:
 
 
 def scores_classes(layout: Layout, output: Output) -> bool:
-    """A matrix may as well hold embeddings or a regression, so only a name that says so is trusted."""
+    """A matrix may as well hold embeddings or a regression, so it takes a name that says so, or ImageNet's width."""
     op = layout.op_named.get(output.op or "")
     names = f"{output.name} {op.name} {op.op_type}" if op else output.name
-    return output.is_logits and _CLASS_WORDS.search(names) is not None
+    is_imagenet = op is not None and tuple(op.shape[-1:]) in _IMAGENET_WIDTHS
+    return output.is_logits and (is_imagenet or _CLASS_WORDS.search(names) is not None)
 
 
 def scores_a_vocabulary(layout: Layout, output: Output) -> bool:

@@ -74,9 +74,15 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
             examples.append(example)
             yield Progress(evaluation.count, total)
     kept = CalibrationBatches(Examples(options.memory_limit // 8) if separate else examples, is_evaluation=not separate)
+    paths = len(reading.tapes)
+    skips = separate and not state and isinstance(calibration, list) and collector.skip_insides(Graph(reading.tapes))
     for example in reading.calibrate(readers[-1], collector) if separate else ():
         kept.append(example)
         yield Progress(sum(reader.count for reader in readers), total)
+    if skips and len(reading.tapes) > paths:  # a list can be read again
+        collector = Collector(backend, float_model)
+        for _ in reading.calibrate(BatchReader(float_model, calibration, "calibration", None), collector):
+            yield Progress(total, total)
 
     graph = Graph(reading.tapes)
     if is_prepared:

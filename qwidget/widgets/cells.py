@@ -33,6 +33,7 @@ class SweepCells:
         self.states = {variant: np.full(shape[0], State.EMPTY, np.uint8) for variant in VARIANTS}
         self.states["gain"] = self.states["restored"]
         self.doubtful = np.zeros(shape[0], bool)
+        self.drafted = np.zeros(shape[0], bool)  # `current` is a rough estimate, whose job may have been dropped
         self._positions = layout.output_positions(outputs)
 
     def outdate(self, edited: Iterable[Site]) -> None:
@@ -64,8 +65,15 @@ class SweepCells:
                 with np.errstate(invalid="ignore"):
                     self.values["gain"][row] = np.where(after == before, 0, self._signs * (after - before))
             if variant == "current":
-                self.doubtful[row] = sweep.is_doubtful(site)
+                self.doubtful[row], self.drafted[row] = sweep.is_doubtful(site), False
             self.values[variant][row], states[row] = self._numbers(score), state
+
+    def draft(self, site: Site, score: Score) -> None:
+        """Show a rough estimate until `read` finds something better."""
+        row = self.row_of[site]
+        if self.states["current"][row] != State.MEASURED:
+            self.values["current"][row], self.states["current"][row] = self._numbers(score), State.ESTIMATE
+            self.drafted[row] = True
 
     def measured(self, variants: Iterable[str]) -> np.ndarray:
         """For each site, whether all these cells are measured and up to date."""

@@ -1,12 +1,15 @@
 """The worker's part of the sweep: which row to measure next, and getting its numbers into the cells."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from qwidget.backends.layout import Site
 from qwidget.reports.methods import TOP
+from qwidget.reports.sweep import Sweep
+from qwidget.simulation.scores import Score
 from qwidget.widgets.agenda import RANKED, RECIPE, Task, Urgency
 from qwidget.widgets.cells import CAUSES, OTHER_DTYPES, RECIPE_WIDE, Ranking
 from qwidget.widgets.controls.table import RowKey, State
@@ -43,12 +46,20 @@ class RowMeasurer:
 
     def estimate(self) -> Iterator[object]:
         rows, states = self._session.rows, self.cells.states["current"]
-        sites = [self.plan.layout.sites[row] for row in rows[np.isin(states[rows], (State.EMPTY, State.STALE))]]
+        lacking = np.isin(states[rows], (State.EMPTY, State.STALE)) | self.cells.drafted[rows]
+        sites = [self.plan.layout.sites[row] for row in rows[lacking]]
         if sites:
             with self._session.lock:
                 sweep = self._session.sweep_of(sites)
-            yield from sweep.estimate()
+            yield from sweep.estimate(on_draft=functools.partial(self._show_draft, sweep))
             yield from self.read_all()
+
+    def _show_draft(self, sweep: Sweep, scores: Mapping[int, Score]) -> None:
+        keys = {site: sweep.settings.key(site, "current") for site in sweep.sites}
+        with self._session.lock:
+            for site, key in keys.items() if self._is_current() else ():
+                if key in scores:
+                    self.cells.draft(site, scores[key])
 
     def top_rows(self) -> Iterator[object]:
         """The rows that are on top, on screen, or not to be trusted."""

@@ -162,3 +162,22 @@ def test_rows_from_an_executor_stream_into_the_same_table(screen, show):
     assert pool.orders >= len(screen.table())
     columns = ["current", "clip", "qint16", "cumulative", "current_state", "cumulative_state"]
     assert_frame_equal(remote.table()[columns], screen.table()[columns])
+
+
+def test_a_first_ranking_shows_before_the_estimate_is_done(analysis, show, monkeypatch):
+    drafted, proceed, estimate = threading.Event(), threading.Event(), Sweep.estimate
+
+    def pausing(sweep, *, on_draft):
+        for step in estimate(sweep, on_draft=lambda scores: (on_draft(scores), drafted.set())):
+            yield step
+            while drafted.is_set() and not proceed.wait(0.01):
+                yield step
+
+    monkeypatch.setattr(Sweep, "estimate", pausing)
+    screen = show(analysis, wait=False)
+    until(lambda: drafted.is_set() and set(screen.table().current_state) == {"ESTIMATE"})
+    assert not analysis._study.estimates
+    first = screen.table().current.idxmin()
+    proceed.set()
+    screen.dashboard.wait()
+    assert first in screen.table().current.nsmallest(2).index

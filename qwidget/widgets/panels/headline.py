@@ -1,7 +1,6 @@
 """How bad it is: the whole model's error, its change with the last edit, and the cost."""
 
 import math
-import re
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 from markupsafe import Markup
 
-from qwidget.backends.layout import Output
 from qwidget.numerics.dtypes import QINT8
 from qwidget.numerics.metrics import TASK, TOP1
 from qwidget.recipes.plan import Plan
@@ -25,8 +23,6 @@ from qwidget.widgets.results import Found
 from qwidget.widgets.session import Session
 
 MOST_OUTPUTS = 3
-_IMAGENET_WIDTHS = ((1000,), (1001,), (21841,), (21843,))
-_CLASS_WORDS = re.compile("logit|prob|softmax|classif|lm_head", re.IGNORECASE)
 _costs: "weakref.WeakKeyDictionary[Plan, dict[str, float]]" = weakref.WeakKeyDictionary()
 
 
@@ -152,20 +148,13 @@ def _error_figures(session: Session) -> list[Figure]:
         each = ", ".join(f"{outputs[position].name}: {style.text(values[position])}" for position in rest[:20])
         bound = f"{'≥' if style.higher_is_better else '≤'} {style.text(values[rest[0]])}"
         result.append(Figure(counted(len(rest), "more output"), bound, each, stale=stale))
-    for position in [position for position in ranked if _scores_classes(session, outputs[position])][:1]:
+    for position in [position for position in ranked if error.scores_classes(session.layout, outputs[position])][:1]:
         name = outputs[position].name
         samples = tag("span.qw-note", f"on {counted(session.study.description.samples, 'sample')}")
         hint = f"How often {name!r} picks the class that the float model picks."
         share = number_text(score.of(TOP1)[position], "percent")
         result.append(Figure(f"{name} · top-1 agreement", share, hint, samples, stale))
     return [*result, *_task_figures(session, score, before, stale=stale)]
-
-
-def _scores_classes(session: Session, output: Output) -> bool:
-    """A matrix may as well hold embeddings or a regression, so it takes a name that says so, or ImageNet's width."""
-    op = session.layout.op_named.get(output.op or "")
-    is_imagenet = op is not None and tuple(op.shape[-1:]) in _IMAGENET_WIDTHS
-    return output.is_logits and (is_imagenet or _CLASS_WORDS.search(f"{output.name} {output.op}") is not None)
 
 
 def _task_figures(session: Session, score: Score, before: Score | None, *, stale: bool) -> list[Figure]:
