@@ -107,8 +107,8 @@ def _estimate_batch(
         if not study.simulator.replayer.vouch(example, passes.values):
             return {}
         probes: list[Probes] = []
-        random = _random_probes(study, samples, groups)
         for aim in aims:
+            random = _random_probes(study, samples, groups, is_aside=len(aims) > 1 and aim != study.objective)
             for name in (name for name in outputs if name in example.outputs):
                 x, first = example.outputs[name], probes[-1].numbers.stop if probes else 0
                 real = study.evaluator.positions(example, x)
@@ -121,10 +121,12 @@ def _estimate_batch(
     return (yield from part_of(projection.run(groups), bool(on_draft), 4, 4 - bool(on_draft)))
 
 
-def _random_probes(study: Study, samples: int, groups: Cells) -> int:
+def _random_probes(study: Study, samples: int, groups: Cells, *, is_aside: bool) -> int:
     """Each costs a backward pass, which matters less beside many variants. Each sample is a view of its own."""
     if sum(op.flops for op in study.layout.ops) < _CHEAP_FLOPS:
         return 8
+    if is_aside:  # these metrics stand beside the one that ranks
+        return 1
     return 3 if max(map(len, groups.values())) >= 3 else min(math.ceil(_VIEWS / max(samples, 1)), 3)
 
 

@@ -63,8 +63,12 @@ class Probes:
 
     @cached_property
     def _float(self) -> Sums:
+        """The count, rows and energy of what counts of the output."""
         x = self.output if self.real is None else self.output[self.real]
-        return compare(x, x)
+        rows = x.reshape(-1, x.shape[-1] if x.dim() else 1) if x.numel() else x.reshape(0, 1)
+        norms = torch.linalg.vector_norm(rows, dim=1, dtype=torch.promote_types(x.dtype, torch.float32))
+        energy = float(norms.cpu().double().square().sum())
+        return Sums(x.numel(), xx=energy, rows=len(rows)) if math.isfinite(energy) else compare(x, x)
 
     @property
     def is_noisy(self) -> bool:

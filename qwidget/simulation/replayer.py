@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from qwidget.backends.layout import Layout, Site
@@ -137,5 +138,10 @@ class Replayer:
 
 
 def agree(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> bool:
-    sums = (compare(x, found[name]) for name, x in expected.items())
+    sums = (compare(x, found[name]) for name, x in expected.items() if not _is_identical(x, found[name]))
     return expected.keys() == found.keys() and all(NSR.of(each) <= _TOLERANCE and not each.differing for each in sums)
+
+
+def _is_identical(x: Tensor, y: Tensor) -> bool:
+    """The usual case, and much quicker to tell than how near they are."""
+    return x.layout == y.layout == torch.strided and x.dtype == y.dtype and not x.is_nested and torch.equal(x, y)

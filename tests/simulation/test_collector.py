@@ -32,7 +32,7 @@ def test_a_later_path_that_unfuses_an_op_gets_the_range_of_all_batches(sizes):
         .query("fake_stub_type == 'output'")[columns]
         .equals(streamed.sites().query("fake_stub_type == 'output'")[columns])
     )
-    assert ("relu" in set(listed.sites().op_name)) == (3 in sizes)
+    assert any(listed.sites().fused) == (3 not in sizes)
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])
