@@ -39,13 +39,13 @@ class SiteDetail:
         return float(below[0] + 1 - below[5]), float(max(below[2] - below[1], 0) + max(below[4] - below[3], 0))
 
 
-def evaluation_statistics(study: Study, site: Site) -> Job[Statistics]:
+def evaluation_statistics(study: Study, plan: Plan, site: Site) -> Job[Statistics]:
     """An activation's float values on the evaluation data, which is where clipping shows."""
     axis, found = study.factory.calibration.statistics(site).axis, Statistics()
     batches = len(study.simulator.examples)
     for index in range(batches):
         if (tensor := study.simulator.tensors(index, FLOAT).get(site.tap)) is not None:
-            found = found.merge(Reading(tensor, axis).statistics())
+            found = found.merge(Reading(plan.as_deployed(site.tap, tensor), axis).statistics())
         yield Progress(index + 1, batches)
     return found
 

@@ -23,6 +23,8 @@ from qwidget.widgets.panels.header import Header
 from qwidget.widgets.panels.headline import Headline
 from qwidget.widgets.panels.history import HistoryTab
 from qwidget.widgets.panels.layers import LayersTab
+from qwidget.widgets.panels.parts import line
+from qwidget.widgets.panels.repair import Repair
 from qwidget.widgets.panels.sensitivity import SensitivityTab
 from qwidget.widgets.panels.status import Status
 from qwidget.widgets.panels.tabs import Panel, Tab, Tabs
@@ -102,14 +104,15 @@ class Dashboard(ipywidgets.VBox):
         presence = Presence(snapshot_class, lifetime.weakly(self._views_counted), session.hold_inspected)
 
         header, headline, cause = Header(session), Headline(session), Cause(session)
-        controls, status = Filters(session), Status(session)
+        repair, controls, status = Repair(session), Filters(session), Status(session)
         tabs = Tabs(session, [make(session) for make in TABS])
         self._pages = [page.widget for page in tabs.panels.values()]
         children = [
             presence,
             header.widget,
             headline.widget,
-            cause.widget,
+            line(cause.widget, repair.button, css_class="qw-answer"),
+            repair.report,
             status.notice,
             controls.widget,
             status.widget,
@@ -118,7 +121,7 @@ class Dashboard(ipywidgets.VBox):
         super().__init__(children, _dom_classes=["qw-dashboard"])
         lifetime.register_weakly(self)
         # The table comes first, since a click waits for it, and the status last, to show any panel's failure.
-        panels: list[Panel] = [tabs, headline, cause, header, controls, self._snapshot, status]
+        panels: list[Panel] = [tabs, headline, cause, repair, header, controls, self._snapshot, status]
         session.painters = [panel.paint for panel in panels]
         session.agenda.add(task for panel in panels for task in panel.needs)
         session.on_view = lifetime.weakly(self._mirror)

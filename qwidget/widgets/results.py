@@ -1,5 +1,6 @@
 """What the worker has found, each result with the plan that it belongs to."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -63,4 +64,4 @@ class Results:
     tuning: Tuning | None = None
     shares: dict[Site, Found[pd.Series]] = field(default_factory=dict)
     formats: dict[Site, Found[dict[str, int]]] = field(default_factory=dict)  # the keys of their settings, by name
-    statistics: dict[Site, Statistics] = field(default_factory=dict)  # on the evaluation data
+    statistics: dict[tuple[Site, Hashable], Statistics] = field(default_factory=dict)  # by a site and its rescalings

@@ -10,6 +10,7 @@ import numpy as np
 
 from qwidget.backends.layout import Site, SiteId
 from qwidget.errors import QwidgetError
+from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.history import History
 from qwidget.recipes.plan import Plan
@@ -110,6 +111,10 @@ class Session:
                 self.agenda.notify(RANKED)
                 self.paint()
         self.worker.start()
+
+    def statistics(self, site: Site) -> Statistics | None:
+        """An activation's values on the evaluation data, once the inspector has gathered them."""
+        return self.results.statistics.get((site, self.plan.rescales(site)))
 
     @property
     def missing_text(self) -> str:
@@ -231,9 +236,8 @@ class Session:
             before, self.plan = self.plan, self.history.plan
             if self.plan is not before:
                 self.previous = before
-            sites = before.edits.keys() | self.plan.edits.keys()
             self._sweep = None
-            self.edited = [site for site in sites if before.edits.get(site) != self.plan.edits.get(site)]
+            self.edited = self.plan.requantized_sites(before)
             self.cells.outdate(self.edited)
             if not self.editable:  # nothing would replace a stale number
                 self.results, self.cells = Results(), self._new_cells(self.cells.outputs)

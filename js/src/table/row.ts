@@ -72,7 +72,9 @@ function nameCell(node: HTMLElement, column: Column): Cell {
     const [block, rest] = splitAtBlock(text);
     setText(head, block);
     setText(tail, rest);
-    setText(count, isRow ? "" : String(line.rows.length));
+    const repairs = isRow ? state.data.text("repairs", line.rows[0]!) : "";
+    setText(count, isRow ? (repairs ? "✚" : "") : String(line.rows.length));
+    setAttribute(count, "title", repairs ? `Repaired: ${repairs}` : null);
     setAttribute(node, "title", text);
   };
 }

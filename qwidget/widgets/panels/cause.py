@@ -143,10 +143,11 @@ class Cause:
     def _wider_range(self, site: Site) -> Edit | None:
         """The edit that makes the site's range hold all that was seen there, unless it does already."""
         session, grid = self._session, scaled_grid(self._session.plan, site)
-        if grid is None or not (site.is_weight or site in session.results.statistics):
+        evaluated = session.statistics(site)
+        if grid is None or not (site.is_weight or evaluated):
             return None
-        seen = session.study.factory.calibration.statistics(site)
-        low, high = (seen if site.is_weight else seen.merge(session.results.statistics[site])).range
+        seen = session.plan.statistics(site)
+        low, high = (seen.merge(evaluated) if evaluated else seen).range
         if low >= grid.limits[0].max() and high <= grid.limits[1].min():
             return None
         if site.is_weight:

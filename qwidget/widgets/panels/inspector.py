@@ -31,8 +31,8 @@ def _inspect(session: Session) -> Iterator[object]:
         return
     rows.read(site, CAUSES)
     formats = list_formats(session, rows.plan, site)
-    if not site.is_weight and session.editable:
-        results.statistics[site] = results.statistics.get(site) or (yield from evaluation_statistics(study, site))
+    if not site.is_weight and session.editable and (key := (site, rows.plan.rescales(site))) not in results.statistics:
+        results.statistics[key] = yield from evaluation_statistics(study, rows.plan, site)
     table = yield from local_error(study, rows.plan, [site])
     results.shares[site] = Found(rows.plan, table.iloc[0])
     yield from rows.measure(site, CAUSES)
@@ -67,7 +67,7 @@ class Inspector:
         self._paint_name(site)
         if site is None:
             return
-        if self._changes.among(site, session.plan, session.results.statistics.get(site)):
+        if self._changes.among(site, session.plan, session.statistics(site)):
             self._paint_values(site)
         ranking = session.ranking(rows=[session.cells.row_of[site]])  # as the table reads its row
         self._paint_facts(site, ranking)
@@ -95,7 +95,7 @@ class Inspector:
 
     def _paint_values(self, site: Site) -> None:
         session = self._session
-        statistics, grid = session.results.statistics.get(site), scaled_grid(session.plan, site)
+        statistics, grid = session.statistics(site), scaled_grid(session.plan, site)
         detail = site_detail(session.plan, site, statistics)
         source = "weights" if site.is_weight else "calibration" if statistics is None else "evaluation"
         self._range.paint(site, detail, source)
@@ -116,7 +116,7 @@ class Inspector:
             amount = [tag("b", number_text(found.value[share], "percent")), f" {words}"] if found else []
             name = tag(f"span.qw-key.qw-key-{part}", f"{cause} ")
             facts += [tag("span", name, tag("b", cell_text(ranking, part, unit=True))), tag(f"span.{stale}", *amount)]
-        if not (session.editable or site.is_weight or site in session.results.statistics):
+        if not (session.editable or site.is_weight or session.statistics(site)):
             note = "These are for the evaluation data, whose histogram was not saved. The one above may differ."
             facts.append(tag("p", note))
         self._facts.show(*facts)

@@ -37,6 +37,7 @@ class SensitivityTab:
         self._total_flops = max(sum(op.flops for op in session.layout.ops), 1)
         self._plan: Plan | None = None
         self._dtypes: list[str] = []
+        self._repairs: list[str] = []
         sets: dict[tuple[QuickDtype, ...], int] = {}
         self._quick = [sets.setdefault(quick_dtypes(session.plan, site), len(sets)) for site in sites]
         self._button_sets = list(sets)  # `_quick` has each site's place in it
@@ -89,6 +90,9 @@ class SensitivityTab:
                 dtype not in (each.dtype for each in self._button_sets[place])
                 for dtype, place in set(zip(self._dtypes, self._quick, strict=True))
             )
+            self._repairs = [
+                ", ".join(plan.repairs(site)) if site in plan.edits or site in plan.rescaled else "" for site in sites
+            ]
             self._what_if = np.array([site in plan.edits and not plan.can_run(site) for site in sites], float)
             self._edited = np.array([site in plan.edits for site in sites], float)
         values = {variant: ranking.values(variant) for variant in _VARIANTS}
@@ -104,6 +108,7 @@ class SensitivityTab:
         places = rows.tolist()
         texts = {
             "dtype": [self._dtypes[row] for row in places],
+            "repairs": [self._repairs[row] for row in places],
             "op_type": [sites[row].op.op_type for row in places],
             "output": ranking.outputs,
         }

@@ -14,6 +14,7 @@ from qwidget.reports.detail import SiteDetail
 from qwidget.widgets.controls.histogram import Histogram
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.markup import checkbox, dropdown
+from qwidget.widgets.panels.repair import repair_choices
 from qwidget.widgets.session import Session
 
 _GROUP_SIZES = {"none": False, **{str(size): size for size in (16, 32, 64, 128, 256)}}
@@ -49,7 +50,7 @@ class SiteRange:
         }
         self.histogram.update(site=shown)
         static = [self._observer(site), self._per_channel(site, grid)] if grid else []
-        self.choices.show(*static, self._scales(site))
+        self.choices.show(*static, self._scales(site), repair_choices(session, site))
 
     def _describe(self, site: Site, grid: Grid) -> dict[str, Any]:
         """The grid as the histogram draws it. Of many channels it is the widest, and a range only caps them."""
@@ -67,7 +68,7 @@ class SiteRange:
 
     def _calibrated(self, site: Site, grid: Grid) -> tuple[float, float]:
         """The range that holds all that calibration saw, which no channel's range can exceed."""
-        low, high = self._session.plan.factory.calibration.statistics(site).range
+        low, high = self._session.plan.statistics(site).range
         reach = max(-low, high)
         return (-reach, reach) if self._is_symmetric(site, grid) else (min(low, 0), max(high, 0))
 
@@ -102,7 +103,7 @@ class SiteRange:
     def _per_channel(self, site: Site, grid: Grid) -> Markup:
         plan, is_on, obstacle = self._session.plan, grid.axis is not None, ""
         edit = plan.edits.get(site) or Edit(*site.id)
-        if not is_on and plan.factory.calibration.statistics(site).channel_range is None:
+        if not is_on and plan.statistics(site).channel_range is None:
             obstacle = "This tensor has no fixed channel axis."
         elif edit.scale is not None:
             obstacle = "A scale set by hand is one for all channels. Pick an observer first."
@@ -124,6 +125,8 @@ class SiteRange:
 
     def _chosen(self, key: tuple[str, str], choice: str, value: object) -> None:
         (site,) = self._session.sites_of([key])
+        if choice == "gptq":
+            choice, value = "rounding", "gptq" if value else "nearest"
         self._edit(site, **{choice: value})
 
     def _edit(self, site: Site, **changes: Any) -> None:
