@@ -29,6 +29,8 @@ from qwidget.recipes.setting import Setting
 class Plan:
     """Building one checks that the recipe fits the model."""
 
+    _setting: Setting | None = None
+
     def __init__(self, layout: Layout, factory: QuantizerFactory, recipe: Recipe) -> None:
         self.layout, self.factory = layout, factory
         self._unedited = dataclasses.replace(recipe, edits=())
@@ -178,10 +180,15 @@ class Plan:
         twins = self.layout.tied[site]
         return Setting.of((twin, self.factory.quantizer(twin, now, dtype, part, self.rescales(twin))) for twin in twins)
 
-    @cached_property
+    @property
     def setting(self) -> Setting:
-        """The whole quantized model."""
-        return Setting.of((site, self.quantizer(site)) for site in self.layout.sites)
+        """The whole quantized model.
+
+        No `cached_property`: on Python 3.11 its one lock would stall every thread while one waits to run the model.
+        """
+        if self._setting is None:
+            self._setting = Setting.of((site, self.quantizer(site)) for site in self.layout.sites)
+        return self._setting
 
     def changed_sites(self, other: "Plan") -> list[Site]:
         """The sites whose edits differ from those of another plan."""

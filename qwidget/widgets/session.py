@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,8 @@ class Session:
         self.study, self.history, self.layout = study, history, study.layout
         self.editable = study.live is not None
         self.lock = threading.RLock()
+        for entry in history.entries:
+            _calibrate_rescaled(entry.plan)
         self.view, self.plan = view, history.plan
         self.previous: Plan | None = None  # before the last edit or undo that this dashboard saw
         self.results = Results()
@@ -232,6 +234,7 @@ class Session:
             self.ops = set()
 
     def _recipe_changed(self) -> None:
+        _calibrate_rescaled(self.history.plan)
         with self.lock:
             before, self.plan = self.plan, self.history.plan
             if self.plan is not before:
@@ -257,3 +260,10 @@ class Session:
 
     def _job_failed(self, task: Task, error: Exception) -> None:
         self.fail(f"{task.label} failed", error)
+
+
+def _calibrate_rescaled(plan: Plan) -> None:
+    """A rescaled site's range takes a run of the model. Do it first, or a paint would, under the lock."""
+    with suppress(QwidgetError):  # the task that needs it shows why
+        for site in plan.rescaled:
+            plan.statistics(site)
