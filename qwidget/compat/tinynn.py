@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from qwidget.analysis import Analysis
 from qwidget.backends.layout import Site
-from qwidget.backends.prepared.quantizers import is_quantizer
+from qwidget.backends.prepared.preparation import holds_quantizers
 from qwidget.compat.measures import SQNR, TORCH_COSINE, Row, mean, parse_measure, print_ranking
 from qwidget.entry import analyze
 from qwidget.errors import QwidgetError
@@ -67,7 +67,7 @@ def graph_error_analysis(q_model: nn.Module, dummy_input: Any, metric: str = "co
 
 
 def _open(model: Any, dummy_input: Any) -> Analysis:
-    if isinstance(model, nn.Module) and not any(map(is_quantizer, model.modules())):
+    if isinstance(model, nn.Module) and not holds_quantizers(model):
         raise QwidgetError(
             "The model holds no fake quantizers or observers. Pass it prepared and not yet converted; "
             "for a float model, use qwidget.analyze(model, batch).local_error() or .compare_per_layer()."

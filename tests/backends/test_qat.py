@@ -186,6 +186,14 @@ def test_advice_and_tune_work_on_it():
     assert analysis.error().SQNR.iloc[0] >= 30
 
 
+def test_tinynns_report_takes_it():
+    model = prepared(activation_config=TOKENS, weight_config=TINYGEMM)
+    activations, weights = qwidget.compat.layer_error_analysis(model, X, metric="sqnr")
+    layer = model[0]
+    assert dict(activations)["0"] == pytest.approx(sqnr(X, layer.activation_fake_quantizer(X)), abs=0.01)
+    assert dict(weights)["0"] == pytest.approx(sqnr(layer.weight, layer.weight_fake_quantizer(layer.weight)), abs=0.01)
+
+
 class Flooring(IntxFakeQuantizer):
     def forward(self, x):
         return (x * 64).floor() / 64

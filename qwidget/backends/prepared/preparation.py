@@ -32,6 +32,10 @@ def _linear(layer: Any, stand_ins: list[Forward], x: Tensor) -> Tensor:
     return F.linear(on_input(x), on_weight(layer.weight), layer.bias)
 
 
+def holds_quantizers(model: nn.Module) -> bool:
+    return any(is_quantizer(each) or is_qat_quantizer(each) or block_quantizers(each) for each in model.modules())
+
+
 class Preparation:
     """The quantizers of a prepared model, by path. Making one turns them off in every run of `float_model`."""
 
