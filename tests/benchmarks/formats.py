@@ -60,13 +60,22 @@ def blocks():
 
 
 def against_torchao(workload):
+    """One run of either is a draw, since rounding is chaotic. Nudging the embeddings by millionths gives more draws."""
     model, batches = workload()
+    exact, factor = logits(model, batches), [1.0]
+    hook = model.get_input_embeddings().register_forward_hook(lambda _, __, result: result * factor[0])
     theirs, head = copy.deepcopy(model), model.get_output_embeddings()
     linear = {path for path, module in model.named_modules() if isinstance(module, nn.Linear) and module is not head}
     quantize_(theirs, Int8DynamicActivationInt8WeightConfig(), lambda _, path: path in linear)
-    simulated = qwidget.analyze(model, batches, backend="w8a8").error().SQNR["logits"]
-    real = sqnr(logits(model, batches), logits(theirs, batches))
-    print(f"  SQNR of the logits: w8a8 {simulated:.2f} dB, torchao {real:.2f} dB")
+    ours = qwidget.analyze(model, batches[:1], backend="w8a8").quantized_model()
+    for name, quantized in (("w8a8", ours), ("torchao", theirs)):
+        draws = []
+        for nudge in range(REPEATS):
+            factor[0] = 1 + nudge * 1e-6
+            draws.append(sqnr(exact, logits(quantized, batches)))
+        spread = f"mean {statistics.mean(draws):.1f}, from {min(draws):.1f} to {max(draws):.1f}"
+        print(f"  {name:<8} SQNR of the logits {draws[0]:.1f} dB; {spread}", flush=True)
+    hook.remove()
 
 
 def speed(backend):
