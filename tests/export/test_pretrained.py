@@ -122,6 +122,18 @@ def test_a_bfloat16_model_takes_quantized_inputs(backend, tmp_path):
     assert_close_beside_the_error(analysed(backend, model), model, tmp_path, 1)
 
 
+@pytest.mark.parametrize("backend", [GROUPS, STATIC], ids=["w4a16", "w8a8"])
+def test_repairs_are_folded_in(backend, tmp_path):
+    model = llama()
+    analysis = analysed(backend, model, _proj={"rounding": "gptq"}, o_proj={"correct_bias": True})
+    for layer in ("q_proj", "gate_proj", "down_proj"):
+        analysis.configure(f"*{layer}", rescale=0.5)
+    analysis.set_dtype(["*k_proj", "*up_proj"], "fp32")
+    assert_close_beside_the_error(analysis, model, tmp_path, 0.01 if backend is GROUPS else 0.5)
+    gain = load_file(tmp_path / "model.safetensors")["model.layers.0.input_layernorm.weight"]
+    assert not torch.allclose(gain, model.model.layers[0].input_layernorm.weight)
+
+
 def test_the_file_holds_what_cost_counts(tmp_path):
     analysis = analysed(model=llama(torch.bfloat16))
     analysis.export_pretrained(tmp_path)

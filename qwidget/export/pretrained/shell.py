@@ -52,12 +52,12 @@ def put_schemes(shell: Any, modules: Mapping[str, QuantizedModule]) -> None:
         described.format = infer_module_format(kind, described)
         if weights and described.format == CompressionFormat.pack_quantized and not _loads_packed(shell, paths):
             described.format = CompressionFormat.naive_quantized
-            if weights.dtype.bits < 8:
-                warnings.warn(
-                    f"qwidget: transformers cannot load {listed(paths)} packed, so each {weights.dtype.name} code "
-                    "takes a byte, and the checkpoint is larger than cost() says.",
-                    stacklevel=6,
-                )
+        if weights and weights.dtype.bits < 8 and described.format == CompressionFormat.naive_quantized:
+            warnings.warn(
+                f"qwidget: transformers cannot load {listed(paths)} packed, so each {weights.dtype.name} code "
+                "takes a byte, and the checkpoint is larger than cost() says.",
+                stacklevel=6,
+            )
         for path in paths:
             vars(present[path]).update(quantization_scheme=described, quantization_status=QuantizationStatus.COMPRESSED)
 
