@@ -91,7 +91,9 @@ class Meter:
 
         if not exact:
             wanted = {site: [each for each in lacking(row) if each.quantizers] for site, row in cells.items()}
-            job = estimate(study, {site: row for site, row in wanted.items() if row}, self.outputs)
+            job = estimate(
+                study, {site: row for site, row in wanted.items() if row}, self.outputs, [self.objective.loss]
+            )
             yield from part_of(job, 0, 4, 2)
         yield from part_of(self._measure_rows([lacking(row) for row in cells.values()]), 2, 4)
         yield from part_of(self._settle_doubts(list(cells.values())), 3, 4)

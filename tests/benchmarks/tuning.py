@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qwidget
 from tests.benchmarks import timing
+from tests.benchmarks.formats import SMOL
 from tests.benchmarks.timing import forward_time, timed
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UNSEEN = 4
 MOST_PASSES = 150
 
@@ -104,12 +105,10 @@ def growth():
 
 def smollm():
     """A tenth more bytes than int4 in groups of 32, spent by KL on 2 rows of 128 tokens and judged on 8 others."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).eval()
     model.config.use_cache = False
-    prose = " ".join(" ".join(topics[name] for name in sorted(topics)).split())[:40_000]
-    rows = AutoTokenizer.from_pretrained(SMOLLM)(prose, return_tensors="pt").input_ids[0, : 50 * 128].view(-1, 128)[::5]
+    prose = " ".join(" ".join(topics[name] for name in sorted(topics)).split())[:32_000]
+    rows = AutoTokenizer.from_pretrained(SMOL)(prose, return_tensors="pt").input_ids[0, : 50 * 128].view(-1, 128)[::5]
     tuning, *unseen = ({"input_ids": each} for each in rows.split(2))
     backend = qwidget.Backend.preset("w4a16", group_size=32)
     options = {"objective": "KL", "copy_weights": False}
