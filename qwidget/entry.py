@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -116,7 +117,9 @@ def analyze(
             "The recipe was made for a prepared model, and this one holds no quantizers. "
             'Pass the prepared model, or name a "backend" in the recipe to make the same edits on top of that.'
         )
-    study.remote = None if transport is None else Remote(study, transport)
+    if transport is not None and study.fitter is not None:
+        study.remote = remote = Remote(study, transport)
+        study.fitter.spread = weakref.WeakMethod(remote.map_apart)
     return Analysis(study, History(Plan(study.layout, study.factory, recipe)))
 
 

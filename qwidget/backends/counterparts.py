@@ -52,7 +52,7 @@ def _describe(tape: Tape, numbers: dict[Hashable, int]) -> dict[Tap, tuple[int, 
         key, op_type = node.call.key, node.call.op_type
         sources = [slot for slot in tape.data_inputs(node) if slot in origin and tape.is_float(slot)]
         first = origin[sources[0]] if sources else None
-        is_silent = node.kind in (Kind.MARKER, Kind.ALIAS) or key in hidden or op_type == "fake_quantize"
+        is_silent = node.kind in (Kind.MARKER, Kind.ALIAS) or key in hidden or op_type == kinds.FAKE_QUANTIZE
         for position, slot in enumerate(node.outputs):
             tap = Tap(key, position)
             if first is not None and is_silent:

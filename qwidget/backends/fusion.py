@@ -114,5 +114,5 @@ def fold(
     else:
         spread = factor
     folded = weight * spread.view(*spread.shape, *[1] * (weight.dim() - spread.dim()))
-    scaled = centred * factor if layer.op_type == "linear" else centred * inverse_deviation * gain
+    scaled = centred * factor if layer.op_type == kinds.LINEAR else centred * inverse_deviation * gain
     return folded.to(weight.dtype), (scaled + shift).to(weight.dtype)

@@ -56,7 +56,7 @@ def place(graph: Graph, backend: Backend, calibrated: Container[Tap], heads: Con
 
 def _is_linear(graph: Graph, op: Op) -> bool:
     """A product of an activation and a weight, however it is written: GPT-2's layers call `addmm`."""
-    return op.op_type in kinds.MATMULS | {"linear"} and len(weight_operands(*graph.find(op.keys[0]))) == 1
+    return op.op_type in kinds.MATMULS | {kinds.LINEAR} and len(weight_operands(*graph.find(op.keys[0]))) == 1
 
 
 def _activation_site(graph: Graph, op: Op, backend: Backend, name: str, tap: Tap) -> Site:

@@ -66,7 +66,7 @@ FROM_PYTHON = _words("tensor as_tensor asarray new_tensor")  # they can make a t
 _RANDOM = _words("rand randn randint randperm rand_like randn_like randint_like normal uniform bernoulli multinomial")
 RESIZINGS = CASTS | _words("view reshape expand broadcast_to repeat tile")
 INPUT, OVERWRITE, GETITEM, SETITEM, ITEM, LEN = "input", "overwrite", "getitem", "setitem", "item", "len"
-LINEAR, SOFTMAX, FAKE_QUANTIZE = "linear", "softmax", "fake_quantize"
+LINEAR, FAKE_QUANTIZE = "linear", "fake_quantize"
 MUL, ADDMM = "mul", "addmm"
 PACKING = "pack_padded_sequence"  # its second operand, the lengths, has to be on the CPU
 TEXTS = _words("repr format")
@@ -114,7 +114,6 @@ _RESPONSIVE: dict[str, tuple[float, float]] = {
     "log_sigmoid": (-math.inf, 8),
     **dict.fromkeys(("silu", "mish", "elu", "selu", "softplus", "exp"), (-10, math.inf)),
 }
-MODEL_INPUT = "input"
 AVERAGE_POOLS = frozenset(f"{adaptive}avg_pool{rank}d" for adaptive in ("", "adaptive_") for rank in "123")
 # Their gradient says nothing of what a change in their input does.
 STEPWISE = _words("round floor ceil trunc sign sgn heaviside floor_divide fake_quantize_per_tensor_affine")

@@ -42,7 +42,7 @@ def hints(plan: Plan, site: Site, grid: Grid, low: float, high: float) -> list[s
         found.append(
             f"Clipping: the float output exceeds the range. Set the scale to {scale:.7g}, or calibrate on wider data."
         )
-    if site.op.op_type == kinds.MODEL_INPUT and wastes_a_sign(grid, low, high):
+    if site.op.op_type == kinds.INPUT and wastes_a_sign(grid, low, high):
         found.append("The input has one sign, so half of the symmetric grid is unused. Centre it on zero.")
     if coarse_output(plan.layout, site, grid):
         found.append(f"A model output comes from this {site.op.op_type}. Give it a high-precision output.")

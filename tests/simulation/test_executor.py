@@ -309,3 +309,16 @@ def test_a_full_disk_leaves_the_sweep_to_this_process(forked, expected, monkeypa
     monkeypatch.setattr(shipment, "pack", pack)
     with pytest.warns(UserWarning, match="temporary folder .No space"):
         assert_same(analyze(executor=forked).sensitivity(), expected)
+
+
+def test_workers_round_the_layers_of_a_repair(forked, monkeypatch):
+    def repaired(executor):
+        analysis = qwidget.analyze(*wide_layers(), backend="w4a16", executor=executor)
+        analysis.configure("*", rounding="gptq", group_size=32)
+        return analysis.error(), analysis.sensitivity(variants=[])
+
+    expected = repaired(None)
+    forked.submit(int).result()  # so that the workers have begun, with the real function
+    monkeypatch.setattr("qwidget.simulation.fitting.fitter.gptq_codes", None)
+    for table, local in zip(repaired(forked), expected, strict=True):
+        assert_same(table, local)

@@ -243,7 +243,7 @@ def _gaps(graph: Graph, ops: list[Op], places: list[_Place], preparation: Prepar
         stubs = {place.stub for place in mine}
         stubs.update("output" for place in mine if place.own.borrowed)  # such a layer's kernel writes floats
         lacking = ["weight"] * bool(weight_operands(*graph.find(op.keys[0]))) + ["output"]
-        is_float_op = op.result and not op.moves and op.op_type != "fake_quantize"
+        is_float_op = op.result and not op.moves and op.op_type != kinds.FAKE_QUANTIZE
         if is_float_op and (lacking := [stub for stub in lacking if stub not in stubs]):
             yield Gap(
                 op.name, op.op_type, f"the prepared model has no quantizer to analyse on its {' or '.join(lacking)}"

@@ -88,14 +88,14 @@ def _input_behind(evidence: Evidence, site: Site) -> Op | None:
         op = layout.op_named.get(graph.names.get(source.key, "")) if source else None
         while op is not None and op.moves and op.sources:
             op = layout.op_named[op.sources[0]]
-    return op if op is not None and op.op_type == kinds.MODEL_INPUT else None
+    return op if op is not None and op.op_type == kinds.INPUT else None
 
 
 def one_signed_input(evidence: Evidence) -> Iterator[Candidate]:
     entries = _entries(evidence.plan.layout)
     for site, grid, seen in evidence.activations():
         low, high = seen.range
-        is_input = site.op.op_type == kinds.MODEL_INPUT or (site.stub == "input" and site in entries)
+        is_input = site.op.op_type == kinds.INPUT or (site.stub == "input" and site in entries)
         if not (is_input and patterns.wastes_a_sign(grid, low, high) and seen.bins.size > 2):  # not a flag
             continue
         known = (ranges.calibrated(evidence.plan, site) or seen).range

@@ -47,7 +47,9 @@ def free_extents(simulator: Simulator) -> list[Extent]:
     """The extents that vary in the data, and the batch and sequence axes at which the model takes another size."""
     first = simulator.examples[0].batch
     tapes = [simulator.examples.tape(index) for index in range(len(simulator.examples))]
-    reads_sequences = any(op.op_type in {*kinds.RECURRENT, kinds.ATTENTION, "softmax"} for op in simulator.layout.ops)
+    reads_sequences = any(
+        op.op_type in {*kinds.RECURRENT, kinds.ATTENTION, *kinds.SOFTMAXES} for op in simulator.layout.ops
+    )
     groups: dict[tuple[int, ...], list[Axis]] = {}
     samples: set[Axis] = set()
     for name, index in first.inputs.items():

@@ -13,6 +13,7 @@ import onnx
 from qwidget.backends.layout import Layout, Op
 from qwidget.export.onnx.lowering import Lowered
 from qwidget.export.onnx.runtime import INTEGER_KERNELS, QUANTIZERS, Session
+from qwidget.graph import kinds
 
 _TAG = re.compile(r"@op(\d+)@")
 _PRODUCT = re.compile(r"Conv(?!ert)|Gemm|MatMul|FullyConnected|Attention|Einsum|LSTM|GRU|RNN")
@@ -68,7 +69,7 @@ def _principal(op: Op, kernels: list[Kernel]) -> Kernel | None:
     products = [each for each in working if _PRODUCT.search(each.name)]
     if op.flops:
         chosen = products or working
-    elif op.op_type == "input":
+    elif op.op_type == kinds.INPUT:
         chosen = [each for each in kernels if each.name in QUANTIZERS][:1]
     else:
         chosen = [each for each in working if not _PLUMBING.match(each.name)] or working[: op.moves]

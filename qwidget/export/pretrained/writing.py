@@ -16,6 +16,7 @@ from qwidget.export.pretrained.packing import packed
 from qwidget.export.pretrained.shell import compressor_for, put_schemes, shell_of
 from qwidget.export.pretrained.state import float_state
 from qwidget.files import PathLike
+from qwidget.graph import kinds
 from qwidget.graph.environment import measuring
 from qwidget.jobs import Job, Progress
 from qwidget.recipes.plan import Plan
@@ -64,7 +65,7 @@ def _refuse_other_models(model: nn.Module, plan: Plan) -> None:
             f"export_pretrained writes a transformers model, and {type(model).__name__} is none. Analyse the "
             "transformers model itself (adapters merged, and forward= for what wraps it), or use export_onnx."
         )
-    if foreign := next((gap for gap in plan.layout.gaps if gap.op_type == "fake_quantize"), None):
+    if foreign := next((gap for gap in plan.layout.gaps if gap.op_type == kinds.FAKE_QUANTIZE), None):
         raise QwidgetError(f"{FORMAT} cannot hold the quantizer {foreign.op_name}, which has no site. Disable it.")
 
 

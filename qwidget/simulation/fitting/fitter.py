@@ -1,6 +1,9 @@
 """The fits of one study: made when a run first needs them, and kept."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+import weakref
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -9,6 +12,7 @@ from torch import Tensor
 from qwidget.backends.layout import Site, SiteId
 from qwidget.graph.environment import measuring
 from qwidget.jobs import Job, Progress, part_of, stepwise
+from qwidget.numerics.dtypes import DType
 from qwidget.numerics.gptq import gptq_codes
 from qwidget.numerics.repaired import Fit, Fitted, scaled
 from qwidget.simulation.fitting.batches import CalibrationBatches
@@ -16,6 +20,7 @@ from qwidget.simulation.fitting.inputs import LayerInputs
 from qwidget.simulation.fitting.layers import Unfit, check_bias, matrix_layer
 from qwidget.simulation.fitting.rescaling import Rescaling
 from qwidget.simulation.simulator import Simulator
+from qwidget.simulation.workers import Spread, Work, one_by_one
 
 _CODE_TYPES = (torch.int8, torch.uint8, torch.int16, torch.bfloat16)
 
@@ -26,6 +31,7 @@ class Fitter:
     def __init__(self, simulator: Simulator, batches: CalibrationBatches, padding_mask: str | None) -> None:
         self.inputs = LayerInputs(simulator, batches, padding_mask)
         self.rescaling = Rescaling(simulator, self.inputs)
+        self.spread: weakref.WeakMethod[Spread] | None = None  # weak, since the executor's side holds this fitter
         self._simulator = simulator
         self._codes: dict[tuple[object, ...], Tensor] = {}
         self._fits: dict[bytes, Fit] = {}
@@ -57,11 +63,10 @@ class Fitter:
         for wave in self.inputs.waves(unrounded):
             hessians = yield from part_of(self.inputs.hessians(wave), done, total, len(wave))
             done += len(wave)
-            for site in wave:
-                for each in by_site[site]:
-                    if self._lacks_codes(site, each):
-                        yield from part_of(self._round(site, each, hessians[site]), done, total, 0)
-                done += 1
+            yield from part_of(
+                self._round_all({site: by_site[site] for site in wave}, hessians), done, total, len(wave)
+            )
+            done += len(wave)
             del hessians
         if any(each.correct_bias for each in quantizers):
             yield from part_of(self.inputs.read_moments(), done, total, 0)
@@ -83,9 +88,25 @@ class Fitter:
             quantizer = quantizer.only("both")
         return site, fitted.rescales, quantizer.key
 
-    def _round(self, site: Site, fitted: Fitted, hessian: Tensor) -> Job[None]:
-        layer, key = self.inputs.layers[site], self._codes_key(site, fitted)
-        assert key is not None
+    def _round_all(self, rows: dict[Site, list[Fitted]], hessians: Mapping[Site, Tensor]) -> Job[None]:
+        """Layers are rounded apart from one another, so an executor's workers share them."""
+        lacking = {
+            key: (site, each)
+            for site, row in rows.items()
+            for each in row
+            if (key := self._codes_key(site, each)) is not None and key not in self._codes
+        }
+        jobs = ((key, self._rounding(site, each, key, hessians[site])) for key, (site, each) in lacking.items())
+        spread, done = (self.spread and self.spread()) or one_by_one, 0
+        with contextlib.closing(spread(jobs)) as steps:
+            for step in steps:
+                if step is not None:
+                    (site, fitted), done = lacking[step[0]], done + 1
+                    self._codes[step[0]] = _compact(fitted.inner.arranged(self.inputs.layers[site].weight(step[1])))
+                yield Progress(done, len(lacking))
+
+    def _rounding(self, site: Site, fitted: Fitted, key: tuple[object, ...], hessian: Tensor) -> Work[object, Tensor]:
+        layer = self.inputs.layers[site]
         quantizer, device = fitted.inner, self._simulator.float_model.device
         with measuring(device):
             weight = self.rescaling.weight(fitted.rescales, site)
@@ -99,10 +120,7 @@ class Fitter:
                 hessian = hessian * of_inputs * of_inputs.mT
             matrices = layer.matrices(weight).nan_to_num(0, 0, 0)
         clip = key[-1] == quantizer.only("both").key
-        codes = yield from stepwise(
-            gptq_codes(matrices, hessian, scale, zero_point, quantizer.dtype, clip=clip), lambda: measuring(device)
-        )
-        self._codes[key] = _compact(quantizer.arranged(layer.weight(codes)))
+        return functools.partial(_rounded, (matrices, hessian, scale, zero_point), quantizer.dtype, clip)
 
     def _finished(self, site: Site, fitted: Fitted) -> Fit:
         key = self._codes_key(site, fitted)
@@ -115,6 +133,10 @@ class Fitter:
         error = layer.matrices(scaled(quantized, [1 / factor for factor in factors]) - weight).nan_to_num(0, 0, 0)
         mean = torch.from_numpy(self.inputs.moments(site).mean).to(error)
         return fit._replace(bias_error=(error @ mean[:, :, None]).flatten())
+
+
+def _rounded(tensors: tuple[Tensor, Tensor, Tensor, Tensor], dtype: DType, clip: bool, _: object) -> Job[Tensor]:
+    return stepwise(gptq_codes(*tensors, dtype, clip=clip), lambda: measuring(tensors[0].device))
 
 
 def _compact(codes: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import IO, Any
 
 from qwidget.errors import QwidgetError
-from qwidget.jobs import Job
 from qwidget.numerics.metrics import TASK, Metric
 from qwidget.simulation.remote import shipment, worker
 from qwidget.simulation.remote.cells import Cells
@@ -19,7 +18,7 @@ from qwidget.simulation.remote.pickles import Messages, dumps
 from qwidget.simulation.remote.transport import Dask, NotShipped, Pool
 from qwidget.simulation.remote.worker import Declined, Done, Missing, StudyHandle
 from qwidget.simulation.study import Study
-from qwidget.simulation.workers import R, Request, T, Work
+from qwidget.simulation.workers import R, Request, T, Work, silently
 
 _TASKS_PER_SLOT = 2  # one that runs, and one that waits
 _ATTEMPTS = 20  # at finding a worker that has the study, or that can be given it
@@ -66,6 +65,10 @@ class Remote:
         """Yields the label and the result of each job as it finishes, and None while it waits."""
         return self._spread(study, jobs, lambda work, result: None)
 
+    def map_apart(self, jobs: Iterable[tuple[T, Work[Any, R]]]) -> Generator[tuple[T, R] | None, None, None]:
+        """Like `map`, for jobs that add nothing to the study's results."""
+        return self.map(self._home, jobs)
+
     def _spread(
         self, study: Study, jobs: Iterable[tuple[T, Work[Study, R]]], keep: Callable[[Any, R], None]
     ) -> Generator[tuple[T, R] | None, None, None]:
@@ -94,7 +97,7 @@ class Remote:
                     return
                 if local:
                     label, work = local.popleft()
-                    yield label, (yield from _silently(work(study)))
+                    yield label, (yield from silently(work(study)))
                 elif (done := _first_done(pending)) is None:
                     yield None
                 else:
@@ -183,17 +186,6 @@ def _first_done(pending: Sequence[_Pending]) -> _Pending | None:
             return done
         time.sleep(_POLL_SECONDS)
     return None
-
-
-def _silently(job: Job[R]) -> Generator[None, None, R]:
-    with contextlib.closing(job):
-        while True:
-            try:
-                next(job)
-            except StopIteration as stop:
-                result: R = stop.value
-                return result
-            yield None
 
 
 def _describe(error: BaseException) -> str:
