@@ -11,7 +11,7 @@ from typing import Any
 from ipywidgets import Widget
 from ipywidgets.widgets import widget as widget_module
 
-_instances = getattr(widget_module, "_instances", None)
+_instances: Any = getattr(widget_module, "_instances", None)
 if _instances is None:  # ipywidgets 7
     _instances = Widget.widgets
 _on_show: set["Outputs"] = set()
