@@ -152,7 +152,7 @@ class Analysis:
 
         >>> analysis.worst_inputs(3, metric="SQNR")
         """
-        if isinstance(k, bool) or not hasattr(k, "__index__") or getattr(k, "ndim", 0) or k < 0:
+        if isinstance(k, bool) or not hasattr(k, "__index__") or getattr(k, "ndim", 0) > 0 or k < 0:
             raise QwidgetError(f"k is the number of rows to return; got {k!r}.")
         plan = self._plan
         outputs = select_outputs(plan.layout, output_names, plan.layout.main_outputs)

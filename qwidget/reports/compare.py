@@ -98,7 +98,7 @@ def _add_batch(study: Study, plan: Plan, index: int, rows: dict[Op, _Row], split
     yield Progress(2, 4)
     by_tap = {op.result: row for op, row in rows.items() if op.result in base}
     for tap, row in by_tap.items():
-        x, y = base[tap], quantized.get(tap)  # type: ignore[index, arg-type]
+        x, y = base[tap], quantized.get(tap)
         row.shape = row.shape or tuple(x.shape)
         row.base.append(_extent(x))
         row.total.append(torch.tensor(metrics.INCOMPARABLE) if y is None else metrics.compare_on_device(x, y))

@@ -1,6 +1,7 @@
 """A row of the sweep as work for an executor."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,8 @@ class Measured(NamedTuple):
     caveats: tuple[Caveat, ...]
 
 
-class Cells(NamedTuple):
+@dataclass(frozen=True)
+class Cells:
     """The variants of one site if `alone`, and otherwise settings of the whole model."""
 
     settings: Sequence[Setting]

@@ -56,7 +56,9 @@ class Remote:
         """Yields the label of each request as it finishes, and None while it waits. Closing it cancels the rest."""
         if not self._transport.shares_memory:
             dumps(metrics, "A metric")
-        rows = ((each.label, Cells(each.settings, metrics, each.alone)) for each in requests)
+        rows: Iterable[tuple[T, Work[Study, Any]]] = (
+            (each.label, Cells(each.settings, metrics, each.alone)) for each in requests
+        )
         with contextlib.closing(self._spread(study, rows, lambda work, cells: work.store(study, cells))) as steps:
             for step in steps:
                 yield None if step is None else step[0]
