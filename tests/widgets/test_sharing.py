@@ -1,6 +1,7 @@
 """The user's code goes on using the model while a dashboard works, and must never meet it borrowed."""
 
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -15,6 +16,8 @@ import qwidget
 from qwidget.widgets.pauses import Pauses
 from tests.browser.jupyter import until
 
+_SEEN = weakref.WeakKeyDictionary()
+
 
 class Model(nn.Module):
     """Notes the threads that run it."""
@@ -23,7 +26,11 @@ class Model(nn.Module):
         super().__init__()
         self.first, self.drop, self.last = nn.Linear(8, 8), nn.Dropout(0.5), nn.Linear(8, 4)
         self.last_step = last_step
-        self.seen = SimpleNamespace(items=[])  # a list of its own would be put back after each run
+
+    @property
+    def seen(self):
+        """Kept outside the model, whose own state is put back after each run."""
+        return _SEEN.setdefault(self, SimpleNamespace(items=[]))
 
     def forward(self, x):
         self.seen.items.append(threading.current_thread())
