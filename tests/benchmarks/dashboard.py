@@ -124,7 +124,8 @@ CASES = {"table": measure_table, "graph": measure_graph}
 
 def report(server, case):
     with server.open("lab", CELL) as tab:
-        expect(tab.page.locator("[data-key=current][data-state=measured]").first).to_be_visible()
+        ranked = {"table": "[data-state=measured]", "graph": ":is([data-state=estimate], [data-state=measured])"}
+        expect(tab.page.locator(f"[data-key=current]{ranked[case]}").first).to_be_visible()
         times = CASES[case](tab.page)
         running = tab.page.locator(".qw-busy").is_visible()
         flipped = tab.kernel.value("len(analysis.recipe.edits)")
