@@ -68,6 +68,16 @@ def test_it_shares_the_selection_the_filters_and_the_recipe(analysis, screen):
     assert not analysis.recipe.edits
 
 
+def test_signed_and_unsigned_sites_share_the_8_button(analyze_small, show):
+    analysis = analyze_small(backend="onnxruntime")
+    drawing, before = Drawing(show(analysis)), list(analysis.sites().dtype)
+    assert {"qint8", "quint8"} <= set(before)
+    assert all(buttons[0][0] == "qint8" for buttons in drawing.read("recipe")["buttons"]["sets"])
+    for dtype in ("fp32", "qint8"):
+        drawing.tell("flip", keys=drawing.sites, dtype=dtype)
+    assert list(analysis.sites().dtype) == before
+
+
 def test_edges_are_stale_until_they_are_measured_again(analysis, screen):
     drawing = Drawing(screen)
     screen.dashboard._session.agenda.stop()
@@ -81,7 +91,7 @@ def test_a_version_1_file_is_drawn_without_its_model_and_without_buttons(show):
     drawing, layers = Drawing(show(opened)), opened.compare_per_layer()
     assert list(drawing.column("accumulated").value[layers.op_name]) == pytest.approx(list(layers.SQNR))
     assert drawing.column("own").value.notna().any()
-    assert "choices" not in drawing.read("recipe")
+    assert "buttons" not in drawing.read("recipe")
 
 
 def test_an_op_is_drawn_in_the_module_that_calls_it(show):

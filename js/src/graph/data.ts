@@ -24,9 +24,8 @@ export interface Op {
 export interface Recipe {
   dtypes: string[];
   edited: number[];
-  /** The dtypes that a click can give each site, and their buttons' labels. Absent where nothing can be edited. */
-  choices?: string[][];
-  labels?: Record<string, string>;
+  /** Sets of dtype buttons, and which set each site has. Absent where nothing can be edited. */
+  buttons?: { sets: [dtype: string, label: string][][]; setOf: number[] };
 }
 
 /** What passes the filters. */

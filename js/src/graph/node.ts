@@ -83,17 +83,14 @@ export class NodeView {
 
   /** Buttons for the dtypes that all these sites can take. */
   private updateFlips(sites: number[], { recipe }: GraphState): void {
-    const [first = [], ...others] = sites.map((site) => recipe.choices?.[site] ?? []);
-    const offered = first.filter((dtype) => others.every((choices) => choices.includes(dtype)));
+    const { sets = [], setOf = [] } = recipe.buttons ?? {};
+    const [first = [], ...others] = new Set(sites.map((site) => sets[setOf[site]!] ?? []));
+    const offered = first.filter(([dtype]) => others.every((set) => set.some(([other]) => other === dtype)));
     const buttons = () => [...this.flips.children] as HTMLElement[];
-    if (
-      offered.join() !==
-      buttons()
-        .map((button) => button.dataset["dtype"])
-        .join()
-    ) {
-      const made = offered.map((dtype) =>
-        element("button", "", { type: "button", "data-dtype": dtype }, recipe.labels?.[dtype] ?? dtype),
+    const shown = buttons().map((button) => button.dataset["dtype"]);
+    if (offered.map(([dtype]) => dtype).join() !== shown.join()) {
+      const made = offered.map(([dtype, label]) =>
+        element("button", "", { type: "button", "data-dtype": dtype }, label),
       );
       this.flips.replaceChildren(...made);
     }

@@ -2,19 +2,19 @@
 
 import dataclasses
 from collections import defaultdict
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from qwidget.backends.layout import Output
 from qwidget.numerics.metrics import parse_metric
-from qwidget.reports import compare, flow
+from qwidget.reports import flow
 from qwidget.widgets.controls.graph import GraphView
 from qwidget.widgets.controls.table import State
-from qwidget.widgets.metrics import METRICS
-from qwidget.widgets.panels.dtypes import quick_dtypes
+from qwidget.widgets.panels.dtypes import QuickDtype, common_dtypes, quick_dtypes
 from qwidget.widgets.panels.inspector import Inspector
-from qwidget.widgets.panels.layers import LAYERS
+from qwidget.widgets.panels.layers import LAYERS, layer_style
 from qwidget.widgets.panels.parts import Changes, stack
 from qwidget.widgets.session import Session
 from qwidget.widgets.sweeping import SWEEP
@@ -38,7 +38,7 @@ class GraphTab:
     def paint(self) -> None:
         session, style = self._session, self._session.style
         outputs = flow.drawn_outputs(session.layout, session.outputs)
-        edges = style if style.name in (*compare.COLUMNS, *compare.EXTRA_COLUMNS) else METRICS["SQNR"]
+        edges = layer_style(session)
         columns = {"own": self._by_site("current"), "gain": self._by_site("gain")}
         self._graph.show(
             self._changed_documents(outputs),
@@ -59,7 +59,7 @@ class GraphTab:
         if changes["structure"].among(layout, *outputs):
             documents["structure"] = flow.structure(session.study.description.model, layout, outputs)
         if changes["recipe"].among(session.plan):
-            documents["recipe"] = flow.site_dtypes(session.plan) | (self._buttons() if session.editable else {})
+            documents["recipe"] = flow.site_dtypes(session.plan) | (self._buttons if session.editable else {})
         if changes["filter"].among(session.rows, session.outputs):
             documents["filter"] = {
                 "ops": [place for place, op in enumerate(layout.ops) if op.name in session.ops],
@@ -68,10 +68,12 @@ class GraphTab:
             }
         return documents
 
+    @cached_property
     def _buttons(self) -> dict[str, Any]:
-        rows = [quick_dtypes(self._session.plan, site) for site in self._session.layout.sites]
-        labels = {each.dtype: each.label for row in set(rows) for each in row}
-        return {"choices": [[each.dtype for each in row] for row in rows], "labels": labels}
+        """They depend on the backend alone, and a few sets serve all the sites."""
+        plan, sets = self._session.plan, dict[tuple[QuickDtype, ...], int]()
+        set_of = [sets.setdefault(quick_dtypes(plan, site), len(sets)) for site in plan.layout.sites]
+        return {"buttons": {"sets": [common_dtypes([each]) for each in sets], "setOf": set_of}}
 
     def _by_site(self, variant: str) -> Column:
         ranking, count = self._session.ranking(variant), len(self._session.layout.sites)
