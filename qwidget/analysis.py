@@ -297,6 +297,7 @@ class Analysis:
         output_names: Names = None,
         budget: float | None = None,
         max_promoted: int | None = None,
+        repair: bool = False,
     ) -> TuneResult:
         """Find the cheapest recipe that meets a target, or the best within a budget, and apply it as one undo step.
 
@@ -314,6 +315,7 @@ class Analysis:
             skip_prefixes: The sites of these ops stay as they are.
             budget: The most that the recipe may cost, in the units of `cost()`.
             max_promoted: The most ops that may be raised. Like a budget, it needs no target.
+            repair: Whether to `repair()` before any bits are spent.
 
         >>> analysis.tune({"SQNR": 30}).steps
         >>> analysis.tune(budget=1.1 * analysis.cost()["bits"])
@@ -329,12 +331,23 @@ class Analysis:
             budget=budget,
             max_promoted=max_promoted,
         )
-        tuner = Tuner(self._study, self._plan, request)
+        if not isinstance(repair, bool):
+            raise QwidgetError(f"repair is True or False; got {repair!r}.")
+        plan = self._plan
+        free = [site for site in plan.layout.sites if site not in request.skipped]
+        repairs = RepairSearch(self._study, plan, parse_methods(None), free)
+        if repair:
+            finish(repairs.run(), "Repairing")
+        tuner = Tuner(self._study, repairs.applied_to(plan), request)
         result, best = finish(tuner.run(), "Tuning"), tuner.best
         assert best is not None
-        if (merged := best.applied_to(self._plan)).recipe != result.recipe:
+
+        def applied_to(now: Plan) -> Plan:
+            return best.applied_to(repairs.applied_to(now))
+
+        if (merged := applied_to(self._plan)).recipe != result.recipe:
             result = finish(tuner.result_at(merged), "Tuning")
-        self._history.edit(best.applied_to, request.label)
+        self._history.edit(applied_to, request.label)
         return result
 
     def undo(self) -> None:

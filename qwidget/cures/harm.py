@@ -13,6 +13,7 @@ from qwidget.graph.tracer import ModelFailed
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics.metrics import SQNR
 from qwidget.numerics.objectives import Objective
+from qwidget.numerics.repaired import fitting
 from qwidget.recipes.setting import Setting
 from qwidget.reports.estimate import estimate
 from qwidget.simulation.examples import Example
@@ -89,6 +90,8 @@ class Meter:
         def lacking(row: Sequence[Setting]) -> list[Setting]:
             return [each for each in row if not self._measured(each) and (exact or not self._estimated(each))]
 
+        quantizers = (each for row in cells.values() for one in lacking(row) for each in one.quantizers.values())
+        yield from part_of(fitting(quantizers), 0, 4, 0)
         if not exact:
             wanted = {site: [each for each in lacking(row) if each.quantizers] for site, row in cells.items()}
             job = estimate(

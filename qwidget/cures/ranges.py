@@ -18,7 +18,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 def calibrated(plan: Plan, site: Site) -> Statistics | None:
     """What calibration saw. A prepared model's own grids come without."""
-    return plan.factory.calibration.statistics(site) if site.observes else None
+    return plan.statistics(site) if site.observes else None
 
 
 def wider_range(plan: Plan, site: Site, seen: Statistics, dtype: DType) -> Range:

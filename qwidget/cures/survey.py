@@ -32,7 +32,7 @@ class Breakdown(NamedTuple):
 
 @dataclass
 class Survey:
-    statistics: dict[Site, Statistics] = field(default_factory=dict)  # of activations, in float
+    statistics: dict[Site, Statistics] = field(default_factory=dict)  # of activations, in float, after any rescaling
     softmax_floors: dict[str, float] = field(default_factory=dict)  # by key: no row gives lower inputs any weight
     clipped: dict[Site, int] = field(default_factory=dict)
     branches: dict[Site, dict[Branch, BranchError]] = field(default_factory=dict)  # of sites that hold joined values
@@ -41,10 +41,10 @@ class Survey:
 
 
 class _Reader:
-    """An interceptor that takes the statistics of activation sites, and with a plan what its grids do to them."""
+    """An interceptor that takes the statistics of activation sites, as the plan rescales them, and what its grids do."""
 
-    def __init__(self, study: Study, plan: Plan | None) -> None:
-        self.survey, self._plan = Survey(), plan
+    def __init__(self, study: Study, plan: Plan, *, with_grids: bool) -> None:
+        self.survey, self._plan, self._with_grids = Survey(), plan, with_grids
         self.tracker = BranchTracker(study.graph)
         self._sites: dict[str, list[Site]] = {}
         for site in study.layout.sites:
@@ -54,7 +54,7 @@ class _Reader:
 
     def __call__(self, call: Call, operands: list[Tensor]) -> Any:
         sites = self._sites.get(call.key, ())
-        given, made = self.tracker.follow(call, operands) if self._plan and self._sites else ([], None)
+        given, made = self.tracker.follow(call, operands) if self._with_grids and self._sites else ([], None)
         if call.op_type in kinds.SOFTMAXES and self._sites:
             self._read_softmax(call, operands[0])
         for site in sites:
@@ -67,11 +67,11 @@ class _Reader:
         return result
 
     def _read(self, site: Site, x: Tensor, labels: Tensor | None) -> None:
-        survey = self.survey
+        survey, x = self.survey, self._plan.as_deployed(site.tap, x)
         axis = self._calibration.statistics(site).axis if site.observes else None
         seen = Reading(x, axis if x.dim() > 1 else None).statistics()
         survey.statistics[site] = survey.statistics.get(site, Statistics()).merge(seen)
-        if not (self._plan and (grid := self._plan.grid(site)) and x.is_floating_point()):
+        if not (self._with_grids and (grid := self._plan.grid(site)) and x.is_floating_point()):
             return
         low, high = grid.limits
         if seen.low < low.max() or seen.high > high.min():
@@ -90,16 +90,16 @@ class _Reader:
         floors[call.key] = min(floor, floors.get(call.key, math.inf))
 
 
-def float_survey(study: Study) -> Job[Survey]:
-    """The part of a survey that needs no plan: `statistics` and `softmax_floors`."""
-    reader = _Reader(study, None)
+def float_survey(study: Study, plan: Plan) -> Job[Survey]:
+    """The part of a survey that needs no grid: `statistics` and `softmax_floors`."""
+    reader = _Reader(study, plan, with_grids=False)
     if any(not site.is_weight for site in study.layout.sites):
         yield from _run_all(study, FLOAT, reader)
     return reader.survey
 
 
 def survey(study: Study, plan: Plan) -> Job[Survey]:
-    reader = _Reader(study, plan)
+    reader = _Reader(study, plan, with_grids=True)
     found, keys = reader.survey, {key for op in plan.layout.ops for key in op.keys}
     for step in _run_all(study, FLOAT, _watching(reader, keys, found.float_breakdowns)):
         reader.tracker.end_batch()

@@ -89,9 +89,9 @@ class Reading:
         batch = replace(batch, size=tape.samples, is_counted=True)
         is_random = draws.was_drawn_from()
         tape.obstacle = RANDOM if is_random else tape.obstacle or (streams.OBSTACLE if self._is_stream else None)
-        # A calibration tape is never replayed, so only a new path makes it worth keeping.
-        twin = next((each for each in self.tapes if (each.same_as if is_replayed else each.same_path)(tape)), None)
-        if twin is None:
+        twin = next((each for each in self.tapes if each.same_as(tape)), None)
+        # The graph needs the tape of a calibration batch only for a new path.
+        if twin is None and (is_replayed or not any(each.same_path(tape) for each in self.tapes)):
             self.tapes.append(tape)
         return Example(batch, twin or tape, traced.outputs, traced.skeleton, draws if is_random else None)
 

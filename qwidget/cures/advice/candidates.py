@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch import Tensor
+
 from qwidget.backends.layout import Op, Site
 from qwidget.cures.advice.wording import called, named
 from qwidget.cures.survey import Survey
@@ -77,6 +79,10 @@ class Evidence:
             grid, seen = self.plan.grid(site), self.survey.statistics.get(site)
             if grid is not None and grid.dtype.scaled and seen is not None and seen.low <= seen.high:
                 yield site, grid, seen
+
+    def weight(self, site: Site) -> Tensor:
+        """As its grid sees it."""
+        return self.plan.as_deployed(site.tap, self.study.weights.tensor(site))
 
     def weights(self) -> Iterator[tuple[Site, Grid]]:
         """Each weight that has a scaled grid; a tied one once."""

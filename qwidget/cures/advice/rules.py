@@ -9,6 +9,7 @@ from qwidget.cures.advice.candidates import Candidate, Evidence
 from qwidget.cures.advice.findings import Finding, chosen_outputs, known_advice, remember
 from qwidget.cures.advice.fixes import within_limits
 from qwidget.cures.advice.ranking import Ranking
+from qwidget.cures.advice.repairs import prefer_repairs
 from qwidget.cures.advice.screening import confirm
 from qwidget.cures.advice.unexplained import explain_the_rest
 from qwidget.cures.harm import Meter
@@ -56,7 +57,8 @@ def advice(study: Study, plan: Plan, outputs: Any = None) -> Job[list[Finding]]:
     faults = yield from part_of(confirm(meter, plan, candidates), 1, 10, 6)
     ranking = Ranking(meter, plan)
     findings = yield from part_of(ranking.findings(faults), 7, 10, 2)
-    rest = yield from part_of(explain_the_rest(meter, evidence, ranking.reached), 9, 10)
-    findings = sorted([*rest, *findings], key=lambda each: math.inf if math.isnan(each.gain_db) else -each.gain_db)
+    rest = yield from part_of(explain_the_rest(meter, evidence, ranking.reached), 9, 10, 0.5)
+    findings = yield from part_of(prefer_repairs(meter, plan, [*rest, *findings]), 9.5, 10, 0.5)
+    findings.sort(key=lambda each: math.inf if math.isnan(each.gain_db) else -each.gain_db)
     remember(study, plan, chosen, findings)
     return findings

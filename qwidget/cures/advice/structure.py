@@ -94,7 +94,7 @@ def _overflow(evidence: Evidence, op: Op, made: Breakdown) -> Candidate | None:
     peaks: dict[Site, float] = {}
     for site, grid in plan.setting.quantizers.items():
         if not grid.dtype.scaled and evidence.concerns(site):
-            seen = plan.factory.calibration.statistics(site) if site.is_weight else evidence.survey.statistics.get(site)
+            seen = plan.statistics(site) if site.is_weight else evidence.survey.statistics.get(site)
             if seen and (peak := max(map(abs, seen.range))) > grid.dtype.qmax:
                 peaks[site] = peak
     own = [each for each in peaks if each.op is op]

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from qwidget.backends.layout import Site
 from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Evidence, Fix, Severity
@@ -12,7 +11,6 @@ from qwidget.cures.advice.fixes import finer_dtypes
 from qwidget.cures.advice.wording import called, listing, named, number, percent, span
 from qwidget.cures.ranges import outward
 from qwidget.graph import kinds
-from qwidget.graph.replay import replay
 from qwidget.numerics.observers import Observer
 from qwidget.recipes.edit import Edit
 from qwidget.reports import patterns
@@ -25,7 +23,7 @@ _INT32 = 2.0**31 - 1
 
 def channel_spread(evidence: Evidence) -> Iterator[Candidate]:
     for site, grid in evidence.weights():
-        ends = evidence.plan.factory.calibration.statistics(site).channel_range
+        ends = evidence.plan.statistics(site).channel_range
         if grid.axis is not None or ends is None or not grid.dtype.is_integer:
             continue
         peaks = np.abs(ends).max(0)
@@ -46,9 +44,9 @@ def channel_spread(evidence: Evidence) -> Iterator[Candidate]:
 
 def weight_clipping(evidence: Evidence) -> Iterator[Candidate]:
     for site, grid in evidence.weights():
-        seen = evidence.plan.factory.calibration.statistics(site)
+        seen = evidence.plan.statistics(site)
         if patterns.clips(grid, seen.low, seen.high):
-            share = float(grid.clipped(evidence.study.weights.tensor(site)).float().mean())
+            share = float(grid.clipped(evidence.weight(site)).float().mean())
             text = (
                 f"{percent(share)} of the values of {called(site)} are clipped: they span {span(*seen.range)}, "
                 f"and the grid covers {span(grid.low.min(), grid.high.max())}."
@@ -62,7 +60,7 @@ def weight_clipping(evidence: Evidence) -> Iterator[Candidate]:
 
 def weight_outliers(evidence: Evidence) -> Iterator[Candidate]:
     for site, grid in evidence.weights():
-        weight = evidence.study.weights.tensor(site)
+        weight = evidence.weight(site)
         if not grid.dtype.is_integer or not weight.numel():
             continue
         rows = weight.reshape(1, -1) if grid.axis is None else weight.movedim(grid.axis, 0).flatten(1)
@@ -107,9 +105,9 @@ def _overflow(evidence: Evidence, site: Site) -> tuple[float, Site, str, float] 
     source, grid = plan.grid(plan.layout.by_id[products[0].left]), plan.grid(site)
     if source is None or grid is None or not all(g.dtype.is_integer and g.dtype.bits <= 8 for g in (source, grid)):
         return None
-    if (tensor := _bias(evidence, site)) is None:
+    if (tensor := evidence.study.weights.bias(site, plan.quantizer(site))) is None:
         return None
-    bias = tensor.cpu().double().numpy().reshape(-1)
+    bias = plan.as_deployed(site.tap._replace(position=2), tensor).cpu().double().numpy().reshape(-1)
     input_scale = float(source.scale.max())
     scales = np.resize(grid.scale.astype(np.float64), len(bias))  # a grouped transposed conv repeats its scales
     codes = np.nan_to_num(np.abs(bias) / (input_scale * scales), posinf=0)
@@ -124,13 +122,3 @@ def _overflow(evidence: Evidence, site: Site) -> tuple[float, Site, str, float] 
         f"{number(codes[worst])}, and int32 ends at {number(_INT32)}.{more}"
     )
     return float(codes[worst]), site, text, outward(0, 2 * np.abs(bias[over]).max() / input_scale / _INT32)[1]
-
-
-def _bias(evidence: Evidence, site: Site) -> Tensor | None:
-    study = evidence.study
-    if site.folds is not None:
-        return study.weights.layer(site).folded_bias
-    tape, node = study.graph.find(site.tap.key)
-    if len(node.inputs) < 3 or node.inputs[2] in tape.activations:
-        return None
-    return replay(tape, {}, want=[node.inputs[2]])[node.inputs[2]]

@@ -20,7 +20,7 @@ from qwidget.recipes.setting import Setting
 from qwidget.reports.estimate import estimate
 from qwidget.simulation.study import Study
 
-_EXPONENTS = (0.5, 0.8)
+EXPONENTS = (0.5, 0.8)
 _RANGE_SHARES = (1.3, 0.8, 0.62, 0.48, 0.35, 0.22, 0.12, 0.05)
 _CLEARLY = 10 ** (-0.5 / 10)  # an estimate must fall this far to speak for a change, or rise as far to speak against
 
@@ -92,7 +92,7 @@ def _rescale(scope: Scope) -> Job[list[Edits]]:
             reached[readers[0]] = sites
     if not reached:
         return []
-    uniform = [tuple(Edit(*first.id, rescale=exponent) for first in reached) for exponent in _EXPONENTS]
+    uniform = [tuple(Edit(*first.id, rescale=exponent) for first in reached) for exponent in EXPONENTS]
     plans = [plan, *map(plan.with_edits, uniform)]
     yield from part_of(study.fit(*plans), 1, 10, 2)
     cells = {site: [each.alone([site]) for each in plans] for sites in reached.values() for site in sites}
@@ -101,7 +101,7 @@ def _rescale(scope: Scope) -> Job[list[Edits]]:
     if any(np.isnan(each).any() for each in totals.values()):
         return uniform
     picks = {first: best for first, each in totals.items() if each[best := int(each.argmin())] < _CLEARLY * each[0]}
-    return [tuple(Edit(*first.id, rescale=_EXPONENTS[best - 1]) for first, best in picks.items())]
+    return [tuple(Edit(*first.id, rescale=EXPONENTS[best - 1]) for first, best in picks.items())]
 
 
 def _layer_repair(method: str, **choice: Any) -> Callable[[Scope], Job[list[Edits]]]:

@@ -39,7 +39,7 @@ Menu = dict[Site, list[Option]]
 
 
 def make_menu(study: Study, plan: Plan, request: Request) -> Job[Menu]:
-    survey = yield from part_of(float_survey(study), 0, 10)
+    survey = yield from part_of(float_survey(study, plan), 0, 10)
     edits = {
         site: [None, *(() if site in request.skipped else _edits(study, plan, site, request, survey))]
         for site, twins in plan.layout.tied.items()
@@ -99,7 +99,7 @@ def _mend(plan: Plan, site: Site, dtype: DType, seen: Statistics | None) -> dict
         return {}
     if site.is_weight:
         is_chosen = site in plan.edits or site.preset is not None  # any other weight has its whole range
-        is_cut = is_chosen and clips(grid, *plan.factory.calibration.statistics(site).range)
+        is_cut = is_chosen and clips(grid, *plan.statistics(site).range)
         return {"observer": Observer()} if is_cut else {}
     if seen is None:
         return {}

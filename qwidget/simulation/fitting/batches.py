@@ -9,6 +9,7 @@ from torch import Tensor
 from qwidget.errors import QwidgetError
 from qwidget.graph.calls import Call
 from qwidget.graph.environment import measuring
+from qwidget.graph.replay import replay
 from qwidget.graph.tape import tensors_in
 from qwidget.jobs import Job, Progress
 from qwidget.simulation.examples import Example, Examples
@@ -53,7 +54,7 @@ class CalibrationBatches:
             )
 
     def run(self, simulator: Simulator, look: Look) -> Job[None]:
-        """One float pass. The real model runs, since nothing has shown a replay to be true on these batches."""
+        """One float pass: a replay where the batch shares a tape that has proved true, and else the real model."""
         self.check()
         stream = FloatStream(simulator.float_model, None) if self.examples[0].link else None
         for index in range(len(self.examples)):
@@ -68,7 +69,10 @@ class CalibrationBatches:
             with measuring(simulator.float_model.device):
                 if stream is not None:
                     stream.link(example.batch)
-                simulator.run_from(example, watch, stream and stream.memory)
+                if simulator.replayer.verdict(example.tape):
+                    replay(example.tape, example.inputs, watch, redo=range(len(example.tape.nodes)))
+                else:
+                    simulator.run_from(example, watch, stream and stream.memory)
             yield Progress(index + 1, len(self.examples))
 
 
