@@ -41,7 +41,7 @@ class Survey:
 
 
 class _Reader:
-    """An interceptor that takes the statistics of activation sites, as the plan rescales them, and what its grids do."""
+    """An interceptor that takes the statistics of activation sites, and what the plan's grids do to them."""
 
     def __init__(self, study: Study, plan: Plan, *, with_grids: bool) -> None:
         self.survey, self._plan, self._with_grids = Survey(), plan, with_grids

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from qwidget.backends.layout import Site, SiteId
-from qwidget.cures.advice.candidates import Fix
+from qwidget.cures.advice.candidates import ORDINARY_DB, Fix
 from qwidget.cures.advice.findings import Finding
 from qwidget.cures.advice.wording import listing, named
 from qwidget.cures.harm import Meter, gain
@@ -13,6 +13,7 @@ from qwidget.cures.repair.holdout import held_out
 from qwidget.cures.repair.methods import EXPONENTS, is_chosen
 from qwidget.cures.repair.verdict import measure_losses
 from qwidget.jobs import Job, part_of
+from qwidget.numerics.dtypes import FP32
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.study import Study
@@ -52,10 +53,13 @@ def _repaired(meter: Meter, plan: Plan, finding: Finding) -> Job[Finding]:
         after = yield from part_of(meter.measure(each.setting), len(plans) + done, 2 * len(plans))
         gains.append(float(gain(before.min(), after.min())))
     best, fix = max(zip(gains, fixes, strict=True), key=lambda pair: pair[0])
-    if not best >= _WORTH_DB or best < finding.gain_db - _NEAR_DB:
+    wider = finding.gain_db
+    if all(edit.dtype == FP32.name for edit in finding.edits):  # nothing comes near float; being sound is enough
+        wider = min(wider, ORDINARY_DB - before.min())
+    if not best >= _WORTH_DB or best < wider - _NEAR_DB:
         return finding
     text = f"{fix.text} That costs no bits"
-    text += "." if math.isnan(finding.gain_db) else f"; a wider dtype would gain {finding.gain_db:.1f} dB."
+    text += f"; a wider dtype would gain {finding.gain_db:.1f} dB." if math.isfinite(finding.gain_db) else "."
     if study.calibration_batches.overlaps(study.simulator.examples):
         if any(edit.rounding for edit in fix.edits) and not (yield from _holds_out(meter, plan, fix)):
             return finding
