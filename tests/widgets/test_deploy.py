@@ -52,3 +52,16 @@ def test_without_the_runtime_it_names_the_extra(screen, monkeypatch):
     assert "pip install 'qwidget[onnx]'" in screen.text("qw-notice")
     assert not screen.control("Measure").disabled
     screen.click("qw-notice", "Dismiss")
+
+
+def test_a_kernel_that_is_worse_than_predicted_is_pointed_out(show):
+    torch.manual_seed(0)
+    model = nn.Linear(8, 4)
+    with torch.no_grad():
+        model.weight[0], model.bias[0] = 1e-9, 500  # a bias beyond int32
+    analysis = qwidget.analyze(model, torch.rand(16, 8), backend="onnxruntime")
+    screen = show(analysis)
+    screen.open("Deploy")
+    measure(screen)
+    found = analysis.benchmark()
+    assert f"is {found.predicted_SQNR - found.SQNR:.1f} dB below the prediction" in screen.text("qw-deploy-verdict")

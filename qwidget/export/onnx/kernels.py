@@ -71,8 +71,10 @@ def _principal(op: Op, kernels: list[Kernel]) -> Kernel | None:
         chosen = products or working
     elif op.op_type == kinds.INPUT:
         chosen = [each for each in kernels if each.name in QUANTIZERS][:1]
+    elif op.moves:  # those before the last work out its sizes
+        chosen = ([each for each in working if not _PLUMBING.match(each.name)] or working)[-1:]
     else:
-        chosen = [each for each in working if not _PLUMBING.match(each.name)] or working[: op.moves]
+        chosen = [each for each in working if not _PLUMBING.match(each.name)]
     if not chosen:
         return None
     return Kernel(" + ".join(dict.fromkeys(each.name for each in chosen)), all(each.is_integer for each in chosen))

@@ -1,7 +1,7 @@
 """The Deploy tab: the float model and the recipe on a real runtime, and the ops that run in float there."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import ipywidgets
 from markupsafe import Markup
@@ -18,6 +18,7 @@ from qwidget.widgets.results import Found
 from qwidget.widgets.session import Session
 from qwidget.widgets.view import SENSITIVITY, keys_of_op, ops_of_keys
 
+_SURPRISE_DB, _AMPLE_DB = 3.0, 50.0
 _INTRODUCTION = (
     "Measure exports the float model and this recipe to ONNX, and runs both on your evaluation data. It shows whether "
     "the recipe is faster on this machine, whether its error is as predicted, and which ops still run in float."
@@ -33,7 +34,8 @@ class DeployTab:
         self._found: Found[Benchmark] | None = None
         self._share = 0.0
         self._task = Task(Urgency.REQUEST, "benchmark", self._measure, label="Benchmarking")
-        self._runtime = ipywidgets.Dropdown(description="Runtime", options=[(b, a) for a, b in RUNTIMES.items()])
+        runtimes = [(label, name) for name, label in RUNTIMES.items()]
+        self._runtime = ipywidgets.Dropdown(description="Runtime", options=runtimes, _dom_classes=["qw-runtime"])
         self._start = push_button("Measure", "Export both models and time them", self._request, "qw-primary")
         self._verdict = MarkupView("qw-verdict qw-deploy-verdict")
         self._figures = MarkupView("qw-deploy-figures")
@@ -57,7 +59,7 @@ class DeployTab:
             words = " The recipe has changed since these were measured. Press Measure again."
             self._verdict.show(tag("p", tag("b", "Out of date."), words))
         else:
-            self._verdict.show(_verdict(found.value))
+            self._verdict.show(_verdict(found.value, session.outputs))
         frame = "div.qw-stale" if is_stale or is_running else "div"
         self._figures.show(tag(frame, self._figures_of(found)))
         self._fallbacks.show(tag(frame, self._fallbacks_of(found.value)))
@@ -73,7 +75,10 @@ class DeployTab:
                 join([weights, tag("span.qw-note", " of weights")]),
             ],
             *(
-                [f"SQNR at {name}", *(f"{number_text(x, 'db')} dB" for x in (each.in_float, each.real, each.predicted))]
+                [
+                    f"SQNR at {name}" if len(result.errors) > 1 else "SQNR",
+                    *(f"{number_text(x, 'db')} dB" for x in (each.in_float, each.real, each.predicted)),
+                ]
                 for name, each in result.errors.items()
                 if name in self._session.outputs
             ),
@@ -124,12 +129,12 @@ class DeployTab:
         session.look(selected=tuple(keys), tab=SENSITIVITY if session.sites_of(keys) else session.view.tab)
 
 
-def _verdict(result: Benchmark) -> Markup:
+def _verdict(result: Benchmark, outputs: Sequence[str]) -> Markup:
     speedup = result.speedup
     if abs(speedup - 1) < 0.05:
         speed = "About as fast as float"
     else:
-        speed = f"{speedup:.1f}× as fast as float" if speedup > 1 else f"Slower than float, by {1 / speedup:.1f}×"
+        speed = f"{speedup:.1f}× as fast as float" if speedup > 1 else f"{1 / speedup:.1f}× as slow as float"
     if math.isnan(result.integer_share):
         kernels = "The model has no conv, linear layer or matmul."
     elif result.fallbacks:
@@ -137,7 +142,10 @@ def _verdict(result: Benchmark) -> Markup:
         kernels = f"Integer kernels do {share} of the multiplying; {counted(len(result.fallbacks), 'op')} in float."
     else:
         kernels = "Integer kernels do all of the multiplying."
-    return tag("p", tag("b", f"{speed} in {RUNTIMES[result.runtime]}."), f" {kernels}")
+    shown = [each for name, each in result.errors.items() if name in outputs and each.real < _AMPLE_DB]
+    loss = max((each.predicted - each.real for each in shown), default=0)
+    warning = f" Its SQNR there is {number_text(loss, 'db')} dB below the prediction." if loss > _SURPRISE_DB else ""
+    return tag("p", tag("b", f"{speed} in {RUNTIMES[result.runtime]}.{warning}"), f" {kernels}")
 
 
 def _ms(value: float) -> str:
