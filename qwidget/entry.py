@@ -148,7 +148,8 @@ def load(path: PathLike, model: nn.Module | None = None, data: Any = None, **opt
         saved, history = open_saved(document)
     if model is None:
         return Analysis(saved, history)
-    options = {"max_batches": saved.batches, **saved.evaluator.as_options(), **options}
+    batches = max(saved.batches, len(document.subject.calibration_digests or ()))
+    options = {"max_batches": batches, **saved.evaluator.as_options(), **options}
     fresh = analyze(model, data, recipe=history.plan.start.recipe, **options)._study
     return Analysis(fresh, resume(document, saved, fresh, is_calibration_given=options.get("calibration") is not None))
 

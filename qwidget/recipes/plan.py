@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qwidget.backends.backend import Backend, can_run
 from qwidget.backends.layout import Layout, Site
-from qwidget.errors import QwidgetError, unknown
+from qwidget.errors import QwidgetError
 from qwidget.graph.tape import Tap
 from qwidget.numerics.dtypes import DTYPES, FP32, DType
 from qwidget.numerics.grid import Grid
@@ -19,9 +19,10 @@ from qwidget.numerics.repaired import Rescales, scaled
 from qwidget.numerics.scheme import Scheme
 from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.calibration import RescaleGroup
-from qwidget.recipes.edit import RANGE_CHOICES, Edit
+from qwidget.recipes.edit import Edit
 from qwidget.recipes.factory import QuantizerFactory
 from qwidget.recipes.recipe import Recipe
+from qwidget.recipes.resolution import site_of, tidied, with_rescale
 from qwidget.recipes.schemes import check_choices, check_site, dtype_of, scheme_of
 from qwidget.recipes.setting import Setting
 
@@ -37,7 +38,7 @@ class Plan:
         edits: dict[Site, Edit] = {}
         named: dict[Site, Edit] = {}
         for edit in recipe.edits:
-            site = _site_of(layout, edit)
+            site = site_of(layout, edit)
             if (other := named.setdefault(site, edit)).changes != edit.changes:
                 raise QwidgetError(
                     f"The recipe edits {other.op!r} and {edit.op!r}, which are one op with one {site.stub}. Merge them."
@@ -49,12 +50,12 @@ class Plan:
                     )
         self.edits = {site: edit for site, edit in edits.items() if edit.changes}
         for site, edit in list(self.edits.items()):
-            for other in self._sharing_rescale(site, edit):
-                if self.edits.get(other, edit).rescale not in (None, edit.rescale):
+            for reader in self._sharing_rescale(site, edit):
+                if self.edits.get(reader, edit).rescale not in (None, edit.rescale):
                     raise QwidgetError(
-                        f"The recipe rescales {site.name} and {other.name} differently, and they read the same tensor."
+                        f"The recipe rescales {site.name} and {reader.name} differently, and they read the same tensor."
                     )
-                self.edits[other] = _with_rescale(other, self.edits.get(other), edit)
+                self.edits[reader] = with_rescale(reader, self.edits.get(reader), edit)
 
     @property
     def backend(self) -> Backend:
@@ -207,19 +208,19 @@ class Plan:
         """This plan with the choices of `edits` laid over its own. It is the one path by which recipes change."""
         merged = dict(self.edits)
         for edit in edits:
-            for site in self.layout.tied[_site_of(self.layout, edit)]:
+            for site in self.layout.tied[site_of(self.layout, edit)]:
                 choices = (merged.pop(site, None) or Edit(*site.id)).with_choices(edit)
                 check_choices(site, edit, dtype_of(site, choices))
                 if (tidy := self._checked(site, choices)).changes:
                     merged[site] = tidy
                 merged |= {
-                    other: _with_rescale(other, merged.get(other), edit) for other in self._sharing_rescale(site, edit)
+                    other: with_rescale(other, merged.get(other), edit) for other in self._sharing_rescale(site, edit)
                 }
         return self.with_resolved(merged)
 
     def resolve(self, edit: Edit) -> list[tuple[Site, Edit]]:
         """A recipe's edit as a plan holds it, for its site and each tied twin."""
-        return [(twin, self._checked(twin, edit)) for twin in self.layout.tied[_site_of(self.layout, edit)]]
+        return [(twin, self._checked(twin, edit)) for twin in self.layout.tied[site_of(self.layout, edit)]]
 
     def with_resolved(self, edits: dict[Site, Edit]) -> "Plan":
         """The plan with just these edits, which `resolve` gave. It takes no longer for many than for few."""
@@ -234,7 +235,7 @@ class Plan:
 
     def _checked(self, site: Site, edit: Edit) -> Edit:
         check_site(site, edit)
-        tidy, fitter = _tidy(site, edit), self.factory.calibration.fitter
+        tidy, fitter = tidied(site, edit), self.factory.calibration.fitter
         for choice in tidy.repairs:
             if fitter is not None and (obstacle := fitter.obstacle(site, choice)):
                 raise QwidgetError(f"{site.name} cannot take {choice}={tidy.changes[choice]!r}: {obstacle}.")
@@ -253,58 +254,3 @@ class Plan:
     def _merged(self, site: Site, edit: Edit | None) -> Edit | None:
         now = self.edits.get(site)
         return now if edit is None else (now or Edit(*site.id)).with_choices(edit)
-
-
-def _with_rescale(site: Site, edit: Edit | None, shared: Edit) -> Edit:
-    return dataclasses.replace(edit or Edit(*site.id, op_type=site.op.op_type), rescale=shared.rescale)
-
-
-def _site_of(layout: Layout, edit: Edit) -> Site:
-    site = layout.by_id.get(edit.site)
-    if site is None and edit.op in layout.op_named:  # the name of a fused member
-        site = layout.by_id.get(edit.site._replace(name=layout.op_named[edit.op].name))
-    cure = "Was the recipe made for another model?"
-    if site is None:
-        names = (each.name for each in layout.sites if each.stub == edit.stub)
-        if (op := layout.op_named.get(edit.op)) is not None:
-            stubs = ", ".join(sorted({each.stub for each in layout.sites_of[op]})) or "none"
-            cure = f"The op is there, and its sites are: {stubs}. Was the recipe made for another backend or model?"
-        elif "*" in edit.op:
-            cure = "A recipe takes no globs: give this one to set_dtype or configure, and save the recipe again."
-        raise QwidgetError(
-            f"The recipe edits a site that this model lacks. {unknown(f'{edit.stub} site', edit.op, names)} {cure}"
-        )
-    member_types = site.op.fused_types if edit.op in site.op.fused else ()
-    if edit.op_type not in (None, site.op.op_type, *member_types):
-        raise QwidgetError(
-            f"The recipe edits {edit.op!r} as a {edit.op_type}, but here it is a {site.op.op_type}. {cure}"
-        )
-    return site
-
-
-def _tidy(site: Site, edit: Edit) -> Edit:
-    """The edit for this site, less what the backend would choose anyway, so that equal plans have equal recipes."""
-    # A range or a scale makes a site per tensor only while it stands, so that is no reason to forget the choice.
-    is_default_granularity = edit.per_channel == site.per_channel and not (edit.per_channel and edit.range)
-    group_size = edit.group_size
-    if edit.group_size:
-        is_default_granularity = True
-        group_size = None if edit.group_size == site.group_size and not edit.range else edit.group_size
-    elif site.group_size and is_default_granularity:
-        group_size = False
-    elif not site.group_size or edit.per_channel is not None:
-        group_size = None
-    is_static_anyway = edit.per_channel or edit.changes.keys() & RANGE_CHOICES
-    is_default_dynamic = edit.dynamic == (site.dynamic or False) or is_static_anyway
-    dtype = edit.dtype or site.dtype.name
-    return dataclasses.replace(
-        edit,
-        op=site.name,
-        op_type=site.op.op_type,
-        dtype=None if dtype == site.dtype.name and edit.scale is None else dtype,  # a scale needs its dtype
-        scale_dtype=None if edit.scale is None else edit.scale_dtype or dtype,
-        per_channel=None if is_default_granularity else edit.per_channel,
-        symmetric=None if edit.symmetric == site.symmetric else edit.symmetric,
-        group_size=group_size,
-        dynamic=None if is_default_dynamic else edit.dynamic,
-    )

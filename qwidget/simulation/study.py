@@ -91,6 +91,11 @@ class Study:
         return self.fitter.inputs.batches
 
     @property
+    def is_calibrated_on_its_data(self) -> bool:
+        """Whether a batch that evaluates also calibrates, so that a fit looks better than it is."""
+        return self.calibration_batches.overlaps(self.simulator.examples)
+
+    @property
     def reference(self) -> Setting:
         """What errors are measured against."""
         return BASELINE if self.description.has_baseline else FLOAT

@@ -60,7 +60,7 @@ def _repaired(meter: Meter, plan: Plan, finding: Finding) -> Job[Finding]:
         return finding
     text = f"{fix.text} That costs no bits"
     text += f"; a wider dtype would gain {finding.gain_db:.1f} dB." if math.isfinite(finding.gain_db) else "."
-    if study.calibration_batches.overlaps(study.simulator.examples):
+    if study.is_calibrated_on_its_data:
         if any(edit.rounding for edit in fix.edits) and not (yield from _holds_out(meter, plan, fix)):
             return finding
         text += " It is fitted on the data that measures it, so expect less on other data."

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from qwidget.backends.backend import BACKENDS
 from qwidget.errors import QwidgetError
 from qwidget.graph.batches import Batch, sample_axis
 from qwidget.graph.environment import drawing_from, measuring
@@ -23,10 +24,12 @@ def held_out(study: Study, plan: Plan) -> Job[tuple[Study, Plan] | None]:
     if halves is None:
         return None
     options = Options(
-        replace(plan.start.recipe, backend="symmetric") if study.description.is_prepared else plan.start.recipe,
+        replace(plan.start.recipe, backend=BACKENDS["symmetric"])
+        if study.description.is_prepared
+        else plan.start.recipe,
         simulator.cache.limit,
         padding_mask=evaluator.padding_mask,
-        baseline=simulator.baseline and simulator.baseline.float_model.model,
+        baseline=simulator.baseline.float_model.model if simulator.baseline else None,
         objective=evaluator.objective,
     )
 

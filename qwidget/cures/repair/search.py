@@ -83,23 +83,25 @@ class RepairSearch:
         return plan.with_edits(filter(is_free, self.edits))
 
     def run(self) -> Job[RepairResult]:
-        study, judging = self._study, self._real
-        batches = study.calibration_batches
-        batches.check()
-        if batches.overlaps(study.simulator.examples):
-            other = yield from part_of(held_out(study, judging.start), 0, 20)
-            self.note = _HALVES if other else _UNSPLIT
-            judging = other and _Arena(
-                *other, [name for name in judging.outputs if name in other[1].layout.float_outputs]
-            )  # type: ignore[assignment]
+        judging = yield from part_of(self._judging_arena(), 0, 1, 0)
         for done, method in enumerate(self._methods):
             self.method = method
-            yield from part_of(
-                self._try(judging, method), 1 + 19 * done / len(self._methods), 20, 19 / len(self._methods)
-            )
+            yield from part_of(self._try(judging, method), done, len(self._methods))
         self.method = None
         recipe = self._real.start.with_edits(self.edits).recipe
-        return make_result(recipe, self.steps, self._skipped, study.objective.name, self.note)
+        return make_result(recipe, self.steps, self._skipped, self._study.objective.name, self.note)
+
+    def _judging_arena(self) -> Job[_Arena | None]:
+        """One whose evaluation data no fit has seen; None if there can be none."""
+        study, real = self._study, self._real
+        study.calibration_batches.check()
+        if not study.is_calibrated_on_its_data:
+            return real
+        other = yield from held_out(study, real.start)
+        self.note = _UNSPLIT if other is None else _HALVES
+        if other is None:
+            return None
+        return _Arena(*other, [name for name in real.outputs if name in other[0].layout.float_outputs])
 
     def _try(self, judging: _Arena | None, method: str) -> Job[None]:
         earlier = self.steps
@@ -131,7 +133,8 @@ class RepairSearch:
         with np.errstate(divide="ignore"):
             shown = -10 * np.log10(worst) + 0.0 if objective.metric == SQNR else worst
         changed = len(after.plan.changed_sites(before.plan))
-        return RepairStep(method, changed, *map(float, shown), is_kept, float(objective.gain_db(*worst)), edits)
+        gain_db = float(objective.gain_db(*worst))
+        return RepairStep(method, changed, float(shown[0]), float(shown[1]), is_kept, gain_db, edits)
 
 
 def _kept(steps: Sequence[RepairStep]) -> Edits:

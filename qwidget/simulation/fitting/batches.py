@@ -50,7 +50,7 @@ class CalibrationBatches:
         if self.refusal is not None:
             raise QwidgetError(
                 f"Fitting a repair needs the calibration data, and {self.refusal}. Pass it as in "
-                "qwidget.load(path, model, data, calibration=...), with the same max_batches as at first."
+                "qwidget.load(path, model, data, calibration=...)."
             )
 
     def run(self, simulator: Simulator, look: Look) -> Job[None]:
@@ -72,7 +72,7 @@ class CalibrationBatches:
                 if simulator.replayer.verdict(example.tape):
                     replay(example.tape, example.inputs, watch, redo=range(len(example.tape.nodes)))
                 else:
-                    simulator.run_from(example, watch, stream and stream.memory)
+                    simulator.run_from(example, watch, stream.memory if stream else None)
             yield Progress(index + 1, len(self.examples))
 
 
