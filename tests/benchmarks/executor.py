@@ -35,8 +35,8 @@ def speedup():
     with cluster() as client:
         client.run(exec, "import qwidget")
         spread, table = wall(analyze(client).sensitivity)
-    assert table.current_SQNR.equals(expected.current_SQNR)
-    print(f"one process {alone:.1f} s, two workers {spread:.1f} s with shipping: {alone / spread:.2f} times as fast")
+        assert table.current_SQNR.equals(expected.current_SQNR)
+        print(f"one process {alone:.1f} s, two workers {spread:.1f} s with shipping: {alone / spread:.2f}x")
 
 
 def large():
@@ -52,9 +52,9 @@ def large():
         first, _ = wall(lambda: analysis.sensitivity("16", variants=[]))
         second, _ = wall(lambda: analysis.sensitivity("15", variants=[]))
         held = client.run(eval, "len(__import__('qwidget').simulation.remote.worker._copies)")
-    assert list(held.values()) == [1, 1]
-    size = sum(parameter.nbytes for parameter in model.parameters()) / 2**30
-    print(f"{size:.2f} GiB: first cell {first:.1f} s with shipping, the next {second:.1f} s")
+        assert list(held.values()) == [1, 1]
+        size = sum(parameter.nbytes for parameter in model.parameters()) / 2**30
+        print(f"{size:.2f} GiB: first cell {first:.1f} s with shipping, the next {second:.1f} s")
 
 
 if __name__ == "__main__":
