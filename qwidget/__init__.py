@@ -1,4 +1,4 @@
-"""Find the op to blame when a PyTorch model loses accuracy at int8.
+"""Find the op to blame when a PyTorch model loses accuracy to quantization.
 
 >>> analysis = qwidget.analyze(model, batches)
 >>> analysis  # in a notebook: the dashboard
