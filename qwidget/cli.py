@@ -53,7 +53,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("qwidget", description="Find the op to blame when a model loses accuracy to quantization.")
+    parser = argparse.ArgumentParser(
+        "qwidget", description="Find the op to blame when a model loses accuracy to quantization."
+    )
     parser.add_argument("--version", action="version", version=f"qwidget {metadata.version('qwidget')}")
     commands = parser.add_subparsers(required=True, metavar="command")
 

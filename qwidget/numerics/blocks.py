@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -17,7 +17,8 @@ from qwidget.numerics.quantizer import Encoded, Part, Quantizer
 from qwidget.numerics.scheme import Scheme
 
 Axes = tuple[int, ...]
-_CHUNK = 1 << 17  # elements; on a CPU, the several passes over so many stay in the cache
+_Extremes = tuple[Tensor | None, Tensor]  # of each block, zero included; under a symmetric scheme, only the peak
+_CHUNK = 1 << 19  # elements; on a CPU, the passes over so many stay in the cache, and outweigh the work on scales
 
 
 def to_rows(x: Tensor, axes: Axes | None) -> Tensor:
@@ -90,7 +91,11 @@ class Blocks(Quantizer):
         is_direct = x.is_contiguous() and rows.is_contiguous() and rows.data_ptr() == x.data_ptr()
         target = result.view(rows.shape) if is_direct else rows.new_empty(rows.shape)
         for part, out in zip(_chunks(rows), _chunks(target), strict=True):
-            out.copy_(_joined(self._quantize(self._split(part), x.dtype), part))
+            blocks = self._split(part)
+            fits = blocks.dtype == out.dtype and blocks.numel() == out.numel()
+            values = self._quantize(blocks, x.dtype, out.view(blocks.shape) if fits else None)
+            if values.data_ptr() != out.data_ptr():
+                out.copy_(_joined(values, part))
         return result if is_direct else result.copy_(from_rows(target, self.axes, x.shape))
 
     def clipped(self, x: Tensor) -> Tensor:
@@ -124,7 +129,7 @@ class Blocks(Quantizer):
 
     def _finite_blocks(self, rows: Tensor, source: torch.dtype) -> tuple[Tensor, _Scales]:
         blocks = self._split(rows).nan_to_num(0, 0, 0)
-        return blocks, self._scales(_extremes(blocks), source)
+        return blocks, self._scales(self._extremes(blocks), source)
 
     def _split(self, rows: Tensor) -> Tensor:
         """`[rows, blocks, size]`, in float32. Zeros fill a short last block: every range holds zero anyway."""
@@ -134,66 +139,74 @@ class Blocks(Quantizer):
             wide = F.pad(wide, (0, short))
         return wide.reshape(len(rows), wide.shape[1] // size, size)
 
-    def _quantize(self, blocks: Tensor, source: torch.dtype) -> Tensor:
-        low, high = extremes = _extremes(blocks)
+    def _quantize(self, blocks: Tensor, source: torch.dtype, out: Tensor | None) -> Tensor:
+        """The result may lie in `out`."""
+        low, high = extremes = self._extremes(blocks)
         largest = min(torch.finfo(source).max, torch.finfo(torch.float32).max)
         # On an accelerator, asking whether there is an infinity costs more than handling one.
-        if blocks.is_cpu and torch.maximum(high.max(), -low.min()) < largest / 4:
-            return self._values(blocks, self._scales(extremes, source), source)
+        if blocks.is_cpu and (high if low is None else high - low).max().item() < largest / 4:
+            return self._values(blocks, self._scales(extremes, source), source, out)
         finite = blocks.nan_to_num(0, 0, 0)
-        values = self._values(finite, self._scales(_extremes(finite), source), source)
+        values = self._values(finite, self._scales(self._extremes(finite), source), source, out)
         return torch.where(blocks.isfinite(), values.clamp_(-largest, largest), blocks)
 
-    def _values(self, blocks: Tensor, scales: _Scales, source: torch.dtype) -> Tensor:
-        if self.part != "clip":
-            return self._codes(blocks, scales, source).mul_(scales.scale)
-        first, last = ((end - scales.zero_point) * scales.scale for end in (self.dtype.qmin, self.dtype.qmax))
-        return blocks.clamp(first, last)
+    def _extremes(self, blocks: Tensor) -> _Extremes:
+        low, high = blocks.amin(2, keepdim=True), blocks.amax(2, keepdim=True)
+        if self.limits is not None:
+            low, high = (torch.where(each.isfinite(), each.clamp(*self.limits), each) for each in (low, high))
+        if self.scheme.symmetric:
+            return None, torch.maximum(low.neg_(), high).abs_()
+        return low.clamp_max_(0), high.clamp_min_(0)
 
-    def _codes(self, blocks: Tensor, scales: _Scales, source: torch.dtype) -> Tensor:
+    def _values(self, blocks: Tensor, scales: _Scales, source: torch.dtype, out: Tensor | None) -> Tensor:
+        if self.part != "clip":
+            return self._codes(blocks, scales, source, out).mul_(scales.scale)
+        first, last = ((end - scales.zero_point) * scales.scale for end in (self.dtype.qmin, self.dtype.qmax))
+        return torch.maximum(blocks, first, out=out).clamp_max_(last)
+
+    def _codes(self, blocks: Tensor, scales: _Scales, source: torch.dtype, out: Tensor | None = None) -> Tensor:
         """Less the zero point."""
-        dtype = self.dtype
-        codes = blocks / scales.scale if scales.inverse is None else blocks * scales.inverse
-        if self._is_integer_group:
+        dtype, inverse = self.dtype, scales.inverse
+        codes = torch.div(blocks, scales.scale, out=out) if inverse is None else torch.mul(blocks, inverse, out=out)
+        if self._is_integer_group and source.itemsize == 2:
             codes = codes.to(_working_dtype(source, dtype)).float()
         codes = dtype.round_(codes)
         if self.part == "both":
             codes.clamp_(dtype.qmin - scales.zero_point, dtype.qmax - scales.zero_point)  # type: ignore[arg-type]
         return codes
 
-    def _scales(self, extremes: tuple[Tensor, Tensor], source: torch.dtype) -> _Scales:
-        low, high = extremes
-        if self.limits is not None:
-            low, high = low.clamp(*self.limits), high.clamp(*self.limits)
-        low, high = low.clamp_max(0), high.clamp_min(0)
+    def _scales(self, extremes: _Extremes, source: torch.dtype) -> _Scales:
         if (block := self.dtype.block) is not None:
-            scales = _Scales(*block.scales(torch.maximum(-low, high).abs_(), self.dtype, self.tensor_peak))
+            scales = _Scales(*block.scales(extremes[1], self.dtype, self.tensor_peak))
         else:
-            scales = self._uniform_scales(low, high, source)
+            scales = self._uniform_scales(*extremes, source)
         if self.stretch == 1:
             return scales
         return scales._replace(scale=scales.scale * self.stretch, inverse=None)
 
-    def _uniform_scales(self, low: Tensor, high: Tensor, source: torch.dtype) -> _Scales:
+    def _uniform_scales(self, low: Tensor | None, high: Tensor, source: torch.dtype) -> _Scales:
         """By the formulas of a static grid."""
         scheme, dtype = self.scheme, self.dtype
         steps = dtype.qmax - dtype.qmin
         working = torch.float32 if scheme.granularity == "channel" else _working_dtype(source, dtype)
-        low, high = low.to(working), high.to(working)
-        if scheme.symmetric:
-            scale = torch.maximum(-low, high) / (steps / 2)
+        high = high.to(working)
+        if low is None:
+            scale = high / (steps / 2)
         else:
+            low = low.to(working)
             scale = (high - low) / steps
             scale = torch.where(scale.isfinite(), scale, high / steps - low / steps)
         is_onnx = scheme.granularity == "tensor" and not scheme.symmetric  # DynamicQuantizeLinear
         has_floor = scheme.dynamic and dtype.is_integer and dtype.bits <= 8 and not is_onnx
-        scale = scale.clamp_min(max(self.min_scale, EPSILON if has_floor else torch.finfo(working).tiny))
+        scale.clamp_min_(max(self.min_scale, EPSILON if has_floor else torch.finfo(working).tiny))
         zero_point: Tensor | int = int(dtype.qmin + dtype.qmax + 1) // 2
-        if not scheme.symmetric:
+        if low is not None:
             zero_point = (dtype.qmin - (low / scale).round().float()).clamp_(dtype.qmin, dtype.qmax)
         if is_onnx or not dtype.is_integer:
             return _Scales(scale.float(), None, zero_point)
-        return _Scales(scale.float(), (1 / (scale if self._is_integer_group else scale.float())).float(), zero_point)
+        return _Scales(
+            scale.float(), (scale if self._is_integer_group else scale.float()).reciprocal().float(), zero_point
+        )
 
     @property
     def _is_integer_group(self) -> bool:
@@ -214,13 +227,9 @@ def _stored(scales: _Scales) -> tuple[Tensor, Tensor]:
     return scales.scale.squeeze(2), torch.zeros_like(scales.scale).add_(scales.zero_point).long().squeeze(2)
 
 
-def _extremes(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    return blocks.amin(2, keepdim=True), blocks.amax(2, keepdim=True)
-
-
 def _joined(blocks: Tensor, rows: Tensor) -> Tensor:
     return blocks.flatten(1)[:, : rows.shape[1]]
 
 
-def _chunks(rows: Tensor) -> Iterator[Tensor]:
-    yield from rows.split(max(_CHUNK // rows.shape[1], 1)) if rows.is_cpu else [rows]
+def _chunks(rows: Tensor) -> Sequence[Tensor]:
+    return rows.split(max(_CHUNK // rows.shape[1], 1)) if rows.is_cpu and rows.numel() > _CHUNK else [rows]
