@@ -95,7 +95,7 @@ def memory():
     report("exact sweep of the tied head", lambda: analysis.sensitivity("lm_head", variants=["qint4", "qint8"]))
 
 
-def billion(tokens=128):
+def billion(tokens=64):
     """The shape of Llama 3.2 1B, with random weights."""
     config = transformers.LlamaConfig(
         vocab_size=128256,
