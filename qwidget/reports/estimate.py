@@ -21,6 +21,7 @@ from qwidget.numerics import metrics, objectives
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.metrics import Metric, Sums
 from qwidget.numerics.objectives import Objective
+from qwidget.numerics.repaired import fitting
 from qwidget.recipes.setting import Setting
 from qwidget.reports.probes import Probes, Seeds
 from qwidget.simulation.injector import Injector
@@ -60,6 +61,8 @@ def estimate(
     groups = {
         study.layout.tied[site][0]: list({each.key: each for each in row}.values()) for site, row in cells.items()
     }
+    quantizers = (each for row in groups.values() for setting in row for each in setting.quantizers.values())
+    yield from part_of(fitting(quantizers), 0, 1, 0)
     found: _Found = {each.key: {} for row in groups.values() for each in row}
     for index in range(study.batches):
         job = _estimate_batch(study, index, groups, outputs, aims, None if index else on_draft)

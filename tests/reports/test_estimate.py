@@ -103,3 +103,15 @@ def test_probes_that_take_turns_give_the_same(monkeypatch):
     together = qwidget.analyze(model[-4:], data).sensitivity(variants=[], method="estimate")
     monkeypatch.setattr(estimate, "_SMALL_BYTES", 0)
     assert qwidget.analyze(model[-4:], data).sensitivity(variants=[], method="estimate").equals(together)
+
+
+def test_repairs_count_in_an_estimate():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32), nn.Linear(32, 4))
+    analysis = qwidget.analyze(model, torch.randn(64, 32) + 3)
+    analysis.set_dtype("2", "qint5", stub="weight")
+    plain = analysis.sensitivity("2", variants=[]).current_SQNR[0]
+    analysis.configure("2", rounding="gptq", correct_bias=True, rescale=0.5)
+    both = analysis.sensitivity(variants=[], method="estimate").merge(analysis.sensitivity(variants=[]), on=KEY)
+    assert both.current_SQNR_y[both.dtype_y == "qint5"].item() > plain + 3
+    np.testing.assert_allclose(both.current_SQNR_x, both.current_SQNR_y, atol=1)
