@@ -11,11 +11,6 @@ const shared = {
   banner: { js: note, css: note },
 };
 
-await build({
-  ...shared,
-  format: "esm",
-  entryPoints: ["table", "histogram", "markup", "presence"].map((name) => `src/entries/${name}.ts`),
-});
 // Dagre's own file only points to its licence, which asks that the whole notice go with every copy.
 const licence = readFileSync("node_modules/@dagrejs/dagre/LICENSE", "utf8");
 const withDagre = {
@@ -25,7 +20,7 @@ const withDagre = {
     js: `${note}\n/* Includes @dagrejs/dagre and @dagrejs/graphlib, under this licence:\n\n${licence}*/`,
   },
 };
-await build({ ...withDagre, format: "esm", entryPoints: ["src/entries/graph.ts"] });
+await build({ ...withDagre, format: "esm", entryPoints: ["src/entries/dashboard.ts"] });
 
 const styles = (name) => ({ ...shared, entryPoints: [`src/styles/${name}.css`] });
 await build(styles("dashboard"));

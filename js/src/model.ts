@@ -1,4 +1,4 @@
-/** The part of anywidget's model that the entries use. `State` lists the synced traits. */
+/** The part of a widget's model that the controls use. `State` lists the synced traits. */
 export interface Model<State> {
   get<K extends keyof State>(name: K): State[K];
   send(content: object): void;
@@ -9,26 +9,6 @@ export interface Model<State> {
 export interface View<State> {
   model: Model<State>;
   el: HTMLElement;
-}
-
-interface Control<State> extends Model<{ state: string }> {
-  widget_manager: { get_model(id: string): Promise<Model<State>> };
-}
-
-/** An anywidget that reads its traits from its `state` widget; `qwidget/widgets/controls/control.py` says why. */
-export function control<State>(render: (view: View<State>) => () => void) {
-  return {
-    async render({ model, el }: { model: Control<State>; el: HTMLElement }) {
-      const state = await model.widget_manager.get_model(model.get("state").replace("IPY_MODEL_", ""));
-      const joined: Model<State> = {
-        get: (name) => state.get(name),
-        on: (event, callback) => state.on(event, callback),
-        off: (event, callback) => state.off(event, callback),
-        send: (content) => model.send(content),
-      };
-      return render({ model: joined, el });
-    },
-  };
 }
 
 /** Calls back now, and once for each kernel message that changes any of the traits. Returns the undo. */

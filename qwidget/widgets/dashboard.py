@@ -118,6 +118,7 @@ class Dashboard(ipywidgets.VBox):
             status.widget,
             tabs.widget,
         ]
+        presence.draw(lifetime.parts_of([children, self._pages]))
         super().__init__(children, _dom_classes=["qw-dashboard"])
         lifetime.register_weakly(self)
         # The table comes first, since a click waits for it, and the status last, to show any panel's failure.
@@ -165,7 +166,7 @@ class Dashboard(ipywidgets.VBox):
         if views and lifetime.last_restore() is not self._restore_at_start:
             with self._session.lock:
                 for widget in lifetime.parts_of([self.children, self._pages]):
-                    if not isinstance(widget, anywidget.AnyWidget):  # their own traits never change
+                    if not isinstance(widget, anywidget.AnyWidget):  # its own traits never change
                         widget.send_state()
 
     def _mirror(self) -> None:

@@ -1,29 +1,31 @@
-"""What our anywidgets share."""
+"""What the widgets that our script draws share."""
 
 import threading
-from importlib.resources import files
-from typing import Any
+from typing import Any, ClassVar
 
-import anywidget
 import ipywidgets
 import traitlets
 
 
-def bundle(name: str) -> str:
-    """The text of a built file. Given a path instead, anywidget would keep every widget alive to watch it."""
-    return (files("qwidget.widgets") / "static" / name).read_text(encoding="utf-8")
+class Control(ipywidgets.DOMWidget):
+    """An empty element, in which the dashboard's one script draws the traits of `state`; see `js/src/mount.ts`.
 
-
-class Control(anywidget.AnyWidget):
-    """An anywidget whose changing traits live in `state`, a plain widget that its script looks up.
-
-    If a script takes two seconds to load, as on a busy page, anywidget ignores all later updates of its own model.
+    It is no anywidget. Each of those loads a module of its own, and if that takes two seconds, as among dozens on a
+    busy page, it logs an error and ignores all later updates.
     """
 
+    KIND: ClassVar[str]
+    """Its file in `js/src/controls/`."""
+
+    _view_name = traitlets.Unicode("DOMWidgetView").tag(sync=True)
+    _view_module = traitlets.Unicode("@jupyter-widgets/base").tag(sync=True)
+    _view_module_version = traitlets.Unicode(ipywidgets.Widget._model_module_version.default_value).tag(sync=True)
+
+    kind = traitlets.Unicode().tag(sync=True)
     state = traitlets.Instance(ipywidgets.Widget).tag(sync=True, **ipywidgets.widget_serialization)
 
     def __init__(self, state: ipywidgets.Widget, css_class: str) -> None:
-        super().__init__(state=state, _dom_classes=css_class.split())
+        super().__init__(kind=self.KIND, state=state, _dom_classes=css_class.split())
         self._updating = threading.Lock()
         self.on_msg(lambda _widget, message, _buffers: self.receive(message))
 

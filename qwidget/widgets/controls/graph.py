@@ -1,4 +1,4 @@
-"""The drawing of the model's graph; `js/src/entries/graph.ts` is its other half."""
+"""The drawing of the model's graph; `js/src/controls/graph.ts` is its other half."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -8,7 +8,7 @@ import ipywidgets
 import numpy as np
 import traitlets
 
-from qwidget.widgets.controls.control import Control, bundle
+from qwidget.widgets.controls.control import Control
 from qwidget.widgets.controls.table import RowKey
 
 
@@ -26,7 +26,7 @@ class GraphState(ipywidgets.Widget):
 
 
 class GraphView(Control):
-    _esm = bundle("graph.js")
+    KIND = "graph"
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""A site's histogram with its range as a slider; `js/src/entries/histogram.ts` is its other half.
+"""A site's histogram with its range as a slider; `js/src/controls/histogram.ts` is its other half.
 
 It is not a bqplot figure because its handles must take the keyboard, and follow a drag with no kernel.
 """
@@ -9,7 +9,7 @@ from typing import Any
 import ipywidgets
 import traitlets
 
-from qwidget.widgets.controls.control import Control, bundle
+from qwidget.widgets.controls.control import Control
 
 
 class HistogramState(ipywidgets.Widget):
@@ -18,7 +18,7 @@ class HistogramState(ipywidgets.Widget):
 
 
 class Histogram(Control):
-    _esm = bundle("histogram.js")
+    KIND = "histogram"
 
     def __init__(self, on_range: Callable[[Any, float, float], None]) -> None:
         """`on_range` gets the `name` of the site that was on show, and the ends that were chosen."""

@@ -1,4 +1,4 @@
-"""HTML with buttons in it; `js/src/entries/markup.ts` is its other half."""
+"""HTML with buttons in it; `js/src/controls/markup.ts` is its other half."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import ipywidgets
 import traitlets
 
-from qwidget.widgets.controls.control import Control, bundle
+from qwidget.widgets.controls.control import Control
 from qwidget.widgets.markup import join
 
 
@@ -18,7 +18,7 @@ class MarkupState(ipywidgets.Widget):
 class MarkupView(Control):
     """For content whose length varies: widgets made while a page reloads would break ipywidgets' registry."""
 
-    _esm = bundle("markup.js")
+    KIND = "markup"
 
     def __init__(self, css_class: str, on_action: Callable[..., None] = lambda *action: None) -> None:
         super().__init__(MarkupState(), css_class)

@@ -1,4 +1,4 @@
-"""The sortable, virtualised table; `js/src/entries/table.ts` is its other half."""
+"""The sortable, virtualised table; `js/src/controls/table.ts` is its other half."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 import traitlets
 from numpy.typing import ArrayLike
 
-from qwidget.widgets.controls.control import Control, bundle
+from qwidget.widgets.controls.control import Control
 
 RowKey = tuple[str, str]
 """An op's name and its site's kind; the kind is empty in a row that stands for the whole op."""
@@ -42,7 +42,7 @@ class TableState(ipywidgets.Widget):
 
 
 class Table(Control):
-    _esm = bundle("table.js")
+    KIND = "table"
 
     def __init__(
         self,

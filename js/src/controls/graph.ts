@@ -1,7 +1,7 @@
-/** The graph as an anywidget; `qwidget/widgets/controls/graph.py` is its other half. */
+/** The graph as a control; `qwidget/widgets/controls/graph.py` is its other half. */
 import type { Colouring, Results } from "../graph/data";
 import { Graph } from "../graph/graph";
-import { type View, bytesOf, control, watch } from "../model";
+import { type View, bytesOf, watch } from "../model";
 
 type Column = "own" | "gain" | "accumulated";
 
@@ -20,7 +20,7 @@ interface State {
 
 let request = 0;
 
-function render({ model, el }: View<State>) {
+export function render({ model, el }: View<State>) {
   let asked = 0;
   const ask = (message: object) => {
     asked = request = Math.max(request, model.get("settled")) + 1;
@@ -74,5 +74,3 @@ function render({ model, el }: View<State>) {
     graph?.dispose();
   };
 }
-
-export default control(render);

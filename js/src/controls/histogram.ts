@@ -2,7 +2,7 @@
 import { element, setAttribute, setText } from "../dom";
 import { formatNumber } from "../format";
 import { type Grid, type Histogram, clippedShare, moveEnd, stepOf } from "../histogram/tradeoff";
-import { type View, control, watch } from "../model";
+import { type View, watch } from "../model";
 
 interface State {
   site: (Histogram & { name: number; source: string; grid: Grid | null; movable: boolean }) | null;
@@ -41,7 +41,7 @@ function draftText(histogram: Histogram, draft: Grid): string {
   return isWidest ? "no cap; to go wider, untick Per channel" : `caps each channel; ≈${share} lies beyond`;
 }
 
-function render({ model, el }: View<State>) {
+export function render({ model, el }: View<State>) {
   const svg = shape("svg", "qw-bins");
   svg.setAttribute("viewBox", "0 0 100 100");
   svg.setAttribute("preserveAspectRatio", "none");
@@ -185,5 +185,3 @@ function render({ model, el }: View<State>) {
     draw();
   });
 }
-
-export default control(render);

@@ -1,6 +1,6 @@
 /** HTML from the kernel whose buttons report clicks; `qwidget/widgets/controls/markup.py` is its other half. */
 import { element } from "../dom";
-import { type View, control, watch } from "../model";
+import { type View, watch } from "../model";
 
 const COPIED_MS = 1500;
 const DOUBLE_CLICK_MS = 500;
@@ -23,7 +23,7 @@ async function copy(button: HTMLElement, text: string): Promise<void> {
   setTimeout(() => button.classList.remove("qw-copied"), COPIED_MS);
 }
 
-function render({ model, el }: View<{ html: string; settled: number }>) {
+export function render({ model, el }: View<{ html: string; settled: number }>) {
   let shown = "";
   let pressed = false;
   const draw = () => {
@@ -77,5 +77,3 @@ function render({ model, el }: View<{ html: string; settled: number }>) {
     stops.forEach((stop) => stop());
   };
 }
-
-export default control(render);

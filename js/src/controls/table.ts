@@ -1,5 +1,5 @@
-/** The table as an anywidget; `qwidget/widgets/controls/table.py` is its other half. */
-import { type View, bytesOf, control, watch } from "../model";
+/** The table as a control; `qwidget/widgets/controls/table.py` is its other half. */
+import { type View, bytesOf, watch } from "../model";
 import { type Column, Data, type Numbers, type RowKey, type Sort } from "../table/data";
 import { Table } from "../table/table";
 
@@ -30,7 +30,7 @@ function decodeNumbers(columns: State["numbers"]): Record<string, Numbers> {
   );
 }
 
-function render({ model, el }: View<State>) {
+export function render({ model, el }: View<State>) {
   let lastSelect = 0;
   const ask = (message: object) => {
     request = Math.max(request, model.get("settled")) + 1;
@@ -87,5 +87,3 @@ function render({ model, el }: View<State>) {
     table.dispose();
   };
 }
-
-export default control(render);
