@@ -130,7 +130,8 @@ def _random_probes(study: Study, samples: int, groups: Cells, *, is_aside: bool)
         return 8
     if is_aside:  # these metrics stand beside the one that ranks
         return 1
-    return 3 if max(map(len, groups.values())) >= 3 else min(math.ceil(_VIEWS / max(samples, 1)), 3)
+    least = 2 if max(map(len, groups.values())) >= 3 else 1
+    return min(max(math.ceil(_VIEWS / max(samples, 1)), least), 3)
 
 
 @dataclass
@@ -212,23 +213,28 @@ class _Projection:
         signal = torch.linalg.vector_norm(x, dtype=wide).square()
         if x.nbytes * len(gradients) <= _SMALL_BYTES:
             gradients = dict(gradients)  # a lazy one is then made once
+        numbers = list(gradients)
+        index = torch.tensor(numbers).to(x.device, non_blocking=True)
         for position, setting in enumerate(settings):
             if (quantizer := setting.quantizers.get(site)) is None:
                 continue
             change = quantizer(x) if is_at_site else self._result_under(setting, site, slot)
             change = change.to(wide).sub_(x) if is_at_site else change.to(wide) - x
-            change.nan_to_num_(0.0, math.inf, -math.inf)  # the same infinity on both sides
-            energy = torch.linalg.vector_norm(change).square()
+            energy = torch.linalg.vector_norm(change).square() if x.is_cpu else None
+            if energy is None or not energy.isfinite():
+                change.nan_to_num_(0.0, math.inf, -math.inf)  # the same infinity on both sides
+                energy = torch.linalg.vector_norm(change).square()
+            elif not energy and not change.any():  # as where nothing is clipped
+                continue
             dots.doubts[position] |= ~(energy <= _LINEAR_UP_TO * signal)
             if is_at_site and isinstance(quantizer, Grid) and quantizer.dtype.is_integer:  # more clipping than rounding
                 dots.doubts[position] |= energy > x.numel() * float(quantizer.scale.max()) ** 2 / 6
-            for number in gradients:
-                parts = _by_channel(change * gradients[number], self.samples, axis).to(dots.whole.dtype)
-                whole, squares = parts.sum(1), parts.square().sum(1)
-                if len(parts) < self.samples:  # the tensor does not keep the samples apart
-                    dots.doubts[position] = True
-                dots.whole[position, number, : len(parts)] += whole
-                dots.squares[position, number, : len(parts)] += squares
+            parts = torch.stack([_by_channel(change * gradients[each], self.samples, axis) for each in numbers])
+            parts, rows = parts.to(dots.whole.dtype), parts.shape[1]
+            if rows < self.samples:  # the tensor does not keep the samples apart
+                dots.doubts[position] = True
+            dots.whole[position, :, :rows].index_add_(0, index, parts.sum(2))
+            dots.squares[position, :, :rows].index_add_(0, index, parts.square().sum(2))
 
     def _result_under(self, setting: Setting, site: Site, slot: int) -> Tensor:
         injector = Injector(self.study.weights, setting.where(lambda each: each is site), passing=True)
