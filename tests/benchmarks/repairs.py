@@ -6,6 +6,7 @@
 import functools
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -28,9 +29,9 @@ def resnet():
     return pretrained.resnet18(), lambda model, x: model(x), batches[:4], batches[4:6], batches[6:]
 
 
-def vision(name, model_class, field):
+def vision(name, model_class):
     batches, model = pretrained.photo_batches(7, 4, 224), model_class.from_pretrained(name).eval()
-    return model, lambda model, x: model(x)[field], batches[:3], batches[3:5], batches[5:]
+    return model, lambda model, x: model(x), batches[:3], batches[3:5], batches[5:]
 
 
 def text(name, model_class, field):
@@ -71,16 +72,20 @@ def case(workload, backend, metric, target, objective="SQNR", then=None):
 
     def answers(run):
         with torch.no_grad():
-            return torch.cat([run(batch) for batch in unseen])
+            found = [each if isinstance(each := run(batch), Mapping) else {"output": each} for batch in unseen]
+        return {name: torch.cat([each[name] for each in found]) for name in found[0]}
 
     exact, cost = answers(functools.partial(call, model)), analysis.cost()
-    before = errors(exact, answers(analysis.quantized_model()))[metric]
+    before = answers(analysis.quantized_model())
     seconds, result = timed(analysis.repair)
-    after = errors(exact, answers(analysis.quantized_model()))[metric]
+    after = answers(analysis.quantized_model())
     assert analysis.cost().equals(cost)
-    print(f"{result}\n  unseen {metric} {before:.4g} -> {after:.4g} (target: {target}), in {seconds:.0f} s", flush=True)
+    print(f"{result}\n  It took {seconds:.0f} s.")
+    for name, x in exact.items():
+        old, new = (errors(x, each[name])[metric] for each in (before, after))
+        print(f"  unseen {metric} of {name}: {old:.4g} -> {new:.4g} (target: {target})", flush=True)
     if then:
-        then(analysis, exact, calibration, unseen)
+        then(analysis, exact["output"], calibration, unseen)
 
 
 def in_the_runtime(analysis, exact, calibration, unseen):
@@ -99,8 +104,8 @@ def in_the_runtime(analysis, exact, calibration, unseen):
 
 
 AUTO, CLASSIFIER = transformers.AutoModel, transformers.AutoModelForSequenceClassification
-dino = functools.partial(vision, "facebook/dinov2-small", AUTO, "last_hidden_state")
-vit = functools.partial(vision, "google/vit-base-patch16-224", transformers.AutoModelForImageClassification, "logits")
+dino = functools.partial(vision, "facebook/dinov2-small", AUTO)
+vit = functools.partial(vision, "google/vit-base-patch16-224", transformers.AutoModelForImageClassification)
 CASES = {
     "resnet": (resnet, "symmetric", "SQNR", "+2.5 dB"),
     "resnet-per-tensor": (resnet, Backend(per_channel=False), "SQNR", "+7 dB"),
