@@ -9,7 +9,7 @@ import pytest
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
-PRETRAINED = ("resnet18", "distilbert")
+PRETRAINED = ("resnet18", "distilbert", "smollm2")
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 CLAIMS = {
@@ -32,6 +32,14 @@ assert abs(sqnr[0]) < 2 and max(sqnr.values()) > 20
 assert ranking.op_name[0] == "distilbert.transformer.layer.4.add(1)"
 assert shares.zeroed_share.item() > 0.95 and shares.clipped_share.item() == 0
 assert 200 < 127 * analysis.sites().set_index("op_name").scale[ranking.op_name[0]] < 1000
+""",
+    "smollm2": """
+assert analysis.sites().dtype.value_counts().to_dict() == {"qint4": 210 - 21, "qint8": 21, "fp32": 2}
+assert model.config.hidden_size == 576 and ranking.current_KL[:21].sum() > 0.4 * ranking.current_KL.sum()
+assert 0.4 < mixed / at_int4 < 0.6 and 0.025 < extra_bytes < 0.04 and "Paris" in answer
+with torch.no_grad():
+    exact, rough = (each(**text).logits.float().log_softmax(-1) for each in (model, loaded))
+assert abs((exact.exp() * (exact - rough)).sum(-1).mean() / mixed - 1) < 0.02
 """,
     "1-clipping-and-rounding": """
 assert at_4_bits["clipping alone"].is_monotonic_increasing and at_4_bits["clipping alone"][12] == float("inf")
@@ -73,6 +81,30 @@ assert before.task_metric + 0.08 < after.task_metric < after.task_metric_float -
 assert ranking.op_name[0] == "input.input" and ranking.current_SQNR[0] + 6 < ranking.current_SQNR[1]
 assert ranking.round_SQNR[0] + 20 < ranking.clip_SQNR[0]
 assert mended > (after.task_metric + after.task_metric_float) / 2
+""",
+    "7-groups-blocks-and-tokens": """
+assert (scales.SQNR.diff()[1:] > 1).all() and scales.bits.tolist() == [4, 4, 4.125, 4.5, 8]
+of_32 = scales.loc["groups of 32"]
+assert (formats.SQNR[["nf4", "nvfp4"]] > of_32.SQNR + 1).all() and (formats.bits[["nf4", "nvfp4"]] == 4.5).all()
+assert abs(formats.SQNR["mxfp4"] - of_32.SQNR) < 0.5 and formats.bits["mxfp4"] < 4.5
+assert formats.SQNR["int8"] > scales.SQNR["groups of 4"] + 10 and formats.bits["int8"] == 8
+lost = inputs.loc["nothing loud"] - inputs
+assert abs(lost["per token"]["a loud token"]) < 1 and lost["one range"]["a loud token"] > 10
+assert lost["per token"]["a loud channel"] > 10
+""",
+    "8-cures-that-cost-no-bits": """
+assert (ranking.op_name[0], ranking.fake_stub_type[0]) == ("up", "input")
+start, rescaled, corrected, rounded = sqnr.values()
+assert 9 < rescaled - start < 11 and 0.5 < corrected - rescaled < 1.5 and rounded > corrected + 7
+assert (fitted < nearest).all() and result.steps.query("kept").method.tolist() == ["rescale", "gptq"]
+analysis.configure("up", rescale=0.5)
+left = analysis.sensitivity(variants=[], metrics="SQNR")
+assert left.fake_stub_type.tolist() == ["weight", "weight", "input", "input"]
+analysis.configure(["up", "down"], rounding="gptq", correct_bias=True)
+assert analysis.cost().equals(cost)
+analysis.set_dtype("*", "fp32")
+torch.testing.assert_close(analysis.quantized_model()(data), model(data))
+analysis.reset()
 """,
 }
 
@@ -130,8 +162,7 @@ assert abs(analysis.error().SQNR["0"] - healthy_looking.SQNR) < 2
 """,
     "5-transformer-outliers": """
 screen.dashboard.selected = ranking.op_name[0]
-channels = next(each for each in screen.widgets() if "qw-figure" in each._dom_classes and each.interaction is None)
-band = channels.marks[0]
+band = screen.channel_band()
 assert band.y.max() > 290 and abs(band.x[band.y.argmax()] - 5) <= 0.5
 screen.open("Advice")
 screen.click("qw-findings", "Apply")
@@ -140,6 +171,27 @@ assert len(analysis.recipe.edits) == 6 and analysis.error().SQNR["0"] > healthy
     "6-after-qat": """
 assert screen.table().current.idxmin() == ("input.input", "output") and "clipping" in screen.text("qw-cause")
 assert screen.pressed("input.input", "output") == "4" and screen.pressed("hidden", "weight") == "8"
+""",
+    "7-groups-blocks-and-tokens": """
+screen.choose("group_size", 32)
+assert abs(analysis.error().SQNR["0"] - of_32.SQNR) < 1e-6
+assert f"{formats.SQNR['nvfp4']:.1f}" in screen.text("qw-each-dtype")
+screen.click("qw-each-dtype", "nvfp4")
+assert abs(analysis.error().SQNR["0"] - formats.SQNR["nvfp4"]) < 1e-6
+""",
+    "8-cures-that-cost-no-bits": """
+def unevenness(stub="input"):
+    screen.dashboard.selected = ("up", stub)
+    peaks = torch.tensor(screen.channel_band().y).abs()
+    return peaks.max() / peaks.median()
+
+assert unevenness() > 25
+screen.click("qw-repair", "Repair")
+assert analysis.recipe == result.recipe and unevenness() < 3
+screen.control("Undo").click()
+assert unevenness("weight") > 25
+screen.choose("rescale", 0.5)
+assert abs(analysis.error().SQNR["0"] - rescaled) < 1e-6 and unevenness("weight") < 3
 """,
 }
 
