@@ -41,7 +41,7 @@ function stateOf(structure: Structure, own: number[], sites = [...structure.site
   const state = new GraphState(structure);
   const numbers = { values: Float64Array.from(own) };
   state.setData(
-    { dtypes: own.map(() => "qint8"), edited: [] },
+    { dtypes: own.map(() => "qint8"), edited: [], repairs: [] },
     { ops: sites.map((site) => structure.sites[site]!.op), sites, outputs: ["out"] },
     { metrics: { nodes: SQNR, edges: SQNR }, own: numbers, gain: numbers, accumulated: numbers },
   );
@@ -129,7 +129,13 @@ test("the report reads a site at the output where it is worst", () => {
     [1, 0, null],
     [2, -0.5, null],
   ];
-  const data = { structure: chain([..."abc"]), recipe: { dtypes: [], edited: [] }, outputs: [], own, gain };
+  const data = {
+    structure: chain([..."abc"]),
+    recipe: { dtypes: [], edited: [], repairs: [] },
+    outputs: [],
+    own,
+    gain,
+  };
   const values = (...outputs: number[]) => siteValues({ ...data, estimated: [], accumulated: [] }, outputs);
   assert.deepEqual([...values(0, 1).own, ...values(0, 1).gain], [10, 30, NaN, 2, -0.5, NaN]);
   assert.deepEqual([...values(0).own], [20, Infinity, NaN]);

@@ -39,7 +39,7 @@ class Session:
         self.editable = study.live is not None
         self.lock = threading.RLock()
         for entry in history.entries:
-            _calibrate_rescaled(entry.plan)
+            calibrate_rescaled(entry.plan)
         self.view, self.plan = view, history.plan
         self.previous: Plan | None = None  # before the last edit or undo that this dashboard saw
         self.results = Results()
@@ -234,7 +234,7 @@ class Session:
             self.ops = set()
 
     def _recipe_changed(self) -> None:
-        _calibrate_rescaled(self.history.plan)
+        calibrate_rescaled(self.history.plan)
         with self.lock:
             before, self.plan = self.plan, self.history.plan
             if self.plan is not before:
@@ -262,7 +262,7 @@ class Session:
         self.fail(f"{task.label} failed", error)
 
 
-def _calibrate_rescaled(plan: Plan) -> None:
+def calibrate_rescaled(plan: Plan) -> None:
     """A rescaled site's range takes a run of the model. Do it first, or a paint would, under the lock."""
     with suppress(QwidgetError):  # the task that needs it shows why
         for site in plan.rescaled:

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import qwidget
+from qwidget.recipes.edit import REPAIR_CHOICES
 from qwidget.reports.sweep import Sweep
 from qwidget.widgets.controls.table import State
 
@@ -51,9 +52,21 @@ class Screen:
 
     def choose(self, choice, value):
         """Set one of the inspector's controls."""
-        actions = re.findall('data-action="([^"]*)"', self.markup("qw-choices"))
+        part = "qw-repair-choices" if choice in REPAIR_CHOICES else "qw-choices"
+        actions = re.findall('data-action="([^"]*)"', self.markup(part))
         action = next(each for each in map(json.loads, map(html.unescape, actions)) if choice in each)
-        self.part("qw-choices").receive({"action": [*action, value], "input": True})
+        self.part(part).receive({"action": [*action, value], "input": True})
+
+    def channel_band(self):
+        """The outline of the first chart of channel ranges that the inspector shows: a layer's input, or the site."""
+
+        def visible(widget):
+            if widget.layout.display != "none":
+                yield widget
+                for child in getattr(widget, "children", ()):
+                    yield from visible(child)
+
+        return next(each for each in visible(self.part("qw-inspector")) if "qw-figure" in each._dom_classes).marks[0]
 
     def open(self, title):
         (tabs,) = self.widgets(ipywidgets.Tab)

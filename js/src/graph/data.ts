@@ -26,6 +26,8 @@ export interface Recipe {
   edited: number[];
   /** Sets of dtype buttons, and which set each site has. Absent where nothing can be edited. */
   buttons?: { sets: [dtype: string, label: string][][]; setOf: number[] };
+  /** In words; empty for a site that no repair reaches. */
+  repairs: string[];
 }
 
 /** What passes the filters. */

@@ -1,4 +1,5 @@
 import { element, setAttribute, setText } from "../dom";
+import { markRepaired } from "../repaired";
 import { type Item, groupsAround, isGroup, titleOf } from "./hierarchy";
 import type { Box } from "./layout";
 import { dtypeTone } from "./legend";
@@ -14,6 +15,7 @@ export class NodeView {
   /** Drawn around an open group, whose `node` is then only its title. */
   readonly frame: HTMLElement;
   private readonly value = element("span", "qw-node-value");
+  private readonly repaired = element("span", "qw-repaired");
   private readonly detail = element("bdi");
   private readonly dtypes = element("span", "qw-node-dtypes");
   private readonly bar = element("span", "qw-node-bar");
@@ -31,7 +33,7 @@ export class NodeView {
       "div",
       `qw-node ${kind}`,
       { role: "treeitem", [naming]: item.name, "aria-level": String(groupsAround(item).length + 1) },
-      element("div", "qw-node-head", {}, ...twist, name, this.value),
+      element("div", "qw-node-head", {}, ...twist, name, this.repaired, this.value),
       element("div", "qw-node-foot", {}, this.dtypes, detail, this.flips),
       this.bar,
     );
@@ -59,6 +61,7 @@ export class NodeView {
     const isSelected = state.isSelected(item);
 
     setText(this.value, reading?.text ?? "");
+    markRepaired(this.repaired, repairsText(item, allSites, state));
     setText(this.dtypes, dtypesText(item, allSites, dtypes, state));
     setText(this.detail, detailText(item, reading, state));
     setAttribute(node, "title", description(item, sites, reading, state));
@@ -112,6 +115,14 @@ function dtypesText(item: Item, sites: number[], dtypes: string[], state: GraphS
   if (dtypes.length <= 1) return dtypes[0] ?? "no site";
   const initial = (site: number) => ({ weight: "w ", input: "in " })[state.keyOf(site)[1]] ?? "";
   return sites.map((site) => initial(site) + state.recipe.dtypes[site]).join(", ");
+}
+
+function repairsText(item: Item, sites: number[], state: GraphState): string {
+  const { repairs } = state.recipe;
+  const repaired = sites.filter((site) => repairs[site]);
+  if (repaired.length === 0) return "";
+  if (isGroup(item)) return counted(repaired.length, "site");
+  return repaired.map((site) => `${repairs[site]} (${state.keyOf(site)[1]})`).join("; ");
 }
 
 /** An op's type, or a group's worst site. */

@@ -1,5 +1,6 @@
 import { element, setAttribute, setText } from "../dom";
 import { formatNumber, splitAtBlock } from "../format";
+import { markRepaired } from "../repaired";
 import { type Column, type Data, type DtypeButton, errorSize } from "./data";
 import type { Line } from "./order";
 import type { TableState } from "./state";
@@ -65,7 +66,8 @@ function nameCell(node: HTMLElement, column: Column): Cell {
   const [head, tail] = [element("bdi"), element("bdi")];
   const parts = [element("span", "qw-name", {}, head), element("span", "qw-name", {}, tail)];
   const count = element("span", "qw-count");
-  node.append(element("span", "qw-name-parts", {}, ...parts), count);
+  const repaired = element("span", "qw-repaired");
+  node.append(element("span", "qw-name-parts", {}, ...parts), count, repaired);
   return (line, { state }) => {
     const isRow = line.module === undefined;
     const text = isRow ? state.data.text(column.key, line.rows[0]!) : line.module || "(top level)";
@@ -73,8 +75,8 @@ function nameCell(node: HTMLElement, column: Column): Cell {
     setText(head, block);
     setText(tail, rest);
     const repairs = isRow ? state.data.text("repairs", line.rows[0]!) : "";
-    setText(count, isRow ? (repairs ? "✚" : "") : String(line.rows.length));
-    setAttribute(count, "title", repairs ? `Repaired: ${repairs}` : null);
+    setText(count, isRow ? "" : String(line.rows.length));
+    markRepaired(repaired, repairs);
     setAttribute(node, "title", text);
   };
 }

@@ -36,17 +36,20 @@ class Fitter:
         self._codes: dict[tuple[object, ...], Tensor] = {}
         self._fits: dict[bytes, Fit] = {}
 
-    def obstacle(self, site: Site, choice: str) -> str | None:
-        """Why the site cannot take `"rounding"`, `"correct_bias"` or `"rescale"`."""
-        graph = self._simulator.graph
+    def obstacle(self, site: Site, choice: str, *, read_data: bool = True) -> str | None:
+        """Why the site cannot take `"rounding"`, `"correct_bias"` or `"rescale"`.
+
+        Without `read_data` the model does not run, and every layer is taken to be reached by calibration.
+        """
+        graph, layout, readers = self._simulator.graph, self._simulator.layout, [site]
         try:
-            layer = matrix_layer(graph, self._simulator.layout, site)
+            layer = matrix_layer(graph, layout, site)
             if choice == "correct_bias":
                 check_bias(graph, layer)
             if choice == "rescale":
-                self.rescaling.group(site)
-            elif len(graph.tapes) > 1:  # with one path, calibration reaches every layer
-                self.inputs.check_reached([site])
+                readers = [layout.by_id[each] for each in self.rescaling.group(site).readers]
+            if read_data and (choice == "rescale" or len(graph.tapes) > 1):  # one path reaches every layer
+                self.inputs.check_reached(readers)
         except Unfit as unfit:
             return str(unfit)
         return None

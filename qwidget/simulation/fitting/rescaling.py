@@ -39,7 +39,6 @@ class Rescaling:
         touched = dict.fromkeys(each for tap in region.divided for each in self._sites_at.get(tap, ()))
         if fixed := next((each for each in touched if each.preset is not None), None):
             raise Unfit(f"the {fixed.stub} of {fixed.name} has a fixed grid")
-        self._inputs.check_reached(readers)
         return RescaleGroup(tuple(each.id for each in readers), tuple(each.id for each in (*readers, *touched)))
 
     def factors(self, rescales: Rescales, tap: Tap) -> tuple[Tensor, ...]:

@@ -13,6 +13,7 @@ from qwidget.widgets.markup import breakable, button, tag
 from qwidget.widgets.numbers import number_text
 from qwidget.widgets.panels.formats import FormatList, list_formats
 from qwidget.widgets.panels.parts import Changes, TitledChart, cell_text, set_visible, stack
+from qwidget.widgets.panels.repair_choices import RepairChoices, find_obstacles
 from qwidget.widgets.panels.site_range import SiteRange, scaled_grid
 from qwidget.widgets.results import Found
 from qwidget.widgets.session import Session
@@ -30,6 +31,7 @@ def _inspect(session: Session) -> Iterator[object]:
     if site is None:
         return
     rows.read(site, CAUSES)
+    find_obstacles(session, site)
     formats = list_formats(session, rows.plan, site)
     if not site.is_weight and session.editable and (key := (site, rows.plan.rescales(site))) not in results.statistics:
         results.statistics[key] = yield from evaluation_statistics(study, rows.plan, site)
@@ -47,7 +49,7 @@ class Inspector:
         self._session = session
         self._changes = Changes()
         self._name, self._facts = MarkupView("qw-site-name", lambda: session.select([])), MarkupView("qw-facts")
-        self._range, self._formats = SiteRange(session), FormatList(session)
+        self._range, self._repairs, self._formats = SiteRange(session), RepairChoices(session), FormatList(session)
         self._links = MarkupView("qw-neighbours", lambda op: session.reveal(keys_of_op(session.layout, op)[::-1][:1]))
         self._chart = ChannelChart()
         self._channels = TitledChart(self._chart.figure)
@@ -55,6 +57,7 @@ class Inspector:
             self._range.histogram,
             self._facts,
             self._range.choices,
+            self._repairs.widget,
             self._formats.widget,
             self._channels.widget,
             self._links,
@@ -71,6 +74,7 @@ class Inspector:
             self._paint_values(site)
         ranking = session.ranking(rows=[session.cells.row_of[site]])  # as the table reads its row
         self._paint_facts(site, ranking)
+        self._repairs.paint(site)
         self._formats.paint(site, ranking)
 
     def _paint_name(self, site: Site | None) -> None:

@@ -1,105 +1,158 @@
-"""The Repair button with each method's gain as it is measured, and the inspector's choices of repairs."""
+"""The Repair button, and each method's gain as it is measured."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from markupsafe import Markup
 
-from qwidget.backends.layout import Site
-from qwidget.cures.repair import RepairSearch, RepairStep, parse_methods
-from qwidget.recipes.edit import Edit
+from qwidget.cures.repair import METHODS, RepairResult, RepairSearch, RepairStep
+from qwidget.jobs import Job
 from qwidget.recipes.plan import Plan
 from qwidget.widgets.agenda import Task, Urgency
 from qwidget.widgets.controls.markup import MarkupView
-from qwidget.widgets.markup import button, checkbox, dropdown, join, tag
+from qwidget.widgets.markup import button, tag
 from qwidget.widgets.metrics import METRICS
 from qwidget.widgets.panels.parts import counted
-from qwidget.widgets.session import Session
+from qwidget.widgets.panels.repair_choices import missing_calibration
+from qwidget.widgets.session import Session, calibrate_rescaled
 
 _HELP = "Try the cures that cost no bits on the sites that pass the filters, and apply those that help"
-_EXPONENTS = {"no": False, "0.25": 0.25, "0.5": 0.5, "0.8": 0.8, "1": 1.0}
+_NAMES = {"rescale": "Rescale", "gptq": "GPTQ", "bias": "Correct bias", "ranges": "Ranges"}
+_MOST_SKIPPED = 20
+
+
+@dataclass
+class _Run:
+    search: RepairSearch
+    start: Plan
+    sites: int
+    share: float = 0.0
+    result: RepairResult | None = None
+    is_settled: bool = False  # the search has ended, or the user took what it had
+    base: Plan | None = None  # what it was laid over: `start`, unless the user has edited since
+    outcome: Plan | None = None  # once it is applied
+
+    def noting_progress(self) -> Job[RepairResult]:
+        job = self.search.run()
+        while True:
+            try:
+                step = next(job)
+            except StopIteration as stop:
+                result: RepairResult = stop.value
+                return result
+            self.share = max(self.share, step.done / step.total)
+            yield step
 
 
 class Repair:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._search: RepairSearch | None = None
-        self._outcome: Plan | None = None  # once the search is applied
-        self._task = Task(Urgency.REQUEST, "repair", self._run, label="Repairing")
+        self._run: _Run | None = None
+        self._task = Task(Urgency.REQUEST, "repair", self._work, label="Repairing")
         self.needs = (self._task,)
         self.button, self.report = MarkupView("qw-repair", self._act), MarkupView("qw-repair-report", self._act)
 
+    @property
+    def _is_running(self) -> bool:
+        return self._task in self._session.worker.jobs
+
     def paint(self) -> None:
-        session, search = self._session, self._search
-        is_running = self._task in session.worker.jobs
-        start = button("qw-button", "Repair", "start", title=_HELP, disabled=is_running or not len(session.rows))
-        self.button.show(start if session.editable else "")
-        if search is None or self._outcome not in (None, session.plan):  # its gains are not those of another recipe
+        session, run = self._session, self._run
+        if session.editable:
+            obstacle = missing_calibration(session) or ("" if len(session.rows) else "No site passes the filters.")
+            is_off = self._is_running or bool(obstacle)
+            self.button.show(button("qw-button", "Repair", "start", title=obstacle or _HELP, disabled=is_off))
+        if run is None or run.outcome not in (None, session.plan):  # its gains are not those of another recipe
             self.report.show()
             return
-        steps, has_edits = [_step_text(step) for step in search.steps], bool(search.edits)
-        if is_running:
-            ending, buttons = f"Trying {search.method or 'repairs'}…", [button("qw-button", "Stop", "stop")]
-        elif self._outcome:
-            ending, buttons = "" if has_edits else "None helps beyond noise, so nothing was changed.", []
+        if self._is_running:
+            meter = tag("span.qw-meter", tag("span", style=f"width: {run.share:.0%}"))
+            buttons = [meter, button("qw-button", "Stop", "stop", title="The recipe stays as it is")]
         else:
-            ending = "Stopped, and nothing was changed."
-            buttons = [button("qw-button.qw-primary", "Apply what helps", "apply")] * has_edits
-        note = tag("p.qw-note", search.note) if search.note else ""
-        words = tag(
-            "p",
-            tag("b", "Repair. " if len(session.study.objective_outputs) == 1 else "At the worst output: "),
-            *steps,
-            ending,
-        )
-        dismiss = "" if is_running else button("qw-button", "Dismiss", "dismiss")
-        self.report.show(tag("div", words, note, role="status"), *buttons, dismiss)
+            can_apply = run.outcome is None and bool(run.search.edits)
+            buttons = [button("qw-button.qw-primary", "Apply what helps", "apply")] * can_apply
+            buttons.append(button("qw-button", "Dismiss", "dismiss"))
+        methods = tag("ul.qw-methods", *(self._method(run.search, method) for method in METHODS))
+        words = tag("p", tag("b", self._verdict(run)), " ", tag("span.qw-note", " ".join(self._remarks(run))))
+        self.report.show(tag("div", words, methods, _skipped(run.result), role="status"), *buttons)
 
-    def _run(self, session: Session) -> Iterator[object]:
-        if search := self._search:
-            yield from search.run()
-            self._apply(search)
+    def _verdict(self, run: _Run) -> str:
+        if run.outcome is None:
+            return "Repairing…" if self._is_running else "Stopped, and nothing was changed."
+        if run.outcome is not run.base:
+            return "Repaired, with no more bits."
+        if run.search.edits:
+            return "Your own edits stand where these repairs would go, so nothing was changed."
+        return "No repair helps beyond noise, so nothing was changed."
 
-    def _apply(self, search: RepairSearch) -> None:
-        self._session.revise(search.applied_to, search.label)
-        self._outcome = self._session.history.plan
+    def _remarks(self, run: _Run) -> Iterator[str]:
+        study, total = self._session.study, len(self._session.layout.sites)
+        where = " at the worst output" if len(study.objective_outputs) > 1 else ""
+        yield f"Each gain is in {study.objective.name}{where}, on top of those kept before it."
+        if run.sites < total:
+            yield f"It covers the {counted(run.sites, 'site')} of {total:,} that passed the filters."
+        if (run.base or self._session.plan) is not run.start:
+            yield "The gains are for the recipe as it was when you pressed Repair."
+        if run.search.note:
+            yield run.search.note
+
+    def _method(self, search: RepairSearch, method: str) -> Markup:
+        step = next((each for each in search.steps if each.method == method), None)
+        if step is not None:
+            state, words = "kept" if step.kept else "dropped", _outcome(step)
+        elif self._is_running and method == search.method:
+            state, words = "trying", "trying…"
+        else:
+            state, words = "waiting", "waiting" if self._is_running else "not measured"
+        return tag("li", tag("b", _NAMES[method]), " ", words, " ", data_state=state)
+
+    def _work(self, session: Session) -> Iterator[object]:
+        run = self._run
+        assert run is not None
+        if not run.is_settled:
+            run.result = yield from run.noting_progress()
+            run.is_settled = True
+        calibrate_rescaled(run.search.applied_to(session.plan))
+        yield None  # a Stop that came during the last step ends it here
+        run.base = session.history.plan
+        session.revise(run.search.applied_to, run.search.label)
+        run.outcome = session.history.plan
 
     def _act(self, action: str) -> None:
         session = self._session
         with session.editing():
-            if action == "start" and self._task not in session.worker.jobs:
-                sites = [session.layout.sites[row] for row in session.rows]
-                self._search = RepairSearch(session.study, session.plan, parse_methods(None), sites)
-                self._outcome = None
-                session.request(self._task)
-            elif action == "stop":
+            if action == "stop":
                 session.worker.cancel(self._task)
-            elif action == "apply" and self._search:
-                self._apply(self._search)
+            elif self._is_running:
+                return
+            elif action == "start":
+                sites = [session.layout.sites[row] for row in session.rows]
+                plan, session.failure = session.plan, None
+                self._run = _Run(RepairSearch(session.study, plan, list(METHODS), sites), plan, len(sites))
+                session.request(self._task)
+            elif action == "apply" and self._run:
+                self._run.is_settled = True
+                session.request(self._task)
             elif action == "dismiss":
-                self._search = None
+                self._run = None
 
 
-def _step_text(step: RepairStep) -> Markup:
+def _outcome(step: RepairStep) -> str:
     if not step.sites:
-        return tag("span.qw-note", f"{step.method}: nothing to try. ")
+        return "nothing to try"
     gain = METRICS["SQNR"].text(step.gain_db, signed=True)
-    verdict = f" at {counted(step.sites, 'site')}" if step.kept else ", not kept"
-    return tag("span" if step.kept else "span.qw-note", f"{step.method}: ", tag("b", gain), f"{verdict}. ")
+    return f"{gain} at {counted(step.sites, 'site')}" if step.kept else f"{gain}, not kept"
 
 
-def repair_choices(session: Session, site: Site) -> Markup:
-    """For the weight of a layer that multiplies by it. Each control's action is the site and a field of `Edit`."""
-    if not (site.is_weight and site.op.products):
+def _skipped(result: RepairResult | None) -> Markup:
+    if result is None or result.skipped.empty:
         return Markup()
-    edit, off = session.plan.edits.get(site) or Edit(*site.id), not session.editable
-    rescale_help = "Move the spread of the input's channels into the weight; 1 moves all of it"
-    gptq_help = "Round one input at a time, and let the rest make up for each error"
-    bias_help = "Take the mean error of the rounding off the bias"
-    exponent = f"{edit.rescale:g}" if edit.rescale else "no"
-    return join(
-        [
-            dropdown("Rescale", _EXPONENTS, exponent, site.id, "rescale", help=rescale_help, disabled=off),
-            checkbox("GPTQ", edit.rounding == "gptq", site.id, "gptq", help=gptq_help, disabled=off),
-            checkbox("Correct bias", bool(edit.correct_bias), site.id, "correct_bias", help=bias_help, disabled=off),
-        ]
-    )
+    table = result.skipped
+    items = [
+        tag("li", f"{_NAMES[method]} on ", tag("b", op), f": {reason}.")
+        for op, method, reason in table.head(_MOST_SKIPPED).itertuples(index=False)
+    ]
+    if len(table) > _MOST_SKIPPED:
+        items.append(tag("li", f"And {len(table) - _MOST_SKIPPED:,} more: analysis.repair().skipped has them all."))
+    summary = tag("summary", f"Some methods do not fit {counted(table.op_name.nunique(), 'layer')}")
+    return tag("details.qw-note", summary, tag("ul", *items))

@@ -14,7 +14,6 @@ from qwidget.reports.detail import SiteDetail
 from qwidget.widgets.controls.histogram import Histogram
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.markup import checkbox, dropdown
-from qwidget.widgets.panels.repair import repair_choices
 from qwidget.widgets.session import Session
 
 _GROUP_SIZES = {"none": False, **{str(size): size for size in (16, 32, 64, 128, 256)}}
@@ -50,7 +49,7 @@ class SiteRange:
         }
         self.histogram.update(site=shown)
         static = [self._observer(site), self._per_channel(site, grid)] if grid else []
-        self.choices.show(*static, self._scales(site), repair_choices(session, site))
+        self.choices.show(*static, self._scales(site))
 
     def _describe(self, site: Site, grid: Grid) -> dict[str, Any]:
         """The grid as the histogram draws it. Of many channels it is the widest, and a range only caps them."""
@@ -125,8 +124,6 @@ class SiteRange:
 
     def _chosen(self, key: tuple[str, str], choice: str, value: object) -> None:
         (site,) = self._session.sites_of([key])
-        if choice == "gptq":
-            choice, value = "rounding", "gptq" if value else "nearest"
         self._edit(site, **{choice: value})
 
     def _edit(self, site: Site, **changes: Any) -> None:

@@ -1,0 +1,134 @@
+"""The inspector's three repairs of a layer. A choice becomes an edit once the worker has fitted it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from markupsafe import Markup
+
+from qwidget.backends.layout import Site
+from qwidget.recipes.edit import REPAIR_CHOICES, Edit
+from qwidget.widgets.agenda import Task, Urgency
+from qwidget.widgets.charts.channels import ChannelChart
+from qwidget.widgets.controls.markup import MarkupView
+from qwidget.widgets.markup import checkbox, dropdown, tag
+from qwidget.widgets.panels.parts import Changes, TitledChart, set_visible, stack
+from qwidget.widgets.session import Session, calibrate_rescaled
+
+_EXPONENTS = {"no": False, "0.25": 0.25, "0.5": 0.5, "0.8": 0.8, "1": 1.0}
+_ROUNDINGS = {"nearest": "nearest", "GPTQ": "gptq"}
+_HELP = {
+    "rescale": "Move the spread of the input's channels into the weight; 1 moves all of it",
+    "rounding": "GPTQ rounds one input at a time, and lets the rest make up for each error",
+    "correct_bias": "Take the mean error of the rounding off the bias",
+}
+
+
+def missing_calibration(session: Session) -> str:
+    """Why nothing can be fitted, if that is so."""
+    if not session.editable:
+        return "The analysis was opened without its model."
+    refusal = session.study.calibration_batches.refusal
+    return f"Repairs need the calibration data, and {refusal}. Pass calibration= to qwidget.load." if refusal else ""
+
+
+def find_obstacles(session: Session, site: Site) -> None:
+    """It walks the graph, so it is the worker's job. It never runs the model, which might have to wait for a cell."""
+    fitter, known = session.study.fitter, session.results.obstacles
+    if fitter is not None and _is_layer(site) and site not in known:
+        known[site] = {choice: fitter.obstacle(site, choice, read_data=False) for choice in REPAIR_CHOICES}
+
+
+def _fit(session: Session) -> Iterator[object]:
+    study, chosen = session.study, session.results.unfitted
+    assert study.fitter is not None
+    while chosen:
+        edit = chosen[0]
+        if edit.rescale:
+            yield from study.fitter.inputs.read_moments()
+        plan = session.plan.with_edits([edit])
+        if edit.repairs:
+            yield from study.fit(plan)
+        calibrate_rescaled(plan)
+        yield None  # a Stop that came during the last step ends it here
+        session.edit([edit])
+        with session.lock:
+            chosen[:] = [each for each in chosen if each is not edit]
+
+
+FIT = Task(Urgency.REQUEST, "fit", _fit, label="Fitting")
+
+
+class RepairChoices:
+    """Every message names its site, since another may have become the worst while it was on its way."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._controls = MarkupView("qw-line qw-choices qw-repair-choices", self._chosen)
+        self._chart, self._changes = ChannelChart(), Changes()
+        self._inputs = TitledChart(self._chart.figure)
+        self.widget = stack(self._controls, self._inputs.widget, css_class="")
+
+    def paint(self, site: Site) -> None:
+        set_visible(self.widget, _is_layer(site))
+        if _is_layer(site):
+            self._paint_controls(site)
+            self._paint_inputs(site)
+
+    def _paint_inputs(self, site: Site) -> None:
+        """What Rescale evens out, next to its control. A weight's own chart has the output channels."""
+        session, plan = self._session, self._session.plan
+        obstacles, read = session.results.obstacles.get(site), site.op.products[0].left
+        can_rescale = site in plan.rescaled or (obstacles is not None and not obstacles["rescale"])
+        if not self._changes.among(site, plan, can_rescale):
+            return
+        source = session.layout.by_id[read] if read and can_rescale else None
+        channels = plan.statistics(source).channel_range if source else None
+        set_visible(self._inputs.widget, channels is not None)
+        if channels is not None:
+            self._inputs.name("Its input's channel ranges, in calibration")
+            self._chart.show(*channels, None)
+
+    def _paint_controls(self, site: Site) -> None:
+        edit = self._session.plan.edits.get(site) or Edit(*site.id)
+        unfitted = [each for each in self._unfitted if each.site == site.id]
+        for each in unfitted:
+            edit = edit.with_choices(each)
+
+        def looks(choice: str) -> dict[str, Any]:
+            obstacle = self._obstacle(site, choice, edit)
+            return {"help": obstacle or _HELP[choice], "disabled": bool(obstacle)}
+
+        exponent = f"{edit.rescale:g}" if edit.rescale else "no"
+        rounding = "GPTQ" if edit.rounding == "gptq" else "nearest"
+        self._controls.show(
+            dropdown("Rescale", _EXPONENTS, exponent, site.id, "rescale", **looks("rescale")),
+            dropdown("Rounding", _ROUNDINGS, rounding, site.id, "rounding", **looks("rounding")),
+            checkbox("Correct bias", bool(edit.correct_bias), site.id, "correct_bias", **looks("correct_bias")),
+            tag("span.qw-note", "Fitting…", role="status") if unfitted else Markup(),
+        )
+
+    @property
+    def _unfitted(self) -> list[Edit]:
+        """A Stop or a failure drops the task, and with it the choices that it had not got to."""
+        return self._session.results.unfitted if FIT in self._session.worker.jobs else []
+
+    def _obstacle(self, site: Site, choice: str, edit: Edit) -> str:
+        session = self._session
+        if session.editable and choice in edit.repairs:  # taking it back needs nothing
+            return ""
+        if found := session.results.obstacles.get(site, {}).get(choice):
+            return f"Not for this layer: {found}."
+        return missing_calibration(session)
+
+    def _chosen(self, key: tuple[str, str], choice: str, value: Any) -> None:
+        session = self._session
+        session.select([key])  # or it would leave the inspector as it stops being the worst
+        with session.editing():
+            with session.lock:
+                session.results.unfitted[:] = [*self._unfitted, Edit(*key, **{choice: value})]
+            session.request(FIT)
+
+
+def _is_layer(site: Site) -> bool:
+    """Whether it is the weight of a layer that multiplies by it."""
+    return site.is_weight and bool(site.op.products)
