@@ -199,7 +199,7 @@ class _Projection:
         """Probes share a pass, and so each site's change, as far as their gradients stay small beside the values."""
         values = self.passes.values
         sizes = [values[slot].nbytes for slot in self.tape.activations - ends if self.tape.is_float(slot)]
-        step = max(max(sum(sizes) // 8, _SMALL_BYTES) // max([*sizes, 1]), 1)
+        step = max(max(sum(sizes) // 4, 4 * _SMALL_BYTES) // max([*sizes, 1]), 1)
         return [numbers[start : start + step] for start in range(0, len(numbers), step)] or [[]]
 
     def _add(self, dots: _Dots, site: Site, slot: int, settings: Sequence[Setting], gradients: Gradients) -> None:
