@@ -162,20 +162,37 @@ def test_the_channels_of_the_input_level_out_beside_the_control(show):
     np.testing.assert_allclose(peaks(), (seen * weights).sqrt().detach(), rtol=1e-5)
 
 
-@pytest.mark.parametrize("backend", ["symmetric", "w8a8"])
-def test_choices_are_fitted_by_the_worker_and_only_while_the_user_waits(show, backend, monkeypatch):
-    model, data, calibration = planted()
-    analysis, fresh = (qwidget.analyze(model, data, calibration=calibration, backend=backend) for _ in range(2))
-    fresh.configure("last", rescale=0.25, rounding="gptq", correct_bias=True)  # advice has not tried this exponent
-    threads, run = set(), CalibrationBatches.run
+@pytest.fixture
+def threads(monkeypatch):
+    """Those that have run the model on the calibration data."""
+    found, run = set(), CalibrationBatches.run
 
     def noted(*arguments):
         for step in run(*arguments):
-            threads.add(threading.current_thread())
+            found.add(threading.current_thread())
             yield step
 
-    screen = show(analysis, selected=WEIGHT)
     monkeypatch.setattr(CalibrationBatches, "run", noted)
+    return found
+
+
+def test_a_rescale_that_advice_offers_is_ready_before_the_click(show, threads):
+    model, data, calibration = planted()
+    analysis = qwidget.analyze(model, data, calibration=calibration, backend="w8a8")
+    screen = show(analysis)
+    screen.click("qw-cause", "Apply fix")
+    screen.dashboard.wait()
+    assert "rescale" in screen.table().repairs[WEIGHT]
+    assert {thread.name for thread in threads} == {"qwidget-worker"}
+
+
+@pytest.mark.parametrize("backend", ["symmetric", "w8a8"])
+def test_choices_are_fitted_by_the_worker_and_only_while_the_user_waits(show, backend, threads):
+    model, data, calibration = planted()
+    analysis, fresh = (qwidget.analyze(model, data, calibration=calibration, backend=backend) for _ in range(2))
+    fresh.configure("last", rescale=0.25, rounding="gptq", correct_bias=True)  # advice has not tried this exponent
+    screen = show(analysis, selected=WEIGHT)
+    threads.clear()
     screen.choose("rescale", 0.25)
     screen.choose("rounding", "gptq")
     screen.choose("correct_bias", True)
@@ -249,3 +266,17 @@ def test_without_calibration_data_a_repair_can_be_seen_and_taken_back_but_not_ma
     analysis.configure("last", rescale=False)
     assert resumed.recipe == analysis.recipe
     assert "Pass calibration=" in disabled(screen)["Rescale"]
+
+
+def test_without_calibration_data_gptq_shows_what_was_saved_and_asks_for_the_rest(show, tmp_path):
+    analysis = analysed()
+    analysis.configure("last", rounding="gptq")
+    analysis.sensitivity()
+    analysis.save(tmp_path / "gptq.qwidget")
+    screen = show(qwidget.load(tmp_path / "gptq.qwidget", *planted()[:2]), selected=WEIGHT)
+    np.testing.assert_allclose(screen.table().current, show(analysis).table().current)
+    assert f"{analysis.error().SQNR['0']:.1f} dB" in screen.text("qw-headline")
+    assert "needs the calibration data" in screen.text("qw-notice")
+    screen.choose("rounding", "nearest")
+    screen.dashboard.wait()
+    assert not screen.table().repairs.any()

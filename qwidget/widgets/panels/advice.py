@@ -15,13 +15,17 @@ from qwidget.widgets.markup import button, join, tag
 from qwidget.widgets.metrics import METRICS
 from qwidget.widgets.panels.parts import at_outputs, counted
 from qwidget.widgets.results import Advice, Found
-from qwidget.widgets.session import Session
+from qwidget.widgets.session import Session, calibrate_rescaled
 from qwidget.widgets.view import SENSITIVITY
 
 
 def _advise(session: Session) -> Iterator[object]:
     plan, outputs = session.plan, session.outputs
-    session.results.advice = Found(plan, Advice((yield from advice(session.study, plan, outputs)), outputs))
+    findings = yield from advice(session.study, plan, outputs)
+    for finding in findings:
+        if session.editable and any(edit.rescale for edit in finding.edits):  # or the click that applies it would
+            calibrate_rescaled(finding.applied_to(plan))
+    session.results.advice = Found(plan, Advice(findings, outputs))
 
 
 ADVICE = Task(Urgency.ADVICE, "advice", _advise, [RECIPE, "output_names"], "Advising")

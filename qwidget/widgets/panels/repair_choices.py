@@ -66,7 +66,7 @@ class RepairChoices:
         self._controls = MarkupView("qw-line qw-choices qw-repair-choices", self._chosen)
         self._chart, self._changes = ChannelChart(), Changes()
         self._inputs = TitledChart(self._chart.figure)
-        self.widget = stack(self._controls, self._inputs.widget, css_class="")
+        self.widget = stack(self._controls, self._inputs.widget)
 
     def paint(self, site: Site) -> None:
         set_visible(self.widget, _is_layer(site))
