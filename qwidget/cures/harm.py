@@ -74,7 +74,9 @@ class Meter:
             return "no error at all"
         if self.objective.metric == SQNR:
             return f"{round(level, 1) + 0.0:.1f} dB"
-        return f"a {self.objective.name} of {10 ** (-level / 10):.3g}"
+        loss = 10 ** (-level / 10)
+        digits = f"{loss:.3g}" if loss >= 1e-3 else f"{loss:.2e}".replace("e-0", "e-")  # as in the dashboard
+        return f"a {self.objective.name} of {digits}"
 
     def state(self, level: float) -> str:
         """The reading with its verb."""

@@ -198,3 +198,14 @@ def test_any_poor_model_gets_a_row(seed):
     backend = qwidget.Backend(**{["weights", "activations"][seed // 4]: "qint4"})
     analysis = qwidget.analyze(mlp(*[12] * (2 + seed), activation=activation), normal(32, 12), backend=backend)
     assert len(analysis.advice()) or worst(analysis) >= 25
+
+
+@pytest.mark.parametrize("limit", [3, 5, 8])
+def test_clipping_is_blamed_only_where_it_outweighs_rounding(limit):
+    values = torch.distributions.Laplace(0, 1).sample((100, 1000))
+    analysis = qwidget.analyze(nn.Identity(), values, backend=qwidget.Backend("4 bits", activations="int4"))
+    analysis.configure("input.input", range=limit)
+    clamped = values.clamp(-limit, limit)
+    clipping, rounding = (values - clamped).square().mean(), (2 * limit / 15) ** 2 / 12
+    (cause,) = analysis.advice().cause
+    assert (cause == "clipping") == (clipping > rounding)

@@ -76,7 +76,11 @@ def _those_that_matter(
 
     harm = {candidate: total(candidate.sites, candidate.part) for candidate in candidates}
     harmful = [
-        candidate for candidate in candidates if _is_harmful(candidate, harm[candidate] * _ESTIMATE_SLACK, whole)
+        candidate
+        for candidate in candidates
+        if _is_harmful(candidate, harm[candidate] * _ESTIMATE_SLACK, whole)
+        # Where rounding does more harm, the wider range that cures clipping would make things worse.
+        and (candidate.cause != "clipping" or (2 * harm[candidate] > total(candidate.sites)).any())
     ]
     faulty = {
         tied[site][0] for candidate in harmful if candidate.severity is Severity.FAULT for site in candidate.sites
