@@ -1,5 +1,6 @@
 """One site up close: its values, its grid and its neighbours."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,15 +40,27 @@ class SiteDetail:
         return float(below[0] + 1 - below[5]), float(max(below[2] - below[1], 0) + max(below[4] - below[3], 0))
 
 
-def evaluation_statistics(study: Study, plan: Plan, site: Site) -> Job[Statistics]:
-    """An activation's float values on the evaluation data, which is where clipping shows."""
-    axis, found = study.factory.calibration.statistics(site).axis, Statistics()
-    batches = len(study.simulator.examples)
-    for index in range(batches):
-        if (tensor := study.simulator.tensors(index, FLOAT).get(site.tap)) is not None:
-            found = found.merge(Reading(plan.as_deployed(site.tap, tensor), axis).statistics())
-        yield Progress(index + 1, batches)
-    return found
+def evaluation_statistics(study: Study, plan: Plan, site: Site) -> Statistics | None:
+    """An activation's float values on the evaluation data, which is where clipping shows; None until gathered."""
+    return study.reports.get(_evaluation_key(plan, site))
+
+
+def gather_statistics(study: Study, plan: Plan, sites: Sequence[Site]) -> Job[None]:
+    """One pass over the evaluation data, for those of the activations whose statistics are not known."""
+    unknown = [site for site in sites if not (site.is_weight or evaluation_statistics(study, plan, site))]
+    found = {site: Statistics() for site in unknown}
+    axes = {site: study.factory.calibration.statistics(site).axis if site.observes else None for site in unknown}
+    for index in range(study.batches if unknown else 0):
+        tensors = study.simulator.tensors(index, FLOAT)
+        for site in unknown:
+            if (tensor := tensors.get(site.tap)) is not None:
+                found[site] = found[site].merge(Reading(plan.as_deployed(site.tap, tensor), axes[site]).statistics())
+        yield Progress(index + 1, study.batches)
+    study.reports.update({_evaluation_key(plan, site): each for site, each in found.items()})
+
+
+def _evaluation_key(plan: Plan, site: Site) -> Hashable:
+    return "evaluation", site.id, plan.rescales(site)
 
 
 def site_detail(plan: Plan, site: Site, statistics: Statistics | None = None) -> SiteDetail:

@@ -1,6 +1,5 @@
 """What the worker has found, each result with the plan that it belongs to."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -11,7 +10,6 @@ import pandas as pd
 from qwidget.backends.layout import Site
 from qwidget.cures.advice import Finding
 from qwidget.cures.tune import Tuner, TuneResult
-from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.scores import Score
@@ -65,6 +63,5 @@ class Results:
     tuning: Tuning | None = None
     shares: dict[Site, Found[pd.Series]] = field(default_factory=dict)
     formats: dict[Site, Found[dict[str, int]]] = field(default_factory=dict)  # the keys of their settings, by name
-    statistics: dict[tuple[Site, Hashable], Statistics] = field(default_factory=dict)  # by a site and its rescalings
     obstacles: dict[Site, dict[str, str | None]] = field(default_factory=dict)  # why a layer cannot take each repair
     unfitted: list[Edit] = field(default_factory=list)  # repairs that were chosen, and wait for their fits

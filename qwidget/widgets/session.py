@@ -16,11 +16,13 @@ from qwidget.recipes.history import History
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe import describe_edits
 from qwidget.recipes.selection import select_ops, select_outputs, select_sites
+from qwidget.reports.detail import evaluation_statistics
 from qwidget.reports.sweep import Sweep
 from qwidget.simulation.study import Study
 from qwidget.widgets.agenda import RANKED, RECIPE, Agenda, Task
 from qwidget.widgets.cells import CAUSES, OTHER_DTYPES, Ranking, SweepCells
 from qwidget.widgets.controls.table import RowKey
+from qwidget.widgets.flips import flip_edit
 from qwidget.widgets.metrics import KL, MetricStyle, metrics_for
 from qwidget.widgets.pace import Pace
 from qwidget.widgets.results import Results
@@ -115,8 +117,8 @@ class Session:
         self.worker.start()
 
     def statistics(self, site: Site) -> Statistics | None:
-        """An activation's values on the evaluation data, once the inspector has gathered them."""
-        return self.results.statistics.get((site, self.plan.rescales(site)))
+        """An activation's values on the evaluation data, once they are gathered."""
+        return evaluation_statistics(self.study, self.plan, site)
 
     @property
     def missing_text(self) -> str:
@@ -146,11 +148,9 @@ class Session:
         self.look(selected=tuple((op, stub) for op, stub in keys), **lifted, **changes)
 
     def flip(self, keys: Iterable[RowKey], dtype: str) -> None:
-        """Set the dtype of the sites as one edit. `qint8` stands for each site's own 8-bit grid."""
+        """Set the dtype of the sites as one edit."""
         with self.editing():
-            sites = self.sites_of(keys)
-            unsigned = {site for site in sites if dtype == "qint8" and site.dtype.name == "quint8"}
-            self.edit([Edit(*site.id, dtype="quint8" if site in unsigned else dtype) for site in sites])
+            self.edit([flip_edit(self.history.plan, site, dtype) for site in self.sites_of(keys)])
 
     def edit(self, edits: Sequence[Edit]) -> None:
         if edits:

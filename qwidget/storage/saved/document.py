@@ -15,6 +15,7 @@ from qwidget.recipes.history import Entry, History
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe import Recipe
 from qwidget.reports.compare import compare_per_layer
+from qwidget.reports.detail import gather_statistics
 from qwidget.reports.error import whole_model
 from qwidget.reports.local import local_error
 from qwidget.simulation.fingerprint import PARTS, Fingerprint, take_fingerprint
@@ -54,10 +55,12 @@ def save(study: Study, history: History, path: PathLike) -> Job[None]:
 
 def _work_out_basics(study: Study, plan: Plan) -> Job[None]:
     """What a reader expects and a few forward passes give. A sweep is saved as far as it has got."""
-    yield from part_of(whole_model(study, plan), 0, 3)
+    yield from part_of(whole_model(study, plan), 0, 4)
+    if not study.calibration_batches.is_evaluation:  # or else the histograms of calibration are the same
+        yield from part_of(gather_statistics(study, plan, plan.layout.sites), 1, 4)
     try:
-        yield from part_of(local_error(study, plan, plan.layout.sites), 1, 3)
-        yield from part_of(compare_per_layer(study, plan, split=True), 2, 3)
+        yield from part_of(local_error(study, plan, plan.layout.sites), 2, 4)
+        yield from part_of(compare_per_layer(study, plan, split=True), 3, 4)
     except QwidgetError:
         if not study.has_failed:  # a model that quantization breaks has no such table, and is still worth saving
             raise

@@ -110,14 +110,17 @@ def _borrowed_record(borrowed: Borrowed) -> schema.Borrowed:
 
 def statistics_record(calibration: Calibration, site: Site) -> schema.Statistics | None:
     with contextlib.suppress(QwidgetError):  # a site with a preset grid may have none
-        found = calibration.statistics(site, histogram=True)
-        record = schema.Statistics(found.bins.astype(np.uint16), found.counts)
-        if found.low <= found.high:
-            record.extremes = found.low, found.high
-        if found.axis is not None and found.channel_low is not None and found.channel_high is not None:
-            record.channels = schema.Channels(found.axis, found.channel_low, found.channel_high)
-        return record
+        return histogram_record(calibration.statistics(site, histogram=True))
     return None
+
+
+def histogram_record(found: Statistics) -> schema.Statistics:
+    record = schema.Statistics(found.bins.astype(np.uint16), found.counts)
+    if found.low <= found.high:
+        record.extremes = found.low, found.high
+    if found.axis is not None and found.channel_low is not None and found.channel_high is not None:
+        record.channels = schema.Channels(found.axis, found.channel_low, found.channel_high)
+    return record
 
 
 def read_layout(document: schema.Document) -> Layout:

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import pandas as pd
 
+from qwidget.backends.layout import SiteId
 from qwidget.numerics.metrics import METRICS, MISMATCH, REDUCTIONS, TASK, Metric
 from qwidget.recipes.recipe_text import from_entry
 from qwidget.reports import compare
@@ -16,6 +17,7 @@ from qwidget.simulation.scores import Caveat, Score
 from qwidget.simulation.scoring import STANDARD
 from qwidget.simulation.study import Study
 from qwidget.storage.saved import schema
+from qwidget.storage.saved.layout import histogram_record, read_statistics
 
 _BUILT_IN = {**METRICS, MISMATCH.name: MISMATCH}
 
@@ -42,6 +44,10 @@ def results_record(study: Study) -> schema.Results:
             schema.Advice(_hex(key), [_finding_record(each) for each in findings], scope)
             for (key, scope), findings in _of_kind(reports, "advice").items()
         ),
+        evaluation=tuple(
+            schema.Rescaled(site, rescales, histogram_record(found))
+            for (site, rescales), found in _of_kind(reports, "evaluation").items()
+        ),
     )
 
 
@@ -62,6 +68,8 @@ def read_results(record: schema.Results, study: Study, *, without: Iterable[Metr
     local = pd.DataFrame(record.local.values, columns=record.local.columns).reindex(columns=LOCAL_COLUMNS)
     for (name, stub, token), values in zip(record.local.rows, local.to_numpy().tolist(), strict=True):
         study.reports["local", name, stub, int(token, 16)] = values
+    for seen in record.evaluation:
+        study.reports["evaluation", SiteId(*seen.site), seen.rescales] = read_statistics(seen.statistics)
     for advice in record.advice:
         study.reports["advice", int(advice.key, 16), advice.scope] = [_read_finding(each) for each in advice.findings]
 

@@ -204,6 +204,14 @@ class Advice(Record):
     scope: str | None = None  # a digest of the outputs, the objective and the edits that it was worked out for
 
 
+class Rescaled(Record):
+    """A site's statistics in the model with these rescalings, each named by its first layer, with its exponent."""
+
+    site: SiteName
+    rescales: tuple[tuple[str, float], ...]
+    statistics: Statistics
+
+
 class Results(Record):
     measured: list[Scores]
     estimated: list[Scores]
@@ -212,14 +220,7 @@ class Results(Record):
     local: LocalErrors
     advice: tuple[Advice, ...] = ()
     caveats: tuple[tuple[Key, Literal["failure", "fallback", "shape", "task"], str, bool], ...] = ()
-
-
-class Rescaled(Record):
-    """A site's statistics in the model with these rescalings, each named by its first layer, with its exponent."""
-
-    site: SiteName
-    rescales: tuple[tuple[str, float], ...]
-    statistics: Statistics
+    evaluation: tuple[Rescaled, ...] = ()  # activations on the evaluation data, with or without rescalings
 
 
 class LayerInput(Record):

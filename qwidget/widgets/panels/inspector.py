@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from qwidget.backends.layout import Site
-from qwidget.reports.detail import SiteDetail, evaluation_statistics, site_detail
+from qwidget.reports.detail import SiteDetail, gather_statistics, site_detail
 from qwidget.reports.local import local_error
 from qwidget.widgets.agenda import RANKED, RECIPE, Task, Urgency
 from qwidget.widgets.cells import CAUSES, OTHER_DTYPES, Ranking
@@ -33,8 +33,8 @@ def _inspect(session: Session) -> Iterator[object]:
     rows.read(site, CAUSES)
     find_obstacles(session, site)
     formats = list_formats(session, rows.plan, site)
-    if not site.is_weight and session.editable and (key := (site, rows.plan.rescales(site))) not in results.statistics:
-        results.statistics[key] = yield from evaluation_statistics(study, rows.plan, site)
+    if session.editable:
+        yield from gather_statistics(study, rows.plan, [site])
     table = yield from local_error(study, rows.plan, [site])
     results.shares[site] = Found(rows.plan, table.iloc[0])
     yield from rows.measure(site, CAUSES)
@@ -120,7 +120,9 @@ class Inspector:
             amount = [tag("b", number_text(found.value[share], "percent")), f" {words}"] if found else []
             name = tag(f"span.qw-key.qw-key-{part}", f"{cause} ")
             facts += [tag("span", name, tag("b", cell_text(ranking, part, unit=True))), tag(f"span.{stale}", *amount)]
-        if not (session.editable or site.is_weight or session.statistics(site)):
+        fingerprint = session.study.fingerprint
+        is_same_data = fingerprint is not None and fingerprint.calibration == ()
+        if not (session.editable or site.is_weight or session.statistics(site) or is_same_data):
             note = "These are for the evaluation data, whose histogram was not saved. The one above may differ."
             facts.append(tag("p", note))
         self._facts.show(*facts)
