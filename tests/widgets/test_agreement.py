@@ -206,3 +206,26 @@ def test_without_its_model_an_analysis_walks_its_history_and_leaves_nothing_pend
     assert not screen.control("Undo").disabled
     screen.click("qw-history", "Start")
     assert not loaded.recipe.edits
+
+
+def test_without_its_model_the_histogram_shows_the_values_that_clip(show, tmp_path):
+    torch.manual_seed(0)
+    x = torch.randn(64, 8)
+    qwidget.analyze(nn.Identity(), 3 * x, calibration=x).save(tmp_path / "loud.qwidget")
+    screen = show(qwidget.load(tmp_path / "loud.qwidget"), selected="input.input")
+    shown = screen.part("qw-range").state.site
+    assert shown["source"] == "evaluation"
+    assert shown["edges"][-1] == pytest.approx(3 * x.max().item())
+    assert shown["grid"]["high"] == pytest.approx(x.abs().max().item(), rel=0.01)
+    assert "not saved" not in screen.text("qw-facts")
+
+
+def test_the_sentence_names_each_site_of_its_fix_once(screen):
+    assert screen.text("qw-cause").endswith("give a new range to box_head.mul. Why?Apply fix")
+
+
+def test_the_sentence_counts_the_sites_that_share_the_blame(show):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(128, 128, bias=False), nn.Linear(128, 128, bias=False))
+    analysis = qwidget.analyze(model, torch.randn(64, 128), backend=qwidget.Backend("w4", weights="int4"))
+    assert re.match(r"The main cause is rounding at \d and 1 more site\. ", show(analysis).text("qw-cause"))

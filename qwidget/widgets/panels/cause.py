@@ -7,7 +7,8 @@ from markupsafe import Markup
 
 from qwidget.backends.layout import Site
 from qwidget.cures.advice import Finding
-from qwidget.numerics.dtypes import QINT16
+from qwidget.cures.advice.wording import called
+from qwidget.numerics.dtypes import QINT8, QINT16
 from qwidget.numerics.observers import Observer
 from qwidget.recipes.edit import Edit
 from qwidget.widgets.cells import Ranking
@@ -15,7 +16,7 @@ from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import State
 from qwidget.widgets.markup import button, tag
 from qwidget.widgets.panels.advice import ADVICE, Findings
-from qwidget.widgets.panels.parts import at_outputs
+from qwidget.widgets.panels.parts import at_outputs, counted
 from qwidget.widgets.panels.site_range import scaled_grid
 from qwidget.widgets.session import Session
 from qwidget.widgets.sweeping import SWEEP
@@ -105,14 +106,30 @@ class Cause:
         link = findings.link(finding.op_name, finding.fake_stub_type)
         before, named, after = finding.fix.partition(f" of {finding.op_name} ")
         named = named if finding.cause != "dominant_site" else ""
-        rest = [f". {before} of ", link, f" {after} "] if named else [" at ", link, f". {finding.fix} "]
+        peers = self._fellow_culprits(finding)
+        more = f" and {counted(peers, 'more site')}" if peers else ""
+        rest = [f". {before} of ", link, f" {after} "] if named else [" at ", link, f"{more}. {finding.fix} "]
         others = [edit.site for edit in finding.edits if edit.op not in finding.fix]
         if 0 < len(others) <= _MOST_NAMED:
-            rest += ["It edits ", Markup(" and ").join(findings.link(*site) for site in others), " too. "]
+            links = Markup(" and ").join(findings.link(*site) for site in others)
+            if (
+                rest[-1].endswith(unnamed := f"{counted(len(others), 'more site')}. ")
+                and rest[-1].count("more site") == 1
+            ):
+                rest[-1:] = [rest[-1].removesuffix(unnamed), links, ". "]
+            else:
+                rest += ["It edits ", links, " too. "]
         sentence = tag("p", opening, tag("b", cause), *rest, button("qw-link", "Why?", "explain", None))
         if findings.has_side_effects(finding):
             return [sentence, button("qw-button.qw-primary", "Review fix", "explain", None)]
         return [sentence, findings.apply(finding, "Apply fix")]
+
+    def _fellow_culprits(self, finding: Finding) -> int:
+        """How many other sites share the blame. A fix may also edit sites that its evidence does not name."""
+        if finding.cause != "dominant_site":
+            return 0
+        others = (edit.site for edit in finding.edits if edit.site != (finding.op_name, finding.fake_stub_type))
+        return sum(called(site).lower() in finding.message.lower() for site in self._session.sites_of(others))
 
     def _from_sweep(self, site: Site, ranking: Ranking) -> list[str]:
         session, place, link = self._session, ranking.order[0], self._findings.link(*site.id)
@@ -131,14 +148,22 @@ class Cause:
         if verb == "clipping" and wider_gain < _SOME_GAIN_DB:
             sentence.append(" It needs a wider range; more bits will not help.")
         parts: list[str] = [tag("p.qw-stale" if state == State.STALE else "p", *sentence)]
-        plan = session.plan
         if not session.editable or state == State.STALE:
             return parts
         if verb == "clipping" and self._wider_range(site):
             parts.append(button("qw-button.qw-primary", "Try a wider range", "widen", site.id))
-        elif verb != "clipping" and wider_gain >= _MAIN_GAIN_DB and plan.can_run(site, plan.scheme(site, QINT16)):
-            parts.append(button("qw-button.qw-primary", "Try int16", "flip", site.id))
+        elif verb != "clipping" and (dtype := self._wider_dtype(site, ranking)):
+            parts.append(button("qw-button.qw-primary", f"Try {dtype.removeprefix('q')}", "flip", [site.id, dtype]))
         return parts
+
+    def _wider_dtype(self, site: Site, ranking: Ranking) -> str | None:
+        """The narrowest that the target can run and that halves the worst site's error."""
+        plan = self._session.plan
+        for dtype in (QINT8, QINT16):
+            helps = ranking.gains_db(dtype.name)[ranking.order[0]] >= _MAIN_GAIN_DB
+            if helps and dtype.bits > plan.dtype(site).bits and plan.can_run(site, plan.scheme(site, dtype)):
+                return dtype.name
+        return None
 
     def _wider_range(self, site: Site) -> Edit | None:
         """The edit that makes the site's range hold all that was seen there, unless it does already."""
@@ -157,7 +182,7 @@ class Cause:
     def _act(self, action: str, subject: Any) -> None:
         session = self._session
         if action == "flip":
-            session.flip([subject], "qint16")
+            session.flip(subject[:1], subject[1])
         elif action == "widen":
             with session.editing():
                 session.edit(list(filter(None, map(self._wider_range, session.sites_of([subject])))))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from qwidget.backends.layout import Site
 from qwidget.numerics.dtypes import DTYPES
 from qwidget.recipes.plan import Plan
+from qwidget.widgets.flips import can_fill_8_bits, fewer_levels
 
 MOST_BUTTONS = 5
 _USUAL = ("qint4", "qint8", "qint16", "fp16", "fp32")
@@ -24,7 +25,7 @@ def quick_dtypes(plan: Plan, site: Site) -> tuple[QuickDtype, ...]:
     own = _button(site.dtype.name)
     if levels := fewer_levels(site):
         own = QuickDtype(own.dtype, str((levels - 1).bit_length()), f"{levels} levels, as the model was prepared")
-    taken = {own.label, _button(own.dtype).label}
+    taken = {own.label} if can_fill_8_bits(site) else {own.label, _button(own.dtype).label}
     others = (_button(name) for name in dict.fromkeys(["fp32", *reversed(_USUAL if listed is None else listed)]))
     chosen = [own, *(each for each in others if each.label not in taken)][:MOST_BUTTONS]
     return tuple(sorted(chosen, key=lambda each: (DTYPES[each.dtype].bits, not DTYPES[each.dtype].is_integer)))
@@ -34,14 +35,6 @@ def common_dtypes(sets: Iterable[tuple[QuickDtype, ...]]) -> list[QuickDtype]:
     """The buttons that all these sets have. A flip to `qint8` gives each site its own 8-bit grid, signed or not."""
     first, *others = ([_button("qint8") if each.label == "8" else each for each in buttons] for buttons in sets)
     return [each for each in first if all(each in buttons for buttons in others)]
-
-
-def fewer_levels(site: Site) -> int | None:
-    """How many codes a prepared model's quantizer uses, if that is at most half of its dtype's."""
-    if site.preset is None or not site.preset.dtype.is_integer:
-        return None
-    levels = int(site.preset.qmax - site.preset.qmin + 1)
-    return levels if levels <= 2 ** (site.preset.dtype.bits - 1) else None
 
 
 def _button(dtype: str) -> QuickDtype:

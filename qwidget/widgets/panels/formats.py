@@ -12,8 +12,8 @@ from qwidget.recipes.setting import Setting
 from qwidget.reports.sites import site_bits
 from qwidget.widgets.cells import Ranking
 from qwidget.widgets.controls.markup import MarkupView
+from qwidget.widgets.flips import can_fill_8_bits, fewer_levels, flip_edit
 from qwidget.widgets.markup import button, dropdown, join, tag
-from qwidget.widgets.panels.dtypes import fewer_levels
 from qwidget.widgets.results import Found
 from qwidget.widgets.session import Session
 
@@ -33,6 +33,8 @@ def compared_formats(plan: Plan, site: Site) -> dict[str, Edit]:
     if levels := fewer_levels(site):
         name = site.dtype.name.removeprefix("q")
         edits = {f"{levels} lv" if each == name else each: edit for each, edit in edits.items()}
+    if can_fill_8_bits(site):
+        edits["int8"] = flip_edit(plan, site, "qint8")
     if site.is_weight:
         name, finer = f"int4/{_GROUP_SIZE}", Edit(*site.id, dtype="qint4", group_size=_GROUP_SIZE)
     else:
@@ -91,4 +93,7 @@ class FormatList:
         """The click names its site, since another may have become the worst while it was on its way."""
         self._session.select([key])
         with self._session.editing():
-            self._session.edit([Edit(*key, dtype=dtype, group_size=group_size, dynamic=dynamic)])
+            (site,), edit = self._session.sites_of([key]), Edit(*key, dtype, group_size=group_size, dynamic=dynamic)
+            if can_fill_8_bits(site) and not dynamic:
+                edit = flip_edit(self._session.plan, site, dtype)
+            self._session.edit([edit])

@@ -11,6 +11,7 @@ from qwidget.recipes.schemes import takes
 from qwidget.widgets.cells import CAUSES, OTHER_DTYPES, RECIPE_WIDE, Ranking
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import RowKey, Table
+from qwidget.widgets.flips import pressed_dtype
 from qwidget.widgets.markup import button, dropdown, tag
 from qwidget.widgets.panels.columns import sensitivity_columns, worst_first
 from qwidget.widgets.panels.dtypes import QuickDtype, common_dtypes, quick_dtypes
@@ -85,7 +86,7 @@ class SensitivityTab:
         plan, sites, view = session.plan, session.layout.sites, session.view
         if plan is not self._plan:
             self._plan = plan
-            self._dtypes = [plan.dtype(site).name for site in sites]
+            self._dtypes = [pressed_dtype(plan, site) for site in sites]
             self._has_rare_dtypes = any(
                 dtype not in (each.dtype for each in self._button_sets[place])
                 for dtype, place in set(zip(self._dtypes, self._quick, strict=True))

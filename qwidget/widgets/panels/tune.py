@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import ipywidgets
 
+from qwidget.backends.backend import Backend
 from qwidget.cures.tune import Request, Step, Tuner, parse_request
 from qwidget.errors import QwidgetError
 from qwidget.numerics.metrics import parse_metric
@@ -30,12 +31,21 @@ from qwidget.widgets.session import Session
 
 _COSTS = {"bits": "bits", "weight_bytes": "weight bytes", "bops": "compute"}
 _DTYPES = {"wider": None, "int16, int4": ("qint16", "qint4"), "int16, fp16": ("qint16", "fp16")}
+_MOST_LISTED = 8
 _INTRODUCTION = (
     "Tune looks for the cheapest recipe that meets a target, or the best within a budget. It raises dtypes and "
     "mends ranges, and measures every recipe that it proposes. It edits only the sites that pass the filters, "
     "and nothing changes until you pick one."
 )
 _LUCKY = tag("span.qw-tag", "lucky", title="It meets the target, but misses it when the rounding falls otherwise")
+
+
+def _dtype_choices(backend: Backend) -> list[tuple[str, tuple[str, ...] | None]]:
+    """Those that the target can run."""
+    if backend.weight_dtypes is None or backend.activation_dtypes is None:
+        return list(_DTYPES.items())
+    listed = {*backend.weight_dtypes, *backend.activation_dtypes}
+    return [(text, dtypes) for text, dtypes in _DTYPES.items() if listed.issuperset(dtypes or ())]
 
 
 def _search(session: Session) -> Iterator[object]:
@@ -65,7 +75,8 @@ class TuneTab:
         self._budget = ipywidgets.FloatText(10, continuous_update=True, _dom_classes=["qw-budget"])
         self._aim = ipywidgets.Dropdown(description="Tune to", options=[("a target", "target"), ("a budget", "budget")])
         self._cost = ipywidgets.Dropdown(description="Cost", options=[(text, name) for name, text in _COSTS.items()])
-        self._dtypes = ipywidgets.Dropdown(description="May use", options=list(_DTYPES.items()))
+        self._dtypes = ipywidgets.Dropdown(description="May use", options=_dtype_choices(session.plan.backend))
+        set_visible(self._dtypes, len(self._dtypes.options) > 1)
         self._start = push_button("Tune", "Search from the current recipe", self._tune, "qw-primary")
         self._start.disabled = not session.editable
         self._verdict, self._list = MarkupView("qw-verdict", self._apply), MarkupView("qw-scroll", self._apply)
@@ -106,12 +117,12 @@ class TuneTab:
         else:
             self._frame.name(title, limit="budget", met="within it")
             self._curve.show(points, higher_is_better=style.higher_is_better, budget=_extra(request.budget, tuning))
-        order = sorted(range(len(steps)), key=lambda index: steps[index].cost)
+        order = sorted(range(len(steps)), key=lambda index: (steps[index].cost, -steps[index].loss))
         rows = [
             [
                 join(
                     [
-                        button("qw-link", _label(steps[index]), index, title="Apply these changes"),
+                        button("qw-link", _label(steps[index]), index, title=_changes(steps[index], tuning)),
                         _LUCKY if steps[index].lucky else "",
                     ]
                 ),
@@ -127,7 +138,7 @@ class TuneTab:
         session, best, request = self._session, tuning.tuner.best, tuning.tuner.request
         running = _TUNE in session.worker.jobs
         if best is None or best not in steps:
-            self._verdict.show(tag("p.qw-note", "Searching…" if running else "Stopped before any result."))
+            self._verdict.show(tag("p.qw-note", "Searching…" if running else "The search ended before any result."))
             return
         reason = ""
         if tuning.result is None:
@@ -139,10 +150,11 @@ class TuneTab:
         else:
             opening = "The best within the budget:" if best.met else "Nothing is within the budget. The cheapest:"
             can_lower = any(dtype.bits < 8 for dtype in request.dtypes or ())
-            reason = "" if best.met or can_lower else "Allow int4 for cheaper recipes."
+            is_offered = any("qint4" in (dtypes or ()) for _, dtypes in self._dtypes.options)
+            reason = "" if best.met or can_lower or not is_offered else "Allow int4 for cheaper recipes."
         extra = number_text(_extra(best.cost, tuning), "percent", signed=True)
         where = "" if set(request.outputs) == set(session.layout.main_outputs) else f" at {', '.join(request.outputs)}"
-        words = f" {style.text(best.values[style.name])}{where} for {extra} {_COSTS[request.cost]}"
+        words = f" {style.name} {style.text(best.values[style.name])}{where} for {extra} {_COSTS[request.cost]}"
         applied = self._is_in_use(best)
         if not applied and all(step.plan.recipe != session.plan.recipe for step in steps):
             reason += " The recipe has been edited since. Apply keeps those edits, so the figures will differ."
@@ -181,6 +193,7 @@ class TuneTab:
             request = dataclasses.replace(self._request(), skipped=hidden)
             scope = f" of the {len(shown):,} that passed the filters" if hidden else ""
             session.results.tuning = Tuning(Tuner(session.study, session.plan, request), scope)
+            session.failure = None
             session.agenda.queue(_TUNE)
 
     def _request(self) -> Request:
@@ -209,3 +222,11 @@ def _extra(cost: float, tuning: Tuning) -> float:
 
 def _label(step: Step) -> str:
     return f"{counted(step.changed, 'site')} changed" if step.changed else "as it was"
+
+
+def _changes(step: Step, tuning: Tuning) -> str:
+    """Tells recipes with as many changes apart."""
+    sites = step.plan.changed_sites(tuning.tuner.plan)
+    lines = [f"{site.name} {site.stub}: {step.plan.scheme(site)}" for site in sites[:_MOST_LISTED]]
+    more = [f"and {len(sites) - len(lines):,} more"] * (len(sites) > len(lines))
+    return "\n".join(["Apply these changes:" if sites else "Go back to this recipe", *lines, *more])
