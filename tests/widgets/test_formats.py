@@ -93,5 +93,5 @@ def test_tune_offers_only_dtypes_that_it_takes(show, backend):
         screen.control("Tune").click()
         screen.dashboard.wait()
         assert not screen.text("qw-notice")
-        assert " SQNR " in screen.text("qw-verdict")
+        assert " dB for " in screen.text("qw-verdict")
     assert "Apply these changes:\n0 weight: " in screen.markup("qw-scroll") or backend != "w4a16"

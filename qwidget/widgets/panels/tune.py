@@ -154,7 +154,8 @@ class TuneTab:
             reason = "" if best.met or can_lower or not is_offered else "Allow int4 for cheaper recipes."
         extra = number_text(_extra(best.cost, tuning), "percent", signed=True)
         where = "" if set(request.outputs) == set(session.layout.main_outputs) else f" at {', '.join(request.outputs)}"
-        words = f" {style.name} {style.text(best.values[style.name])}{where} for {extra} {_COSTS[request.cost]}"
+        name = "" if style.unit else f" {style.name}"
+        words = f"{name} {style.text(best.values[style.name])}{where} for {extra} {_COSTS[request.cost]}"
         applied = self._is_in_use(best)
         if not applied and all(step.plan.recipe != session.plan.recipe for step in steps):
             reason += " The recipe has been edited since. Apply keeps those edits, so the figures will differ."
