@@ -67,7 +67,7 @@ _RANDOM = _words("rand randn randint randperm rand_like randn_like randint_like 
 RESIZINGS = CASTS | _words("view reshape expand broadcast_to repeat tile")
 INPUT, OVERWRITE, GETITEM, SETITEM, ITEM, LEN = "input", "overwrite", "getitem", "setitem", "item", "len"
 LINEAR, FAKE_QUANTIZE = "linear", "fake_quantize"
-MUL, ADDMM = "mul", "addmm"
+MUL, DIV, ADDMM = "mul", "div", "addmm"
 PACKING = "pack_padded_sequence"  # its second operand, the lengths, has to be on the CPU
 TEXTS = _words("repr format")
 # Kernels that run outside every traced call when a constant is made of an array, and the op type of each.
@@ -174,6 +174,12 @@ def name_of(func: Callable[..., Any]) -> tuple[str, bool]:
         writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
     name = name.strip("_").lower()
     return _SYNONYMS.get(name, name), writes
+
+
+def is_reflected(func: Callable[..., Any]) -> bool:
+    """Whether it is an operator such as `__rsub__`, whose first argument stands on the right."""
+    form = _OPERATOR_FORM.fullmatch(getattr(func, "__name__", ""))
+    return form is not None and form[1] == "r"
 
 
 def refine_name(op_type: str, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
@@ -305,7 +311,7 @@ def weight_axes(call: Call, shapes: Sequence[Shape]) -> dict[int, int | None]:
         return {position: _einsum_axis(call, position, shapes) for position in range(len(shapes))}
     if op_type in MATMULS:
         left, right = factors(op_type, len(shapes))
-        if getattr(call.func, "__name__", "") == "__rmatmul__":
+        if is_reflected(call.func):
             left, right = right, left
         axes = {left: len(shapes[left]) - 2, right: len(shapes[right]) - 1}
         return {position: axis if len(shapes[position]) > 1 else None for position, axis in axes.items()}

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from qwidget.backends.layout import Layout, Site
 from qwidget.graph import kinds
+from qwidget.graph.calls import Call
 from qwidget.graph.graph import Graph
 from qwidget.graph.kinds import Kind
 from qwidget.graph.tape import Node, Tap, Tape, tensors_in
+from qwidget.graph.trees import Hole
 from qwidget.simulation.fitting.layers import MatrixLayer, Unfit, check_own, matrix_layer
 
 
@@ -64,6 +66,9 @@ class Regions:
 
     def _sources(self, tape: Tape, slot: int) -> Iterator[Node | Unfit]:
         """What might take the factor, nearest first. A product has a way up on either side."""
+        if slot not in tape.producer:
+            yield Unfit("it reads what the model kept from an earlier call, which no layer of this one makes")
+            return
         node = tape.nodes[tape.producer[slot]]
         op_type = node.call.op_type
         operands = [each for each in tape.data_inputs(node) if each in tape.activations]
@@ -176,6 +181,8 @@ class Regions:
         return layer.geometry.channel_axis, own
 
     def _name(self, node: Node) -> str:
+        if node.kind is Kind.MARKER:
+            return "one of the model's own quantizers"
         name = self._graph.names.get(node.call.key)
         return f"{node.call.op_type} {name}" if name and name[0].isdigit() else name or node.call.op_type
 
@@ -191,7 +198,15 @@ def _gain_position(tape: Tape, node: Node) -> int | None:
 
 
 def _may_pass(node: Node) -> bool:
+    if node.call.op_type == kinds.DIV and not _divides_first_operand(node.call):
+        return False
     return node.kind is Kind.MOVE or node.call.op_type in kinds.HOMOGENEOUS | kinds.AVERAGES
+
+
+def _divides_first_operand(call: Call) -> bool:
+    """In `1 / x` the first tensor is the divisor."""
+    dividend = call.argument(0, "input")
+    return isinstance(dividend, Hole) and dividend.index == 0 and not kinds.is_reflected(call.func)
 
 
 def _carry(tape: Tape, node: Node, at: int, channels: Channels, count: int) -> list[Channels] | None:
