@@ -1,5 +1,6 @@
 """`repair()`: what it keeps must hold on data that it never saw."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -7,7 +8,9 @@ from torch import nn
 import qwidget
 from qwidget import Backend, QwidgetError
 from qwidget.cures.repair import RepairSearch, parse_methods
+from qwidget.cures.repair.verdict import Losses
 from qwidget.simulation.fitting import fitter
+from tests.cures.advice_models import Net
 from tests.cures.test_repairs_by_hand import INT4, Gated, correlated
 
 UNSEEN = correlated(64, 5, 16, seed=7)
@@ -178,3 +181,33 @@ def test_bad_arguments_are_refused(tmp_path):
     analysis.save(tmp_path / "a")
     with pytest.raises(QwidgetError, match="needs the model"):
         qwidget.load(tmp_path / "a").repair()
+
+
+def test_a_layer_that_reads_the_state_is_not_rescaled():
+    def step(net, x):
+        net.state = (net.read(x) + net.recur(net.state)).tanh()
+        return net.state
+
+    torch.manual_seed(0)
+    model = Net(step, read=nn.Linear(16, 8), recur=nn.Linear(8, 8))
+    model.register_buffer("state", torch.zeros(32, 8))
+    data, calibration = ([correlated(32, 16, seed=first + each) for each in range(3)] for first in (0, 3))
+    result = qwidget.analyze(model, data, calibration=calibration, backend=INT4).repair()
+    assert result.steps.set_index("method").kept["gptq"]
+    assert "earlier call" in result.skipped.query("op_name == 'recur' and method == 'rescale'").reason.item()
+
+
+@pytest.mark.parametrize(("clipped", "is_kept"), [([9], False), ([9, 2], True)])
+def test_a_large_gain_in_a_few_parts_counts_but_not_in_one(clipped, is_kept):
+    before, after = np.full((16, 1), 0.01), np.full((16, 1), 0.015)
+    before[: len(clipped), 0] = clipped
+    assert Losses(after).beats(Losses(before)) == is_kept
+
+
+def test_a_ruined_output_has_the_same_figure_in_the_steps_as_in_error():
+    def step(net, x):
+        return net.fc(x * (x.square() + 1e-6).rsqrt())
+
+    x = torch.randn(16, 8, generator=torch.Generator().manual_seed(0))
+    analysis = qwidget.analyze(Net(step, fc=nn.Linear(8, 8)), x, calibration=2 * x)
+    assert analysis.repair("gptq").steps.before.item() == analysis.error().SQNR.item() == -np.inf

@@ -50,6 +50,13 @@ class _Arena:
             self._measured[key] = yield from part_of(measure_losses(self.study, plan, self.outputs), 1, 2)
         return _State(plan, self._measured[key])
 
+    def worst(self, state: _State) -> Job[float]:
+        """The loss at the worst output, as `error()` has it."""
+        if not state.losses.is_capped:
+            return float(state.losses.by_output.max())
+        score = yield from part_of(self.study.measure(state.plan.setting, [self.study.objective.loss]), 1, 1, 0)
+        return float(self.study.loss(score, self.outputs).max())
+
 
 class RepairSearch:
     """One search, from `plan`, on `sites`. Nothing here touches the history."""
@@ -129,11 +136,11 @@ class RepairSearch:
         edits = tuple(edit for edit in edits if edit.site in real.start.layout.by_id)
         after = yield from part_of(real.after([*_kept(earlier), *edits]), 1, 2)
         is_kept = is_better and after.losses.total < before.losses.total and after.losses.spares(before.losses)
-        worst = [float(each.losses.by_output.max()) for each in (before, after)]
+        worst = [(yield from real.worst(before)), (yield from real.worst(after))]
         with np.errstate(divide="ignore"):
             shown = -10 * np.log10(worst) + 0.0 if objective.metric == SQNR else worst
         changed = len(after.plan.changed_sites(before.plan))
-        gain_db = float(objective.gain_db(*worst))
+        gain_db = float(objective.gain_db(*np.where(np.isnan(worst), np.inf, worst)))
         return RepairStep(method, changed, float(shown[0]), float(shown[1]), is_kept, gain_db, edits)
 
 

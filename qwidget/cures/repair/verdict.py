@@ -20,6 +20,7 @@ from qwidget.simulation.study import Study
 _PARTS = 32
 _CONFIDENCE = 0.975
 _WORTH_DB = 0.1
+_FEW, _CLEAR_DB = 4, 1.0
 _HARM_DB = 0.5  # no output may lose more, whatever the others gain
 _RUINED = 1e3  # a loss that stands for NaN and infinity
 
@@ -38,6 +39,11 @@ class Losses:
     def total(self) -> float:
         return float(self.shares.sum())
 
+    @property
+    def is_capped(self) -> bool:
+        """Then it serves to compare plans, and is no figure to show."""
+        return bool((self.shares >= _RUINED).any())
+
     def beats(self, other: "Losses") -> bool:
         """Both chance in the rounding and the choice of samples show as scatter between the parts."""
         if self.total >= other.total * 10 ** (-_WORTH_DB / 10) or not self.spares(other):
@@ -45,6 +51,11 @@ class Losses:
         gains = (other.shares - self.shares).sum(1)
         if len(gains) < 2:
             return self.total < other.total / 2
+        # A few clipped samples can make most of the loss, and no t-test passes a gain that so few parts have.
+        best = gains.argmax()
+        mine, theirs = (np.delete(each.shares, best, 0).sum() for each in (self, other))
+        if len(gains) >= _FEW and self.total < other.total / 2 and mine < theirs * 10 ** (-_CLEAR_DB / 10):
+            return True
         # Relative to the losses themselves, so that one bad sample does not count as scatter when it is mended.
         sizes = (other.shares + self.shares).sum(1)
         relative = np.divide(gains, sizes, out=np.zeros_like(gains), where=sizes > 0)
