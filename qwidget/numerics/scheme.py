@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Real
 from typing import Literal
 
 import numpy as np
@@ -47,9 +47,10 @@ class Scheme:
 def parse_group_size(value: object) -> int | Literal[False]:
     if isinstance(value, bool | np.bool_) and not value:
         return False
-    if isinstance(value, bool) or not isinstance(value, Integral) or not 0 < int(value) < 1 << 31:
+    # A column of `sites()` with gaps in it holds floats.
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < value < 1 << 31 or value % 1:  # type: ignore[operator]
         raise QwidgetError(f"group_size is a positive whole number, or False for no groups; got {value!r}.")
-    return int(value)
+    return math.floor(value)
 
 
 def parse_dynamic(value: object) -> Dynamic | Literal[False]:

@@ -280,3 +280,10 @@ def test_each_output_channel_has_a_scale_over_however_many_axes(shape, multiply,
     assert torch.equal(analysis.quantized_model()(x), multiply(x, by_hand))
     analysis.configure("*", stub="weight", scale=0.5)
     assert analysis.sites().scale[0] == 0.5
+
+
+def test_a_group_size_from_the_table_can_be_given_back():
+    analysis = qwidget.analyze(nn.Sequential(nn.Linear(64, 8), nn.Linear(8, 8)), torch.randn(4, 64))
+    analysis.configure("0", group_size=4)
+    analysis.configure("1", group_size=analysis.sites().group_size.max())
+    assert analysis.recipe.to_json().count('"group_size": 4}') == 2
