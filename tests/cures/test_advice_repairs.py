@@ -89,3 +89,15 @@ def test_tune_repairs_first_only_when_asked():
     assert costs[True] == analysis.cost()["bits"] < costs[False]
     with pytest.raises(QwidgetError, match="repair is True or False"):
         analysis.tune({"SQNR": 30}, repair="gptq")
+
+
+def test_a_fault_and_its_group_do_not_repeat_one_repair():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 16, 3)).requires_grad_(False)
+    spread = torch.logspace(-1, 1, 8)
+    model[0].weight *= spread[:, None, None, None]
+    model[0].bias *= spread
+    model[2].weight /= spread[:, None, None]
+    advice = qwidget.analyze(model, torch.randn(16, 3, 8, 8)).advice()
+    assert advice.fix[0].startswith("Rescale")
+    assert not advice.duplicated(["op_name", "cause", "gain_db"]).any()

@@ -193,3 +193,13 @@ def test_without_wider_dtypes_other_grids_are_tried(build, dtypes):
     before, bits = worst(analysis), analysis.cost()["bits"]
     assert analysis.tune({"SQNR": before + 1.5}, dtypes=dtypes).met
     assert analysis.cost()["bits"] == bits
+
+
+def test_an_embedding_that_was_quantized_by_hand_is_named_as_the_users_to_raise():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(20, 16), nn.Linear(16, 4))
+    analysis = qwidget.analyze(model, torch.randint(20, (4, 8)), backend="w4a16")
+    analysis.set_dtype("0", "qint4")
+    assert "raise it with set_dtype" in analysis.tune({"SQNR": 40}).reason
+    analysis.set_dtype("0", "fp32")
+    assert analysis.tune({"SQNR": 40}).met

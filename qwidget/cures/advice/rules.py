@@ -59,6 +59,10 @@ def advice(study: Study, plan: Plan, outputs: Any = None) -> Job[list[Finding]]:
     findings = yield from part_of(ranking.findings(faults), 7, 10, 2)
     rest = yield from part_of(explain_the_rest(meter, evidence, ranking.reached), 9, 10, 0.5)
     findings = yield from part_of(prefer_repairs(meter, plan, [*rest, *findings]), 9.5, 10, 0.5)
+    # A fault and its group can come to the same repair.
+    findings = list(
+        {(each.op_name, each.cause, each.edits) if each.edits else id(each): each for each in findings}.values()
+    )
     findings.sort(key=lambda each: math.inf if math.isnan(each.gain_db) else -each.gain_db)
     remember(study, plan, chosen, findings)
     return findings

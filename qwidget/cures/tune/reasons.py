@@ -6,7 +6,7 @@ from qwidget.cures.choices import can_offer, listed_dtypes
 from qwidget.cures.tune.request import Goal, Request
 from qwidget.cures.tune.result import Step
 from qwidget.cures.tune.solver import Choice, Solver
-from qwidget.numerics.dtypes import QINT4
+from qwidget.numerics.dtypes import FP32, QINT4
 from qwidget.numerics.metrics import TASK
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
@@ -67,6 +67,8 @@ def _bottleneck(plan: Plan, request: Request, goal: Goal, tried: Iterable[Choice
     dtype, listed = choice[site].dtype, listed_dtypes(plan, site)
     if site in request.skipped:
         why = "which prefixes or skip_prefixes keeps as it is"
+    elif plan.backend.float_head and site.dtype == FP32:
+        why = "which the backend starts in float, so tune leaves its dtype to you; raise it with set_dtype"
     elif request.max_promoted is not None and dtype == plan.dtype(site):
         why = f"which is not among the ops that max_promoted={request.max_promoted} lets it raise"
     elif listed is not None and all(each.bits <= dtype.bits for each in listed):
