@@ -242,3 +242,10 @@ def test_a_portable_export_that_fails_leaves_the_old_file(encoder, path):
     with pytest.raises(qwidget.QwidgetError, match=r"the output of mix: .* need a Clip\. What fits is qint8"):
         analysis.export_onnx(path, portable=True)
     assert [file.read_text() for file in path.parent.iterdir()] == ["old"]
+
+
+def test_a_float16_model_is_told_why_it_gets_no_integer_kernel(tmp_path):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(8, 24)).half(), torch.randn(16, 8).half()
+    qwidget.analyze(model, x, backend="onnxruntime").to_html(tmp_path / "a.html", benchmark="onnxruntime")
+    assert "analyse model.float()" in (tmp_path / "a.html").read_text()

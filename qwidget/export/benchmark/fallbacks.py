@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+import torch
+
 from qwidget.backends.layout import Op, SiteId
 from qwidget.export.benchmark.result import Fallback
 from qwidget.export.onnx.kernels import Kernel
@@ -10,22 +12,28 @@ from qwidget.graph import kinds
 from qwidget.recipes.plan import Plan
 
 
-def fallbacks(plan: Plan, products: Sequence[Op], kernels: Mapping[Op, Kernel]) -> tuple[Fallback, ...]:
+def fallbacks(
+    plan: Plan, products: Sequence[Op], kernels: Mapping[Op, Kernel], model_dtype: torch.dtype
+) -> tuple[Fallback, ...]:
     work = sum(op.flops for op in products)
     ops = [op for op in products if not (op in kernels and kernels[op].is_integer)]
     return tuple(
-        Fallback(op.name, kernels[op].name if op in kernels else "", op.flops / work, _reason(plan, op))
+        Fallback(op.name, kernels[op].name if op in kernels else "", op.flops / work, _reason(plan, op, model_dtype))
         for op in sorted(ops, key=lambda op: -op.flops)
     )
 
 
-def _reason(plan: Plan, op: Op) -> str:
+def _reason(plan: Plan, op: Op, model_dtype: torch.dtype) -> str:
     if not plan.layout.sites_of[op]:
         return "the backend leaves it in float"
     needed = [op.products[0].right, op.products[0].left, *([op.grid] if op.op_type in kinds.CONVOLUTIONS else [])]
     roles = ("second factor" if op.op_type not in kinds.AFFINE else "weight", "input", "output")
     obstacles = (_obstacle(plan, role, site) for role, site in zip(roles, needed, strict=False))
-    return next(filter(None, obstacles), "the runtime picks no integer kernel for it here")
+    if obstacle := next(filter(None, obstacles), None):
+        return obstacle
+    if model_dtype == torch.float16:
+        return "the model is float16, so casts stand between it and its quantizers; analyse model.float()"
+    return "the runtime picks no integer kernel for it here"
 
 
 def _obstacle(plan: Plan, role: str, site_id: SiteId | None) -> str | None:

@@ -66,7 +66,7 @@ def measure(study: Study, plan: Plan, runtime: str, threads: int) -> Job[Benchma
         raise QwidgetError("None of the batches fits the ONNX graph. Analyse batches of one shape.")
     more = f" So are {len(left_out) - 1} more." * (len(left_out) > 1)
     products = [op for op in layout.ops if op.flops and op.result in quantized.values]  # less those that nothing reads
-    in_float = fallbacks(plan, products, kernels)
+    in_float = fallbacks(plan, products, kernels, simulator.float_model.float_dtype)
     float_ms, quantized_ms = (1000 * statistics.mean(each) for each in zip(*times, strict=True))
     return Benchmark(
         runtime=runtime,
