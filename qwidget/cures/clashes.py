@@ -22,6 +22,21 @@ def first_clash(edits: Iterable[Edit], earlier: Iterable[Edit], plan: Plan) -> s
     return None
 
 
+def rescaling_clash(edits: Iterable[Edit], earlier: Iterable[Edit], plan: Plan) -> str | None:
+    """Words for a range and a rescaling of its tensor, one in `edits` and the other chosen since `earlier`."""
+    by_id, group_of = plan.layout.by_id, plan.factory.calibration.group
+    then = {group_of(by_id[edit.site]): edit.rescale for edit in earlier if edit.rescale}
+    changed = {each for group, _ in then.items() ^ plan.groups.items() if group for each in group.sites}
+    for edit in edits:
+        if edit.has_fixed_range and edit.site in changed:
+            return f"the rescaling of the {edit.stub} of {edit.op} has changed since, so its range would not fit"
+        if edit.rescale and (group := group_of(by_id[edit.site])) and plan.groups.get(group) != edit.rescale:
+            for site in map(by_id.__getitem__, group.sites):
+                if site in plan.edits and plan.edits[site].has_fixed_range:
+                    return f"the {site.stub} of {site.name} has been given a range since, which a rescaling would spoil"
+    return None
+
+
 def sets_range(edit: Edit) -> bool:
     return not _RANGE_CHOICES.isdisjoint(edit.changes)
 

@@ -83,6 +83,11 @@ class Edit:
         is_on = self.rescale is not None and self.rescale is not False, self.rounding == "gptq", self.correct_bias
         return [name for name, on in zip(REPAIR_CHOICES, is_on, strict=True) if on]
 
+    @property
+    def has_fixed_range(self) -> bool:
+        """Whether it gives the range in numbers, which hold only on the tensor's present scale."""
+        return self.range is not None or self.scale is not None
+
     def with_choices(self, later: "Edit") -> "Edit":
         """This edit with the choices of `later` laid over it, less those of its own that they contradict."""
         changes = later.changes

@@ -206,7 +206,10 @@ class Plan:
 
     def with_edits(self, edits: Iterable[Edit]) -> "Plan":
         """This plan with the choices of `edits` laid over its own. It is the one path by which recipes change."""
-        merged = dict(self.edits)
+        merged, edits = dict(self.edits), list(edits)
+        for site in self._losing_their_scale(edits):
+            if (kept := dataclasses.replace(merged.pop(site), range=None, scale=None, scale_dtype=None)).changes:
+                merged[site] = tidied(site, kept)
         for edit in edits:
             for site in self.layout.tied[site_of(self.layout, edit)]:
                 choices = (merged.pop(site, None) or Edit(*site.id)).with_choices(edit)
@@ -242,6 +245,16 @@ class Plan:
         if tidy.changes.keys() - {"dtype"}:  # an edit that gives no grid is refused now, not in a later report
             self.factory.quantizer(site, tidy, DTYPES["qint8"])
         return tidy
+
+    def _losing_their_scale(self, edits: Iterable[Edit]) -> set[Site]:
+        """The sites whose range is in the units of a rescaling that these edits change or end."""
+        found: set[Site] = set()
+        for edit in (each for each in edits if each.rescale is not None):
+            site = site_of(self.layout, edit)
+            now = self.edits[site].rescale if site in self.edits else None
+            if now and now != edit.rescale and (group := self.factory.calibration.group(site)):
+                found.update(map(self.layout.by_id.__getitem__, group.sites))
+        return {site for site in found if site in self.edits and self.edits[site].has_fixed_range}
 
     def _sharing_rescale(self, site: Site, edit: Edit) -> list[Site]:
         """The other layers that read the same tensor, if the edit says how that is rescaled."""

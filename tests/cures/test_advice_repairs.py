@@ -101,3 +101,34 @@ def test_a_fault_and_its_group_do_not_repeat_one_repair():
     advice = qwidget.analyze(model, torch.randn(16, 3, 8, 8)).advice()
     assert advice.fix[0].startswith("Rescale")
     assert not advice.duplicated(["op_name", "cause", "gain_db"]).any()
+
+
+@pytest.mark.parametrize("rescale", [False, 0.5])
+def test_a_range_on_rescaled_values_goes_with_its_rescaling(rescale):
+    model, x, calibration = outlier_channel()
+    analysis, expected = (qwidget.analyze(model, x, calibration=calibration) for _ in range(2))
+    analysis.configure("1", rescale=0.8)
+    analysis.configure("0", range=0.7, dtype="qint6")
+    analysis.configure("1", rescale=0.8, range=2)  # the same again, and a range beyond its reach
+    assert len([edit for edit in analysis.recipe.edits if edit.range]) == 2
+    analysis.configure("1", rescale=rescale)
+    expected.configure("1", rescale=rescale, range=2)
+    expected.set_dtype("0", "qint6")
+    assert analysis.recipe == expected.recipe
+
+
+def test_advice_does_not_mix_a_range_with_another_scale():
+    model, x, calibration = outlier_channel()
+    analysis = qwidget.analyze(model, x, calibration=calibration, backend="matmul")
+    rescale = analysis.advice().iloc[0]
+    analysis.configure("1", stub="input", range=900)
+    with pytest.raises(QwidgetError, match="has been given a range since"):
+        analysis.apply(rescale)
+
+    clipped = qwidget.analyze(model, x.index_fill(1, torch.tensor(7), 9.0), calibration=calibration, backend="matmul")
+    clipped.configure("1", rescale=0.8)
+    widen = clipped.advice().query("cause == 'clipping'").iloc[0]
+    clipped.apply(widen)
+    clipped.reset()
+    with pytest.raises(QwidgetError, match="rescaling of the input of 1 has changed since"):
+        clipped.apply(widen)

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from qwidget.cures.clashes import first_clash
+from qwidget.cures.clashes import first_clash, rescaling_clash
 from qwidget.errors import QwidgetError
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe import Edit, describe_edits
@@ -39,15 +39,16 @@ class Finding:
         return describe_edits(self.edits) if self.edits else self.cause
 
     def made_for(self, plan: Plan) -> "Finding":
-        """With a note of what `plan` says of the sites that the fix edits."""
+        """With a note of what `plan` says of the sites that the fix edits, and of its rescalings."""
         edited = {edit.site for edit in self.edits}
-        return dataclasses.replace(self, replaces=tuple(edit for edit in plan.recipe.edits if edit.site in edited))
+        noted = tuple(edit for edit in plan.recipe.edits if edit.site in edited or edit.rescale)
+        return dataclasses.replace(self, replaces=noted)
 
     def applied_to(self, plan: Plan) -> Plan:
         """`plan` with the fix. It may be a later plan than the finding's, unless that undoes a later choice."""
         if not self.edits:
             raise QwidgetError(f"No edit of the recipe mends this {self.cause} finding. {self.fix}")
-        if clash := first_clash(self.edits, self.replaces, plan):
+        if clash := first_clash(self.edits, self.replaces, plan) or rescaling_clash(self.edits, self.replaces, plan):
             raise QwidgetError(f"This advice is out of date: {clash}. Call advice() again.")
         return plan.with_edits(self.edits)
 
