@@ -132,14 +132,16 @@ def _feeding(layout: Layout, outputs: list[str]) -> set[str]:
 def _whole(simulator: Simulator, plan: Plan, op: Op) -> Setting:
     """The op's own sites, and its inputs on the grids that they arrive on; other readers of those see floats."""
     pairs = [(site, plan.quantizer(site)) for site in plan.layout.sites_of[op]]
-    positions = kinds.factors(op.op_type, len(simulator.graph.find(op.keys[0])[1].inputs))
+    tape, node = simulator.graph.find(op.keys[0])
+    positions = kinds.factors(op.op_type, len(node.inputs))
     for product in op.products:
         for position, owner in zip(positions, (product.left, product.right), strict=False):
             site = owner and plan.layout.by_id[owner]
             if site and site.op is not op and (grid := plan.quantizer(site)):
                 private = dataclasses.replace(site, stub="input", op=op, tap=Tap(op.keys[0], position, False))
                 # Several scales only fit the tensor before it was reshaped.
-                pairs.append((private if isinstance(grid, Grid) and grid.axis is None else site, grid))
+                fits = grid.axis is None if isinstance(grid, Grid) else tape.slot(site.tap) == node.inputs[position]
+                pairs.append((private if fits else site, grid))
     return Setting.of(pairs)
 
 
@@ -165,6 +167,7 @@ def _graphwise(
         floats, quantized = simulator.tensors(index, reference), simulator.tensors(index, plan.setting)
         for op in layers:
             if op.result is not None and op.result in floats:
-                values[op.name] += measure.values(floats[op.result], quantized.get(op.result))
+                found = plan.as_deployed(op.result, quantized[op.result]) if op.result in quantized else None
+                values[op.name] += measure.values(plan.as_deployed(op.result, floats[op.result]), found)
         yield Progress(index + 1, len(simulator.examples))
     return {name: mean(each) for name, each in values.items()}

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import qwidget
-from qwidget import Backend, QwidgetError
+from qwidget import Backend, QwidgetError, compat
 from tests.cures.advice_models import Net
 
 INT4 = Backend(activations=None, weights="qint4")
@@ -428,3 +428,19 @@ def test_onnx_runtime_runs_the_repaired_model(backend, kind, tmp_path):
         for name in ("plain.onnx", "repaired.onnx")
     )
     assert repaired == plain
+
+
+def test_ppqs_calls_see_the_rescaled_model():
+    def step(net, x):
+        h = net.a(x)
+        return net.b(h) + net.c(h)
+
+    torch.manual_seed(0)
+    model, x = Net(step, a=nn.Linear(16, 16), b=nn.Linear(16, 8), c=nn.Linear(16, 8)), correlated(256, 16)
+    by_hand = copy.deepcopy(model.requires_grad_(False))
+    rescale_by_hand(by_hand, x, ["b", "c"], "a", 0.8, model)
+    rescaled, other = qwidget.analyze(model, x), qwidget.analyze(by_hand, x)
+    rescaled.configure("b", rescale=0.8)
+    for call in (compat.layerwise_error_analyse, compat.graphwise_error_analyse):
+        found, expected = (call(each, dataloader=[x], verbose=False) for each in (rescaled, other))
+        assert found == pytest.approx(expected, rel=0.04)  # a tie may round the other way
