@@ -129,6 +129,7 @@ rows = []
 for limit, cause in ((8, "rounding"), (3, "clipping")):
     screen.drag("input.input", limit)
     assert f"main cause is {cause} " in screen.text("qw-cause")
+    assert ("clipping" in analysis.advice().cause.tolist()) == (cause == "clipping")
     rows.append(screen.table().iloc[0])
 assert rows[1]["clip"] < rows[0]["clip"] and rows[1]["round"] > rows[0]["round"]
 """,
@@ -171,6 +172,12 @@ assert len(analysis.recipe.edits) == 6 and analysis.error().SQNR["0"] > healthy
     "6-after-qat": """
 assert screen.table().current.idxmin() == ("input.input", "output") and "clipping" in screen.text("qw-cause")
 assert screen.pressed("input.input", "output") == "4" and screen.pressed("hidden", "weight") == "8"
+at_4 = screen.table().loc["input.input", "output"]
+screen.flip("input.input", "output", "qint8")
+screen.dashboard.wait()
+at_8 = screen.table().loc["input.input", "output"]
+assert screen.pressed("input.input", "output") == "8"
+assert 21 < at_8["round"] - at_4["round"] < 27 and abs(at_8["clip"] - at_4["clip"]) < 1, (at_4, at_8)
 """,
     "7-groups-blocks-and-tokens": """
 screen.choose("group_size", 32)

@@ -127,7 +127,7 @@ def test_filters_charts_and_the_table_share_one_selection(tab):
     drag(page, point(trend, 0.3), point(trend, 0.999))
     expect(page.locator(".qw-bulk")).to_contain_text("3 selected")
     assert {op for op, _ in kernel.value("dashboard.selected")} == {"block.conv2", "block.add"}
-    page.locator(".qw-bulk").get_by_text("f16").click()
+    page.locator(".qw-bulk").get_by_text("f16", exact=True).click()
     kernel.until(f"len({EDITS}) == 3")
     row(page, "block.add").get_by_text("block.add").click()
     expect(page.locator(".qw-charts .selection").first).to_be_hidden()

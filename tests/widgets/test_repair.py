@@ -280,3 +280,10 @@ def test_without_calibration_data_gptq_shows_what_was_saved_and_asks_for_the_res
     screen.choose("rounding", "nearest")
     screen.dashboard.wait()
     assert not screen.table().repairs.any()
+
+
+def test_the_gains_name_their_outputs_when_the_headline_shows_another(show, analysis):
+    screen = show(analysis, output_names="boxes", prefixes="class_head.hidden")
+    screen.click("qw-repair", "Repair")
+    screen.dashboard.wait()
+    assert "at the worst of logits and boxes, whatever Output says" in screen.text("qw-repair-report")

@@ -22,6 +22,10 @@ from qwidget.widgets.view import FILTERS, keys_of_op
 
 MOST_NEIGHBOURS = 3
 _PARTS = {"clip": ("clipping", "clipped_share", "clipped"), "round": ("rounding", "zeroed_share", "rounded to 0")}
+_SHARE_HELP = {
+    "clip": "More than half a step beyond the grid's ends. Values nearer than that add a little to its error too",
+    "round": "Of all the values, those that were not zero before",
+}
 
 
 def _inspect(session: Session) -> Iterator[object]:
@@ -119,7 +123,10 @@ class Inspector:
             stale = "" if found and found.plan is session.plan else "qw-stale"
             amount = [tag("b", number_text(found.value[share], "percent")), f" {words}"] if found else []
             name = tag(f"span.qw-key.qw-key-{part}", f"{cause} ")
-            facts += [tag("span", name, tag("b", cell_text(ranking, part, unit=True))), tag(f"span.{stale}", *amount)]
+            facts += [
+                tag("span", name, tag("b", cell_text(ranking, part, unit=True))),
+                tag(f"span.{stale}", *amount, title=_SHARE_HELP[part]),
+            ]
         fingerprint = session.study.fingerprint
         is_same_data = fingerprint is not None and fingerprint.calibration == ()
         if not (session.editable or site.is_weight or session.statistics(site) or is_same_data):

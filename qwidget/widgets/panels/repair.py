@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from markupsafe import Markup
 
+from qwidget.cures.advice.wording import listing
 from qwidget.cures.repair import METHODS, RepairResult, RepairSearch, RepairStep
 from qwidget.jobs import Job
 from qwidget.recipes.plan import Plan
@@ -88,6 +89,9 @@ class Repair:
     def _remarks(self, run: _Run) -> Iterator[str]:
         study, total = self._session.study, len(self._session.layout.sites)
         where = " at the worst output" if len(study.objective_outputs) > 1 else ""
+        if set(self._session.outputs) != set(study.objective_outputs):
+            among = "the worst of " * (len(study.objective_outputs) > 1)
+            where = f" at {among}{listing(study.objective_outputs)}, whatever Output says"
         yield f"Each gain is in {study.objective.name}{where}, on top of those kept before it."
         if run.sites < total:
             yield f"It covers the {counted(run.sites, 'site')} of {total:,} that passed the filters."
