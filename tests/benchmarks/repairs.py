@@ -29,9 +29,9 @@ def resnet():
     return pretrained.resnet18(), lambda model, x: model(x), batches[:4], batches[4:6], batches[6:]
 
 
-def vision(name, model_class):
-    batches, model = pretrained.photo_batches(7, 4, 224), model_class.from_pretrained(name).eval()
-    return model, lambda model, x: model(x), batches[:3], batches[3:5], batches[5:]
+def vision(name, model_class, batch_size, pixels):
+    batches, model = pretrained.photo_batches(10, batch_size, pixels), model_class.from_pretrained(name).eval()
+    return model, lambda model, x: model(x), batches[:4], batches[4:6], batches[6:]
 
 
 def text(name, model_class, field):
@@ -104,8 +104,8 @@ def in_the_runtime(analysis, exact, calibration, unseen):
 
 
 AUTO, CLASSIFIER = transformers.AutoModel, transformers.AutoModelForSequenceClassification
-dino = functools.partial(vision, "facebook/dinov2-small", AUTO)
-vit = functools.partial(vision, "google/vit-base-patch16-224", transformers.AutoModelForImageClassification)
+dino = functools.partial(vision, "facebook/dinov2-small", AUTO, 8, 112)
+vit = functools.partial(vision, "google/vit-base-patch16-224", transformers.AutoModelForImageClassification, 2, 224)
 CASES = {
     "resnet": (resnet, "symmetric", "SQNR", "+2.5 dB"),
     "resnet-per-tensor": (resnet, Backend(per_channel=False), "SQNR", "+7 dB"),
