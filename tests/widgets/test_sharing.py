@@ -5,6 +5,8 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import anywidget
+import ipywidgets
 import nbformat
 import pytest
 import torch
@@ -13,6 +15,8 @@ from pandas.testing import assert_frame_equal
 from torch import nn
 
 import qwidget
+from qwidget.widgets import lifetime
+from qwidget.widgets.controls.control import Control
 from qwidget.widgets.pauses import Pauses
 from tests.browser.jupyter import until
 
@@ -153,3 +157,13 @@ print(before)
     with client.setup_kernel():
         client.execute_cell(client.nb.cells[0], 0)
         until(lambda: int(client.execute_cell(client.nb.cells[1], 1).outputs[-1].text) >= 3, "runs between cells")
+
+
+def test_one_script_draws_every_control(screen):
+    """Dozens of anywidgets, each loading its own, run into anywidget's two-second limit."""
+    dashboard = screen.dashboard
+    for title in screen.widgets(ipywidgets.Tab)[0].titles:
+        screen.open(title)
+    (presence,) = screen.widgets(anywidget.AnyWidget)
+    parts = lifetime.parts_of(dashboard.children)
+    assert set(presence.roster.controls) == {each.model_id for each in parts if isinstance(each, Control)}
