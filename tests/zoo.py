@@ -226,11 +226,13 @@ def splits_and_joins(m, x):
     return m.b(torch.cat([right.sigmoid(), torch.where(left > 0, left, 0.5)], 1))
 
 
-@model(parts=lambda: {**linears(), "calls": nn.Buffer(torch.ones(()))})
+@model(parts=lambda: {**linears(), "calls": nn.Buffer(torch.ones(())), "gain": nn.Buffer(torch.ones(()))})
 def counts_in_a_buffer(m, x):
+    """No answer depends on an earlier call. Models whose answers do are in tests/simulation/test_state.py."""
     m.calls += 1
+    m.gain.fill_(2)
     m.last = m.a(x)
-    return m.last * m.calls
+    return m.last * m.gain
 
 
 @model(sequences)
