@@ -19,9 +19,10 @@ from qwidget.files import PathLike
 from qwidget.jobs import finish
 from qwidget.numerics.metrics import TASK, parse_metric
 from qwidget.numerics.observers import ObserverSpec
+from qwidget.recipes.edit import describe_edits
 from qwidget.recipes.history import History
 from qwidget.recipes.plan import Plan
-from qwidget.recipes.recipe import Recipe, describe_edits
+from qwidget.recipes.recipe import Recipe
 from qwidget.recipes.selection import make_edits, select_ops, select_outputs, select_sites
 from qwidget.reports import compare, error, local, methods, sites, summary
 from qwidget.reports.sweep import Sweep, default_outputs

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from qwidget.analysis import Analysis
-from qwidget.backends.backend import BACKENDS, Backend
+from qwidget.backends.backend import BACKENDS, PREPARED, Backend
 from qwidget.errors import QwidgetError, unknown
 from qwidget.files import PathLike
 from qwidget.graph.environment import drawing_from, measuring
@@ -21,7 +21,7 @@ from qwidget.numerics.objectives import parse_objective
 from qwidget.numerics.observers import ObserverSpec
 from qwidget.recipes.history import History
 from qwidget.recipes.plan import Plan
-from qwidget.recipes.recipe import PREPARED, Recipe
+from qwidget.recipes.recipe import Recipe
 from qwidget.simulation.cache import parse_memory_limit
 from qwidget.simulation.intake import Options, open_study
 from qwidget.simulation.remote.dispatch import Remote

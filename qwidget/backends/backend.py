@@ -92,7 +92,7 @@ class Backend:
         return dataclasses.replace(parse_backend(name), **changes)
 
     def __post_init__(self) -> None:
-        if self.placement not in _PLACEMENTS:
+        if not isinstance(self.placement, str) or self.placement not in _PLACEMENTS:
             raise unknown("placement", self.placement, _PLACEMENTS)
         for flag in ("symmetric", "symmetric_weights", "per_channel", "linear_only", "float_head"):
             if not isinstance(getattr(self, flag), bool):

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from qwidget.numerics.dtypes import DType
+from qwidget.numerics.metrics import with_float64
 from qwidget.numerics.quantizer import Encoded, Part, Quantizer
 
 EPSILON = float(np.finfo(np.float32).eps)
@@ -97,9 +98,9 @@ class Grid(Quantizer):
         return (self.low - step / 2) * (1 + 1e-6), (self.high + step / 2) * (1 + 1e-6)
 
     def clipped(self, x: Tensor) -> Tensor:
-        wide = x.double()
+        wide = with_float64(x).double()
         low, high = (self._along(limit, wide) for limit in self.limits)
-        return ((wide < low) | (wide > high)) & wide.isfinite()
+        return (((wide < low) | (wide > high)) & wide.isfinite()).to(x.device)
 
     def __call__(self, x: Tensor) -> Tensor:
         if not self.dtype.scaled and self.part == "both":

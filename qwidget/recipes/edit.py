@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
@@ -161,3 +162,23 @@ _PARSERS = {
     "dynamic": lambda _, value: parse_dynamic(value),
     "op_type": lambda _, value: str(value).strip().lower() or None,
 }
+
+
+def describe_edits(edits: Sequence[Edit]) -> str:
+    """A few words for the history."""
+    names = list(dict.fromkeys(edit.op for edit in edits))
+    target = (
+        f"{edits[0].op} {edits[0].stub}" if len(edits) == 1 else names[0] if len(names) == 1 else f"{len(edits)} sites"
+    )
+    words = (
+        str(value) if name in ("dtype", "observer") else f"{name} {_short(value)}"
+        for edit in edits
+        for name, value in edit.changes.items()
+    )
+    return f"{target}: {', '.join(list(dict.fromkeys(words))[:3])}"
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, tuple):
+        return "..".join(map(_short, value))
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -1,9 +1,8 @@
 """Recipes: a backend, an observer and the user's edits on top."""
 
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from qwidget.backends.backend import PREPARED, Backend, parse_backend
 from qwidget.errors import QwidgetError, unknown
@@ -119,23 +118,3 @@ class Recipe:
         >>> print(analysis.recipe.to_python())
         """
         return recipe_text.write_python(self)
-
-
-def describe_edits(edits: Sequence[Edit]) -> str:
-    """A few words for the history."""
-    names = list(dict.fromkeys(edit.op for edit in edits))
-    target = (
-        f"{edits[0].op} {edits[0].stub}" if len(edits) == 1 else names[0] if len(names) == 1 else f"{len(edits)} sites"
-    )
-    words = (
-        str(value) if name in ("dtype", "observer") else f"{name} {_short(value)}"
-        for edit in edits
-        for name, value in edit.changes.items()
-    )
-    return f"{target}: {', '.join(list(dict.fromkeys(words))[:3])}"
-
-
-def _short(value: Any) -> str:
-    if isinstance(value, tuple):
-        return "..".join(map(_short, value))
-    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -32,7 +32,7 @@ class _Reading:
         if self.quantizer is not None:
             x, deployed = self.quantizer.as_deployed(x), self.quantizer.deployed
             y, clipped = deployed(x), deployed.clipped(x).sum()
-        counts = torch.stack([clipped.double(), ((y == 0) & (x != 0)).sum().double()])
+        counts = metrics.with_float64(torch.stack([clipped.long(), ((y == 0) & (x != 0)).sum()])).double()
         self.parts.append(torch.cat([metrics.compare_on_device(x, y), counts]))
 
     def values(self) -> list[float]:

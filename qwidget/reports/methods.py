@@ -22,7 +22,7 @@ _LEAST_CHECKED = 5
 
 def fill(sweep: Sweep, method: str, *, whole_model_asked: bool) -> Job[pd.DataFrame]:
     """Whole-model columns cannot be estimated. Only `exact` measures them all without being asked by name."""
-    if method not in METHODS:
+    if not isinstance(method, str) or method not in METHODS:
         raise unknown("method", method, METHODS)
     if sweep.study.live is None:
         return _as_saved(sweep, method, whole_model_asked)

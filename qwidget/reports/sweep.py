@@ -48,7 +48,7 @@ class Sweep:
         reduce: str = "pooled",
         freeze_indices: bool = False,
     ) -> None:
-        if reduce not in REDUCTIONS:
+        if not isinstance(reduce, str) or reduce not in REDUCTIONS:
             raise unknown("reduce", reduce, REDUCTIONS)
         self.study, self.plan, self.reduce = study, plan, reduce
         self.sites = list(plan.layout.sites if sites is None else sites)

@@ -11,10 +11,9 @@ import numpy as np
 from qwidget.backends.layout import Site, SiteId
 from qwidget.errors import QwidgetError
 from qwidget.numerics.statistics import Statistics
-from qwidget.recipes.edit import Edit
+from qwidget.recipes.edit import Edit, describe_edits
 from qwidget.recipes.history import History
 from qwidget.recipes.plan import Plan
-from qwidget.recipes.recipe import describe_edits
 from qwidget.recipes.selection import select_ops, select_outputs, select_sites
 from qwidget.reports.detail import evaluation_statistics
 from qwidget.reports.sweep import Sweep

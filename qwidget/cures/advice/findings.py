@@ -11,8 +11,8 @@ import pandas as pd
 
 from qwidget.cures.clashes import first_clash, rescaling_clash
 from qwidget.errors import QwidgetError
+from qwidget.recipes.edit import Edit, describe_edits
 from qwidget.recipes.plan import Plan
-from qwidget.recipes.recipe import Edit, describe_edits
 from qwidget.recipes.selection import select_outputs
 from qwidget.simulation.study import Study
 

@@ -7,8 +7,7 @@ from typing import Any
 from markupsafe import Markup
 
 from qwidget.cures.advice import Finding, advice
-from qwidget.recipes.edit import Edit
-from qwidget.recipes.recipe import describe_edits
+from qwidget.recipes.edit import Edit, describe_edits
 from qwidget.widgets.agenda import RECIPE, Task, Urgency
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.markup import button, join, tag
