@@ -124,8 +124,8 @@ def _layer_repair(method: str, **choice: Any) -> Callable[[Scope], Job[list[Edit
 def _ranges(scope: Scope) -> Job[list[Edits]]:
     """For each activation, the range that does the least harm at the outputs, as gradients through its readers tell.
 
-    A gradient knows little of a large cut, so the same picks also come with no range below that of least squared
-    error, and that range comes for every site.
+    A gradient knows little of a large change, so the range of least squared error is proposed too: as a floor under
+    the picks, for the sites where the estimates tell no clear gain, and for every site.
     """
     plan = scope.plan
     options = {
@@ -153,7 +153,8 @@ def _ranges(scope: Scope) -> Job[list[Edits]]:
 
     by_mse = tuple(row[0] for row in options.values())
     cautious = tuple(picks(lambda site, edit: reach(site, edit) >= reach(site, options[site][0])))
-    return [tuple(picks(lambda *_: True)), cautious, by_mse]
+    free = tuple(picks(lambda *_: True))
+    return [free, cautious, tuple({edit.site: edit for edit in (*by_mse, *free)}.values()), by_mse]
 
 
 def _range_options(plan: Plan, site: Site, felt: Window | None) -> Iterator[Edit]:
