@@ -125,7 +125,8 @@ class Tab:
         self.command("notebook:run-cell")
 
     def _kernel_ids(self):
-        return {kernel["id"] for kernel in self.server.api(self.page, "kernels").json()}
+        response = self.server.api(self.page, "kernels")  # Notebook 6 can answer with an error while one starts
+        return {kernel["id"] for kernel in response.json()} if response.ok else set()
 
     def _note_error(self, error):
         """Keep the errors of our scripts, which load from blobs, and of bqplot. Jupyter has a few of its own."""
