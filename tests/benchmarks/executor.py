@@ -31,12 +31,16 @@ def speedup():
     def analyze(executor):
         return qwidget.analyze(model, batches[0], calibration=batches[1:], executor=executor)
 
+    torch.set_num_threads(2)
+    threaded, _ = wall(analyze(None).sensitivity)
+    torch.set_num_threads(1)
     alone, expected = wall(analyze(None).sensitivity)
     with cluster() as client:
         client.run(exec, "import qwidget")
         spread, table = wall(analyze(client).sensitivity)
         assert table.current_SQNR.equals(expected.current_SQNR)
-        print(f"one process {alone:.1f} s, two workers {spread:.1f} s with shipping: {alone / spread:.2f}x")
+        print(f"one thread {alone:.1f} s, two workers {spread:.1f} s with shipping: {alone / spread:.2f}x")
+        print(f"two threads in one process {threaded:.1f} s")
 
 
 def large():
