@@ -25,8 +25,7 @@ def resume(document: schema.Document, saved: Study, fresh: Study, *, is_calibrat
     difference = (
         fingerprint.other_tensors(saved.fingerprint, fresh.simulator)
         or fingerprint.other_batches(saved.fingerprint, fresh.simulator)
-        or _other_layout(saved.layout, fresh.layout)
-        or fingerprint.other_answers(saved.fingerprint, fresh.simulator)
+        or _other_behaviour(document, saved, fresh)
     )
     if saved.evaluator.padding_mask != fresh.evaluator.padding_mask:
         difference = f"it was made with padding_mask={saved.evaluator.padding_mask!r}."
@@ -49,6 +48,16 @@ def resume(document: schema.Document, saved: Study, fresh: Study, *, is_calibrat
     is_same_task = fresh.evaluator.task_metric is None or saved.evaluator.is_perplexity & fresh.evaluator.is_perplexity
     read_results(document.results, fresh, without=[] if is_same_task else [TASK])
     return read_history(document.history, fresh)
+
+
+def _other_behaviour(document: schema.Document, saved: Study, fresh: Study) -> str | None:
+    assert saved.fingerprint is not None
+    difference = _other_layout(saved.layout, fresh.layout) or fingerprint.other_answers(
+        saved.fingerprint, fresh.simulator
+    )
+    if difference and document.version == 1 and fresh.simulator.examples[0].link is not None:
+        return "the model keeps state between calls, which the release that saved this file did not carry along."
+    return difference
 
 
 def _ops(layout: Layout) -> Iterable[tuple[Any, ...]]:
