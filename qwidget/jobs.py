@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 from tqdm.auto import tqdm
 
 T = TypeVar("T")
+S = TypeVar("S")
 
 _BAR = "{l_bar}{bar}| {elapsed}<{remaining}"
 _DELAY_SECONDS = 1  # not tqdm's `delay`, which makes a notebook's widgets even for a bar that never shows
@@ -26,15 +27,20 @@ Job = Generator[Progress, None, T]
 """Yields after each short step, at most about one forward pass, and returns its result."""
 
 
-def part_of(job: Job[T], done: float, total: float, size: float = 1) -> Job[T]:
-    """Run `job` as `size` of the `total` steps of a larger one, of which `done` are finished."""
+def map_steps(job: Job[T], on_step: Callable[[Progress], S]) -> Generator[S, None, T]:
+    """Run `job`, and yield what `on_step` makes of each step."""
     while True:
         try:
             step = next(job)
         except StopIteration as stop:
             result: T = stop.value
             return result
-        yield Progress(done + size * step.done / max(step.total, 1), total)
+        yield on_step(step)
+
+
+def part_of(job: Job[T], done: float, total: float, size: float = 1) -> Job[T]:
+    """Run `job` as `size` of the `total` steps of a larger one, of which `done` are finished."""
+    return map_steps(job, lambda step: Progress(done + size * step.done / max(step.total, 1), total))
 
 
 def stepwise(job: Job[T], context: Callable[[], AbstractContextManager[object]]) -> Job[T]:

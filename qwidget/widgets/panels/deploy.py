@@ -8,6 +8,7 @@ from markupsafe import Markup
 
 from qwidget.export.benchmark import benchmark
 from qwidget.export.benchmark.result import RUNTIMES, Benchmark
+from qwidget.jobs import Progress, map_steps
 from qwidget.widgets.agenda import Task, Urgency
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.markup import button, join, tag
@@ -114,14 +115,11 @@ class DeployTab:
 
     def _measure(self, session: Session) -> Iterator[object]:
         plan = session.plan
-        job = benchmark(session.study, plan, self._runtime.value)
-        try:
-            while True:
-                done, total = next(job)
-                self._share = done / total
-                yield None
-        except StopIteration as stop:
-            self._found = Found(plan, stop.value)
+        result = yield from map_steps(benchmark(session.study, plan, self._runtime.value), self._note)
+        self._found = Found(plan, result)
+
+    def _note(self, step: Progress) -> None:
+        self._share = step.done / step.total
 
     def _select(self, name: str) -> None:
         session = self._session

@@ -7,7 +7,7 @@ from markupsafe import Markup
 
 from qwidget.cures.advice.wording import listing
 from qwidget.cures.repair import METHODS, RepairResult, RepairSearch, RepairStep
-from qwidget.jobs import Job
+from qwidget.jobs import Job, Progress, map_steps
 from qwidget.recipes.plan import Plan
 from qwidget.widgets.agenda import Task, Urgency
 from qwidget.widgets.controls.markup import MarkupView
@@ -34,15 +34,11 @@ class _Run:
     outcome: Plan | None = None  # once it is applied
 
     def noting_progress(self) -> Job[RepairResult]:
-        job = self.search.run()
-        while True:
-            try:
-                step = next(job)
-            except StopIteration as stop:
-                result: RepairResult = stop.value
-                return result
-            self.share = max(self.share, step.done / step.total)
-            yield step
+        return map_steps(self.search.run(), self._note)
+
+    def _note(self, step: Progress) -> Progress:
+        self.share = max(self.share, step.done / step.total)
+        return step
 
 
 class Repair:

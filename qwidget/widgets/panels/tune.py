@@ -9,6 +9,7 @@ import ipywidgets
 from qwidget.backends.backend import Backend
 from qwidget.cures.tune import Request, Step, Tuner, parse_request
 from qwidget.errors import QwidgetError
+from qwidget.jobs import Progress, map_steps
 from qwidget.numerics.metrics import parse_metric
 from qwidget.widgets.agenda import Task, Urgency
 from qwidget.widgets.charts.curve import CostCurve, Point
@@ -51,14 +52,11 @@ def _dtype_choices(backend: Backend) -> list[tuple[str, tuple[str, ...] | None]]
 def _search(session: Session) -> Iterator[object]:
     if (tuning := session.results.tuning) is None:
         return
-    job = tuning.tuner.run()
-    try:
-        while True:
-            done, total = next(job)
-            tuning.share = done / total
-            yield None
-    except StopIteration as stop:
-        tuning.result = stop.value
+
+    def note(step: Progress) -> None:
+        tuning.share = step.done / step.total
+
+    tuning.result = yield from map_steps(tuning.tuner.run(), note)
 
 
 _TUNE = Task(Urgency.REQUEST, "tune", _search, label="Tuning")
