@@ -9,24 +9,32 @@ from torch import Tensor
 
 from qwidget.graph import kinds
 from qwidget.graph.kinds import Kind
+from qwidget.graph.layers import input_gradients, is_fixed_layer
+from qwidget.graph.products import Products
 from qwidget.graph.replay import Values, replay
 from qwidget.graph.tape import Call, Node, Tape, map_arguments, tensors_in
 
 Gradients = Mapping[int, Tensor]
 """The gradient of each probe that reaches a slot, by the probe's number."""
 
+_SHARED_BYTES = 1 << 24  # of the gradients that go through a layer together
+
 
 class Backpropagation:
-    """A float replay that gives every node a small autograd graph of its own."""
+    """A float replay that gives every node a small autograd graph of its own, but for the layers, which need none."""
 
-    def __init__(self, tape: Tape, inputs: Values) -> None:
-        self._tape = tape
+    def __init__(self, tape: Tape, inputs: Values, products: Products) -> None:
+        self._tape, self._products = tape, products
+        self.layers: dict[str, list[Tensor]] = {}  # the operands of each
         self._graphs: dict[str, tuple[dict[int, Tensor], list[Tensor]]] = {}
         self.values = replay(tape, inputs, self._record, keep=range(len(tape.values)))
 
     def _record(self, call: Call, operands: list[Tensor]) -> Any:
         tape = self._tape
         node = tape.nodes[tape.index[call.key]]
+        if is_fixed_layer(tape, node):
+            self.layers[call.key] = operands
+            return self._products.run(call, operands)
         slots = node.inputs if any(map(tape.is_float, node.outputs)) else ()
         leaves = {
             position: operands[position].detach().requires_grad_()
@@ -48,13 +56,25 @@ class Backpropagation:
         for node in reversed(self._tape.nodes):
             arrived = [_joined(seeds.get(slot, {}), pending.pop(slot, {})) for slot in node.outputs]
             yield from zip(node.outputs, arrived, strict=True)
-            leaves, results = self._graphs.get(node.call.key, ({}, []))
-            for probe in {probe for gradients in arrived for probe in gradients} if leaves else ():
-                found = _one_step(leaves, results, arrived, probe)
-                for position, gradient in zip(leaves, found, strict=False):
-                    if gradient is not None:
-                        sums = pending.setdefault(node.inputs[position], {})
-                        sums[probe] = sums[probe] + gradient if probe in sums else gradient
+            step = self._through_layer if node.call.key in self.layers else self._through_graph
+            for slot, probe, gradient in step(node, arrived):
+                sums = pending.setdefault(slot, {})
+                sums[probe] = sums[probe] + gradient if probe in sums else gradient
+
+    def _through_graph(self, node: Node, arrived: Sequence[Gradients]) -> Iterator[tuple[int, int, Tensor]]:
+        leaves, results = self._graphs.get(node.call.key, ({}, []))
+        for probe in {probe for gradients in arrived for probe in gradients} if leaves else ():
+            for position, gradient in zip(leaves, _one_step(leaves, results, arrived, probe), strict=False):
+                if gradient is not None:
+                    yield node.inputs[position], probe, gradient
+
+    def _through_layer(self, node: Node, arrived: Sequence[Gradients]) -> Iterator[tuple[int, int, Tensor]]:
+        (x, weight, *_), (gradients,) = self.layers[node.call.key], arrived
+        probes = list(gradients) if node.inputs[0] in self._tape.activations else []
+        together = max(_SHARED_BYTES // max(self.values[node.outputs[0]].nbytes, x.nbytes, 1), 1)
+        for some in (probes[start : start + together] for start in range(0, len(probes), together)):
+            found = input_gradients(node.call, x, weight, [gradients[probe] for probe in some])
+            yield from ((node.inputs[0], probe, gradient) for probe, gradient in zip(some, found, strict=True))
 
 
 def _differentiable(call: Call) -> Call:

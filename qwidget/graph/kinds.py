@@ -80,6 +80,7 @@ BORROWS_METADATA = _words("to type_as view_as reshape_as expand_as")
 CONVOLUTIONS = _words("conv1d conv2d conv3d")
 TRANSPOSED_CONVOLUTIONS = _words("conv_transpose1d conv_transpose2d conv_transpose3d")
 AFFINE = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {"linear"}  # called as (input, weight, bias, ...)
+PLAIN_LAYERS = AFFINE - TRANSPOSED_CONVOLUTIONS
 MATMULS = _words("matmul mm bmm addmm baddbmm mv einsum grouped_mm")
 GEMMS = AFFINE | MATMULS
 LOOKUPS = _words("embedding embedding_bag")

@@ -1,9 +1,10 @@
 """Static quantization: a grid, how a range gives one, and what it does to a tensor."""
 
 import hashlib
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -16,6 +17,20 @@ from qwidget.numerics.quantizer import Encoded, Part, Quantizer
 
 EPSILON = float(np.finfo(np.float32).eps)
 _SMALLEST_SCALE = 1e-37  # its reciprocal is still a finite float32
+_ZERO = torch.zeros((), device="cpu")  # a scalar tensor on the CPU serves every device
+_CHUNK = 3 << 16  # elements; so many stay in a CPU's cache over the passes that round them
+
+
+class _Factors(NamedTuple):
+    """A grid's numbers, in a form that broadcasts against a tensor. The ends are codes less the zero point."""
+
+    inverse: Tensor | float
+    scale: Tensor | float
+    first: Tensor | float
+    last: Tensor | float
+
+    def for_part(self, rows: slice) -> "_Factors":
+        return _Factors(*(each[rows] if isinstance(each, Tensor) and len(each) > 1 else each for each in self))
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,22 +121,35 @@ class Grid(Quantizer):
         if not self.dtype.scaled and self.part == "both":
             return x.to(self.dtype.cast).to(x.dtype, copy=x.dtype == self.dtype.cast)
         wide = x if x.dtype == torch.float64 else x.float()
-        if self.part == "clip":
-            result = _clamp_(wide.clone(), self._along(self.low, wide), self._along(self.high, wide))
+        result, factors = torch.empty_like(wide), self._factors(wide)
+        if x.is_cpu and x.numel() > _CHUNK and wide.is_contiguous():
+            step = max(_CHUNK * len(x) // x.numel(), 1)
+            for rows in (slice(start, start + step) for start in range(0, len(x), step)):
+                self._quantize(wide[rows], factors.for_part(rows), x.dtype, result[rows])
         else:
-            result = self._round(wide)
-        largest = torch.finfo(x.dtype).max
-        if self._reach > largest or (self.part == "round" and x.element_size() < 4):
-            result.clamp_(-largest, largest)
-        # On an accelerator, asking whether there is an infinity costs more than handling one.
-        if not x.is_cpu or not wide.sum().isfinite():
-            if self.part == "round":
-                result.clamp_(-largest, largest)
-            torch.where(wide.isinf(), wide, result, out=result)
+            self._quantize(wide, factors, x.dtype, result)
         return result.to(x.dtype)
 
+    def _quantize(self, x: Tensor, factors: _Factors, source: torch.dtype, out: Tensor) -> None:
+        """The same bits as `torch.fake_quantize_*_affine`, several times faster."""
+        # On an accelerator, asking whether there is an infinity costs more than handling one.
+        is_finite = x.is_cpu and math.isfinite(x.sum())
+        # Adding to zero turns -0.0 into 0.0, as an integer code would.
+        if self.part == "clip":
+            _clamp_(out.copy_(x), self._along(self.low, x), self._along(self.high, x))
+        elif isinstance(factors.scale, Tensor):
+            self._codes(x, factors, out).mul_(factors.scale).add_(_ZERO)
+        else:
+            torch.add(_ZERO, self._codes(x, factors, out), alpha=factors.scale, out=out)
+        largest = torch.finfo(source).max
+        if self._reach > largest or (self.part == "round" and (source.itemsize < 4 or not is_finite)):
+            out.clamp_(-largest, largest)
+        if not is_finite:
+            torch.where(x.isinf(), x, out, out=out)
+
     def encode(self, x: Tensor) -> Encoded:
-        codes = self._codes(x if x.dtype == torch.float64 else x.float()).float()
+        wide = x if x.dtype == torch.float64 else x.float()
+        codes = self._codes(wide, self._factors(wide), torch.empty_like(wide)).float()
         codes += self._along(self.zero_point, codes)
         return Encoded(codes, *(torch.tensor(each, device=x.device) for each in (self.scale, self.zero_point)))
 
@@ -130,26 +158,20 @@ class Grid(Quantizer):
             return parameter
         return parameter.view(-1, *[1] * (codes.dim() - 1 - self.axis % codes.dim()))
 
-    def _codes(self, x: Tensor) -> Tensor:
+    def _codes(self, x: Tensor, factors: _Factors, out: Tensor) -> Tensor:
         """Less the zero point."""
-        inverse, _, first, last = self._factors
-        codes = x * self._along(inverse, x)
+        torch.mul(x, factors.inverse, out=out)
         if self.dtype.cast is None:
-            codes.round_()
+            out.round_()
         else:
-            codes = _round_like(codes, self.dtype.cast)
-        return _clamp_(codes, self._along(first, x), self._along(last, x)) if self.part == "both" else codes
+            out.copy_(_round_like(out, self.dtype.cast))
+        return _clamp_(out, factors.first, factors.last) if self.part == "both" else out
 
-    def _round(self, x: Tensor) -> Tensor:
-        """The same bits as `torch.fake_quantize_*_affine`, several times faster."""
-        codes, scale = self._codes(x), self._along(self.scale, x)
-        # Adding to zero turns -0.0 into 0.0, as an integer code would, at no extra pass.
-        if isinstance(scale, Tensor):
-            return torch.addcmul(x.new_zeros(()), codes, scale, out=codes)
-        return torch.add(x.new_zeros(()), codes, alpha=scale, out=codes)
+    def _factors(self, x: Tensor) -> _Factors:
+        return _Factors(*(self._along(each, x) for each in self._arrays))
 
     @cached_property
-    def _factors(self) -> tuple[np.ndarray, ...]:
+    def _arrays(self) -> tuple[np.ndarray, ...]:
         zero_point = self.zero_point
         if zero_point.size and (zero_point == zero_point.flat[0]).all():
             zero_point = np.asarray(zero_point.flat[0])

@@ -14,6 +14,7 @@ from qwidget.errors import QwidgetError, unknown
 from qwidget.graph.batches import BatchReader
 from qwidget.graph.float_model import FloatModel
 from qwidget.graph.graph import Graph
+from qwidget.graph.products import Products
 from qwidget.graph.replay import run_plainly
 from qwidget.jobs import Job, Progress
 from qwidget.numerics import objectives
@@ -23,7 +24,7 @@ from qwidget.recipes.calibration import Calibration
 from qwidget.recipes.factory import QuantizerFactory
 from qwidget.recipes.recipe import Recipe
 from qwidget.simulation.baseline import Baseline
-from qwidget.simulation.cache import Cache
+from qwidget.simulation.cache import PRODUCTS, Cache
 from qwidget.simulation.collector import Collector
 from qwidget.simulation.examples import Examples
 from qwidget.simulation.fitting.batches import CalibrationBatches
@@ -33,6 +34,8 @@ from qwidget.simulation.scoring import Evaluator, TaskMetric
 from qwidget.simulation.simulator import Simulator
 from qwidget.simulation.streams import state_notes
 from qwidget.simulation.study import Description, Study
+
+_MOST_PRODUCT_BYTES = 1 << 27  # they only spare an estimate one pass
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,8 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
     collector = Collector(backend, float_model)
     examples = Examples(options.memory_limit // 2)
     total = sum(reader.expected for reader in readers)
-    reading = Reading(float_model, baseline)
-    for example in reading.evaluate(evaluation, run_plainly if separate else collector):
+    reading, products = Reading(float_model, baseline), Products(min(options.memory_limit // 8, _MOST_PRODUCT_BYTES))
+    for example in reading.evaluate(evaluation, run_plainly if separate else collector, products):
         examples.append(example)
         yield Progress(evaluation.count, total)
     if state := reading.state:  # so far, each batch met the model as it was at the start
@@ -98,6 +101,8 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
     if options.padding_mask is not None and options.padding_mask not in first.batch.inputs:
         raise unknown("input for padding_mask", options.padding_mask, first.batch.inputs)
     cache = Cache(options.memory_limit - examples.size - kept.examples.size * separate)
+    if examples.tape(0).obstacle is None:
+        cache.put(PRODUCTS, 0, products, products.size)
     simulator = Simulator(float_model, graph, layout, examples, cache)
     simulator.baseline = baseline
     factory = QuantizerFactory(

@@ -14,6 +14,7 @@ from qwidget.graph.batches import Batch
 from qwidget.graph.environment import RandomState, drawing_from
 from qwidget.graph.float_model import FloatModel
 from qwidget.graph.memory import Memory
+from qwidget.graph.products import Products
 from qwidget.graph.recorder import input_name
 from qwidget.graph.tape import Call, Interceptor, Tape
 from qwidget.graph.tracer import ModelFailed, Trace, trace
@@ -34,8 +35,11 @@ class Reading:
         self.restarts: list[str] = []  # the batches of a stream that could not continue it
         self._float_model, self._baseline, self._is_stream = float_model, baseline, is_stream
 
-    def evaluate(self, batches: Iterable[Batch], intercept: Interceptor) -> Iterator[Example]:
-        return self._as_stream(batches, intercept) if self._is_stream else self._apart(batches, intercept)
+    def evaluate(
+        self, batches: Iterable[Batch], intercept: Interceptor, products: Products | None = None
+    ) -> Iterator[Example]:
+        """`products` notes those of the first batch, unless this is a stream, which is never replayed."""
+        return self._as_stream(batches, intercept) if self._is_stream else self._apart(batches, intercept, products)
 
     def calibrate(self, batches: Iterable[Batch], intercept: Interceptor) -> Iterator[Example]:
         """These are a stream of their own, if the model keeps state."""
@@ -46,10 +50,11 @@ class Reading:
             yield replace(self._run(batch, intercept, memory, is_replayed=False), link=link)
         self.restarts += stream.restarts if stream else []
 
-    def _apart(self, batches: Iterable[Batch], intercept: Interceptor) -> Iterator[Example]:
+    def _apart(self, batches: Iterable[Batch], intercept: Interceptor, products: Products | None) -> Iterator[Example]:
         finder, count = StateFinder(self._float_model), 0
         for batch in batches:
-            example = self._run(batch, intercept, memory := Memory(self._float_model), is_replayed=True)
+            run = products.noting(intercept) if products and not count else intercept
+            example = self._run(batch, run, memory := Memory(self._float_model), is_replayed=True)
             finder.look(example, memory)
             count += 1
             yield self._against_baseline(example, None)

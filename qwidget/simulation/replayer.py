@@ -9,13 +9,15 @@ from torch import Tensor
 
 from qwidget.backends.layout import Layout, Site
 from qwidget.errors import is_out_of_memory
+from qwidget.graph.gradients import Backpropagation
 from qwidget.graph.kinds import Kind
+from qwidget.graph.products import Products
 from qwidget.graph.replay import Diverged, Values, replay
 from qwidget.graph.tape import Tap, Tape
 from qwidget.graph.versions import passing_versions
 from qwidget.numerics.metrics import NSR, compare
 from qwidget.recipes.setting import FLOAT, Setting
-from qwidget.simulation.cache import Cache
+from qwidget.simulation.cache import PRODUCTS, Cache
 from qwidget.simulation.examples import Example
 from qwidget.simulation.injector import Injector
 
@@ -40,7 +42,7 @@ class Replayer:
         self._kept: dict[int, tuple[frozenset[int], int]] = {}
 
     def verdict(self, tape: Tape) -> bool | None:
-        """Whether the tape reproduces the real model; None until `check` or `vouch` has looked."""
+        """Whether the tape reproduces the real model; None until `check` has looked."""
         return self._trusted.get(id(tape))
 
     def check(self, index: int, example: Example) -> bool:
@@ -54,17 +56,20 @@ class Replayer:
             except Exception as error:
                 if is_out_of_memory(error):  # which says nothing of the tape
                     raise
-        if values is None or not self.vouch(example, values):
+        if values is None or not agree(example.unquantized, tape.read_outputs(values)):
             self.fallbacks[tape.obstacle or "a replay of the traced calls disagreed with the real model"] = None
             self._trusted[id(tape)] = False
-        elif fits:
+        elif self._trusted.setdefault(id(tape), True) and fits:
             self._cache.put(FLOAT_RUN, index, Run(FLOAT, values), size)
         return self._trusted[id(tape)]
 
-    def vouch(self, example: Example, values: Values) -> bool:
-        """Whether the values of a float replay agree with the real model. If so, the tape needs no other check."""
-        agrees = agree(example.unquantized, example.tape.read_outputs(values))
-        return agrees and self._trusted.setdefault(id(example.tape), True)
+    def for_gradients(self, index: int, example: Example) -> Backpropagation | None:
+        """A float replay that probes can go back through; None unless it agrees with the real model."""
+        tape = example.tape
+        if tape.obstacle is not None or self.verdict(tape) is False:
+            return None
+        passes = Backpropagation(tape, example.inputs, self._cache.get(PRODUCTS, index) or Products())
+        return passes if agree(example.unquantized, tape.read_outputs(passes.values)) else None
 
     def float_values(self, index: int, example: Example, sites: Sequence[Site]) -> Values | None:
         """Float values to start from: all, if the cache has room, or else those read from `sites` on."""

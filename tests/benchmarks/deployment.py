@@ -4,6 +4,7 @@ Run as `python -m tests.benchmarks.deployment [case ...]`; the cases are the key
 Latency is the median CPU time of one thread, with the files taking turns.
 """
 
+import copy
 import importlib.util
 import logging
 import os
@@ -26,6 +27,7 @@ from qwidget.demos import pretrained
 from tests.export.running import sqnr
 
 ROUNDS = 31
+DRAWS, NUDGE = 16, 0.02
 LATENCY, PREDICTION_DB, PEER_DB, OPENVINO_DB, TUNED_DB = 1.1, 1.5, 1.0, 2.0, 3.0
 LAYERS = {"onnxruntime": ["conv2d", "linear"], "onnxruntime_dynamic": ["linear"]}
 INTEGER_KERNELS = ("QLinear", "QGemm", "MatMulInteger", "DynamicQuantizeMatMul")
@@ -116,13 +118,17 @@ def verdict(what, value, met):
     print(f"  {'meets ' if met else 'MISSES'} {what}: {value:.2f}", flush=True)
 
 
+def export_float(analysis, path):
+    analysis.set_dtype("*", "fp32")
+    analysis.export_onnx(path)
+    analysis.reset()
+
+
 def compare(backend, model, calibration, tuning, evaluation, timed, *, tuned=False):
     analysis = qwidget.analyze(model, evaluation, calibration=calibration, backend=backend)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         paths = {name: Path(folder, f"{name}.onnx") for name in ("float", "qwidget", "theirs")}
-        analysis.set_dtype("*", "fp32")
-        analysis.export_onnx(paths["float"])
-        analysis.reset()
+        export_float(analysis, paths["float"])
         untuned = analysis.error().SQNR.iloc[0]
         if tuned:  # on other batches than those that it is judged on
             chooser = qwidget.analyze(model, tuning, calibration=calibration, backend=backend)
@@ -159,6 +165,31 @@ def compare(backend, model, calibration, tuning, evaluation, timed, *, tuned=Fal
         verdict(f"dB from the prediction in OpenVINO, within {OPENVINO_DB}", gap, abs(gap) <= OPENVINO_DB)
 
 
+def both_sqnrs(model, calibration, evaluation):
+    """Ours and theirs, in ONNX Runtime."""
+    analysis = qwidget.analyze(model, evaluation[:1], calibration=calibration, backend="onnxruntime")
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        plain, ours, theirs = (Path(folder, f"{name}.onnx") for name in ("float", "qwidget", "theirs"))
+        export_float(analysis, plain)
+        analysis.export_onnx(ours)
+        their_file(plain, theirs, "onnxruntime", calibration)
+        expected = torch.cat([model(**batch) for batch in evaluation])
+        return [real_sqnr(on_onnxruntime(path), expected, evaluation) for path in (ours, theirs)]
+
+
+def by_chance(model, calibration, _tuning, evaluation, _timed):
+    """How much of a lead is luck: both quantizers on copies whose weights are nudged, so that each rounds anew."""
+    rows = []
+    for seed in range(DRAWS):
+        torch.manual_seed(seed)
+        nudged = copy.deepcopy(model)
+        for weight in (each for each in nudged.parameters() if each.dim() > 1):
+            weight.data *= 1 + NUDGE * torch.randn_like(weight)
+        rows.append(both_sqnrs(nudged, calibration, evaluation))
+    table = pd.DataFrame(rows, columns=["qwidget", "theirs"]).assign(lead=lambda each: each.qwidget - each.theirs)
+    print(table.agg(["mean", "sem", "std", "min", "max"]).round(2))
+
+
 def resnet50():
     return Output(transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), "logits")
 
@@ -172,6 +203,8 @@ CASES = {
     "resnet18": lambda: compare("onnxruntime", *photos(pretrained.resnet18())),
     "resnet18-tuned": lambda: compare("onnxruntime", *photos(pretrained.resnet18()), tuned=True),
     "resnet50": lambda: compare("onnxruntime", *photos(resnet50())),
+    "resnet18-chance": lambda: by_chance(*photos(pretrained.resnet18())),
+    "resnet50-chance": lambda: by_chance(*photos(resnet50())),
     "distilbert": lambda: compare("onnxruntime_dynamic", *reviews(Output(pretrained.distilbert()[0], "logits"))),
     "minilm": lambda: compare("onnxruntime_dynamic", *reviews(minilm())),
 }

@@ -7,7 +7,7 @@ from torch import nn
 import qwidget
 from qwidget.jobs import finish
 from qwidget.numerics.metrics import SQNR
-from qwidget.reports import estimate
+from qwidget.reports import projection
 from qwidget.reports.sweep import Sweep
 from tests import zoo
 
@@ -101,7 +101,7 @@ def test_groups_blocks_and_dynamic_ranges_are_estimated(backend):
 def test_probes_that_take_turns_give_the_same(monkeypatch):
     model, data = deep(100)
     together = qwidget.analyze(model[-4:], data).sensitivity(variants=[], method="estimate")
-    monkeypatch.setattr(estimate, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(projection, "_SMALL_BYTES", 0)
     assert qwidget.analyze(model[-4:], data).sensitivity(variants=[], method="estimate").equals(together)
 
 

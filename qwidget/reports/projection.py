@@ -1,0 +1,219 @@
+"""The change that a setting makes at a site, dotted with the probes' gradients there."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qwidget.backends.layout import Site
+from qwidget.graph import kinds
+from qwidget.graph.batches import sample_axis
+from qwidget.graph.environment import measuring
+from qwidget.graph.gradients import Backpropagation, Gradients, unseen_by_gradients
+from qwidget.graph.layers import live_rows
+from qwidget.graph.replay import replay
+from qwidget.graph.tape import Tape
+from qwidget.jobs import Job, Progress
+from qwidget.numerics.grid import Grid
+from qwidget.numerics.metrics import Sums, with_float64
+from qwidget.numerics.objectives import Objective
+from qwidget.numerics.quantizer import Quantizer
+from qwidget.recipes.setting import Setting
+from qwidget.reports.probes import Probes, Seeds
+from qwidget.simulation.injector import Injector
+from qwidget.simulation.study import Study
+
+_LINEAR_UP_TO = 1e-2  # local noise over signal beyond which a first-order estimate is doubtful
+_FEWEST_CHANNELS = 16  # the sum over fewer says little, and they are often alike, as the colours of an image are
+_SMALL_BYTES = 1 << 24
+
+Cells = Mapping[Site, Sequence[Setting]]
+Found = dict[int, dict[tuple[Objective, str], list[Sums]]]
+"""By key, objective and output; a part for each batch."""
+
+
+class _Dot(NamedTuple):
+    """One setting's change at one slot, as some probes see it. It stays on the device until the end."""
+
+    position: int  # of the setting
+    numbers: Sequence[int]  # of the probes
+    whole: Tensor  # [probe, sample]; a single column if the tensor does not keep the samples apart
+    squares: Tensor  # the same, squared channel by channel and then summed
+    energy: Tensor  # of the change
+    signal: Tensor  # the energy of the float values
+    most_rounding: float  # a change of more energy is more clipping than rounding
+
+
+@dataclass
+class _Dots:
+    """For one site and its tied twins."""
+
+    dots: list[_Dot] = field(default_factory=list)
+    is_by_channel: bool = True
+    is_partial: bool = False  # gradients tell only a part of its effect
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Dots the change that each setting makes with the probes' gradients there, for one batch."""
+
+    study: Study
+    tape: Tape
+    samples: int
+    passes: Backpropagation
+    probes: Sequence[Probes]
+
+    def run(self, groups: Cells, probes_each: int | None = None) -> Job[Found]:
+        tape, device = self.tape, self.study.device
+        ends = {tape.outputs[each.name] for each in self.probes}
+        blind, partial = unseen_by_gradients(tape, ends)
+        at: dict[int, list[tuple[Site, Site]]] = {}
+        for first in groups:
+            for site in self.study.layout.tied[first]:
+                for slot in _effect_slots(tape, site):
+                    at.setdefault(slot, []).append((first, site))
+        lost = {first for slot in blind & at.keys() for first, _ in at[slot]}
+        dots = {first: _Dots() for first in groups if first not in lost}
+        rounds = self._rounds([number for each in self.probes for number in each.numbers[:probes_each]], ends)
+        for done, numbers in enumerate(rounds):
+            seeds = {end: Seeds([p for p in self.probes if tape.outputs[p.name] == end], numbers) for end in ends}
+            steps = self.passes.backward(seeds)
+            for step in range(len(at)):
+                with measuring(device):
+                    slot, gradients = next(each for each in steps if each[0] in at)
+                    for first, site in at[slot]:
+                        if first in dots and slot in partial:
+                            dots[first].is_partial = True
+                        if first in dots and gradients:
+                            self._add(dots[first], site, slot, groups[first], gradients)
+                    del gradients
+                yield Progress(done * len(at) + step + 1, len(rounds) * len(at))
+        found: Found = {}
+        for first, each in dots.items():
+            found |= self._read(groups[first], each, probes_each)
+        return found
+
+    def _rounds(self, numbers: Sequence[int], ends: set[int]) -> list[Sequence[int]]:
+        """Probes share a pass, and so each site's change, as far as their gradients stay small beside the values."""
+        values = self.passes.values
+        sizes = [values[slot].nbytes for slot in self.tape.activations - ends if self.tape.is_float(slot)]
+        step = max(max(sum(sizes) // 4, 4 * _SMALL_BYTES) // max([*sizes, 1]), 1)
+        return [numbers[start : start + step] for start in range(0, len(numbers), step)] or [[]]
+
+    def _add(self, dots: _Dots, site: Site, slot: int, settings: Sequence[Setting], gradients: Gradients) -> None:
+        x = self.passes.values[slot]
+        if not x.numel():
+            return
+        is_at_site = slot == self.tape.slot(site.tap) and site.tap.is_result
+        axis = _channel_axis(self.study, site, x, is_at_site)
+        dots.is_by_channel &= axis is not None
+        rows = None
+        if x.nbytes * len(gradients) <= _SMALL_BYTES:
+            gradients = dict(gradients)  # a lazy one is then made once
+            rows = live_rows(list(gradients.values())) if self._is_linear_weight(site) else None
+        part = x if rows is None else x.flatten(0, -2).index_select(0, rows)
+        signal, wide = _energy(part), torch.promote_types(x.dtype, torch.float32)
+        for position, setting in enumerate(settings):
+            if (quantizer := setting.quantizers.get(site)) is None:
+                continue
+            if is_at_site:
+                change = quantizer(x).to(wide).sub_(x)
+            else:
+                change = self._result_under(setting, site, slot, rows).to(wide) - part
+            energy = _energy(change) if x.is_cpu else None
+            if energy is None or not math.isfinite(energy):
+                energy = _energy(change.nan_to_num_(0.0, math.inf, -math.inf))  # the same infinity on both sides
+            elif not energy and not change.any():  # as where nothing is clipped
+                continue
+            if rows is not None:
+                change = change.new_zeros(x.shape).flatten(0, -2).index_copy_(0, rows, change).view(x.shape)
+            parts = torch.stack([_by_channel(change * gradients[each], self.samples, axis) for each in gradients])
+            parts = with_float64(parts).double()
+            most = _most_rounding(quantizer, x) if is_at_site else math.inf
+            dots.dots.append(_Dot(position, list(gradients), parts.sum(2), parts.square().sum(2), energy, signal, most))
+
+    def _is_linear_weight(self, site: Site) -> bool:
+        """Whether each row of its op's result comes from that row of the input alone."""
+        is_alone = site.is_weight and len(site.op.keys) == 1
+        return is_alone and site.op.op_type == kinds.LINEAR and site.tap.key in self.passes.layers
+
+    def _result_under(self, setting: Setting, site: Site, slot: int, rows: Tensor | None) -> Tensor:
+        injector = Injector(self.study.weights, setting.where(lambda each: each is site), passing=True)
+        position = self.tape.index[site.tap.key]
+        if rows is None:
+            return replay(self.tape, self.passes.values, injector, redo=[position], want=[slot])[slot]
+        node = self.tape.nodes[position]
+        x, *weights = self.passes.layers[node.call.key]
+        result: Tensor = injector(node.call, [x.flatten(0, -2).index_select(0, rows), *weights])
+        return result
+
+    def _read(self, settings: Sequence[Setting], dots: _Dots, probes_each: int | None) -> Found:
+        whole, squares = np.zeros((2, len(settings), self.probes[-1].numbers.stop if self.probes else 0, self.samples))
+        doubts = [dots.is_partial] * len(settings)
+        for dot in dots.dots:
+            columns, energy = dot.whole.shape[1], float(dot.energy)
+            whole[dot.position, dot.numbers, :columns] += dot.whole.cpu().numpy()
+            squares[dot.position, dot.numbers, :columns] += dot.squares.cpu().numpy()
+            is_small = energy <= _LINEAR_UP_TO * float(dot.signal) and energy <= dot.most_rounding
+            doubts[dot.position] |= not is_small or columns < self.samples
+        found: Found = {}
+        for position, (setting, in_doubt) in enumerate(zip(settings, doubts, strict=True)):
+            if not np.isfinite(squares[position]).all():
+                continue
+            found[setting.key] = {}
+            for each in self.probes:
+                numbers = each.numbers[:probes_each]
+                sums, disagrees = each.read(whole[position, numbers], squares[position, numbers])
+                found[setting.key][each.objective, each.name] = [sums]
+                in_doubt |= disagrees or (each.is_noisy and not dots.is_by_channel)
+            if in_doubt and probes_each is None:
+                self.study.doubtful.add(setting.key)
+        return found
+
+
+def _energy(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)).square()
+
+
+def _most_rounding(quantizer: Quantizer, x: Tensor) -> float:
+    """Twice the energy that rounding `x` to an integer grid is expected to add."""
+    if isinstance(quantizer, Grid) and quantizer.dtype.is_integer:
+        return x.numel() * float(quantizer.scale.max()) ** 2 / 6
+    return math.inf
+
+
+def _effect_slots(tape: Tape, site: Site) -> Sequence[int]:
+    """Where a site's change is read off: at the site, or for a weight or input at its op's results."""
+    if site.tap.key not in tape.index:
+        return ()
+    if site.tap.is_result and not site.is_weight:
+        return [tape.nodes[tape.index[site.tap.key]].outputs[site.tap.position]]
+    return [slot for slot in tape.nodes[tape.index[site.op.keys[-1]]].outputs if tape.is_float(slot)]
+
+
+def _channel_axis(study: Study, site: Site, x: Tensor, is_at_site: bool) -> int | None:
+    """The axis along which rounding errors are independent: the channels, or past an op that mixes them, positions."""
+    if is_at_site and site.observes and (known := study.factory.calibration.statistics(site).axis) is not None:
+        axis = known % max(x.dim(), 1)
+    elif is_at_site or site.is_weight:
+        axis = 1 if site.op.op_type in kinds.CHANNELS_FIRST else x.dim() - 1
+    else:
+        axis = x.dim() - 2
+    return axis if 0 < axis < x.dim() and x.shape[axis] >= _FEWEST_CHANNELS else None
+
+
+def _by_channel(x: Tensor, samples: int, axis: int | None) -> Tensor:
+    """Sums as `[sample, channel]`; a single row if the tensor does not seem to have the samples apart."""
+    along = sample_axis(x.shape, samples)
+    if along is None:
+        flattened = x.dim() > 1 and len(x) % samples == 0  # (samples x tokens, features)
+        x, along = (x.unflatten(0, (samples, -1)) if flattened else x[None]), 0
+        axis = None if axis is None else axis + 1
+    kept = [along] if axis in (None, along) else [along, axis]
+    others = [dim for dim in range(x.dim()) if dim not in kept]
+    sums = x.sum(others, keepdim=True) if others else x
+    return sums.movedim(along, 0).reshape(x.shape[along], -1)
