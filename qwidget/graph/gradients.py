@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qwidget.graph import kinds
 from qwidget.graph.kinds import Kind
-from qwidget.graph.layers import input_gradients, is_fixed_layer
+from qwidget.graph.layers import input_gradients, is_fixed_layer, live_rows
 from qwidget.graph.products import Products
 from qwidget.graph.replay import Values, replay
 from qwidget.graph.tape import Call, Node, Tape, map_arguments, tensors_in
@@ -17,7 +17,13 @@ from qwidget.graph.tape import Call, Node, Tape, map_arguments, tensors_in
 Gradients = Mapping[int, Tensor]
 """The gradient of each probe that reaches a slot, by the probe's number."""
 
-_SHARED_BYTES = 1 << 24  # of the gradients that go through a layer together
+_SMALL_BYTES = 1 << 24  # gradients up to this size are held, and go through a layer, together
+
+
+class Arrival(NamedTuple):
+    slot: int
+    gradients: Gradients
+    rows: Tensor | None  # at the result of a linear layer, its `live_rows`
 
 
 class Backpropagation:
@@ -50,30 +56,40 @@ class Backpropagation:
         self._graphs[call.key] = leaves, tensors_in(result)
         return map_arguments(result, Tensor, Tensor.detach)
 
-    def backward(self, seeds: Mapping[int, Gradients]) -> Iterator[tuple[int, Gradients]]:
+    def backward(self, seeds: Mapping[int, Gradients]) -> Iterator[Arrival]:
         """Each slot with its finished gradients, from the last node to the first. A seed is read only when needed."""
         pending: dict[int, dict[int, Tensor]] = {}
         for node in reversed(self._tape.nodes):
-            arrived = [_joined(seeds.get(slot, {}), pending.pop(slot, {})) for slot in node.outputs]
-            yield from zip(node.outputs, arrived, strict=True)
+            arrived = [self._arrival(node, slot, seeds.get(slot, {}), pending.pop(slot, {})) for slot in node.outputs]
+            yield from arrived
             step = self._through_layer if node.call.key in self.layers else self._through_graph
             for slot, probe, gradient in step(node, arrived):
                 sums = pending.setdefault(slot, {})
                 sums[probe] = sums[probe] + gradient if probe in sums else gradient
 
-    def _through_graph(self, node: Node, arrived: Sequence[Gradients]) -> Iterator[tuple[int, int, Tensor]]:
+    def _arrival(self, node: Node, slot: int, seeds: Gradients, later: Gradients) -> Arrival:
+        """A probe belongs to one slot, so its seed and its gradients from later nodes never meet."""
+        gradients = {**seeds, **later} if seeds and later else seeds or later
+        if not gradients or not self._tape.is_float(slot) or self.values[slot].nbytes * len(gradients) > _SMALL_BYTES:
+            return Arrival(slot, gradients, None)
+        gradients = dict(gradients)  # a lazy one is then made once
+        is_linear = node.call.op_type == kinds.LINEAR and node.call.key in self.layers
+        return Arrival(slot, gradients, live_rows(list(gradients.values())) if is_linear else None)
+
+    def _through_graph(self, node: Node, arrivals: Sequence[Arrival]) -> Iterator[tuple[int, int, Tensor]]:
+        arrived = [each.gradients for each in arrivals]
         leaves, results = self._graphs.get(node.call.key, ({}, []))
         for probe in {probe for gradients in arrived for probe in gradients} if leaves else ():
             for position, gradient in zip(leaves, _one_step(leaves, results, arrived, probe), strict=False):
                 if gradient is not None:
                     yield node.inputs[position], probe, gradient
 
-    def _through_layer(self, node: Node, arrived: Sequence[Gradients]) -> Iterator[tuple[int, int, Tensor]]:
-        (x, weight, *_), (gradients,) = self.layers[node.call.key], arrived
+    def _through_layer(self, node: Node, arrivals: Sequence[Arrival]) -> Iterator[tuple[int, int, Tensor]]:
+        (x, weight, *_), (slot, gradients, rows) = self.layers[node.call.key], arrivals[0]
         probes = list(gradients) if node.inputs[0] in self._tape.activations else []
-        together = max(_SHARED_BYTES // max(self.values[node.outputs[0]].nbytes, x.nbytes, 1), 1)
+        together = max(_SMALL_BYTES // max(self.values[slot].nbytes, x.nbytes, 1), 1)
         for some in (probes[start : start + together] for start in range(0, len(probes), together)):
-            found = input_gradients(node.call, x, weight, [gradients[probe] for probe in some])
+            found = input_gradients(node.call, x, weight, [gradients[probe] for probe in some], rows)
             yield from ((node.inputs[0], probe, gradient) for probe, gradient in zip(some, found, strict=True))
 
 
@@ -83,11 +99,6 @@ def _differentiable(call: Call) -> Call:
         return call
     dropout = 5 if isinstance(call.args[3], bool) else 6  # a packed sequence brings its lengths along
     return replace(call, args=(*call.args[:dropout], 0.0, True, *call.args[dropout + 2 :]))
-
-
-def _joined(seeds: Gradients, arrived: Gradients) -> Gradients:
-    """A probe belongs to one slot, so its seed and its gradients from later nodes never meet."""
-    return {**seeds, **arrived} if seeds and arrived else seeds or arrived
 
 
 def _one_step(

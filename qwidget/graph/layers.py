@@ -27,18 +27,21 @@ def is_fixed_layer(tape: Tape, node: Node) -> bool:
     return len(x.shape) == len(weight.shape) and not isinstance(call.argument(4, "padding"), str)
 
 
-def input_gradients(call: Call, x: Tensor, weight: Tensor, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-    """For each gradient at the result of a fixed layer, the one at its input `x`. They share one product."""
-    joined = torch.cat(list(gradients)) if len(gradients) > 1 else gradients[0]
-    shape = (len(joined), *x.shape[1:])
-    if call.op_type != kinds.LINEAR:
+def input_gradients(
+    call: Call, x: Tensor, weight: Tensor, gradients: Sequence[Tensor], rows: Tensor | None
+) -> Sequence[Tensor]:
+    """For each gradient at the result of a fixed layer, the one at its input `x`. They share one product.
+
+    `rows` are the `live_rows` of a linear layer.
+    """
+    parts = [pick_rows(each, rows) for each in gradients]
+    joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+    if call.op_type == kinds.LINEAR:
+        found = joined @ weight
+    else:
         options = [call.argument(3 + at, *option) for at, option in enumerate(_CONV_OPTIONS.items())]
-        return _CONV_GRADIENTS[x.dim()](shape, weight, joined, *options).tensor_split(len(gradients))
-    flat = joined.flatten(0, -2)
-    if (rows := live_rows([flat])) is None:
-        return (flat @ weight).view(shape).tensor_split(len(gradients))
-    found = flat.new_zeros(len(flat), x.shape[-1]).index_copy_(0, rows, flat.index_select(0, rows) @ weight)
-    return found.view(shape).tensor_split(len(gradients))
+        found = _CONV_GRADIENTS[x.dim()]((len(joined), *x.shape[1:]), weight, joined, *options)
+    return [spread_rows(each, rows, x.shape) for each in found.tensor_split(len(parts))]
 
 
 def live_rows(gradients: Sequence[Tensor]) -> Tensor | None:
@@ -48,6 +51,15 @@ def live_rows(gradients: Sequence[Tensor]) -> Tensor | None:
     """
     if not gradients[0].is_cpu or not gradients[0].numel():  # elsewhere, counting would wait for the device
         return None
-    is_live = torch.stack([end(-1) for each in gradients for end in (each.amin, each.amax)]).any(0)
-    rows = is_live.flatten().nonzero()[:, 0]
-    return rows if len(rows) <= _MOST_ROWS * is_live.numel() else None
+    lengths = sum(torch.linalg.vector_norm(each, dim=-1) for each in gradients).flatten()
+    rows: Tensor = lengths.nonzero()[:, 0]
+    return rows if len(rows) <= _MOST_ROWS * len(lengths) else None
+
+
+def pick_rows(x: Tensor, rows: Tensor | None) -> Tensor:
+    return x if rows is None else x.flatten(0, -2).index_select(0, rows)
+
+
+def spread_rows(picked: Tensor, rows: Tensor | None, shape: Sequence[int]) -> Tensor:
+    """The way back from `pick_rows`, with zeros in the other rows."""
+    return picked if rows is None else picked.new_zeros(shape).flatten(0, -2).index_copy_(0, rows, picked).view(shape)

@@ -78,8 +78,19 @@ def entry_point(float_model: FloatModel, batch: Batch) -> Forward:
     return float_model.root
 
 
+class _Unwatched:
+    """No dispatch mode is on within it. Torch's own helper takes longer than many a call that it would surround."""
+
+    def __enter__(self) -> None:
+        self._modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+
+    def __exit__(self, *_: object) -> None:
+        for mode in reversed(self._modes):
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+
 class Tracer(TorchFunctionMode):
-    unwatched: Callable[[], Any] = staticmethod(_python_dispatch._disable_current_modes)
+    unwatched: Callable[[], Any] = _Unwatched
 
     def __init__(self, float_model: FloatModel, recorder: Recorder) -> None:
         super().__init__()

@@ -52,16 +52,13 @@ class Statistics:
             return self
         if self.low > self.high and not self.bins.size:
             return other
-        both = np.concatenate([self.bins, other.bins])
-        order = np.argsort(both, kind="stable")  # which merges two sorted runs in one pass
-        starts = np.flatnonzero(np.diff(both[order], prepend=-1))
-        bins, counts = both[order[starts]], np.add.reduceat(np.concatenate([self.counts, other.counts])[order], starts)
-        merged = min(self.low, other.low), max(self.high, other.high), bins.astype(np.int32), counts
+        bins, counts = _added((self.bins, self.counts), (other.bins, other.counts))
+        merged = min(self.low, other.low), max(self.high, other.high), bins, counts
         lows = [low for low in (self.channel_low, other.channel_low) if low is not None]
         highs = [high for high in (self.channel_high, other.channel_high) if high is not None]
         if len(lows) < 2 or self.axis != other.axis or lows[0].shape != lows[1].shape:
             return Statistics(*merged)
-        return Statistics(*merged, self.axis, np.min(lows, axis=0), np.max(highs, axis=0))
+        return Statistics(*merged, self.axis, np.minimum(*lows), np.maximum(*highs))
 
     def histogram(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The left edges, right edges and counts of the occupied finite bins, from low to high."""
@@ -93,6 +90,17 @@ class Statistics:
         return Statistics(max(low, -high, 0.0), max(-low, high), bins, counts)
 
 
+def _added(*histograms: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The sum of sparse histograms, each given as its bins and their counts."""
+    is_occupied, dense = np.zeros(_BINS, bool), np.empty(_BINS, np.int64)  # only occupied bins are ever touched
+    for bins, _ in histograms:
+        is_occupied[bins] = True
+    dense[occupied := np.flatnonzero(is_occupied)] = 0
+    for bins, counts in histograms:
+        np.add.at(dense, bins, counts)
+    return occupied.astype(np.int32), dense[occupied]
+
+
 def _cumulative(left: np.ndarray, right: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if not counts.size:
         return np.zeros(1), np.ones(1)
@@ -107,27 +115,8 @@ class Reading:
         x = x.detach()
         x = torch.where(x.isinf(), x, x.clamp(-_LARGEST, _LARGEST)).float() if x.element_size() > 4 else x.float()
         self._axis = axis if x.dim() else None
-        self._extremes = self._finite_extremes(x) if x.numel() else None
+        self._extremes = _finite_extremes(x, self._axis) if x.numel() else None
         self._counts = _count_bins(x) if histogram and x.numel() else None
-
-    def _finite_extremes(self, x: Tensor) -> Tensor:
-        def extremes(for_low: Tensor, for_high: Tensor) -> Tensor:
-            if self._axis is None:
-                return torch.stack([for_low.min(), for_high.max()]).view(2, 1)
-            others = [dim for dim in range(x.dim()) if dim != self._axis % x.dim()]
-            if not others:
-                return torch.stack([for_low, for_high])
-            if for_low is not for_high or not x.is_cpu or x.numel() <= _CHUNK or not x.is_contiguous():
-                return torch.stack([for_low.amin(others), for_high.amax(others)])
-            parts = x.split(max(_CHUNK * len(x) // x.numel(), 1))  # each is read from memory once, for both ends
-            lows, highs = zip(*((part.amin(others), part.amax(others)) for part in parts), strict=True)
-            if others[0]:
-                return torch.stack([torch.cat(lows), torch.cat(highs)])
-            return torch.stack([torch.stack(lows).amin(0), torch.stack(highs).amax(0)])
-
-        if x.is_cpu and (found := extremes(x, x)).isfinite().all():
-            return found
-        return extremes(x.nan_to_num(np.inf, np.inf, np.inf), x.nan_to_num(-np.inf, -np.inf, -np.inf))
 
     def statistics(self) -> Statistics:
         if self._extremes is None:
@@ -136,16 +125,31 @@ class Reading:
         dense = _no_bins() if self._counts is None else self._counts.cpu().numpy()
         bins = np.flatnonzero(dense != 0).astype(np.int32)
         channels = (None, None, None) if self._axis is None else (self._axis, lows, highs)
-        return Statistics(float(lows.min()), float(highs.max()), bins, dense[bins], *channels)
+        return Statistics(float(lows.min()), float(highs.max()), bins, dense[bins].astype(np.int64), *channels)
+
+
+def _finite_extremes(x: Tensor, axis: int | None) -> Tensor:
+    """`[(low, high), channel]`"""
+    if axis is None or x.dim() == 1:
+        x, axis = (x.reshape(1, -1) if axis is None else x[:, None]), 0
+    others = tuple(dim for dim in range(x.dim()) if dim != axis % x.dim())
+    if x.is_cpu:
+        parts = x.split(max(2 * _CHUNK * len(x) // x.numel(), 1))  # each is read from memory once, for both ends
+        ends = [(part.amin(others).numpy(), part.amax(others).numpy()) for part in parts]
+        lows, highs = zip(*ends, strict=True)
+        found = np.concatenate(ends, 1) if others[0] else np.array([np.min(lows, 0), np.max(highs, 0)])
+        if np.isfinite(found).all():
+            return torch.from_numpy(found)
+    return torch.stack([x.nan_to_num(*[np.inf] * 3).amin(others), x.nan_to_num(*[-np.inf] * 3).amax(others)])
 
 
 def _count_bins(x: Tensor) -> Tensor:
     flat = x.reshape(-1).contiguous()
     if x.is_cpu:
         top = flat.numpy().view(np.uint16)[int(sys.byteorder == "little") :: 2]
-        counts = np.zeros(_BINS, np.int64)
+        counts = np.zeros(_BINS, np.int32 if len(top) < 1 << 31 else np.int64)
         for start in range(0, len(top), _CHUNK):
-            np.add.at(counts, top[start : start + _CHUNK].astype(np.intp), 1)
+            np.add.at(counts, top[start : start + _CHUNK].astype(np.intp), counts.dtype.type(1))
         return torch.from_numpy(counts)
     index = ((flat.view(torch.int32) >> 16) & 0xFFFF).long()
     return index.new_zeros(_BINS).scatter_add_(0, index, index.new_ones(()).expand_as(index))

@@ -13,8 +13,8 @@ from qwidget.backends.layout import Site
 from qwidget.graph import kinds
 from qwidget.graph.batches import sample_axis
 from qwidget.graph.environment import measuring
-from qwidget.graph.gradients import Backpropagation, Gradients, unseen_by_gradients
-from qwidget.graph.layers import live_rows
+from qwidget.graph.gradients import Arrival, Backpropagation, unseen_by_gradients
+from qwidget.graph.layers import pick_rows, spread_rows
 from qwidget.graph.replay import replay
 from qwidget.graph.tape import Tape
 from qwidget.jobs import Job, Progress
@@ -29,7 +29,7 @@ from qwidget.simulation.study import Study
 
 _LINEAR_UP_TO = 1e-2  # local noise over signal beyond which a first-order estimate is doubtful
 _FEWEST_CHANNELS = 16  # the sum over fewer says little, and they are often alike, as the colours of an image are
-_SMALL_BYTES = 1 << 24
+_SMALL_ROUND = 1 << 26  # bytes of gradients
 
 Cells = Mapping[Site, Sequence[Setting]]
 Found = dict[int, dict[tuple[Objective, str], list[Sums]]]
@@ -84,13 +84,13 @@ class Projection:
             steps = self.passes.backward(seeds)
             for step in range(len(at)):
                 with measuring(device):
-                    slot, gradients = next(each for each in steps if each[0] in at)
-                    for first, site in at[slot]:
-                        if first in dots and slot in partial:
+                    arrival = next(each for each in steps if each.slot in at)
+                    for first, site in at[arrival.slot]:
+                        if first in dots and arrival.slot in partial:
                             dots[first].is_partial = True
-                        if first in dots and gradients:
-                            self._add(dots[first], site, slot, groups[first], gradients)
-                    del gradients
+                        if first in dots and arrival.gradients:
+                            self._add(dots[first], site, groups[first], arrival)
+                    del arrival
                 yield Progress(done * len(at) + step + 1, len(rounds) * len(at))
         found: Found = {}
         for first, each in dots.items():
@@ -101,21 +101,19 @@ class Projection:
         """Probes share a pass, and so each site's change, as far as their gradients stay small beside the values."""
         values = self.passes.values
         sizes = [values[slot].nbytes for slot in self.tape.activations - ends if self.tape.is_float(slot)]
-        step = max(max(sum(sizes) // 4, 4 * _SMALL_BYTES) // max([*sizes, 1]), 1)
+        step = max(max(sum(sizes) // 4, _SMALL_ROUND) // max([*sizes, 1]), 1)
         return [numbers[start : start + step] for start in range(0, len(numbers), step)] or [[]]
 
-    def _add(self, dots: _Dots, site: Site, slot: int, settings: Sequence[Setting], gradients: Gradients) -> None:
+    def _add(self, dots: _Dots, site: Site, settings: Sequence[Setting], arrival: Arrival) -> None:
+        slot, gradients, rows = arrival
         x = self.passes.values[slot]
         if not x.numel():
             return
         is_at_site = slot == self.tape.slot(site.tap) and site.tap.is_result
         axis = _channel_axis(self.study, site, x, is_at_site)
         dots.is_by_channel &= axis is not None
-        rows = None
-        if x.nbytes * len(gradients) <= _SMALL_BYTES:
-            gradients = dict(gradients)  # a lazy one is then made once
-            rows = live_rows(list(gradients.values())) if self._is_linear_weight(site) else None
-        part = x if rows is None else x.flatten(0, -2).index_select(0, rows)
+        rows = rows if site.is_weight and len(site.op.keys) == 1 else None  # an input's range may span all rows
+        part = pick_rows(x, rows)
         signal, wide = _energy(part), torch.promote_types(x.dtype, torch.float32)
         for position, setting in enumerate(settings):
             if (quantizer := setting.quantizers.get(site)) is None:
@@ -129,17 +127,11 @@ class Projection:
                 energy = _energy(change.nan_to_num_(0.0, math.inf, -math.inf))  # the same infinity on both sides
             elif not energy and not change.any():  # as where nothing is clipped
                 continue
-            if rows is not None:
-                change = change.new_zeros(x.shape).flatten(0, -2).index_copy_(0, rows, change).view(x.shape)
+            change = spread_rows(change, rows, x.shape)
             parts = torch.stack([_by_channel(change * gradients[each], self.samples, axis) for each in gradients])
             parts = with_float64(parts).double()
             most = _most_rounding(quantizer, x) if is_at_site else math.inf
             dots.dots.append(_Dot(position, list(gradients), parts.sum(2), parts.square().sum(2), energy, signal, most))
-
-    def _is_linear_weight(self, site: Site) -> bool:
-        """Whether each row of its op's result comes from that row of the input alone."""
-        is_alone = site.is_weight and len(site.op.keys) == 1
-        return is_alone and site.op.op_type == kinds.LINEAR and site.tap.key in self.passes.layers
 
     def _result_under(self, setting: Setting, site: Site, slot: int, rows: Tensor | None) -> Tensor:
         injector = Injector(self.study.weights, setting.where(lambda each: each is site), passing=True)
@@ -148,7 +140,7 @@ class Projection:
             return replay(self.tape, self.passes.values, injector, redo=[position], want=[slot])[slot]
         node = self.tape.nodes[position]
         x, *weights = self.passes.layers[node.call.key]
-        result: Tensor = injector(node.call, [x.flatten(0, -2).index_select(0, rows), *weights])
+        result: Tensor = injector(node.call, [pick_rows(x, rows), *weights])
         return result
 
     def _read(self, settings: Sequence[Setting], dots: _Dots, probes_each: int | None) -> Found:

@@ -5,6 +5,7 @@ from scipy.stats import spearmanr
 from torch import nn
 
 import qwidget
+from qwidget.graph import gradients
 from qwidget.jobs import finish
 from qwidget.numerics.metrics import SQNR
 from qwidget.reports import projection
@@ -101,7 +102,8 @@ def test_groups_blocks_and_dynamic_ranges_are_estimated(backend):
 def test_probes_that_take_turns_give_the_same(monkeypatch):
     model, data = deep(100)
     together = qwidget.analyze(model[-4:], data).sensitivity(variants=[], method="estimate")
-    monkeypatch.setattr(projection, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(projection, "_SMALL_ROUND", 0)
+    monkeypatch.setattr(gradients, "_SMALL_BYTES", 0)
     assert qwidget.analyze(model[-4:], data).sensitivity(variants=[], method="estimate").equals(together)
 
 
