@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv1d_input, conv2d_input, conv3d_input
 
 from qwidget.graph import kinds
 from qwidget.graph.calls import Call
 from qwidget.graph.tape import Node, Tape
 
-_CONV_GRADIENTS = {3: torch.nn.grad.conv1d_input, 4: torch.nn.grad.conv2d_input, 5: torch.nn.grad.conv3d_input}
+_CONV_GRADIENTS = {3: conv1d_input, 4: conv2d_input, 5: conv3d_input}  # by the rank of the input
 _CONV_OPTIONS = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _MOST_ROWS = 0.9  # beyond this share, picking rows costs more than it saves
 
@@ -51,8 +52,8 @@ def live_rows(gradients: Sequence[Tensor]) -> Tensor | None:
     """
     if not gradients[0].is_cpu or not gradients[0].numel():  # elsewhere, counting would wait for the device
         return None
-    lengths = sum(torch.linalg.vector_norm(each, dim=-1) for each in gradients).flatten()
-    rows: Tensor = lengths.nonzero()[:, 0]
+    lengths = torch.stack([torch.linalg.vector_norm(each, dim=-1) for each in gradients]).sum(0).flatten()
+    rows = lengths.nonzero()[:, 0]
     return rows if len(rows) <= _MOST_ROWS * len(lengths) else None
 
 

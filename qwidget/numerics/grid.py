@@ -22,11 +22,11 @@ _CHUNK = 3 << 16  # elements; so many stay in a CPU's cache over the passes that
 
 
 class _Factors(NamedTuple):
-    """A grid's numbers, in a form that broadcasts against a tensor. The ends are codes less the zero point."""
+    """A grid's numbers, in a form that broadcasts against a tensor."""
 
     inverse: Tensor | float
     scale: Tensor | float
-    first: Tensor | float
+    first: Tensor | float  # the ends: codes less the zero point, or values if the grid only clips
     last: Tensor | float
 
     def for_part(self, rows: slice) -> "_Factors":
@@ -136,7 +136,7 @@ class Grid(Quantizer):
         is_finite = x.is_cpu and math.isfinite(x.sum())
         # Adding to zero turns -0.0 into 0.0, as an integer code would.
         if self.part == "clip":
-            _clamp_(out.copy_(x), self._along(self.low, x), self._along(self.high, x))
+            _clamp_(out.copy_(x), factors.first, factors.last)
         elif isinstance(factors.scale, Tensor):
             self._codes(x, factors, out).mul_(factors.scale).add_(_ZERO)
         else:
@@ -175,7 +175,8 @@ class Grid(Quantizer):
         zero_point = self.zero_point
         if zero_point.size and (zero_point == zero_point.flat[0]).all():
             zero_point = np.asarray(zero_point.flat[0])
-        return np.float32(1) / self.scale, self.scale, self.qmin - zero_point, self.qmax - zero_point
+        ends = (self.low, self.high) if self.part == "clip" else (self.qmin - zero_point, self.qmax - zero_point)
+        return np.float32(1) / self.scale, self.scale, *ends
 
     @cached_property
     def _reach(self) -> float:
@@ -192,6 +193,8 @@ class Grid(Quantizer):
 
 
 def _clamp_(x: Tensor, low: Tensor | float, high: Tensor | float) -> Tensor:
+    if isinstance(low, Tensor) and isinstance(high, Tensor):  # in one step, it is not vectorised
+        return x.clamp_min_(low).clamp_max_(high)
     return x.clamp_(low, high)  # type: ignore[arg-type]
 
 

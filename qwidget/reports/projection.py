@@ -168,7 +168,8 @@ class Projection:
 
 
 def _energy(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)).square()
+    flat = x.flatten().to(torch.promote_types(x.dtype, torch.float32))
+    return flat @ flat
 
 
 def _most_rounding(quantizer: Quantizer, x: Tensor) -> float:

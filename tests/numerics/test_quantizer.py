@@ -95,3 +95,20 @@ def test_dtype_spellings():
     ]
     with pytest.raises(QwidgetError, match="qint16"):
         parse_dtype("int17")
+
+
+@pytest.mark.parametrize("part", ["both", "clip", "round"])
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("axis", [None, 0, 1, -1])
+def test_a_large_tensor_is_quantized_in_parts(axis, symmetric, part):
+    x = torch.randn(7, 90, 900, generator=torch.Generator().manual_seed(0))
+    x[5, 0, :3] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    high = np.linspace(1, 2, 1 if axis is None else x.shape[axis])
+    grid = Grid.from_range(QINT8, np.squeeze(high * 0 - 1), np.squeeze(high), symmetric=symmetric, axis=axis)
+    shape = [-1 if axis is not None and dim == axis % 3 else 1 for dim in range(3)]
+    scale, zero_point = (torch.tensor(each).view(shape) for each in (grid.scale, grid.zero_point))
+    first, last = (end - zero_point for end in (-128, 127))
+    codes = (x * (1 / scale)).round()
+    expected = {"both": codes.clamp(first, last) * scale, "clip": x.clamp(first * scale, last * scale)}
+    expected = torch.where(x.isinf(), x, expected.get(part, codes * scale))
+    torch.testing.assert_close(grid.only(part)(x), expected, rtol=0, atol=0, equal_nan=True)

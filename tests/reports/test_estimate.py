@@ -117,3 +117,41 @@ def test_repairs_count_in_an_estimate():
     both = analysis.sensitivity(variants=[], method="estimate").merge(analysis.sensitivity(variants=[]), on=KEY)
     assert both.current_SQNR_y[both.dtype_y == "qint5"].item() > plain + 3
     np.testing.assert_allclose(both.current_SQNR_x, both.current_SQNR_y, atol=1)
+
+
+def reads_its_first_token(m, x):
+    x = m.b(m.a(x).softmax(1).transpose(1, 2) @ x @ x.transpose(1, 2)).transpose(1, 2) + x
+    return m.head(m.d(m.c(x).tanh())[:, 0])
+
+
+@pytest.mark.parametrize("backend", ["symmetric", "w8a8", "onnxruntime_dynamic", "w4a16"])
+def test_rows_that_no_output_depends_on_change_nothing(backend, monkeypatch):
+    torch.manual_seed(0)
+    widths = {"a": (32, 32), "b": (6, 6), "c": (32, 48), "d": (48, 32), "head": (32, 2)}
+    model = zoo.Wired(reads_its_first_token, **{name: nn.Linear(*each) for name, each in widths.items()})
+    x = torch.randn(8, 6, 32)
+
+    def estimates():
+        return qwidget.analyze(model, x, backend=backend).sensitivity(variants=[], metrics="SQNR", method="estimate")
+
+    skipping = estimates()
+    both = skipping.merge(qwidget.analyze(model, x, backend=backend).sensitivity(variants=[]), on=KEY)
+    np.testing.assert_allclose(both.current_SQNR_x, both.current_SQNR_y, atol=1.5)
+    assert not skipping.exact.any()
+    monkeypatch.setattr(gradients, "live_rows", lambda _: None)
+    both = skipping.merge(estimates(), on=KEY)
+    np.testing.assert_allclose(both.current_SQNR_x, both.current_SQNR_y, atol=0.01)
+
+
+def test_the_first_batch_runs_its_layers_only_with_changed_weights():
+    model, data = deep(100)
+
+    def estimates(**options):
+        analysis = qwidget.analyze(model[-7:], data[0], **options)
+        with torch.profiler.profile() as profile:
+            table = analysis.sensitivity(variants=[], method="estimate")
+        return table, sum(event.name == "aten::linear" for event in profile.events())
+
+    (table, calls), (without_room, more_calls) = estimates(), estimates(memory_limit=0)
+    assert (calls, more_calls) == (3, 6)
+    assert table.equals(without_room)
