@@ -6,12 +6,15 @@ python -m tests.benchmarks.executor [speedup] [large]
 import sys
 import time
 
+import dask
 import torch
 from distributed import Client
 from torch import nn
 
 import qwidget
 from tests.benchmarks import timing
+
+TRIMMING = "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_"
 
 
 def wall(function):
@@ -35,12 +38,14 @@ def speedup():
     threaded, _ = wall(analyze(None).sensitivity)
     torch.set_num_threads(1)
     alone, expected = wall(analyze(None).sensitivity)
-    with cluster() as client:
-        client.run(exec, "import qwidget")
-        spread, table = wall(analyze(client).sensitivity)
-        assert table.current_SQNR.equals(expected.current_SQNR)
-        print(f"one thread {alone:.1f} s, two workers {spread:.1f} s with shipping: {alone / spread:.2f}x")
-        print(f"two threads in one process {threaded:.1f} s")
+    print(f"one thread {alone:.1f} s, two threads in one process {threaded:.1f} s")
+    # In this order, since Dask leaves its default in this process's environment.
+    for label, config in (("that keep their freed memory", {TRIMMING: None}), ("with Dask's defaults", {})):
+        with dask.config.set(config), cluster() as client:
+            client.run(exec, "import qwidget")
+            spread, table = wall(analyze(client).sensitivity)
+            assert table.current_SQNR.equals(expected.current_SQNR)
+            print(f"two workers {label} {spread:.1f} s, with shipping: {alone / spread:.2f}x")
 
 
 def large():
