@@ -90,16 +90,27 @@ def make_edits(layout: Layout, ops: Any, stub: str | None, changes: dict[str, An
         groups, is_glob = _named_sites(layout, pattern)
         if stub is not None and (site := layout.by_id.get(SiteId(pattern, stub))):
             groups = [[site]]  # a name and a stub are one row of a table, even if the op has more such sites
-        found = [
-            Edit(*site.id, **chosen)
+        meant = {
+            site: chosen
             for sites in groups
             for site in sites
             if (chosen := {name: value for name, value in changes.items() if _is_meant(site, sites, stub, name)})
-        ]
-        if not found:
+        }
+        if not meant:
             raise _nothing_to_edit(layout, pattern, stub, groups, is_glob, changes)
-        edits += found
+        if is_glob and not all(_is_table(layout, site) for site in meant if site.is_weight):
+            meant |= {site: _less_repairs(chosen) for site, chosen in meant.items() if _is_table(layout, site)}
+        edits += [Edit(*site.id, **chosen) for site, chosen in meant.items() if chosen]
     return edits
+
+
+def _is_table(layout: Layout, site: Site) -> bool:
+    """An embedding, or a head that is tied to one. No repair fits it, so a glob for the layers passes it over."""
+    return site.is_weight and any(twin.op.op_type in kinds.LOOKUPS for twin in layout.tied[site])
+
+
+def _less_repairs(changes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in changes.items() if name not in REPAIR_CHOICES}
 
 
 def _named_sites(layout: Layout, pattern: object) -> tuple[list[list[Site]], bool]:

@@ -203,6 +203,20 @@ def test_a_rescaled_model_is_the_one_rescaled_by_hand(chain, backend, observer):
     assert torch.equal(analysis.quantized_model()(x), model(x))
 
 
+def test_a_glob_passes_over_an_embedding_and_its_tied_head():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 8), nn.Linear(8, 20, bias=False))
+    model[2].weight = model[0].weight
+    analysis = qwidget.analyze(model, torch.randint(20, (4, 16)), backend=INT4)
+    analysis.configure("*", dtype="qint5", rounding="gptq")
+    sites = analysis.sites()
+    assert list(sites.repairs.fillna("")) == ["", "gptq", ""]
+    assert set(sites.dtype) == {"qint5"}
+    for name in ("0", "0*", ["0", "1"]):
+        with pytest.raises(QwidgetError, match="0 cannot take rounding"):
+            analysis.configure(name, rounding="gptq")
+
+
 def test_a_folded_batch_norm_takes_the_factor_and_the_correction():
     torch.manual_seed(0)
     model = nn.Sequential(
