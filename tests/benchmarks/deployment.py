@@ -1,6 +1,7 @@
 """The onnxruntime backends beside ONNX Runtime's own quantizers, under the default session options.
 
 Run as `python -m tests.benchmarks.deployment [case ...]`; the cases are the keys of CASES. It downloads the models.
+The `*-chance` cases take some minutes each, and run only when named.
 Latency is the median CPU time of one thread, with the files taking turns.
 """
 
@@ -124,15 +125,16 @@ def export_float(analysis, path):
     analysis.reset()
 
 
-def compare(backend, model, calibration, tuning, evaluation, timed, *, tuned=False):
+def compare(backend, model, calibration, tuning, evaluation, timed, *, tuned=False, repaired=False):
     analysis = qwidget.analyze(model, evaluation, calibration=calibration, backend=backend)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         paths = {name: Path(folder, f"{name}.onnx") for name in ("float", "qwidget", "theirs")}
         export_float(analysis, paths["float"])
         untuned = analysis.error().SQNR.iloc[0]
-        if tuned:  # on other batches than those that it is judged on
+        if tuned or repaired:  # on other batches than those that it is judged on
             chooser = qwidget.analyze(model, tuning, calibration=calibration, backend=backend)
-            for edit in chooser.tune({"SQNR": chooser.error().SQNR.iloc[0] + TUNED_DB}).recipe.edits:
+            cure = chooser.tune({"SQNR": chooser.error().SQNR.iloc[0] + TUNED_DB}) if tuned else chooser.repair()
+            for edit in cure.recipe.edits:
                 analysis.configure(edit.op, stub=edit.site.stub, **edit.changes)
         analysis.export_onnx(paths["qwidget"])
         their_file(paths["float"], paths["theirs"], backend, calibration)
@@ -203,6 +205,7 @@ CASES = {
     "resnet18": lambda: compare("onnxruntime", *photos(pretrained.resnet18())),
     "resnet18-tuned": lambda: compare("onnxruntime", *photos(pretrained.resnet18()), tuned=True),
     "resnet50": lambda: compare("onnxruntime", *photos(resnet50())),
+    "resnet50-repaired": lambda: compare("onnxruntime", *photos(resnet50()), repaired=True),
     "resnet18-chance": lambda: by_chance(*photos(pretrained.resnet18())),
     "resnet50-chance": lambda: by_chance(*photos(resnet50())),
     "distilbert": lambda: compare("onnxruntime_dynamic", *reviews(Output(pretrained.distilbert()[0], "logits"))),
@@ -212,6 +215,6 @@ CASES = {
 if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
-    for case in sys.argv[1:] or CASES:
+    for case in sys.argv[1:] or [name for name in CASES if not name.endswith("-chance")]:
         print(f"== {case}", flush=True)
         CASES[case]()
