@@ -20,11 +20,11 @@ def is_fixed_layer(tape: Tape, node: Node) -> bool:
     call = node.call
     if call.op_type not in kinds.PLAIN_LAYERS or kinds.is_custom(call) or call.writes is not None:
         return False
-    x, weight = (tape.values[slot] for slot in node.inputs[:2])
+    x, weight, *bias = (tape.values[slot] for slot in node.inputs)
     if not all(map(tape.is_float, node.inputs)) or not tape.activations.isdisjoint(node.inputs[1:]):
         return False
     if call.op_type == kinds.LINEAR:
-        return len(weight.shape) == 2 and len(x.shape) > 1
+        return len(weight.shape) == 2 and len(x.shape) > 1 and all(len(each.shape) < 2 for each in bias)
     return len(x.shape) == len(weight.shape) and not isinstance(call.argument(4, "padding"), str)
 
 
@@ -52,9 +52,9 @@ def live_rows(gradients: Sequence[Tensor]) -> Tensor | None:
     """
     if not gradients[0].is_cpu or not gradients[0].numel():  # elsewhere, counting would wait for the device
         return None
-    lengths = torch.stack([torch.linalg.vector_norm(each, dim=-1) for each in gradients]).sum(0).flatten()
-    rows = lengths.nonzero()[:, 0]
-    return rows if len(rows) <= _MOST_ROWS * len(lengths) else None
+    peaks = torch.stack([each.abs().amax(-1) for each in gradients]).amax(0).flatten()
+    rows = peaks.nonzero()[:, 0]
+    return rows if len(rows) <= _MOST_ROWS * len(peaks) else None
 
 
 def pick_rows(x: Tensor, rows: Tensor | None) -> Tensor:

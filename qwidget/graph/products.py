@@ -1,6 +1,6 @@
 """The results of a real run's conv and linear layers, which spare a replay most of its work."""
 
-import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from qwidget.graph.tape import Call, Interceptor
 
 class _Product(NamedTuple):
     margins: Tensor  # of the input
-    weights: Sequence[Tensor]
+    weights: Sequence[weakref.ref[Tensor]]  # one that the model computed at this call must not outlive it
     result: Tensor
 
 
@@ -32,16 +32,22 @@ class Products:
         def run(call: Call, operands: list[Tensor]) -> Any:
             result = intercept(call, operands)
             if _is_worth_noting(call, operands) and self.size + result.nbytes <= self._limit:
-                self._noted[call.key] = _Product(_margins(operands[0]), operands[1:], result.detach().clone())
-                self.size += result.nbytes
+                self._note(call, operands, result)
             return result
 
         return run
 
+    @torch.inference_mode(False)  # or autograd would refuse the copy
+    def _note(self, call: Call, operands: Sequence[Tensor], result: Tensor) -> None:
+        margins = _margins(operands[0])
+        if (size := self.size + margins.nbytes + result.nbytes) <= self._limit:
+            self._noted[call.key] = _Product(margins, [weakref.ref(each) for each in operands[1:]], result.clone())
+            self.size = size
+
     def run(self, call: Call, operands: Sequence[Tensor]) -> Any:
         """A noted result serves only the same operands, so a replay that strays from the real run still shows."""
         noted = self._noted.get(call.key)
-        has_weights = noted and all(map(operator.is_, noted.weights, operands[1:]))
+        has_weights = noted and all(was() is now for was, now in zip(noted.weights, operands[1:], strict=True))
         return (
             noted.result if noted and has_weights and noted.margins.equal(_margins(operands[0])) else call.run(operands)
         )

@@ -1,7 +1,7 @@
 """The plan: a recipe resolved against a model. Every report reads one, and none changes it."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -102,9 +102,6 @@ class Plan:
     def as_deployed(self, tap: Tap, x: Tensor) -> Tensor:
         """A tensor of the float model, or of a run of this plan, as the exported model holds it."""
         return scaled(x, self.factors[tap]) if tap in self.factors else x
-
-    def all_as_deployed(self, tensors: Mapping[Tap, Tensor]) -> dict[Tap, Tensor]:
-        return {tap: self.as_deployed(tap, x) for tap, x in tensors.items()}
 
     def repairs(self, site: Site) -> list[str]:
         """A few words for each repair that reaches the site."""

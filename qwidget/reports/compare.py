@@ -92,13 +92,14 @@ def worst_batch(study: Study, plan: Plan) -> Job[int]:
 
 
 def _add_batch(study: Study, plan: Plan, index: int, rows: dict[Op, _Row], split: bool) -> Job[None]:
-    base = plan.all_as_deployed(study.tensors(index, study.reference))
+    base = study.tensors(index, study.reference)  # read one at a time: some are made only when asked for
     yield Progress(1, 4)
-    quantized = plan.all_as_deployed(study.tensors(index, plan.setting))
+    quantized = study.tensors(index, plan.setting)
     yield Progress(2, 4)
-    by_tap = {op.result: row for op, row in rows.items() if op.result in base}
+    by_tap = {op.result: row for op, row in rows.items() if op.result and op.result in base}
     for tap, row in by_tap.items():
-        x, y = base[tap], quantized.get(tap)
+        x = plan.as_deployed(tap, base[tap])
+        y = plan.as_deployed(tap, quantized[tap]) if tap in quantized else None
         row.shape = row.shape or tuple(x.shape)
         row.base.append(_extent(x))
         row.total.append(torch.tensor(metrics.INCOMPARABLE) if y is None else metrics.compare_on_device(x, y))
@@ -107,9 +108,9 @@ def _add_batch(study: Study, plan: Plan, index: int, rows: dict[Op, _Row], split
     yield Progress(3, 4)
     for tap, handed in study.inherited(index, plan.setting) if split else ():
         if tap in by_tap:
-            handed = plan.as_deployed(tap, handed)
-            by_tap[tap].inherited.append(metrics.compare_on_device(base[tap], handed))
-            by_tap[tap].new.append(metrics.compare_on_device(handed, quantized[tap]))
+            x, between, y = (plan.as_deployed(tap, each) for each in (base[tap], handed, quantized[tap]))
+            by_tap[tap].inherited.append(metrics.compare_on_device(x, between))
+            by_tap[tap].new.append(metrics.compare_on_device(between, y))
 
 
 def _extent(x: Tensor) -> Tensor:

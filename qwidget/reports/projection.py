@@ -112,7 +112,8 @@ class Projection:
         is_at_site = slot == self.tape.slot(site.tap) and site.tap.is_result
         axis = _channel_axis(self.study, site, x, is_at_site)
         dots.is_by_channel &= axis is not None
-        rows = rows if site.is_weight and len(site.op.keys) == 1 else None  # an input's range may span all rows
+        is_layers_weight = site.is_weight and list(site.op.keys) == [site.tap.key]
+        rows = rows if is_layers_weight else None  # an input's range may span all rows
         part = pick_rows(x, rows)
         signal, wide = _energy(part), torch.promote_types(x.dtype, torch.float32)
         for position, setting in enumerate(settings):

@@ -1,5 +1,7 @@
 """Tensors that are filled piece by piece."""
 
+import weakref
+
 import pandas as pd
 import pytest
 import torch
@@ -63,3 +65,20 @@ def test_the_tables_are_those_with_every_version_kept(write, monkeypatch, tmp_pa
     monkeypatch.setattr(versions, "_MANY", 99)
     for table, expected in zip(found, tables(), strict=True):
         pd.testing.assert_frame_equal(table, expected, check_exact=True)
+
+
+def test_saving_holds_few_versions_at_a_time(monkeypatch, tmp_path):
+    made, most = weakref.WeakValueDictionary(), []
+    read = versions.RunValues.__getitem__
+
+    def counted(self, name):
+        x = read(self, name)
+        if x.shape == (4, 48, 8):
+            made[id(x)] = x
+            most.append(len(made))
+        return x
+
+    monkeypatch.setattr(versions.RunValues, "__getitem__", counted)
+    analysed(assigns, 48).save(tmp_path / "loop.qwidget")
+    assert len(most) > 48
+    assert max(most) < 20

@@ -113,7 +113,7 @@ def test_batches_are_freed_without_a_garbage_collection():
 def test_an_interrupt_while_torch_switches_modes_is_not_lost(monkeypatch, request):
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores SIGINT
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
-    handler, push = signal.default_int_handler, torch.utils._python_dispatch._push_mode
+    handler, push = signal.default_int_handler, torch._C._push_on_torch_dispatch_stack
 
     def interrupted(mode):
         monkeypatch.undo()
@@ -121,7 +121,7 @@ def test_an_interrupt_while_torch_switches_modes_is_not_lost(monkeypatch, reques
         push(mode)
 
     def run(m, x):
-        monkeypatch.setattr(torch.utils._python_dispatch, "_push_mode", interrupted)
+        monkeypatch.setattr(torch._C, "_push_on_torch_dispatch_stack", interrupted)
         return x * 2 + 1
 
     with pytest.raises(KeyboardInterrupt):

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from scipy.stats import spearmanr
 from torch import nn
 
@@ -155,3 +156,42 @@ def test_the_first_batch_runs_its_layers_only_with_changed_weights():
     (table, calls), (without_room, more_calls) = estimates(), estimates(memory_limit=0)
     assert (calls, more_calls) == (3, 6)
     assert table.equals(without_room)
+
+
+def with_a_bias_for_each_token():
+    def run(m, x):
+        return m.head(F.linear(x, m.layer.weight, m.positions.weight)[:, 0])
+
+    return zoo.Wired(run, layer=nn.Linear(32, 32), positions=nn.Embedding(6, 32), head=nn.Linear(32, 4))
+
+
+def with_a_fake_quantized_weight_transposed():
+    def run(m, x):
+        return m.head(F.linear(x, m.fake(m.layer.weight).t())[:, 0])
+
+    fake = torch.ao.quantization.default_weight_fake_quant()
+    model = zoo.Wired(run, layer=nn.Linear(32, 32), fake=fake, head=nn.Linear(32, 4))
+    model(torch.randn(6, 6, 32))
+    return model.eval()
+
+
+def with_tiny_gradients():
+    return zoo.Wired(lambda m, x: m.head(m.layer(x * 1e25) * 1e-25), layer=nn.Linear(32, 32), head=nn.Linear(32, 4))
+
+
+def in_inference_mode():
+    run = torch.inference_mode()(lambda m, x: m.head(m.layer(x).tanh()[:, 0]))
+    return zoo.Wired(run, layer=nn.Linear(32, 32), head=nn.Linear(32, 4))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [with_a_bias_for_each_token, with_a_fake_quantized_weight_transposed, with_tiny_gradients, in_inference_mode],
+)
+def test_an_unusual_linear_layer_is_estimated(make):
+    torch.manual_seed(0)
+    analysis = qwidget.analyze(make(), torch.randn(6, 6, 32))
+    estimates = analysis.sensitivity(variants=[], metrics="SQNR", method="estimate")
+    both = estimates.merge(analysis.sensitivity(variants=[], metrics="SQNR"), on=KEY)
+    assert not estimates.exact.any()
+    np.testing.assert_allclose(both.current_SQNR_x, both.current_SQNR_y, atol=1.5)

@@ -33,7 +33,7 @@ class Failing(TorchFunctionMode):
 @pytest.mark.parametrize(("method", "is_checked"), [("estimate", False), ("exact", False), ("exact", True)])
 def test_running_out_of_memory_is_raised_and_leaves_no_mark(error, method, is_checked):
     torch.manual_seed(0)
-    analysis = qwidget.analyze(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), torch.randn(8, 4))
+    analysis = qwidget.analyze(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(8, 4))
     if is_checked:
         analysis.coverage()
     function = torch.autograd.grad if method == "estimate" else nn.functional.linear

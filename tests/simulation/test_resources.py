@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import qwidget
+from qwidget.graph.products import Products
 from tests import zoo
 
 VARIANTS = ["clip", "qint16", "cumulative", "restored"]
@@ -18,6 +19,10 @@ def everything(analysis):
     tables = [analysis.sensitivity(variants=VARIANTS), analysis.compare_per_layer()]
     analysis.set_dtype("*", "qint4", "weight")
     return [*tables, analysis.error(), analysis.local_error(), analysis.worst_inputs()]
+
+
+def contents(entry):
+    return [(each.margins, each.result) for each in entry._noted.values()] if isinstance(entry, Products) else entry[-1]
 
 
 @pytest.mark.parametrize("case", ["convolutions", "write_to_slice", "takes_an_item"])
@@ -30,12 +35,23 @@ def test_a_memory_limit_is_kept_and_changes_no_number(case, limit):
     simulator = limited._study.simulator
     held = {}
     for entries in simulator.cache._entries.values():
-        for tensor in qwidget.graph.trees.take_apart([value[-1] for value, _ in entries.values()])[2]:
+        for tensor in qwidget.graph.trees.take_apart([contents(value) for value, _ in entries.values()])[2]:
             held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
     frozen = {each.frozen.untyped_storage().data_ptr() for each in simulator.float_model.constants.values()}
     assert sum(size for at, size in held.items() if at not in frozen) + simulator.examples.size <= (
         1e5 if limit == "100 kB" else limit
     )
+
+
+def test_a_weight_that_the_model_computes_is_not_held_outside_the_limit():
+    def weights_alive():
+        gc.collect()
+        return sum(type(each) is torch.Tensor and each.shape == (37, 41) for each in gc.get_objects())
+
+    model = zoo.Wired(lambda m, x: torch.nn.functional.linear(x, m.layer.weight.T * 2), layer=torch.nn.Linear(37, 41))
+    analysis = qwidget.analyze(model, torch.randn(2, 41), copy_weights=False, memory_limit=2000)
+    assert weights_alive() == 0
+    assert len(analysis.sites())
 
 
 def test_dropping_an_analysis_frees_it_and_its_spilled_batches():
