@@ -1,7 +1,6 @@
 """Accumulated error: each op's output in the quantized model against the float model."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +16,7 @@ from qwidget.numerics import metrics
 from qwidget.numerics.metrics import Sums
 from qwidget.recipes.plan import Plan
 from qwidget.reports import patterns
+from qwidget.reports.tally import Tally
 from qwidget.simulation.study import Study
 
 _SHOWN = (metrics.L1, metrics.COSINE, metrics.ATOL, metrics.SQNR)
@@ -33,14 +33,12 @@ EXTRA_COLUMNS = ["op_type", "MSE", "NSR", "inherited_SQNR", "new_SQNR"]
 
 @dataclass
 class _Row:
-    """Per-batch sums, left on the device until the end."""
-
     shape: tuple[int, ...] | None = None
-    total: list[Tensor] = field(default_factory=list)
-    inherited: list[Tensor] = field(default_factory=list)
-    new: list[Tensor] = field(default_factory=list)
-    base: list[Tensor] = field(default_factory=list)
-    analy: list[Tensor] = field(default_factory=list)
+    total: Tally = field(default_factory=Tally)
+    inherited: Tally = field(default_factory=Tally)
+    new: Tally = field(default_factory=Tally)
+    base: Tally = field(default_factory=Tally)
+    analy: Tally = field(default_factory=Tally)
 
 
 def compare_per_layer(
@@ -126,12 +124,12 @@ def _extent(x: Tensor) -> Tensor:
     return torch.stack([each.double() for each in (*ends, torch.where(finite, x, 0).double().sum(), finite.sum())])
 
 
-def _pooled(parts: Sequence[Tensor]) -> Sums:
-    return metrics.pool([Sums(*part.tolist()) for part in parts]) if parts else metrics.INCOMPARABLE
+def _pooled(parts: Tally) -> Sums:
+    return metrics.pool([Sums(*row) for row in parts.rows()]) if parts else metrics.INCOMPARABLE
 
 
-def _min_max_mean(parts: Sequence[Tensor]) -> tuple[float, float, float]:
-    table = np.array([part.tolist() for part in parts]).reshape(-1, 4)
+def _min_max_mean(parts: Tally) -> tuple[float, float, float]:
+    table = np.array(parts.rows()).reshape(-1, 4)
     if not table[:, 3].sum():
         return math.nan, math.nan, math.nan
     return table[:, 0].min(), table[:, 1].max(), table[:, 2].sum() / table[:, 3].sum()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from qwidget.numerics.quantizer import Quantizer
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.setting import FLOAT, token
 from qwidget.reports.sites import SITE_COLUMNS, identify
+from qwidget.reports.tally import Tally
 from qwidget.simulation.study import Study
 
 _SHOWN = (metrics.L1, metrics.ATOL, metrics.MSE, metrics.COSINE, metrics.NSR, metrics.SQNR)
@@ -25,7 +27,7 @@ LOCAL_COLUMNS = [*(metric.name for metric in _SHOWN), "clipped_share", "zeroed_s
 @dataclass
 class _Reading:
     quantizer: Quantizer | None
-    parts: list[Tensor] = field(default_factory=list)
+    parts: Tally = field(default_factory=Tally)
 
     def add(self, x: Tensor) -> None:
         y, clipped = x, x.new_zeros(())
@@ -38,7 +40,7 @@ class _Reading:
     def values(self) -> list[float]:
         if not self.parts:  # no evaluation batch reaches the site
             return [math.nan] * len(LOCAL_COLUMNS)
-        table = torch.stack(self.parts).cpu().numpy()
+        table = np.array(self.parts.rows())
         sums = metrics.pool([Sums(*row) for row in table[:, :-2].tolist()])
         return [*(metric.of(sums) for metric in _SHOWN), *(table[:, -2:].sum(0) / max(sums.elements, 1)).tolist()]
 
