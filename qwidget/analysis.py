@@ -26,7 +26,7 @@ from qwidget.recipes.recipe import Recipe
 from qwidget.recipes.selection import make_edits, select_ops, select_outputs, select_sites
 from qwidget.reports import compare, error, local, methods, sites, summary
 from qwidget.reports.sweep import Sweep, default_outputs
-from qwidget.simulation.quantized_model import QuantizedModel
+from qwidget.simulation.quantized_model import quantized_model
 from qwidget.simulation.study import Study
 from qwidget.storage.html.report import write_report
 from qwidget.storage.saved import document
@@ -388,7 +388,7 @@ class Analysis:
         >>> logits = analysis.quantized_model()(images)
         >>> tokens = analysis.quantized_model().generate(**prompt)
         """
-        return QuantizedModel(self._study.simulator, self._plan.setting)
+        return quantized_model(self._study.simulator, self._plan.setting)
 
     def save(self, path: PathLike) -> None:
         """Write the results so far, the histograms, the recipe and its history to one file, whole or not at all.

@@ -134,7 +134,8 @@ class _Tracer(Tracer):
         with self.active():
             result = function()
         result = map_leaves(result, Tensor, hand_over)
-        return copy.copy(result) if result in self._float_model.state else result
+        is_put_back = result in self._float_model.state and not isinstance(result, nn.Module)
+        return copy.copy(result) if is_put_back else result
 
     @contextlib.contextmanager
     def quantized_batch(self, batch: Batch) -> Iterator[Arguments]:

@@ -1,8 +1,11 @@
 """A stand-in for the whole model that runs a setting on new inputs."""
 
 import functools
+import inspect
 import warnings
 from typing import Any
+
+import torch
 
 from qwidget.graph import kinds
 from qwidget.graph.batches import Batch, bound_batch, make_batch, with_tensors
@@ -49,6 +52,21 @@ class QuantizedModel(StandIn):
         read, takes_tensors, takes_one_tensor = self._batch_form
         same_kind = isinstance(batch.skeleton, Hole) == takes_one_tensor
         return same_kind and read <= batch.inputs.keys() and (takes_tensors or not batch.tensors)
+
+
+def quantized_model(simulator: Simulator, setting: Setting) -> QuantizedModel:
+    """Of a class of its own, since trainers and pipelines read the name and the `forward` of a model's class."""
+    float_model = simulator.float_model
+    name, parameters = type(float_model.root).__name__, float_model.signature.parameters.values()
+
+    def forward(self: QuantizedModel, /, *args: Any, **kwargs: Any) -> Any:
+        run = torch.compiler.disable(self._forward) if torch.compiler.is_dynamo_compiling() else self._forward
+        return run(*args, **kwargs)
+
+    receiver = inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY)
+    vars(forward)["__signature__"] = inspect.Signature([receiver, *parameters])
+    members = {"forward": forward, "__qualname__": f"QuantizedModel[{name}]", "__module__": __name__}
+    return type(name, (QuantizedModel,), members)(simulator, setting)
 
 
 def _warn_of(has_result_sites: bool, has_activation_sites: bool, new_ops: list[NewOp]) -> None:

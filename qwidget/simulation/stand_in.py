@@ -4,7 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from qwidget.graph.runner import Runner
 from qwidget.graph.trees import map_leaves
 
 _FINISHED = object()
+_WRITES_FLOAT_WEIGHTS = ("save_pretrained", "push_to_hub")
 
 
 class StandIn(nn.Module):
@@ -76,6 +77,8 @@ class StandIn(nn.Module):
             return self._call(lambda: functools.partial(getattr, module, name), (), {})
         else:
             value = getattr(module, name)
+        if name in _WRITES_FLOAT_WEIGHTS:
+            return functools.partial(_refuse_to_save, f"{name} would write the float model")
         if inspect.isroutine(value) or isinstance(value, functools.partial):
             return functools.wraps(value)(
                 lambda *args, **kwargs: self._call(lambda: getattr(module, name), args, kwargs)
@@ -110,6 +113,14 @@ class StandIn(nn.Module):
 
     def __dir__(self) -> list[str]:
         return sorted({*dir(self._module), *object.__dir__(self)})
+
+    def __getstate__(self) -> NoReturn:
+        _refuse_to_save("The quantized model runs on your model's code, and cannot be pickled")
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copies share the frozen weights and the recipe, which never change. Each has its own state."""
@@ -162,4 +173,11 @@ def _frozen(consequence: str) -> QwidgetError:
     return QwidgetError(
         f"The quantized model's weights and parts are those that were analysed, so {consequence}. "
         "Change the float model, and call analyze(model, data, recipe=analysis.recipe)."
+    )
+
+
+def _refuse_to_save(why: str, /, *_: Any, **__: Any) -> NoReturn:
+    raise QwidgetError(
+        f"{why}. analysis.export_pretrained(folder) and export_onnx(path) write a quantized one, and "
+        "analysis.save(path) keeps the analysis."
     )

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 
 import pytest
 import torch
@@ -108,6 +109,52 @@ def test_a_users_own_evaluation_code_runs_unchanged():
     assert quantized.model.config.marker == "mine"
     assert "input_ids" in inspect.signature(quantized.forward).parameters
     assert not hasattr(quantized, "no_such_thing")
+
+
+def test_a_trainer_evaluates_it(tmp_path):
+    model, analysis, prompt = analysed("llama", backend="matmul")
+    rows = [{"input_ids": ids, "labels": ids, "unused": 0} for ids in prompt]
+
+    def predicted(model):
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[], disable_tqdm=True)
+        found = transformers.Trainer(model=model, args=arguments).predict(rows)
+        return found.predictions, found.metrics["test_loss"]
+
+    expected = predicted(by_hand(model, analysis))
+    torch.testing.assert_close(predicted(analysis.quantized_model()), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("llama", lambda model: model.base_model),
+        ("llama", lambda model: model.get_decoder()),
+        ("gpt2", lambda model: model.base_model),
+        ("t5", lambda model: model.get_encoder()),
+    ],
+)
+def test_a_part_that_a_method_or_a_property_gives_is_quantized(name, part):
+    model, analysis, prompt = analysed(name, backend="matmul")
+    expected = part(by_hand(model, analysis))(prompt).last_hidden_state
+    assert torch.equal(part(analysis.quantized_model())(prompt).last_hidden_state, expected)
+    assert not torch.equal(part(model)(prompt).last_hidden_state, expected)
+
+
+def test_it_is_not_saved_as_a_float_model(tmp_path):
+    _, analysis, prompt = analysed("llama", backend="weight_only")
+    quantized = analysis.quantized_model()
+    for save in (quantized.save_pretrained, quantized.model.save_pretrained, lambda _: pickle.dumps(quantized)):
+        with pytest.raises(QwidgetError, match="export_pretrained"):
+            save(tmp_path)
+    assert not list(tmp_path.iterdir())
+    for twin in (copy.copy(quantized), copy.deepcopy(quantized)):
+        assert torch.equal(twin(prompt).logits, quantized(prompt).logits)
+
+
+def test_compiling_it_changes_nothing():
+    _, analysis, prompt = analysed("llama")
+    quantized = analysis.quantized_model()
+    assert torch.equal(torch.compile(quantized, backend="eager")(prompt).logits, quantized(prompt).logits)
 
 
 def test_its_parameters_are_the_frozen_weights():
