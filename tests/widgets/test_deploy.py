@@ -41,8 +41,34 @@ def test_one_click_measures_and_an_edit_outdates_it(analysis, screen):
     screen.dashboard.wait()
     assert "qw-stale" not in screen.markup("qw-deploy-figures")
 
-    screen.part("qw-fallbacks").receive({"action": [HOSTILE_NAME]})
-    assert {op for op, _ in screen.dashboard.selected} == {HOSTILE_NAME}
+    analysis.reset()
+    measure(screen)
+    assert "all of the multiplying" in screen.text("qw-deploy-verdict")
+    analysis.undo()
+    screen.dashboard.wait()
+    assert "1 op in float" in screen.text("qw-deploy-verdict")
+
+
+def test_a_fallback_leads_to_the_site_that_is_in_the_way(analysis, screen):
+    analysis.reset()
+    analysis.set_dtype(HOSTILE_NAME, "fp32", "output")
+    screen.open("Deploy")
+    measure(screen)
+    assert "its input is not quantized" in screen.text("qw-fallbacks")
+    screen.dashboard.prefixes = "last"
+    screen.click("qw-fallbacks", "last")
+    assert list(screen.dashboard.selected) == [(HOSTILE_NAME, "output")]
+    assert (HOSTILE_NAME, "output") in screen.table().index
+
+
+def test_it_says_when_openvino_narrows_float(screen):
+    openvino = pytest.importorskip("openvino")
+    is_narrow = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT") != openvino.Type.f32
+    screen.open("Deploy")
+    screen.control("Runtime").value = "openvino"
+    measure(screen)
+    assert "OpenVINO with its default options" in screen.text("qw-deploy-figures")
+    assert ("compute float ops in" in screen.text("qw-deploy-figures")) == is_narrow
 
 
 def test_without_the_runtime_it_names_the_extra(screen, monkeypatch):

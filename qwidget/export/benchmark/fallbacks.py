@@ -18,22 +18,22 @@ def fallbacks(
     work = sum(op.flops for op in products)
     ops = [op for op in products if not (op in kernels and kernels[op].is_integer)]
     return tuple(
-        Fallback(op.name, kernels[op].name if op in kernels else "", op.flops / work, _reason(plan, op, model_dtype))
+        Fallback(op.name, kernels[op].name if op in kernels else "", op.flops / work, *_reason(plan, op, model_dtype))
         for op in sorted(ops, key=lambda op: -op.flops)
     )
 
 
-def _reason(plan: Plan, op: Op, model_dtype: torch.dtype) -> str:
+def _reason(plan: Plan, op: Op, model_dtype: torch.dtype) -> tuple[str, SiteId | None]:
     if not plan.layout.sites_of[op]:
-        return "the backend leaves it in float"
+        return "the backend leaves it in float", None
     needed = [op.products[0].right, op.products[0].left, *([op.grid] if op.op_type in kinds.CONVOLUTIONS else [])]
     roles = ("second factor" if op.op_type not in kinds.AFFINE else "weight", "input", "output")
-    obstacles = (_obstacle(plan, role, site) for role, site in zip(roles, needed, strict=False))
-    if obstacle := next(filter(None, obstacles), None):
-        return obstacle
+    for role, site in zip(roles, needed, strict=False):
+        if obstacle := _obstacle(plan, role, site):
+            return obstacle, site
     if model_dtype == torch.float16:
-        return "the model is float16, so casts stand between it and its quantizers; analyse model.float()"
-    return "the runtime picks no integer kernel for it here"
+        return "the model is float16, so casts stand between it and its quantizers; analyse model.float()", None
+    return "the runtime picks no integer kernel for it here", None
 
 
 def _obstacle(plan: Plan, role: str, site_id: SiteId | None) -> str | None:

@@ -5,6 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import onnx
 import torch
@@ -43,7 +44,7 @@ def measure(study: Study, plan: Plan, runtime: str, threads: int) -> Job[Benchma
     deployment = described(simulator, float_plan)
     plain = lower(simulator, float_plan, deployment, capture(simulator, deployment, extents))
     yield Progress(6, 10)
-    load, find_kernels = _runtime(runtime)
+    load, find_kernels, float_precision = _runtime(runtime)
     kernels = find_kernels(quantized, layout)
     runs = [load(each.model, threads) for each in (plain, quantized)]
     times: list[list[float]] = []
@@ -71,6 +72,7 @@ def measure(study: Study, plan: Plan, runtime: str, threads: int) -> Job[Benchma
     return Benchmark(
         runtime=runtime,
         threads=threads,
+        float_precision=float_precision,
         batches=len(times),
         samples=samples,
         float_ms=float_ms,
@@ -87,14 +89,19 @@ def measure(study: Study, plan: Plan, runtime: str, threads: int) -> Job[Benchma
     )
 
 
-def _runtime(name: str) -> tuple[Callable[[onnx.ModelProto, int], Run], Callable[[Lowered, Layout], dict[Op, Kernel]]]:
-    """How to load a model there, and how to learn its kernels."""
+class _Runtime(NamedTuple):
+    load: Callable[[onnx.ModelProto, int], Run]
+    kernels: Callable[[Lowered, Layout], dict[Op, Kernel]]
+    float_precision: str
+
+
+def _runtime(name: str) -> _Runtime:
     if name == "openvino":
         from qwidget.export.benchmark import on_openvino
 
-        return on_openvino.load, on_openvino.kernels
+        return _Runtime(on_openvino.load, on_openvino.kernels, on_openvino.float_precision())
     session = functools.partial(Session, optimized=True, precise=False)
-    return lambda model, threads: session(model, threads=threads).run, onnxruntime_kernels
+    return _Runtime(lambda model, threads: session(model, threads=threads).run, onnxruntime_kernels, "f32")
 
 
 def _times(runs: Sequence[Run], feed: Tensors, share: float) -> Job[list[float]]:

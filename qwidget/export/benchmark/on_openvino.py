@@ -42,6 +42,11 @@ def kernels(lowered: Lowered, layout: Layout) -> dict[Op, Kernel]:
     return by_op(layout, found)
 
 
+def float_precision() -> str:
+    """It is bf16 on a CPU that has instructions for that, and f16 on ARM."""
+    return openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+
+
 def _compile(model: onnx.ModelProto, threads: int) -> openvino.CompiledModel:
     core = openvino.Core()
     try:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from qwidget.backends.layout import SiteId
+
 RUNTIMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 
 
@@ -26,12 +28,14 @@ class Fallback(NamedTuple):
     kernel: str
     share: float  # of the multiply-accumulates
     reason: str
+    obstacle: SiteId | None  # the site that the reason is about, which may be another op's
 
 
 @dataclass(frozen=True)
 class Benchmark:
     runtime: str
     threads: int
+    float_precision: str  # in which the runtime computes float ops by default
     batches: int
     samples: int
     float_ms: float  # for a batch
@@ -49,8 +53,10 @@ class Benchmark:
 
     @property
     def method(self) -> str:
+        narrowed = f" (which compute float ops in {self.float_precision})" * (self.float_precision != "f32")
         return (
-            f"{RUNTIMES[self.runtime]} with its default options on {self.threads} thread{'s' * (self.threads > 1)}, "
+            f"{RUNTIMES[self.runtime]} with its default options{narrowed} "
+            f"on {self.threads} thread{'s' * (self.threads > 1)}, "
             f"for {self.samples} sample{'s' * (self.samples != 1)} in {self.batches} batch{'es' * (self.batches != 1)}"
         )
 

@@ -11,6 +11,7 @@ from qwidget.export.benchmark.result import RUNTIMES, Benchmark
 from qwidget.jobs import Progress, map_steps
 from qwidget.widgets.agenda import Task, Urgency
 from qwidget.widgets.controls.markup import MarkupView
+from qwidget.widgets.controls.table import RowKey
 from qwidget.widgets.markup import button, join, tag
 from qwidget.widgets.numbers import number_text
 from qwidget.widgets.panels.headline import cost_of
@@ -20,6 +21,7 @@ from qwidget.widgets.session import Session
 from qwidget.widgets.view import SENSITIVITY, keys_of_op, ops_of_keys
 
 _SURPRISE_DB, _AMPLE_DB = 3.0, 50.0
+_EXPORTING = "Tracing the model for export, which takes a minute or more for a large one."
 _INTRODUCTION = (
     "Measure exports the float model and this recipe to ONNX, and runs both on your evaluation data. It shows whether "
     "the recipe is faster on this machine, whether its error is as predicted, and which ops still run in float."
@@ -32,7 +34,7 @@ class DeployTab:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._found: Found[Benchmark] | None = None
+        self._found: dict[int, Found[Benchmark]] = {}  # by the key of its setting, the latest last
         self._share = 0.0
         self._task = Task(Urgency.REQUEST, "benchmark", self._measure, label="Benchmarking")
         runtimes = [(label, name) for name, label in RUNTIMES.items()]
@@ -44,11 +46,16 @@ class DeployTab:
         tables = stack(self._figures, self._fallbacks, css_class="qw-deploy")
         self.widget = stack(line(self._runtime, self._start, css_class="qw-filters"), self._verdict, tables)
 
+    @property
+    def _shown(self) -> Found[Benchmark] | None:
+        """What was measured of this recipe, or else last."""
+        return self._found.get(self._session.plan.setting.key) or next(reversed(self._found.values()), None)
+
     def paint(self) -> None:
-        session, found = self._session, self._found
+        session, found = self._session, self._shown
         is_running = self._task in session.worker.jobs
         self._start.disabled = is_running or not session.editable
-        progress = f"Exporting and measuring, {self._share:.0%} done."
+        progress = f"Exporting and measuring, {self._share:.0%} done." if self._share else _EXPORTING
         if found is None:
             idle = _INTRODUCTION if session.editable else "Measuring needs the model."
             self._verdict.show(tag("p.qw-blank", progress if is_running else idle))
@@ -93,14 +100,15 @@ class DeployTab:
         selected = ops_of_keys(session.layout, session.selection)
         rows = [
             [
-                button("qw-link", each.op_name, each.op_name, title="Select it"),
+                button("qw-link", each.op_name, each.op_name, each.obstacle, title="Select the cause"),
                 each.kernel or "–",
                 number_text(each.share, "percent"),
                 each.reason,
             ]
             for each in shown
         ]
-        current = next((row for row, each in enumerate(shown) if each.op_name in selected), None)
+        blocked = [row for row, each in enumerate(shown) if each.obstacle in session.selection]
+        current = next(iter(blocked or (row for row, each in enumerate(shown) if each.op_name in selected)), None)
         hidden = len(result.fallbacks) - len(shown)
         return join(
             [
@@ -116,15 +124,16 @@ class DeployTab:
     def _measure(self, session: Session) -> Iterator[object]:
         plan = session.plan
         result = yield from map_steps(benchmark(session.study, plan, self._runtime.value), self._note)
-        self._found = Found(plan, result)
+        others = {key: found for key, found in self._found.items() if key != plan.setting.key}
+        self._found = others | {plan.setting.key: Found(plan, result)}
 
     def _note(self, step: Progress) -> None:
         self._share = step.done / step.total
 
-    def _select(self, name: str) -> None:
+    def _select(self, name: str, obstacle: RowKey | None) -> None:
         session = self._session
-        keys = keys_of_op(session.layout, name)
-        session.look(selected=tuple(keys), tab=SENSITIVITY if session.sites_of(keys) else session.view.tab)
+        keys = [obstacle] if obstacle else keys_of_op(session.layout, name)
+        session.reveal(keys, tab=SENSITIVITY if session.sites_of(keys) else session.view.tab)
 
 
 def _verdict(result: Benchmark, outputs: Sequence[str]) -> Markup:
