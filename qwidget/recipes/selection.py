@@ -58,6 +58,8 @@ def _prefixes(layout: Layout, prefixes: Any) -> tuple[str, ...]:
 def _with_prefixes(names: dict[Any, str], wanted: tuple[str, ...]) -> list[Any]:
     for prefix in wanted:
         if not any(name.startswith(prefix) for name in names.values()):
+            if "*" in prefix:
+                raise QwidgetError(f"{prefix!r} is no op's prefix. Only configure and set_dtype take a glob.")
             raise unknown("prefix", prefix, names.values())
     return [each for each, name in names.items() if not wanted or name.startswith(wanted)]
 

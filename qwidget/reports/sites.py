@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from qwidget.backends.layout import Gap, Site, SiteId
+from qwidget.graph import kinds
 from qwidget.numerics.dtypes import FP32
 from qwidget.numerics.scheme import Scheme
 from qwidget.recipes.plan import Plan
@@ -79,7 +80,23 @@ def scheme_notes(plan: Plan) -> list[str]:
         )
     if any((scheme := plan.scheme(site)).dynamic and scheme.granularity == "tensor" for site in plan.layout.sites):
         notes.append("Dynamic ranges per tensor span a whole batch, so the results depend on the batching.")
-    return notes
+    return notes + _uneven_groups(plan)
+
+
+def _uneven_groups(plan: Plan) -> list[str]:
+    """Said at the start, since the export would refuse it only after all the tuning."""
+    sizes = {site: plan.scheme(site).group_size for site in plan.layout.sites if site.op.op_type == kinds.LINEAR}
+    uneven = [
+        site for site, size in sizes.items() if size and site.is_weight and site.width > size and site.width % size
+    ]
+    if not uneven:
+        return []
+    first = uneven[0]
+    others = f", nor those of {len(uneven) - 1} more layer{'s' * (len(uneven) > 2)}" * (len(uneven) > 1)
+    return [
+        f"Groups of {sizes[first]} do not divide the {first.width} inputs of {first.name}{others}. The last group is "
+        "shorter, which export_pretrained cannot write: for a checkpoint, choose a group_size that divides them."
+    ]
 
 
 def coverage(study: Study, plan: Plan) -> list[Gap]:

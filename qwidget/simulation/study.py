@@ -27,6 +27,7 @@ from qwidget.simulation.fingerprint import Fingerprint
 from qwidget.simulation.fitting.batches import CalibrationBatches
 from qwidget.simulation.fitting.fitter import Fitter
 from qwidget.simulation.injector import Injector
+from qwidget.simulation.perplexity import PERPLEXITY
 from qwidget.simulation.replayer import RECIPE_RUN
 from qwidget.simulation.scores import Caveat, Caveats, Score, ScoreStore
 from qwidget.simulation.scoring import Evaluator, ScoreAccumulator
@@ -131,7 +132,7 @@ class Study:
 
     def metric(self, spec: object) -> Metric:
         """The metric that a name or a function stands for. The task metric has this study's direction."""
-        metric = parse_metric(spec)
+        metric = TASK if self.evaluator.is_perplexity and str(spec).lower() == PERPLEXITY else parse_metric(spec)
         if metric != TASK:
             return metric
         if self._watch is not None:

@@ -106,7 +106,9 @@ class Ranking:
         self.sizes = sizes[np.arange(len(rows)), chosen]
         self.order = np.argsort(-self.sizes, kind="stable")
         """Positions in `rows`, worst first."""
-        self.known = int(np.sum(self.sizes > -np.inf))
+        known = self.sizes[self.sizes > -np.inf]
+        self.known = len(known) if known.any() or len(known) == len(rows) else 0
+        """How many rows are ranked. Float sites are known at once, and make no ranking by themselves."""
 
     @property
     def outputs(self) -> list[str]:

@@ -42,6 +42,7 @@ class Session:
         for entry in history.entries:
             calibrate_rescaled(entry.plan)
         self.view, self.plan = view, history.plan
+        self._chosen_metric = view.metric  # the view's, unless the outputs in view have none of it
         self.previous: Plan | None = None  # before the last edit or undo that this dashboard saw
         self.results = Results()
         self.filter_error = ""
@@ -129,8 +130,12 @@ class Session:
         with self.lock:
             before, self.view = self.view, dataclasses.replace(self.view, **changes)
             changed = {name for name in changes if getattr(before, name) != getattr(self.view, name)}
+            if "metric" in changed:
+                self._chosen_metric = self.view.metric
             if changed & {*FILTERS, "metric"}:
                 self._apply_filters()
+            if self.view.metric != before.metric:
+                changed.add("metric")
             if "tab" in changed:
                 self.agenda.open_tab(self.view.tab)
             self.agenda.notify(*changed)
@@ -216,8 +221,9 @@ class Session:
     def _apply_filters(self) -> None:
         view, layout = self.view, self.layout
         self.outputs = select_outputs(layout, view.output_names, self.study.objective_outputs)
-        if view.metric == KL.name and not all(each.is_logits for each in layout.outputs if each.name in self.outputs):
-            self.view = dataclasses.replace(view, metric="SQNR")  # only logits have a KL
+        if self._chosen_metric == KL.name:
+            has_kl = all(each.is_logits for each in layout.outputs if each.name in self.outputs)
+            self.view = dataclasses.replace(view, metric=KL.name if has_kl else "SQNR")
         if not set(self.outputs) <= set(self.cells.outputs):
             self.cells = self._new_cells([*self.study.objective_outputs, *self.outputs])
             self._sweep = None

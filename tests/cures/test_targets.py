@@ -134,7 +134,9 @@ def test_max_promoted_alone_finds_the_best_ops(most):
         analysis.set_dtype(ops, "qint16") if ops else None
         reached.append(worst(analysis))
         analysis.reset()
-    assert analysis.tune(max_promoted=most).met
+    result = analysis.tune(max_promoted=most)
+    assert result.met
+    assert repr(result).startswith("Best found: ")
     assert len({op for (op, _), dtype in edited(analysis).items() if dtype}) <= most
     assert worst(analysis) > max(reached) - 1
 

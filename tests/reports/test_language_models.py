@@ -57,6 +57,7 @@ def test_perplexity_ranks_the_highest_first_and_resumes(model, tmp_path):
     analysis = qwidget.analyze(model, data, backend="weight_only", task_metric="perplexity", objective="KL")
     table = analysis.sensitivity("model.layers.1.", variants=[], metrics="task_metric")
     assert table.current_task_metric.is_monotonic_decreasing
+    assert analysis.sensitivity("model.layers.1.", variants=[], metrics="perplexity").equals(table)
     analysis.save(tmp_path / "a")
     for opened in (qwidget.load(tmp_path / "a"), qwidget.load(tmp_path / "a", model, data)):
         assert opened.error().equals(analysis.error())

@@ -77,3 +77,10 @@ def test_agreement_is_only_shown_for_classes(function, is_shown):
     analysis = analyze(function)
     assert ("top-1" in analysis.summary()) == is_shown
     assert "top1_agreement" in analysis.error()
+
+
+@pytest.mark.parametrize(("size", "is_told"), [(4, False), (5, True)])
+def test_groups_that_no_checkpoint_can_hold_are_told_at_once(size, is_told):
+    backend = qwidget.Backend.preset("w4a16", group_size=size)
+    analysis = qwidget.analyze(nn.Sequential(nn.Linear(12, 10), nn.Linear(10, 4)), torch.randn(8, 12), backend=backend)
+    assert ("do not divide the 12 inputs of 0." in analysis.summary()) == is_told

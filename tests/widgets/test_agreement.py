@@ -159,6 +159,29 @@ def test_kl_is_the_first_metric_where_it_is_the_objective(show):
         screen.open(tab)
 
 
+def test_kl_comes_back_with_an_output_that_has_it(show):
+    screen = show(small("logits", "boxes", objective="KL"))
+    screen.dashboard.output_names = "boxes"
+    assert screen.dashboard.metric == "SQNR"
+    screen.dashboard.output_names = None
+    assert screen.dashboard.metric == screen.control("Metric").value == "KL"
+    screen.dashboard.metric = "L1"
+    screen.dashboard.output_names = "logits"
+    assert screen.dashboard.metric == "L1"
+
+
+def test_an_edit_and_its_undo_are_judged_by_the_same_noise(analysis, screen, monkeypatch):
+    def noisy_once_edited(study, plan, metric):
+        yield
+        return np.full(2, 99.0 if plan.edits else 0.0)
+
+    monkeypatch.setattr("qwidget.reports.error.noise", noisy_once_edited)
+    for step in (lambda: screen.flip(*ROUNDS, "qint4"), analysis.undo):
+        step()
+        screen.dashboard.wait()
+        assert "within noise" in screen.text("qw-headline")
+
+
 def test_a_fix_does_not_overwrite_a_range_unseen(analysis, show):
     analysis.configure(CLIPS[0], range=2.2)
     screen = show(analysis)

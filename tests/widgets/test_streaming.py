@@ -33,6 +33,25 @@ def test_estimates_show_first_and_measuring_starts_at_the_top(analysis, gate, sh
     assert set(screen.table().current_state) == {"MEASURED"}
 
 
+def test_float_sites_make_no_ranking_while_the_others_are_unknown(analysis, show, monkeypatch):
+    proceed, measure = threading.Event(), error.whole_model
+
+    def held(*args, **kwargs):
+        proceed.wait()
+        return (yield from measure(*args, **kwargs))
+
+    analysis.set_dtype(ROUNDS[0], "fp32")
+    analysis.sensitivity(ROUNDS[0], variants=[], method="exact")
+    monkeypatch.setattr(error, "whole_model", held)
+    screen = show(analysis, wait=False)
+    session = screen.dashboard._session
+    with session.changing():
+        session.cells.read(session.sweep, session.layout.by_id[ROUNDS], ["current"])
+    state, sentence, bars = screen.table().current_state[ROUNDS], screen.text("qw-cause"), screen.text("qw-worst")
+    proceed.set()
+    assert (state, sentence, bars) == ("MEASURED", "Looking for the cause…", "")
+
+
 def test_rows_on_screen_are_measured_ahead_of_their_rank(analysis, gate, show):
     screen = show(analysis, wait=False)
     gate.reached.wait()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from qwidget.backends.layout import Site
-from qwidget.cures.tune.request import Goal
+from qwidget.cures.tune.request import Goal, Request
 from qwidget.errors import QwidgetError
 from qwidget.numerics.metrics import SQNR, TASK
 from qwidget.numerics.objectives import Objective
@@ -113,7 +113,7 @@ class TuneResult:
         return self._summary
 
 
-def make_result(steps: Sequence[Step], best: Step, cost: str, reason: str | None) -> TuneResult:
+def make_result(steps: Sequence[Step], best: Step, request: Request, reason: str | None) -> TuneResult:
     """The first of `steps` is the recipe that the search began with."""
     rows = [
         {"cost": step.cost, **step.values, "changed_sites": step.changed}
@@ -123,8 +123,9 @@ def make_result(steps: Sequence[Step], best: Step, cost: str, reason: str | None
     start = steps[0]
     moves = ", ".join(f"{name} {start.values[name]:.4g} -> {value:.4g}" for name, value in best.values.items())
     growth = f" ({best.cost / start.cost - 1:+.1%})" if start.cost else ""
+    verdict = "Not met" if not best.met else "Met" if request.goals else "Best found"
     summary = (
-        f"{'Met' if best.met else 'Not met'}: {moves}; {cost} {best.cost:,.0f}{growth}; "
+        f"{verdict}: {moves}; {request.cost} {best.cost:,.0f}{growth}; "
         f"{best.changed} site{'s' * (best.changed != 1)} changed. {reason or ''}"
     )
     return TuneResult(best.met, best.plan.recipe, best.cost, reason, pd.DataFrame(rows), summary.rstrip())

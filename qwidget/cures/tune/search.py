@@ -74,7 +74,7 @@ class Tuner:
             yield from part_of(self._add_safety(solver), 98, 100, 2)
         best = min(self.steps, key=self._rank)
         reason = None if best.met else why_not_met(self.study, request, self.steps, best, self._choices.values())
-        return make_result(self.steps, best, request.cost, reason)
+        return make_result(self.steps, best, request, reason)
 
     def result_at(self, plan: Plan) -> Job[TuneResult]:
         """The result for the best step with edits laid over it, since those change what it costs and reaches."""
@@ -82,7 +82,7 @@ class Tuner:
         if not step.met:
             missed = [shortfall(step, goal) for goal in step.missed] or [f"{step.cost:,.0f} {self.request.cost}"]
             reason = f"With the edits made while it was being tuned, the recipe has {missed[0]}. Tune again."
-        return make_result(self.steps, step, self.request.cost, reason)
+        return make_result(self.steps, step, self.request, reason)
 
     def _check_request(self) -> Job[None]:
         """Refuse at once what no recipe can change."""

@@ -1,11 +1,12 @@
 """The sentence under the headline: the main cause of the error, and its fix."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from markupsafe import Markup
 
-from qwidget.backends.layout import Site
+from qwidget.backends.layout import Site, SiteId
 from qwidget.cures.advice import Finding
 from qwidget.cures.advice.wording import called
 from qwidget.numerics.dtypes import QINT8, QINT16
@@ -14,7 +15,7 @@ from qwidget.recipes.edit import Edit
 from qwidget.widgets.cells import Ranking
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import State
-from qwidget.widgets.markup import button, tag
+from qwidget.widgets.markup import button, join, tag
 from qwidget.widgets.panels.advice import ADVICE, Findings
 from qwidget.widgets.panels.parts import at_outputs, counted
 from qwidget.widgets.panels.site_range import scaled_grid
@@ -109,9 +110,9 @@ class Cause:
         peers = self._fellow_culprits(finding)
         more = f" and {counted(peers, 'more site')}" if peers else ""
         rest = [f". {before} of ", link, f" {after} "] if named else [" at ", link, f"{more}. {finding.fix} "]
-        others = [edit.site for edit in finding.edits if edit.op not in finding.fix]
+        others = list(dict.fromkeys(edit.site for edit in finding.edits if edit.op not in finding.fix))
         if 0 < len(others) <= _MOST_NAMED:
-            links = Markup(" and ").join(findings.link(*site) for site in others)
+            links = self._named(others)
             if (
                 rest[-1].endswith(unnamed := f"{counted(len(others), 'more site')}. ")
                 and rest[-1].count("more site") == 1
@@ -123,6 +124,13 @@ class Cause:
         if findings.has_side_effects(finding):
             return [sentence, button("qw-button.qw-primary", "Review fix", "explain", None)]
         return [sentence, findings.apply(finding, "Apply fix")]
+
+    def _named(self, sites: Sequence[SiteId]) -> Markup:
+        """Two sites of one op are told apart by their kind."""
+        by_kind = len({op for op, _ in sites}) < len(sites)
+        return Markup(" and ").join(
+            join([f"the {stub} of " * by_kind, self._findings.link(op, stub)]) for op, stub in sites
+        )
 
     def _fellow_culprits(self, finding: Finding) -> int:
         """How many other sites share the blame. A fix may also edit sites that its evidence does not name."""

@@ -44,11 +44,11 @@ def _measure_change(session: Session) -> Iterator[object]:
     study, plan, previous = session.study, session.plan, session.previous
     if previous:
         yield from study.measure(previous.setting, [TASK] if study.evaluator.task_metric else [])
-    if previous or session.view.ranking == "gain":
+    for each in [plan, previous] if previous else [plan] * (session.view.ranking == "gain"):
         noise = {}
         for name, style in session.metrics.items():  # the first runs the model, and the rest read the same runs
-            noise[name] = yield from error.noise(study, plan, style.metric)
-        session.results.noise[plan] = noise
+            noise[name] = yield from error.noise(study, each, style.metric)
+        session.results.noise[each] = noise
 
 
 class Headline:
@@ -95,18 +95,22 @@ def worst_outputs(session: Session, *scores: Score) -> list[int]:
     return positions[np.argsort(-badness.max(axis=0, initial=-np.inf), kind="stable")].tolist()
 
 
-def error_change(session: Session, plan: Plan, now: Score | None, before: Score | None, position: int) -> Markup:
-    """The change at one output on going to `plan`. It is called better or worse only if it exceeds the noise."""
-    style, noise = session.style, session.results.noise.get(plan)
+def error_change(session: Session, plan: Plan, previous: Plan | None, position: int) -> Markup:
+    """The change at one output. It is called better or worse only if it exceeds the noise of both recipes."""
+    style, study = session.style, session.study
+    if previous is None:
+        return Markup()
+    now, before = (study.known(each.setting.key, [style.metric]) for each in (plan, previous))
     if now is None or before is None:
         return Markup()
+    noises = [noise[style.name][position] for each in (plan, previous) if (noise := session.results.noise.get(each))]
     change = _difference(now.of(style.metric)[position], before.of(style.metric)[position])
     text = style.digits(change, signed=True)
     if is_zero(text) and len({style.digits(each.of(style.metric)[position]) for each in (now, before)}) > 1:
         return tag("span.qw-change.qw-noise", "about the same")  # though the last digit has turned over
-    if noise is None or is_zero(text) or math.isnan(change):
+    if len(noises) < 2 or is_zero(text) or math.isnan(change):
         return _change(text)
-    bound = noise[style.name][position]
+    bound = max(noises)
     hint = f"Since the recipe before. Chance alone moves this by about {style.text(bound)} (an estimate)."
     if abs(change) <= bound:
         return tag("span.qw-change.qw-noise", f"{text}, within noise", title=hint)
@@ -139,7 +143,7 @@ def _error_figures(session: Session) -> list[Figure]:
             f"{outputs[position].name} · {style.name}" if len(outputs) > 1 else style.name,
             style.text(values[position]),
             f"The whole model against float. {style.help}",
-            error_change(session, session.plan, score, before, position),
+            error_change(session, session.plan, None if stale else session.previous, position),
             stale,
         )
         for position in shown
@@ -150,7 +154,8 @@ def _error_figures(session: Session) -> list[Figure]:
         result.append(Figure(counted(len(rest), "more output"), bound, each, stale=stale))
     for position in [position for position in ranked if error.scores_classes(session.layout, outputs[position])][:1]:
         name = outputs[position].name
-        samples = tag("span.qw-note", f"on {counted(session.study.description.samples, 'sample')}")
+        tokens = "the tokens of " * error.scores_a_vocabulary(session.layout, outputs[position])
+        samples = tag("span.qw-note", f"on {tokens}{counted(session.study.description.samples, 'sample')}")
         hint = f"How often {name!r} picks the class that the float model picks."
         share = number_text(score.of(TOP1)[position], "percent")
         label = f"output {name}" if name.isdigit() else name

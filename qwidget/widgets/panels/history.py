@@ -31,11 +31,12 @@ class HistoryTab:
         scores = [session.study.known(entry.plan.setting.key, [style.metric]) for entry in entries]
         shown = sorted(worst_outputs(session, *filter(None, scores))[:MOST_OUTPUTS])
         rows = []
-        for position, (entry, score, before) in enumerate(zip(entries, scores, [None, *scores], strict=False)):
+        for position, (entry, score) in enumerate(zip(entries, scores, strict=True)):
             cells: list[str] = []
+            previous = entries[position - 1].plan if position else None
             for output in shown:
                 value = style.text(score.of(style.metric)[output]) if score else session.missing_text
-                cells += [value, error_change(session, entry.plan, score, before, output)]
+                cells += [value, error_change(session, entry.plan, previous, output)]
             link = button("qw-link", entry.label, position, title="Go to this recipe")
             weights = number_text(cost_of(entry.plan)["weight_bytes"], "bytes")
             rows.append([link, *cells, weights, compute_text(entry.plan)])

@@ -88,7 +88,7 @@ class Repair:
         if set(self._session.outputs) != set(study.objective_outputs):
             among = "the worst of " * (len(study.objective_outputs) > 1)
             where = f" at {among}{listing(study.objective_outputs)}, whatever Output says"
-        yield f"Each gain is in {study.objective.name}{where}, on top of those kept before it."
+        yield f"Each gain is in dB of {study.objective.name}{where}, on top of those kept before it."
         if run.sites < total:
             yield f"It covers the {counted(run.sites, 'site')} of {total:,} that passed the filters."
         if (run.base or self._session.plan) is not run.start:
