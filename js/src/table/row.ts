@@ -100,7 +100,7 @@ function worstRow(data: Data, { key, bar }: Column, line: Line): number | undefi
 }
 
 function numberCell(node: HTMLElement, column: Column): Cell {
-  const text = element("span", "qw-value");
+  const text = element("span", "qw-value", { "data-format": column.format ?? "number" });
   const bar = element("span", `qw-bar qw-tone-${column.tone ?? "error"}`);
   node.append(text);
   if (column.bar) node.append(element("span", "qw-track", {}, bar));
