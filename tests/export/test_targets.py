@@ -221,7 +221,7 @@ def test_a_portable_file_warns_by_site_of_what_npu_compilers_rule_out(encoder, p
     analysis, x = encoder
     (said,) = export_portable(analysis, path)
     assert "QNN rules out the factors of matmul, matmul(1):" in said
-    assert sqnr(analysis.quantized_model()(x), run(path, x=x)["0"]) > 30
+    assert sqnr(analysis.quantized_model()(x), run(path, optimized=False, x=x)["0"]) > 40
     analysis.set_dtype("mix", "qint16", "output")
     analysis.configure("softmax", symmetric=False)
     analysis.configure("head", stub="output", dtype="quint8", symmetric=False, dynamic="tensor")

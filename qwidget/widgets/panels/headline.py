@@ -3,11 +3,13 @@
 import math
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 from markupsafe import Markup
 
+from qwidget.errors import QwidgetError
 from qwidget.numerics.dtypes import QINT8
 from qwidget.numerics.metrics import TASK, TOP1
 from qwidget.recipes.plan import Plan
@@ -42,13 +44,19 @@ def _measure_error(session: Session) -> Iterator[object]:
 def _measure_change(session: Session) -> Iterator[object]:
     """What it takes to judge the last edit or undo: the error before it, which quick clicks skip, and the noise."""
     study, plan, previous = session.study, session.plan, session.previous
+    if previous or session.view.ranking == "gain":
+        yield from _measure_noise(session, plan)
     if previous:
-        yield from study.measure(previous.setting, [TASK] if study.evaluator.task_metric else [])
-    for each in [plan, previous] if previous else [plan] * (session.view.ranking == "gain"):
-        noise = {}
-        for name, style in session.metrics.items():  # the first runs the model, and the rest read the same runs
-            noise[name] = yield from error.noise(study, each, style.metric)
-        session.results.noise[each] = noise
+        with suppress(QwidgetError):  # a recipe that cannot run is no fault of the one that took its place
+            yield from study.measure(previous.setting, [TASK] if study.evaluator.task_metric else [])
+            yield from _measure_noise(session, previous)
+
+
+def _measure_noise(session: Session, plan: Plan) -> Iterator[object]:
+    noise = {}
+    for name, style in session.metrics.items():  # the first runs the model, and the rest read the same runs
+        noise[name] = yield from error.noise(session.study, plan, style.metric)
+    session.results.noise[plan] = noise
 
 
 class Headline:
