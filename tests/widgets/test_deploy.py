@@ -2,6 +2,7 @@ import sys
 
 import pytest
 import torch
+from markupsafe import escape
 from torch import nn
 
 import qwidget
@@ -41,6 +42,10 @@ def test_one_click_measures_and_an_edit_outdates_it(analysis, screen):
     screen.dashboard.wait()
     assert "qw-stale" not in screen.markup("qw-deploy-figures")
 
+    screen.click("qw-fallbacks", escape(HOSTILE_NAME))
+    assert list(screen.dashboard.selected) == [(HOSTILE_NAME, "weight")]
+
+    screen.open("Deploy")
     analysis.reset()
     measure(screen)
     assert "all of the multiplying" in screen.text("qw-deploy-verdict")

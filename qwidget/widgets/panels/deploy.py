@@ -97,7 +97,8 @@ class DeployTab:
     def _fallbacks_of(self, result: Benchmark) -> Markup:
         session = self._session
         shown = [each for each in result.fallbacks if each.op_name in session.ops]
-        selected = ops_of_keys(session.layout, session.selection)
+        selection = session.selection
+        selected = ops_of_keys(session.layout, selection)
         rows = [
             [
                 button("qw-link", each.op_name, each.op_name, each.obstacle, title="Select the cause"),
@@ -107,7 +108,7 @@ class DeployTab:
             ]
             for each in shown
         ]
-        blocked = [row for row, each in enumerate(shown) if each.obstacle in session.selection]
+        blocked = [row for row, each in enumerate(shown) if each.obstacle in selection]
         current = next(iter(blocked or (row for row, each in enumerate(shown) if each.op_name in selected)), None)
         hidden = len(result.fallbacks) - len(shown)
         return join(
