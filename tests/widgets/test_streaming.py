@@ -20,10 +20,15 @@ from tests.widgets.screen import Screen
 ROUNDS = ("class_head.hidden", "output")
 
 
-def test_estimates_show_first_and_measuring_starts_at_the_top(analysis, gate, show):
-    screen = show(analysis, wait=False)
+def wait_for_estimates(screen, gate):
     gate.reached.wait()
     until(lambda: set(screen.table().current_state) == {"ESTIMATE"})
+    screen.dashboard._session.paint()  # paints are paced, so that may still be a draft in another order
+
+
+def test_estimates_show_first_and_measuring_starts_at_the_top(analysis, gate, show):
+    screen = show(analysis, wait=False)
+    wait_for_estimates(screen, gate)
     assert gate.asked == [screen.table().current.idxmin()]
     assert "By the estimate" in screen.text("qw-cause")
     with pytest.raises(qwidget.QwidgetError, match="still at work"):
@@ -54,8 +59,7 @@ def test_float_sites_make_no_ranking_while_the_others_are_unknown(analysis, show
 
 def test_rows_on_screen_are_measured_ahead_of_their_rank(analysis, gate, show):
     screen = show(analysis, wait=False)
-    gate.reached.wait()
-    until(lambda: set(screen.table().current_state) == {"ESTIMATE"})
+    wait_for_estimates(screen, gate)
     least = screen.table().current.idxmax()
     screen.tell_table("scroll", least)
     gate.lift()
