@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from qwidget import compat
 from qwidget.analysis import Analysis
-from qwidget.backends.backend import Backend
 from qwidget.demos.planted import demo
 from qwidget.entry import analyze, load
 from qwidget.errors import QwidgetError
 from qwidget.recipes.recipe import Recipe
+from qwidget.sites.backend import Backend
 
 if TYPE_CHECKING:
     from qwidget.widgets.dashboard import Dashboard

@@ -26,10 +26,10 @@ from qwidget.recipes.recipe import Recipe
 from qwidget.recipes.selection import make_edits, select_ops, select_outputs, select_sites
 from qwidget.reports import compare, error, local, methods, sites, summary
 from qwidget.reports.sweep import Sweep, default_outputs
-from qwidget.simulation.quantized_model import quantized_model
-from qwidget.simulation.study import Study
+from qwidget.simulation.stand_in.quantized_model import quantized_model
 from qwidget.storage.html.report import write_report
 from qwidget.storage.saved import document
+from qwidget.study.study import Study
 
 if TYPE_CHECKING:
     from qwidget.widgets.dashboard import Dashboard

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 from qwidget.analysis import Analysis
-from qwidget.backends.backend import BACKENDS
 from qwidget.cures.tune.request import Goal, parse_request
 from qwidget.demos.planted import demo
 from qwidget.entry import analyze, load
@@ -29,6 +28,7 @@ from qwidget.numerics.observers import OBSERVERS
 from qwidget.recipes.recipe import Recipe
 from qwidget.reports.error import whole_model
 from qwidget.reports.methods import METHODS
+from qwidget.sites.backend import BACKENDS
 
 OK, MISSED, REFUSED, CRASHED, INTERRUPTED = 0, 1, 2, 3, 130
 

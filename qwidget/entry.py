@@ -11,25 +11,25 @@ import torch
 from torch import nn
 
 from qwidget.analysis import Analysis
-from qwidget.backends.backend import BACKENDS, PREPARED, Backend
 from qwidget.errors import QwidgetError, unknown
 from qwidget.files import PathLike
-from qwidget.graph.environment import drawing_from, measuring
-from qwidget.graph.float_model import FloatModel
 from qwidget.jobs import finish
+from qwidget.model.environment import drawing_from, measuring
+from qwidget.model.float_model import FloatModel
 from qwidget.numerics.objectives import parse_objective
 from qwidget.numerics.observers import ObserverSpec
 from qwidget.recipes.history import History
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe import Recipe
-from qwidget.simulation.cache import parse_memory_limit
-from qwidget.simulation.intake import Options, open_study
-from qwidget.simulation.remote.dispatch import Remote
-from qwidget.simulation.remote.transport import transport_for
-from qwidget.simulation.scoring import parse_task
+from qwidget.simulation.running.cache import parse_memory_limit
+from qwidget.simulation.scoring.evaluator import parse_task
+from qwidget.sites.backend import BACKENDS, PREPARED, Backend
 from qwidget.storage.saved import archive
 from qwidget.storage.saved.document import open_saved
 from qwidget.storage.saved.resume import resume
+from qwidget.study.intake import Options, open_study
+from qwidget.study.remote.dispatch import Remote
+from qwidget.study.remote.transport import transport_for
 
 
 class _Default(str):

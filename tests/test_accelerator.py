@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import qwidget
-from qwidget.graph import turns
-from qwidget.graph.environment import measuring
+from qwidget.model import turns
+from qwidget.model.environment import measuring
 from qwidget.numerics.dtypes import QINT8
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.metrics import compare_on_device

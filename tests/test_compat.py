@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import qwidget
 from qwidget import QwidgetError, compat
 from qwidget.compat.measures import TORCH_COSINE
-from tests.backends.prepared_models import batches, frozen, prepared, quantizers_off
+from tests.sites.prepared_models import batches, frozen, prepared, quantizers_off
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -1,4 +1,4 @@
-/** How every number is written. `qwidget/widgets/numbers.py` does the same, and one list of cases tests both. */
+/** How every number is written. `qwidget/widgets/text/numbers.py` does the same, and one list of cases tests both. */
 export type Format = "number" | "db" | "cosine" | "percent" | "count" | "bytes";
 
 const PREFIXES = ["", "k", "M", "G", "T", "P"];

@@ -10,21 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from qwidget.analysis import Analysis
-from qwidget.backends.layout import Layout, Op
 from qwidget.compat.measures import COSINE, MSE, SNR, Measure, mean, parse_measure, print_ranking
 from qwidget.entry import analyze
 from qwidget.errors import QwidgetError
-from qwidget.graph import kinds
-from qwidget.graph.batches import BatchReader
-from qwidget.graph.environment import drawing_from, measuring
-from qwidget.graph.tape import Tap
 from qwidget.jobs import Job, Progress, finish
+from qwidget.model.batches import BatchReader
+from qwidget.model.environment import drawing_from, measuring
 from qwidget.numerics.grid import Grid
+from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.selection import select_outputs
 from qwidget.recipes.setting import Setting
-from qwidget.simulation.intake import on_other_data
-from qwidget.simulation.simulator import Simulator
+from qwidget.simulation.running.simulator import Simulator
+from qwidget.sites.layout import Layout, Op
+from qwidget.study.intake import on_other_data
+from qwidget.tape.tape import Port
 
 _METHODS = {"snr": SNR, "cosine": COSINE, "mse": MSE}
 
@@ -138,9 +138,9 @@ def _whole(simulator: Simulator, plan: Plan, op: Op) -> Setting:
         for position, owner in zip(positions, (product.left, product.right), strict=False):
             site = owner and plan.layout.by_id[owner]
             if site and site.op is not op and (grid := plan.quantizer(site)):
-                private = dataclasses.replace(site, stub="input", op=op, tap=Tap(op.keys[0], position, False))
+                private = dataclasses.replace(site, stub="input", op=op, port=Port(op.keys[0], position, False))
                 # Several scales only fit the tensor before it was reshaped.
-                fits = grid.axis is None if isinstance(grid, Grid) else tape.slot(site.tap) == node.inputs[position]
+                fits = grid.axis is None if isinstance(grid, Grid) else tape.slot(site.port) == node.inputs[position]
                 pairs.append((private if fits else site, grid))
     return Setting.of(pairs)
 

@@ -8,15 +8,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from qwidget.analysis import Analysis
-from qwidget.backends.layout import Site
-from qwidget.backends.prepared.preparation import holds_quantizers
 from qwidget.compat.measures import SQNR, TORCH_COSINE, Row, mean, parse_measure, print_ranking
 from qwidget.entry import analyze
 from qwidget.errors import QwidgetError
-from qwidget.graph.environment import measuring
-from qwidget.graph.tape import Call, Tap, map_arguments
+from qwidget.model.environment import measuring
 from qwidget.recipes.setting import FLOAT, Setting
-from qwidget.simulation.injector import Injector
+from qwidget.simulation.running.injector import Injector
+from qwidget.sites.given.prepared.preparation import holds_quantizers
+from qwidget.sites.layout import Site
+from qwidget.tape.tape import Call, Port, map_arguments
 
 _METRICS = {"cosine": TORCH_COSINE, "cosine_similarity": TORCH_COSINE, "sqnr": SQNR}
 
@@ -78,18 +78,18 @@ def _open(model: Any, dummy_input: Any) -> Analysis:
 def _quantizer_inputs(analysis: Analysis, setting: Setting) -> dict[Site, Tensor]:
     """What reaches each activation site under `setting`, before its own quantizer, in execution order."""
     simulator = analysis._study.simulator
-    sites = {site.tap: site for site in simulator.layout.sites if not site.is_weight}
-    injector = Injector(simulator.weights, setting.where(lambda site: not site.tap.is_result))
+    sites = {site.port: site for site in simulator.layout.sites if not site.is_weight}
+    injector = Injector(simulator.weights, setting.where(lambda site: not site.port.is_result))
     found: dict[Site, Tensor] = {}
 
     def watch(call: Call, operands: list[Tensor]) -> Any:
         for position, x in enumerate(operands):
-            if site := sites.get(Tap(call.key, position, False)):
+            if site := sites.get(Port(call.key, position, False)):
                 found[site] = x.clone()
         positions = itertools.count()
 
         def note(x: Tensor) -> Tensor:
-            if site := sites.get(Tap(call.key, next(positions))):
+            if site := sites.get(Port(call.key, next(positions))):
                 found[site] = x.clone()
                 return setting.quantizers[site](x) if site in setting.quantizers else x
             return x

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from qwidget.backends.layout import Site
 from qwidget.cures.clashes import has_own_range
 from qwidget.numerics.dtypes import DTYPES, DType
 from qwidget.numerics.observers import Observer
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.schemes import takes
+from qwidget.sites.layout import Site
 
 _SMALL_GROUP = 32
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from qwidget.backends.layout import Site
 from qwidget.numerics.observers import parse_observer
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
+from qwidget.sites.layout import Site
 
 _RANGE_CHOICES = frozenset({"range", "scale", "observer", "dynamic"})
 

@@ -7,20 +7,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qwidget.backends.layout import Site
-from qwidget.graph.environment import measuring
-from qwidget.graph.tracer import ModelFailed
 from qwidget.jobs import Job, Progress, part_of
+from qwidget.model.environment import measuring
 from qwidget.numerics.metrics import SQNR
 from qwidget.numerics.objectives import Objective
 from qwidget.numerics.repaired import fitting
 from qwidget.recipes.setting import Setting
 from qwidget.reports.estimate import estimate
-from qwidget.simulation.examples import Example
-from qwidget.simulation.scores import Score
-from qwidget.simulation.scoring import ScoreAccumulator
-from qwidget.simulation.simulator import Outputs
-from qwidget.simulation.study import Study
+from qwidget.simulation.running.examples import Example
+from qwidget.simulation.running.simulator import Outputs
+from qwidget.simulation.scoring.evaluator import ScoreAccumulator
+from qwidget.simulation.scoring.scores import Score
+from qwidget.sites.layout import Site
+from qwidget.study.study import Study
+from qwidget.tape.tracing.tracer import ModelFailed
 
 RUINED = 1e3  # a loss that stands for NaN, infinity and all that is as bad
 _MEASURED_ALONE = 24  # sites with doubtful estimates, the worst first; the rest are checked in groups

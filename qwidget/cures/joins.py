@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qwidget.graph import kinds
-from qwidget.graph.graph import Graph
-from qwidget.graph.kinds import Kind
-from qwidget.graph.tape import Call, Node, Tap, Tape
 from qwidget.numerics.quantizer import Quantizer
+from qwidget.ops import kinds
+from qwidget.ops.kinds import Kind
+from qwidget.tape.graph import Graph
+from qwidget.tape.tape import Call, Node, Port, Tape
 
 _FIRST_LABEL = 1 << 22  # exact in float32; the sum of two labels is no label, and nor is a number that a model writes
 
@@ -20,7 +20,7 @@ _FIRST_LABEL = 1 << 22  # exact in float32; the sum of two labels is no label, a
 class Branch(NamedTuple):
     """The values that one operand of a join brought."""
 
-    operand: Tap
+    operand: Port
     source: str | None  # the name of the call that made them; None for a constant
 
 
@@ -51,8 +51,8 @@ class BranchTracker:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._keys = graph, set(graph.keys)
         self._numbers: dict[Branch, int] = {}
-        self._labels: dict[Tap, Tensor] = {}
-        self._readers_left: dict[Tap, int] = {}
+        self._labels: dict[Port, Tensor] = {}
+        self._readers_left: dict[Port, int] = {}
 
     def end_batch(self) -> None:
         self._labels.clear()
@@ -73,8 +73,8 @@ class BranchTracker:
                 elif given and given[0] is not None:
                     made = _carry(call, tape, node, operands, given[0])
         if made is not None:
-            self._labels[Tap(call.key)] = made
-            self._readers_left[Tap(call.key)] = len(tape.readers[node.outputs[0]])
+            self._labels[Port(call.key)] = made
+            self._readers_left[Port(call.key)] = len(tape.readers[node.outputs[0]])
         return given, made
 
     def errors(self, x: Tensor, labels: Tensor, quantizer: Quantizer) -> dict[Branch, BranchError]:
@@ -109,7 +109,7 @@ class BranchTracker:
             if labels is not None:
                 stand_ins.append(labels.clone() if position == call.writes else labels)
             elif x.is_floating_point():
-                branch = Branch(Tap(call.key, position, False), self._maker(call.key, position))
+                branch = Branch(Port(call.key, position, False), self._maker(call.key, position))
                 is_blank = branch.source is None and (call.op_type in kinds.WRITES or node.kind is Kind.ALIAS)
                 label = 0 if is_blank else _FIRST_LABEL + self._numbers.setdefault(branch, len(self._numbers))
                 stand_ins.append(torch.full(x.shape, label, dtype=torch.float32, device=x.device))

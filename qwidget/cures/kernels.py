@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from qwidget.backends.backend import Backend
-from qwidget.backends.layout import Op, Site
 from qwidget.numerics.dtypes import DTYPES
 from qwidget.recipes.plan import Plan
+from qwidget.sites.backend import Backend
+from qwidget.sites.layout import Op, Site
 
 
 class Kernel(NamedTuple):

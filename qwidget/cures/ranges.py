@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from qwidget.backends.layout import Layout, Op, Site
 from qwidget.cures.saturation import Window
-from qwidget.graph import kinds
 from qwidget.numerics.dtypes import DType
 from qwidget.numerics.observers import Range
 from qwidget.numerics.statistics import Statistics
+from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
+from qwidget.sites.layout import Layout, Op, Site
 
 MASK_DEPTH = 10.0  # a score this far below all others gets under 0.005% of the attention
 _MASK_GAP = 10.0  # a mask lies this many times further from zero than any real score

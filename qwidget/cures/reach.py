@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from qwidget.backends.layout import Op
-from qwidget.graph.kinds import Kind
-from qwidget.simulation.study import Study
+from qwidget.ops.kinds import Kind
+from qwidget.sites.layout import Op
+from qwidget.study.study import Study
 
 
 def feeding(study: Study, outputs: Sequence[str]) -> frozenset[Op]:

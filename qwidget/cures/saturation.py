@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
-from qwidget.backends.layout import Site
-from qwidget.graph import kinds
-from qwidget.graph.graph import Graph
-from qwidget.graph.kinds import Kind
-from qwidget.graph.tape import Node, Tape
+from qwidget.ops import kinds
+from qwidget.ops.kinds import Kind
+from qwidget.sites.layout import Site
+from qwidget.tape.graph import Graph
+from qwidget.tape.tape import Node, Tape
 
 _HOPS = 8
 _SLACK = 0.02  # a symmetric grid ends a little short of its range, and a clamp's bound must stay within reach
@@ -39,8 +39,8 @@ _ALL = Window(-math.inf, math.inf)
 def window(graph: Graph, site: Site, softmax_floors: Mapping[str, float]) -> Window | None:
     """None if some reader tells all of the site's values apart. A softmax ignores what lies below its floor."""
     found = Window()
-    for tape, node in graph.appearances(site.tap.key) if site.tap.is_result else ():
-        found |= _of_slot(tape, node.outputs[site.tap.position], softmax_floors, _HOPS)
+    for tape, node in graph.appearances(site.port.key) if site.port.is_result else ():
+        found |= _of_slot(tape, node.outputs[site.port.position], softmax_floors, _HOPS)
     if found.is_all or not found.low < found.high:
         return None
     return Window(found.low - _SLACK * abs(found.low), found.high + _SLACK * abs(found.high), found.readers)

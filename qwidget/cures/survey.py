@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from qwidget.backends.layout import Site
 from qwidget.cures.joins import Branch, BranchError, BranchTracker
-from qwidget.graph import kinds
-from qwidget.graph.tape import Call, Interceptor, tensors_in
-from qwidget.graph.tracer import ModelFailed
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics.statistics import Reading, Statistics
+from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.setting import FLOAT, Setting
-from qwidget.simulation.injector import Injector
-from qwidget.simulation.study import Study
+from qwidget.simulation.running.injector import Injector
+from qwidget.sites.layout import Site
+from qwidget.study.study import Study
+from qwidget.tape.tape import Call, Interceptor, tensors_in
+from qwidget.tape.tracing.tracer import ModelFailed
 
 _SOFTMAX_DEPTH = 8.0  # all that lies this far below a row's peak, and further by the log of its length, gets 0.03%
 
@@ -49,7 +49,7 @@ class _Reader:
         self._sites: dict[str, list[Site]] = {}
         for site in study.layout.sites:
             if not site.is_weight:
-                self._sites.setdefault(site.tap.key, []).append(site)
+                self._sites.setdefault(site.port.key, []).append(site)
         self._calibration = study.factory.calibration
 
     def __call__(self, call: Call, operands: list[Tensor]) -> Any:
@@ -58,16 +58,16 @@ class _Reader:
         if call.op_type in kinds.SOFTMAXES and self._sites:
             self._read_softmax(call, operands[0])
         for site in sites:
-            if not site.tap.is_result:
-                self._read(site, operands[site.tap.position], given[site.tap.position] if given else None)
+            if not site.port.is_result:
+                self._read(site, operands[site.port.position], given[site.port.position] if given else None)
         result = call.run(operands)
         for site in sites:
-            if site.tap.is_result:
-                self._read(site, tensors_in(result)[site.tap.position], made)
+            if site.port.is_result:
+                self._read(site, tensors_in(result)[site.port.position], made)
         return result
 
     def _read(self, site: Site, x: Tensor, labels: Tensor | None) -> None:
-        survey, x = self.survey, self._plan.as_deployed(site.tap, x)
+        survey, x = self.survey, self._plan.as_deployed(site.port, x)
         axis = self._calibration.statistics(site).axis if site.observes else None
         seen = Reading(x, axis if x.dim() > 1 else None).statistics()
         survey.statistics[site] = survey.statistics.get(site, Statistics()).merge(seen)

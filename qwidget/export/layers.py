@@ -7,17 +7,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qwidget.backends.layout import Op, Site
 from qwidget.errors import QwidgetError
-from qwidget.graph import kinds
-from qwidget.graph.environment import measuring
-from qwidget.graph.replay import replay
-from qwidget.graph.tape import Tap
 from qwidget.jobs import finish
+from qwidget.model.environment import measuring
 from qwidget.numerics.quantizer import Encoded, Quantizer
 from qwidget.numerics.repaired import fitting
+from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.simulator import Simulator
+from qwidget.simulation.running.simulator import Simulator
+from qwidget.sites.layout import Op, Site
+from qwidget.tape.replay import replay
+from qwidget.tape.tape import Port
 
 _NAMED = 5
 
@@ -43,7 +43,7 @@ class Deployment:
 
     layers: Mapping[Site, QuantizedLayer]  # by weight site
     quantizers: Mapping[Site, Quantizer]  # of the sites that are not float
-    constants: Mapping[Tap, Tensor]  # operands to use in place of the model's own, such as a folded bias
+    constants: Mapping[Port, Tensor]  # operands to use in place of the model's own, such as a folded bias
     folded: frozenset[str]  # the keys of calls that are left out, since a layer has absorbed them
 
     def require(self, format_name: str, objection: Callable[[Site, Quantizer], str | None]) -> None:
@@ -79,12 +79,12 @@ def describe(simulator: Simulator, plan: Plan) -> Deployment:
                 folded.update(steps.keys)
                 bias = steps.shift if bias is None else bias + steps.shift
             if bias is not None:
-                tap = Tap(site.tap.key, kinds.bias_position(site.op.op_type) or 0, False)
-                bias = constants[tap] = plan.as_deployed(tap, bias)
+                port = Port(site.port.key, kinds.bias_position(site.op.op_type) or 0, False)
+                bias = constants[port] = plan.as_deployed(port, bias)
             factors = (each for product in site.op.products[:1] for each in (product.left, product.right))
             source = next((quantizers.get(layout.by_id[each]) for each in factors if each and each != site.id), None)
             layers[site] = QuantizedLayer(
-                plan.as_deployed(site.tap, weight),
+                plan.as_deployed(site.port, weight),
                 quantizers.get(site),
                 bias,
                 source,
@@ -93,13 +93,13 @@ def describe(simulator: Simulator, plan: Plan) -> Deployment:
     return Deployment(layers, quantizers, constants, frozenset(folded))
 
 
-def _rescaled_constants(simulator: Simulator, plan: Plan) -> dict[Tap, Tensor]:
+def _rescaled_constants(simulator: Simulator, plan: Plan) -> dict[Port, Tensor]:
     """The gains and shifts of norms, and whatever else takes a factor and has no site."""
-    weights, found = {site.tap for site in plan.layout.sites if site.is_weight}, {}
-    for tap in plan.factors.keys() - weights:
-        tape, _ = simulator.graph.find(tap.key)
-        if (held := tape.constants.get(tape.slot(tap))) is not None:  # type: ignore[arg-type]
-            found[tap] = plan.as_deployed(tap, held.frozen)
+    weights, found = {site.port for site in plan.layout.sites if site.is_weight}, {}
+    for port in plan.factors.keys() - weights:
+        tape, _ = simulator.graph.find(port.key)
+        if (held := tape.constants.get(tape.slot(port))) is not None:  # type: ignore[arg-type]
+            found[port] = plan.as_deployed(port, held.frozen)
     return found
 
 

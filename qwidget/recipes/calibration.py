@@ -7,12 +7,12 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
-from qwidget.backends.layout import Layout, Site, SiteId
 from qwidget.errors import QwidgetError
-from qwidget.graph.tape import Tap
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.repaired import FitSource, Rescales
 from qwidget.numerics.statistics import Reading, Statistics
+from qwidget.sites.layout import Layout, Site, SiteId
+from qwidget.tape.tape import Port
 
 WeightOf = Callable[[Site], Tensor]
 BlockScales = tuple[np.ndarray, np.ndarray]
@@ -34,9 +34,9 @@ class RescaleGroup(NamedTuple):
 class Rescaler(Protocol):
     def group(self, site: Site) -> RescaleGroup: ...
 
-    def factors(self, rescales: Rescales, tap: Tap) -> tuple[Tensor, ...]: ...
+    def factors(self, rescales: Rescales, port: Port) -> tuple[Tensor, ...]: ...
 
-    def all_factors(self, name: str, exponent: float) -> Mapping[Tap, Tensor]: ...
+    def all_factors(self, name: str, exponent: float) -> Mapping[Port, Tensor]: ...
 
     def weight(self, rescales: Rescales, site: Site) -> Tensor: ...
 
@@ -68,9 +68,9 @@ class Calibration:
         self._activations: Callable[[Site], Statistics | None] = lambda _: None
 
     @classmethod
-    def of(cls, layout: Layout, seen: Mapping[Tap, Statistics], weights: WeightOf) -> "Calibration":
+    def of(cls, layout: Layout, seen: Mapping[Port, Statistics], weights: WeightOf) -> "Calibration":
         known = {
-            site.id: functools.reduce(Statistics.merge, (seen[tap] for tap in site.observes))
+            site.id: functools.reduce(Statistics.merge, (seen[port] for port in site.observes))
             for site in layout.sites
             if site.observes
         }

@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from qwidget.backends.layout import STUBS, SiteId
 from qwidget.errors import QwidgetError, unknown
 from qwidget.numerics.dtypes import parse_dtype
 from qwidget.numerics.observers import Observer, parse_observer
 from qwidget.numerics.scheme import Dynamic, parse_dynamic, parse_group_size
+from qwidget.sites.layout import STUBS, SiteId
 
 _LARGEST = float(np.finfo(np.float32).max)
 RANGE_CHOICES = ("range", "scale", "observer")

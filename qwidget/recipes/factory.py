@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError
 from qwidget.numerics.blocks import Blocks
 from qwidget.numerics.dtypes import DTYPES, FP32, DType
@@ -17,6 +16,7 @@ from qwidget.numerics.scheme import Scheme
 from qwidget.recipes.calibration import Calibration
 from qwidget.recipes.edit import REPAIR_CHOICES, Edit
 from qwidget.recipes.schemes import scheme_of
+from qwidget.sites.layout import Site
 
 
 class QuantizerFactory:
@@ -45,7 +45,7 @@ class QuantizerFactory:
             if edit is not None and (gptq or edit.correct_bias):
                 found = Fitted(found, site.name, rescales, gptq, bool(edit.correct_bias), fitter)
             if rescales:
-                found = Rescaled(found, rescales, fitter.rescaling.factors(rescales, site.tap) if fitter else ())
+                found = Rescaled(found, rescales, fitter.rescaling.factors(rescales, site.port) if fitter else ())
             self._repaired[key] = found
         return self._repaired[key]
 

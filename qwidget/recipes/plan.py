@@ -7,10 +7,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from qwidget.backends.backend import Backend, can_run
-from qwidget.backends.layout import Layout, Site
 from qwidget.errors import QwidgetError
-from qwidget.graph.tape import Tap
 from qwidget.numerics.dtypes import DTYPES, FP32, DType
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.observers import Observer
@@ -25,6 +22,9 @@ from qwidget.recipes.recipe import Recipe
 from qwidget.recipes.resolution import site_of, tidied, with_rescale
 from qwidget.recipes.schemes import check_choices, check_site, dtype_of, scheme_of
 from qwidget.recipes.setting import Setting
+from qwidget.sites.backend import Backend, can_run
+from qwidget.sites.layout import Layout, Site
+from qwidget.tape.tape import Port
 
 
 class Plan:
@@ -99,9 +99,9 @@ class Plan:
     def observed_range(self, site: Site, observer: Observer) -> tuple[float, float]:
         return self.factory.under(self.rescales(site)).observed_range(site, observer, self.is_symmetric(site))
 
-    def as_deployed(self, tap: Tap, x: Tensor) -> Tensor:
+    def as_deployed(self, port: Port, x: Tensor) -> Tensor:
         """A tensor of the float model, or of a run of this plan, as the exported model holds it."""
-        return scaled(x, self.factors[tap]) if tap in self.factors else x
+        return scaled(x, self.factors[port]) if port in self.factors else x
 
     def repairs(self, site: Site) -> list[str]:
         """A few words for each repair that reaches the site."""
@@ -138,14 +138,14 @@ class Plan:
         return found
 
     @cached_property
-    def factors(self) -> dict[Tap, list[Tensor]]:
+    def factors(self) -> dict[Port, list[Tensor]]:
         """What the rescalings multiply each tensor by: activations, weights, biases and gains."""
-        found: dict[Tap, list[Tensor]] = {}
+        found: dict[Port, list[Tensor]] = {}
         if (fitter := self.factory.calibration.fitter) is None:
             return found
         for group, exponent in self.groups.items():
-            for tap, factor in fitter.rescaling.all_factors(group.readers[0].name, exponent).items():
-                found.setdefault(tap, []).append(factor)
+            for port, factor in fitter.rescaling.all_factors(group.readers[0].name, exponent).items():
+                found.setdefault(port, []).append(factor)
         return found
 
     def grid(self, site: Site, dtype: DType | None = None) -> Grid | None:

@@ -4,13 +4,13 @@ import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from qwidget.backends.backend import PREPARED, Backend, parse_backend
 from qwidget.errors import QwidgetError, unknown
 from qwidget.files import PathLike, parse_path, replacing
-from qwidget.graph.decompositions import EXPANDABLE
 from qwidget.numerics.observers import ObserverSpec, parse_observer
+from qwidget.ops.decompositions import EXPANDABLE
 from qwidget.recipes import recipe_text
 from qwidget.recipes.edit import Edit
+from qwidget.sites.backend import PREPARED, Backend, parse_backend
 
 _LARGEST_FILE = 16 << 20
 

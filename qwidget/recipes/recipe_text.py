@@ -5,12 +5,12 @@ import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
-from qwidget.backends.backend import BACKENDS, PREPARED, Backend, differences
-from qwidget.backends.layout import STUBS
 from qwidget.errors import QwidgetError, unknown
 from qwidget.numerics.dtypes import parse_dtype
 from qwidget.numerics.observers import Observer, ObserverSpec
 from qwidget.recipes.edit import Edit
+from qwidget.sites.backend import BACKENDS, PREPARED, Backend, differences
+from qwidget.sites.layout import STUBS
 
 FORMAT = "qwidget-recipe"
 VERSION = 2

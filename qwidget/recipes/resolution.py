@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from qwidget.backends.layout import Layout, Site
 from qwidget.errors import QwidgetError, unknown
 from qwidget.recipes.edit import RANGE_CHOICES, Edit
+from qwidget.sites.layout import Layout, Site
 
 
 def with_rescale(site: Site, edit: Edit | None, shared: Edit) -> Edit:

@@ -1,10 +1,10 @@
 """From a site and its edit to its scheme, and which choices make no sense where."""
 
-from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError
 from qwidget.numerics.dtypes import DTYPES, DType
 from qwidget.numerics.scheme import Scheme
 from qwidget.recipes.edit import REPAIR_CHOICES, Edit
+from qwidget.sites.layout import Site
 
 
 def dtype_of(site: Site, edit: Edit | None) -> DType:

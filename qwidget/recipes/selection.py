@@ -5,10 +5,10 @@ from collections.abc import Container, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from qwidget.backends.layout import Layout, Op, Site, SiteId
 from qwidget.errors import QwidgetError, unknown
-from qwidget.graph import kinds
+from qwidget.ops import kinds
 from qwidget.recipes.edit import REPAIR_CHOICES, Edit, parse_stub
+from qwidget.sites.layout import Layout, Op, Site, SiteId
 
 _FOR_WEIGHTS = ("per_channel", "min_scale", "group_size", *REPAIR_CHOICES)
 

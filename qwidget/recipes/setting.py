@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import xor
 
-from qwidget.backends.layout import Site
 from qwidget.numerics.quantizer import Quantizer
+from qwidget.sites.layout import Site
 
 FROZEN_INDICES = 1
 _BASELINE = 2

@@ -9,7 +9,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from qwidget.backends.layout import Op
 from qwidget.errors import QwidgetError
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics import metrics
@@ -17,7 +16,8 @@ from qwidget.numerics.metrics import Sums
 from qwidget.recipes.plan import Plan
 from qwidget.reports import patterns
 from qwidget.reports.tally import Tally
-from qwidget.simulation.study import Study
+from qwidget.sites.layout import Op
+from qwidget.study.study import Study
 
 _SHOWN = (metrics.L1, metrics.COSINE, metrics.ATOL, metrics.SQNR)
 COLUMNS = [
@@ -94,21 +94,21 @@ def _add_batch(study: Study, plan: Plan, index: int, rows: dict[Op, _Row], split
     yield Progress(1, 4)
     quantized = study.tensors(index, plan.setting)
     yield Progress(2, 4)
-    by_tap = {op.result: row for op, row in rows.items() if op.result and op.result in base}
-    for tap, row in by_tap.items():
-        x = plan.as_deployed(tap, base[tap])
-        y = plan.as_deployed(tap, quantized[tap]) if tap in quantized else None
+    by_port = {op.result: row for op, row in rows.items() if op.result and op.result in base}
+    for port, row in by_port.items():
+        x = plan.as_deployed(port, base[port])
+        y = plan.as_deployed(port, quantized[port]) if port in quantized else None
         row.shape = row.shape or tuple(x.shape)
         row.base.append(_extent(x))
         row.total.append(torch.tensor(metrics.INCOMPARABLE) if y is None else metrics.compare_on_device(x, y))
         if y is not None:
             row.analy.append(_extent(y))
     yield Progress(3, 4)
-    for tap, handed in study.inherited(index, plan.setting) if split else ():
-        if tap in by_tap:
-            x, between, y = (plan.as_deployed(tap, each) for each in (base[tap], handed, quantized[tap]))
-            by_tap[tap].inherited.append(metrics.compare_on_device(x, between))
-            by_tap[tap].new.append(metrics.compare_on_device(between, y))
+    for port, handed in study.inherited(index, plan.setting) if split else ():
+        if port in by_port:
+            x, between, y = (plan.as_deployed(port, each) for each in (base[port], handed, quantized[port]))
+            by_port[port].inherited.append(metrics.compare_on_device(x, between))
+            by_port[port].new.append(metrics.compare_on_device(between, y))
 
 
 def _extent(x: Tensor) -> Tensor:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qwidget.backends.layout import Site
 from qwidget.jobs import Job, Progress
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.statistics import Reading, Statistics
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.setting import FLOAT
-from qwidget.simulation.study import Study
+from qwidget.sites.layout import Site
+from qwidget.study.study import Study
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ def gather_statistics(study: Study, plan: Plan, sites: Sequence[Site]) -> Job[No
     for index in range(study.batches if unknown else 0):
         tensors = study.simulator.tensors(index, FLOAT)
         for site in unknown:
-            if (tensor := tensors.get(site.tap)) is not None:
-                found[site] = found[site].merge(Reading(plan.as_deployed(site.tap, tensor), axes[site]).statistics())
+            if (tensor := tensors.get(site.port)) is not None:
+                found[site] = found[site].merge(Reading(plan.as_deployed(site.port, tensor), axes[site]).statistics())
         yield Progress(index + 1, study.batches)
     study.reports.update({_evaluation_key(plan, site): each for site, each in found.items()})
 

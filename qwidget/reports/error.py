@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from qwidget.backends.layout import Layout, Output
 from qwidget.errors import QwidgetError
-from qwidget.graph import kinds
-from qwidget.graph.batches import sample_axis
 from qwidget.jobs import Job, Progress, part_of
+from qwidget.model.batches import sample_axis
 from qwidget.numerics import metrics
 from qwidget.numerics.metrics import Metric
+from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.replayer import RECIPE_RUN
-from qwidget.simulation.scores import Score
-from qwidget.simulation.study import Study
+from qwidget.simulation.running.replayer import RECIPE_RUN
+from qwidget.simulation.scoring.scores import Score
+from qwidget.sites.layout import Layout, Output
+from qwidget.study.study import Study
 
 _SHOWN = (metrics.L1, metrics.ATOL, metrics.MSE, metrics.COSINE, metrics.SQNR)
 _CLASS_WORDS = re.compile("logit|prob|softmax|classif|lm_head", re.IGNORECASE)

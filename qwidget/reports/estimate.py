@@ -4,16 +4,16 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from qwidget.errors import is_out_of_memory
-from qwidget.graph.environment import measuring
 from qwidget.jobs import Job, Progress, part_of
+from qwidget.model.environment import measuring
 from qwidget.numerics import metrics, objectives
 from qwidget.numerics.metrics import Metric, Sums
 from qwidget.numerics.objectives import Objective
 from qwidget.numerics.repaired import fitting
 from qwidget.reports.probes import Probes
 from qwidget.reports.projection import Cells, Found, Projection
-from qwidget.simulation.scores import Score
-from qwidget.simulation.study import Study
+from qwidget.simulation.scoring.scores import Score
+from qwidget.study.study import Study
 
 METRICS = (metrics.L1, metrics.ATOL, metrics.MSE, metrics.COSINE, metrics.NSR, metrics.SQNR)
 """What plain probes tell. KL has probes of its own."""

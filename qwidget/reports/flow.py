@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from qwidget.backends.layout import Layout, Op, Output
 from qwidget.recipes.plan import Plan
+from qwidget.sites.layout import Layout, Op, Output
 
 
 def drawn_outputs(layout: Layout, chosen: Sequence[str]) -> list[Output]:

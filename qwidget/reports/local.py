@@ -9,7 +9,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from qwidget.backends.layout import Site
 from qwidget.jobs import Job, Progress
 from qwidget.numerics import metrics
 from qwidget.numerics.metrics import Sums
@@ -18,7 +17,8 @@ from qwidget.recipes.plan import Plan
 from qwidget.recipes.setting import FLOAT, token
 from qwidget.reports.sites import SITE_COLUMNS, identify
 from qwidget.reports.tally import Tally
-from qwidget.simulation.study import Study
+from qwidget.sites.layout import Site
+from qwidget.study.study import Study
 
 _SHOWN = (metrics.L1, metrics.ATOL, metrics.MSE, metrics.COSINE, metrics.NSR, metrics.SQNR)
 LOCAL_COLUMNS = [*(metric.name for metric in _SHOWN), "clipped_share", "zeroed_share"]
@@ -58,8 +58,8 @@ def local_error(study: Study, plan: Plan, sites: Sequence[Site]) -> Job[pd.DataF
     for index in range(batches):
         tensors = study.simulator.tensors(index, FLOAT)
         for site in activations:
-            if site.tap in tensors:
-                missing[site].add(tensors[site.tap])
+            if site.port in tensors:
+                missing[site].add(tensors[site.port])
         del tensors
         yield Progress(index + 2, batches + 1)
     study.reports.update({keys[site]: missing[site].values() for site in activations})

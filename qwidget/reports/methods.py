@@ -5,12 +5,12 @@ import warnings
 import numpy as np
 import pandas as pd
 
-from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError, unknown
 from qwidget.jobs import Job, part_of
 from qwidget.numerics.metrics import ATOL, COSINE, L1, SQNR, Metric
 from qwidget.reports.sweep import Sweep
 from qwidget.reports.variants import WHOLE_MODEL
+from qwidget.sites.layout import Site
 
 METHODS = ("exact", "estimate", "auto")
 TOP = 10

@@ -2,10 +2,10 @@
 
 import math
 
-from qwidget.backends.layout import Layout, Output, Site
-from qwidget.graph import kinds
 from qwidget.numerics.grid import Grid
+from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
+from qwidget.sites.layout import Layout, Output, Site
 
 
 def clips(grid: Grid, low: float, high: float) -> bool:

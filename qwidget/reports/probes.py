@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qwidget.graph.batches import sample_axis
+from qwidget.model.batches import sample_axis
 from qwidget.numerics.metrics import Sums, compare
 from qwidget.numerics.objectives import Objective
 

@@ -9,23 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qwidget.backends.layout import Site
-from qwidget.graph import kinds
-from qwidget.graph.batches import sample_axis
-from qwidget.graph.environment import measuring
-from qwidget.graph.gradients import Arrival, Backpropagation, unseen_by_gradients
-from qwidget.graph.layers import pick_rows, spread_rows
-from qwidget.graph.replay import replay
-from qwidget.graph.tape import Tape
 from qwidget.jobs import Job, Progress
+from qwidget.model.batches import sample_axis
+from qwidget.model.environment import measuring
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.metrics import Sums, with_float64
 from qwidget.numerics.objectives import Objective
 from qwidget.numerics.quantizer import Quantizer
+from qwidget.ops import kinds
 from qwidget.recipes.setting import Setting
 from qwidget.reports.probes import Probes, Seeds
-from qwidget.simulation.injector import Injector
-from qwidget.simulation.study import Study
+from qwidget.simulation.running.injector import Injector
+from qwidget.sites.layout import Site
+from qwidget.study.study import Study
+from qwidget.tape.gradients import Arrival, Backpropagation, unseen_by_gradients
+from qwidget.tape.layers import pick_rows, spread_rows
+from qwidget.tape.replay import replay
+from qwidget.tape.tape import Tape
 
 _LINEAR_UP_TO = 1e-2  # local noise over signal beyond which a first-order estimate is doubtful
 _FEWEST_CHANNELS = 16  # the sum over fewer says little, and they are often alike, as the colours of an image are
@@ -109,10 +109,10 @@ class Projection:
         x = self.passes.values[slot]
         if not x.numel():
             return
-        is_at_site = slot == self.tape.slot(site.tap) and site.tap.is_result
+        is_at_site = slot == self.tape.slot(site.port) and site.port.is_result
         axis = _channel_axis(self.study, site, x, is_at_site)
         dots.is_by_channel &= axis is not None
-        is_layers_weight = site.is_weight and list(site.op.keys) == [site.tap.key]
+        is_layers_weight = site.is_weight and list(site.op.keys) == [site.port.key]
         rows = rows if is_layers_weight else None  # an input's range may span all rows
         part = pick_rows(x, rows)
         signal, wide = _energy(part), torch.promote_types(x.dtype, torch.float32)
@@ -136,7 +136,7 @@ class Projection:
 
     def _result_under(self, setting: Setting, site: Site, slot: int, rows: Tensor | None) -> Tensor:
         injector = Injector(self.study.weights, setting.where(lambda each: each is site), passing=True)
-        position = self.tape.index[site.tap.key]
+        position = self.tape.index[site.port.key]
         if rows is None:
             return replay(self.tape, self.passes.values, injector, redo=[position], want=[slot])[slot]
         node = self.tape.nodes[position]
@@ -182,10 +182,10 @@ def _most_rounding(quantizer: Quantizer, x: Tensor) -> float:
 
 def _effect_slots(tape: Tape, site: Site) -> Sequence[int]:
     """Where a site's change is read off: at the site, or for a weight or input at its op's results."""
-    if site.tap.key not in tape.index:
+    if site.port.key not in tape.index:
         return ()
-    if site.tap.is_result and not site.is_weight:
-        return [tape.nodes[tape.index[site.tap.key]].outputs[site.tap.position]]
+    if site.port.is_result and not site.is_weight:
+        return [tape.nodes[tape.index[site.port.key]].outputs[site.port.position]]
     return [slot for slot in tape.nodes[tape.index[site.op.keys[-1]]].outputs if tape.is_float(slot)]
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import pandas as pd
 
-from qwidget.backends.layout import Gap, Site, SiteId
-from qwidget.graph import kinds
 from qwidget.numerics.dtypes import FP32
 from qwidget.numerics.scheme import Scheme
+from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.study import Study
+from qwidget.sites.layout import Gap, Site, SiteId
+from qwidget.study.study import Study
 
 SITE_COLUMNS = ["op_name", "op_type", "fake_stub_type", "dtype"]
 _TABLE_COLUMNS = [

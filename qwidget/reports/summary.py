@@ -5,14 +5,14 @@ from collections import Counter
 
 import pandas as pd
 
-from qwidget.backends.layout import Output
 from qwidget.numerics.metrics import NSR
 from qwidget.numerics.observers import parse_observer
 from qwidget.recipes.plan import Plan
 from qwidget.reports.error import error_table, scores_a_vocabulary, scores_classes
 from qwidget.reports.sites import coverage, scheme_notes
 from qwidget.reports.sweep import Sweep
-from qwidget.simulation.study import Study
+from qwidget.sites.layout import Output
+from qwidget.study.study import Study
 
 _TOP_ROWS = 5
 _OUTPUTS_SHOWN = 6

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError, unknown
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics.metrics import ATOL, COSINE, L1, REDUCTIONS, SQNR
@@ -18,9 +17,10 @@ from qwidget.reports import estimate
 from qwidget.reports.error import whole_model
 from qwidget.reports.sites import SITE_COLUMNS, identify
 from qwidget.reports.variants import DEFAULT_VARIANTS, WHOLE_MODEL, Variants, parse_variant
-from qwidget.simulation.replayer import SCRATCH_RUN
-from qwidget.simulation.study import Study
+from qwidget.simulation.running.replayer import SCRATCH_RUN
 from qwidget.simulation.workers import Request
+from qwidget.sites.layout import Site
+from qwidget.study.study import Study
 
 _LARGE_WEIGHT = 1 << 24  # elements; the variants that are measured together each hold a quantized copy
 

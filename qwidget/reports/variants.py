@@ -4,13 +4,13 @@ import itertools
 from functools import cached_property
 from operator import xor
 
-from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError
 from qwidget.numerics.dtypes import CHOICES, DTYPES, QINT8, parse_dtype
 from qwidget.numerics.quantizer import Part
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.schemes import takes
 from qwidget.recipes.setting import FROZEN_INDICES, Setting, token
+from qwidget.sites.layout import Site
 
 WHOLE_MODEL = ("cumulative", "tuned_cumulative", "restored")
 DEFAULT_VARIANTS = (

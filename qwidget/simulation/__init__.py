@@ -1,1 +1,1 @@
-"""Reading the data, calibrating, running a plan, and keeping what was measured."""
+"""Running the model under a setting, and scoring its outputs."""

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qwidget.graph.constants import Constant
-from qwidget.simulation.examples import Example
-from qwidget.simulation.simulator import Simulator
+from qwidget.model.constants import Constant
+from qwidget.simulation.running.examples import Example
+from qwidget.simulation.running.simulator import Simulator
 
 PARTS = 8
 # Kernels differ from machine to machine, so answers are compared loosely: relative to the sum of magnitudes.

@@ -26,12 +26,12 @@ from qwidget.widgets.panels.layers import LayersTab
 from qwidget.widgets.panels.parts import line
 from qwidget.widgets.panels.repair import Repair
 from qwidget.widgets.panels.sensitivity import SensitivityTab
+from qwidget.widgets.panels.snapshot import Snapshot
 from qwidget.widgets.panels.status import Status
 from qwidget.widgets.panels.tabs import Panel, Tab, Tabs
 from qwidget.widgets.panels.tune import TuneTab
-from qwidget.widgets.session import Session
-from qwidget.widgets.snapshot import Snapshot
-from qwidget.widgets.view import PARSERS, View
+from qwidget.widgets.state.session import Session
+from qwidget.widgets.state.view import PARSERS, View
 
 if TYPE_CHECKING:
     from qwidget.analysis import Analysis

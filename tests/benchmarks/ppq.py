@@ -17,7 +17,7 @@ from scipy.stats import spearmanr
 
 import qwidget
 from qwidget.recipes.setting import FLOAT
-from qwidget.simulation.injector import Injector
+from qwidget.simulation.running.injector import Injector
 from tests.benchmarks.first_answer import first_answer
 from tests.benchmarks.timing import forward_time, resnet, timed
 

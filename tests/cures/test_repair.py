@@ -9,7 +9,7 @@ import qwidget
 from qwidget import Backend, QwidgetError
 from qwidget.cures.repair import RepairSearch, parse_methods
 from qwidget.cures.repair.verdict import Losses
-from qwidget.simulation.fitting import fitter
+from qwidget.fitting import fitter
 from tests.cures.advice_models import Net
 from tests.cures.test_repairs_by_hand import INT4, Gated, correlated
 

@@ -13,9 +13,9 @@ from qwidget.cures.tune.options import make_menu
 from qwidget.cures.tune.solver import Solver
 from qwidget.jobs import finish
 from qwidget.reports.sites import cost
-from tests.backends import prepared_models
 from tests.cures import advice_models as models
 from tests.cures.advice_models import Net, mlp, normal
+from tests.sites import prepared_models
 
 
 @pytest.fixture(autouse=True)

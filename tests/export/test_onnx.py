@@ -16,8 +16,8 @@ from torch import nn
 import qwidget
 from qwidget.export.onnx.qdq import Writer
 from tests import zoo
-from tests.backends import prepared_models
 from tests.export.running import op_types, run, sqnr
+from tests.sites import prepared_models
 
 pytestmark = pytest.mark.filterwarnings("error:qwidget", "ignore:qwidget.*saturate")
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import qwidget
 from qwidget import Backend, QwidgetError, Recipe
-from tests.backends import prepared_models
+from tests.sites import prepared_models
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "recipe-v1.json"
 ODD = ["q\"); raise SystemExit('x", "a[0]*", "line\nbreak\u2028\\", "层 é"]

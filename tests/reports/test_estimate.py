@@ -6,11 +6,11 @@ from scipy.stats import spearmanr
 from torch import nn
 
 import qwidget
-from qwidget.graph import gradients
 from qwidget.jobs import finish
 from qwidget.numerics.metrics import SQNR
 from qwidget.reports import projection
 from qwidget.reports.sweep import Sweep
+from qwidget.tape import gradients
 from tests import zoo
 
 KEY = ["output", "op_name", "fake_stub_type"]

@@ -18,9 +18,9 @@ import qwidget
 from qwidget.demos.planted import demo_model_and_data
 from qwidget.jobs import Progress, finish
 from qwidget.reports.sweep import Sweep
-from qwidget.simulation.remote import shipment, transport, worker
+from qwidget.study.remote import shipment, transport, worker
 from tests import zoo
-from tests.backends import prepared_models
+from tests.sites import prepared_models
 from tests.widgets.screen import Screen
 
 pytestmark = pytest.mark.filterwarnings("error:qwidget")
@@ -319,6 +319,6 @@ def test_workers_round_the_layers_of_a_repair(forked, monkeypatch):
 
     expected = repaired(None)
     forked.submit(int).result()  # so that the workers have begun, with the real function
-    monkeypatch.setattr("qwidget.simulation.fitting.fitter.gptq_codes", None)
+    monkeypatch.setattr("qwidget.fitting.fitter.gptq_codes", None)
     for table, local in zip(repaired(forked), expected, strict=True):
         assert_same(table, local)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import qwidget
-from qwidget.graph.products import Products
+from qwidget.tape.layer_results import LayerResults
 from tests import zoo
 
 VARIANTS = ["clip", "qint16", "cumulative", "restored"]
@@ -22,7 +22,11 @@ def everything(analysis):
 
 
 def contents(entry):
-    return [(each.margins, each.result) for each in entry._noted.values()] if isinstance(entry, Products) else entry[-1]
+    return (
+        [(each.margins, each.result) for each in entry._noted.values()]
+        if isinstance(entry, LayerResults)
+        else entry[-1]
+    )
 
 
 @pytest.mark.parametrize("case", ["convolutions", "write_to_slice", "takes_an_item"])
@@ -35,7 +39,7 @@ def test_a_memory_limit_is_kept_and_changes_no_number(case, limit):
     simulator = limited._study.simulator
     held = {}
     for entries in simulator.cache._entries.values():
-        for tensor in qwidget.graph.trees.take_apart([contents(value) for value, _ in entries.values()])[2]:
+        for tensor in qwidget.trees.take_apart([contents(value) for value, _ in entries.values()])[2]:
             held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
     frozen = {each.frozen.untyped_storage().data_ptr() for each in simulator.float_model.constants.values()}
     assert sum(size for at, size in held.items() if at not in frozen) + simulator.examples.size <= (

@@ -11,7 +11,7 @@ from torch import nn
 
 import qwidget
 from qwidget.numerics.metrics import Metric
-from qwidget.simulation.scores import Score, ScoreStore
+from qwidget.simulation.scoring.scores import Score, ScoreStore
 
 LEVEL = 1.0
 

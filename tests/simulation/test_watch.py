@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import qwidget
-from qwidget.graph.environment import measuring
-from qwidget.graph.tape import tensors_in
+from qwidget.model.environment import measuring
 from qwidget.recipes.setting import FLOAT
-from qwidget.simulation.injector import Injector
+from qwidget.simulation.running.injector import Injector
+from qwidget.tape.tape import tensors_in
 from tests import zoo
 
 

@@ -13,17 +13,17 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import qwidget
 from qwidget import QwidgetError
-from qwidget.backends import layout
 from qwidget.cures.advice import Finding
 from qwidget.numerics import observers
 from qwidget.numerics.dtypes import QINT8
 from qwidget.numerics.grid import Grid
 from qwidget.recipes.setting import Setting
 from qwidget.reports.detail import site_detail
-from qwidget.simulation.simulator import Simulator
-from qwidget.simulation.study import Description
+from qwidget.simulation.running.simulator import Simulator
+from qwidget.sites import layout
 from qwidget.storage.saved import schema
-from tests.backends import prepared_models
+from qwidget.study.study import Description
+from tests.sites import prepared_models
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 TABLES = ["sites", "error", "sensitivity", "compare_per_layer", "local_error", "coverage"]
@@ -327,7 +327,7 @@ def test_a_prepared_model_resumes_only_with_its_scales_and_its_baseline(flow, tm
     ("working", "record", "not_stored"),
     [
         (layout.Op, schema.Op, {"keys", "result"}),
-        (layout.Site, schema.Site, {"tap", "observes", "tie", "folds"}),
+        (layout.Site, schema.Site, {"port", "observes", "tie", "folds"}),
         (Description, schema.Subject, set()),
         (Finding, schema.Finding, set()),
     ],

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from qwidget.widgets.numbers import number_text
+from qwidget.widgets.text.numbers import number_text
 
 CASES = json.loads((Path(__file__).parents[2] / "js/test/numbers.json").read_text(encoding="utf-8"))
 

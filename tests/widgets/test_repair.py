@@ -13,9 +13,9 @@ from torch import nn
 
 import qwidget
 from qwidget.cures.repair import METHODS
+from qwidget.fitting.batches import CalibrationBatches
 from qwidget.jobs import Progress
-from qwidget.simulation.fitting.batches import CalibrationBatches
-from qwidget.widgets.pauses import PAUSES
+from qwidget.widgets.work.pauses import PAUSES
 from tests.browser.jupyter import until
 
 BETWEEN, WEIGHT = ("first", "output"), ("last", "weight")

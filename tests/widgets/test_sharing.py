@@ -17,7 +17,7 @@ from torch import nn
 import qwidget
 from qwidget.widgets import lifetime
 from qwidget.widgets.controls.control import Control
-from qwidget.widgets.pauses import Pauses
+from qwidget.widgets.work.pauses import Pauses
 from tests.browser.jupyter import until
 
 _SEEN = weakref.WeakKeyDictionary()

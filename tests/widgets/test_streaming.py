@@ -13,7 +13,7 @@ import qwidget
 from qwidget.demos.planted import demo_model_and_data
 from qwidget.reports import error
 from qwidget.reports.sweep import Sweep
-from qwidget.widgets.pace import BURST, Pace
+from qwidget.widgets.work.pace import BURST, Pace
 from tests.browser.jupyter import until
 from tests.widgets.screen import Screen
 

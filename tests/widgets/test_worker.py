@@ -3,7 +3,7 @@ from enum import IntEnum
 
 import pytest
 
-from qwidget.widgets.worker import Worker
+from qwidget.widgets.work.worker import Worker
 
 
 class Job(IntEnum):

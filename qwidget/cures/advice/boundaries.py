@@ -5,17 +5,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qwidget.backends.layout import Layout, Op, Site
 from qwidget.cures import ranges
 from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Evidence, Fix, Severity
 from qwidget.cures.advice.fixes import finer_dtypes
 from qwidget.cures.advice.wording import called, listing, number, percent, span
 from qwidget.cures.clashes import has_own_range
-from qwidget.graph import kinds
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.statistics import Statistics
+from qwidget.ops import kinds
 from qwidget.recipes.edit import Edit
 from qwidget.reports import patterns
+from qwidget.sites.layout import Layout, Op, Site
 
 _OUTSIDE = 0.05  # the share of evaluation values beyond all that calibration saw
 _BEYOND_CHANCE = 20
@@ -83,8 +83,8 @@ def _input_behind(evidence: Evidence, site: Site) -> Op | None:
     """The model input whose values, moved at most, the site quantizes."""
     layout, graph = evidence.plan.layout, evidence.study.graph
     op: Op | None = site.op
-    if not site.tap.is_result:
-        source = graph.source(site.tap.key, site.tap.position)
+    if not site.port.is_result:
+        source = graph.source(site.port.key, site.port.position)
         op = layout.op_named.get(graph.names.get(source.key, "")) if source else None
         while op is not None and op.moves and op.sources:
             op = layout.op_named[op.sources[0]]

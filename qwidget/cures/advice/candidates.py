@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from qwidget.backends.layout import Op, Site
 from qwidget.cures.advice.wording import called, named
 from qwidget.cures.survey import Survey
 from qwidget.numerics.grid import Grid
@@ -16,7 +15,8 @@ from qwidget.numerics.quantizer import Part
 from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.study import Study
+from qwidget.sites.layout import Op, Site
+from qwidget.study.study import Study
 
 ORDINARY_DB = 35.0
 """A sound 8-bit site, quantized alone, leaves the outputs at about 40 dB. Below this, it does real harm."""
@@ -82,7 +82,7 @@ class Evidence:
 
     def weight(self, site: Site) -> Tensor:
         """As its grid sees it."""
-        return self.plan.as_deployed(site.tap, self.study.weights.tensor(site))
+        return self.plan.as_deployed(site.port, self.study.weights.tensor(site))
 
     def weights(self) -> Iterator[tuple[Site, Grid]]:
         """Each weight that has a scaled grid; a tied one once."""

@@ -14,7 +14,7 @@ from qwidget.errors import QwidgetError
 from qwidget.recipes.edit import Edit, describe_edits
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.selection import select_outputs
-from qwidget.simulation.study import Study
+from qwidget.study.study import Study
 
 COLUMNS = ["op_name", "fake_stub_type", "cause", "message", "fix", "gain_db"]
 _KIND = "advice"

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from qwidget.backends.layout import Site
 from qwidget.cures.advice.candidates import Candidate, Fix
 from qwidget.cures.advice.wording import called, listing, named, span
 from qwidget.cures.choices import can_offer, listed_dtypes, more_scales, regrids
@@ -12,6 +11,7 @@ from qwidget.cures.kernels import promotion
 from qwidget.numerics.dtypes import FP32, QINT8, QINT16
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
+from qwidget.sites.layout import Site
 
 _WORDS = {
     "per_channel": "a scale per channel",

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from qwidget.backends.layout import Site
 from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Evidence, Severity
 from qwidget.cures.advice.fixes import finer_dtypes
 from qwidget.cures.advice.wording import called, named, number, sentence, span
 from qwidget.cures.joins import Branch, BranchError
-from qwidget.graph import kinds
+from qwidget.ops import kinds
 from qwidget.reports import patterns
+from qwidget.sites.layout import Site
 
 _ERASED_DB, _BLURRED_DB = 12.0, 25.0
 _UNEQUAL_BRANCHES = 10.0
@@ -40,7 +40,7 @@ def _candidate(evidence: Evidence, blurred: Sequence[tuple[Site, Branch]], overw
     join_type = evidence.study.graph.find(branch.operand.key)[1].call.op_type
     op = plan.layout.op_named.get(branch.source or "")
     source = named(op) if op else "a constant"
-    is_direct = join_type in kinds.CONCATENATIONS and branch.operand.key == site.tap.key
+    is_direct = join_type in kinds.CONCATENATIONS and branch.operand.key == site.port.key
     what = f"branch {branch.operand.position} ({source})" if is_direct else f"the part that comes from {source}"
     is_join = site.op.op_type in kinds.JOINS
     text = (
@@ -51,8 +51,8 @@ def _candidate(evidence: Evidence, blurred: Sequence[tuple[Site, Branch]], overw
         f"{sum(branches[site].values(), BranchError()).sqnr:.1f} dB."
     )
     coarse = {each for each, _ in blurred}
-    taps = {tap for each in coarse for tap in each.observes}
-    sites = [each for each in plan.layout.sites if each in coarse or each.tap in taps]
+    ports = {port for each in coarse for port in each.observes}
+    sites = [each for each in plan.layout.sites if each in coarse or each.port in ports]
     fixes = finer_dtypes(plan, sites)
     if error.energy / error.elements < 100 * (step / 256) ** 2 / 12:  # under 20 dB even at int16
         fixes = fixes[-1:]

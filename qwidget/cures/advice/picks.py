@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from qwidget.backends.layout import Op
 from qwidget.cures.advice.candidates import Evidence
 from qwidget.cures.advice.findings import Finding
 from qwidget.cures.advice.wording import listing, named, sentence
 from qwidget.cures.harm import Meter, gain
-from qwidget.graph import kinds
-from qwidget.graph.tape import Call, Node, Tape, tensors_in
 from qwidget.jobs import Job, part_of
-from qwidget.simulation.examples import Example
-from qwidget.simulation.injector import Injector
-from qwidget.simulation.simulator import Outputs
+from qwidget.ops import kinds
+from qwidget.simulation.running.examples import Example
+from qwidget.simulation.running.injector import Injector
+from qwidget.simulation.running.simulator import Outputs
+from qwidget.sites.layout import Op
+from qwidget.tape.tape import Call, Node, Tape, tensors_in
 
 _MOST_DB = 3.0
 _TRIED_ALONE = 4
@@ -53,7 +53,7 @@ def index_change(meter: Meter, evidence: Evidence, poor: Sequence[int]) -> Job[t
     pickers = {key: op for op in evidence.plan.layout.ops if op in evidence.ops for key in op.keys}
     pickers = {key: op for key, op in pickers.items() if any(_picks(*each) for each in graph.appearances(key))}
     # The state that a model keeps is known for settings only, and no setting describes a run with held masks.
-    if not pickers or evidence.study.simulator.examples[0].link is not None:
+    if not pickers or evidence.study.simulator.examples[0].place is not None:
         return None, []
     before = yield from meter.measure(evidence.plan.setting)
     frozen, changes = yield from part_of(_with_float_picks(meter, evidence, pickers, ()), 0, 2)

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
-from qwidget.backends.layout import Site, SiteId
 from qwidget.cures.advice.candidates import ORDINARY_DB, Fix
 from qwidget.cures.advice.findings import Finding
 from qwidget.cures.advice.wording import listing, named
@@ -16,7 +15,8 @@ from qwidget.jobs import Job, part_of
 from qwidget.numerics.dtypes import FP32
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.study import Study
+from qwidget.sites.layout import Site, SiteId
+from qwidget.study.study import Study
 
 _CAUSES = ("outliers", "dominant_site", "channel_spread")  # those of rounding, which is what a repair lessens
 _FINDINGS, _SITES = 3, 3

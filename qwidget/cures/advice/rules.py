@@ -17,8 +17,8 @@ from qwidget.cures.reach import feeding, given
 from qwidget.cures.survey import survey
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.replayer import RECIPE_RUN
-from qwidget.simulation.study import Study
+from qwidget.simulation.running.replayer import RECIPE_RUN
+from qwidget.study.study import Study
 
 # Where several rules name one site, the more telling cause comes first.
 RULES: tuple[Callable[[Evidence], Iterable[Candidate]], ...] = (

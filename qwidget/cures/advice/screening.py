@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qwidget.backends.layout import Site
 from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Fix, Severity
 from qwidget.cures.harm import Meter
 from qwidget.jobs import Job, part_of
 from qwidget.recipes.plan import Plan
+from qwidget.sites.layout import Site
 
 _SHARE_OF_ALL = 0.01  # a blemish causes at least this much of an output's error
 _SHARE_OF_REST = 0.1  # a fault causes this much, next to the error of all sites that no rule names

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from qwidget.backends.layout import Layout, Op, Site
 from qwidget.cures.advice.candidates import Candidate, Evidence, Fix, Severity
 from qwidget.cures.advice.wording import called, listing, named, number
 from qwidget.cures.ranges import softmax_after
 from qwidget.cures.survey import Breakdown
-from qwidget.graph import kinds
 from qwidget.numerics.dtypes import FP16
+from qwidget.ops import kinds
 from qwidget.recipes.edit import Edit
+from qwidget.sites.layout import Layout, Op, Site
 
 _REACHES = (1, 2, 4, 8)  # how many sites back a fix may go to keep an op from breaking down
 
@@ -24,7 +24,7 @@ def unfused(evidence: Evidence) -> Iterator[Candidate]:
         for layer in map(layout.op_named.__getitem__, norm.sources)
         if not layer.fused and any(kinds.in_family(layer.op_type, head) for head in heads)
     ]
-    sites = [site for pair in pairs for op in pair for site in layout.sites_of[op] if site.tap.is_result]
+    sites = [site for pair in pairs for op in pair for site in layout.sites_of[op] if site.port.is_result]
     if not any(map(plan.quantizer, sites)):
         return
     norm, layer = pairs[0]

@@ -5,20 +5,20 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from qwidget.backends.layout import Site
 from qwidget.cures.advice.candidates import ORDINARY_DB, Evidence, Fix
 from qwidget.cures.advice.findings import Finding
 from qwidget.cures.advice.fixes import finer_dtypes, runnable, same_dtype
 from qwidget.cures.advice.picks import index_change
 from qwidget.cures.advice.wording import called, listing, percent, sentence
 from qwidget.cures.harm import RUINED, Meter, gain
-from qwidget.graph.replay import run_plainly
 from qwidget.jobs import Job, part_of
 from qwidget.numerics import objectives
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.setting import FLOAT
 from qwidget.reports.sites import cost
-from qwidget.simulation.scores import Caveat
+from qwidget.simulation.scoring.scores import Caveat
+from qwidget.sites.layout import Site
+from qwidget.tape.replay import run_plainly
 
 POOR_DB = 25.0
 _POOR_LOSS_DB = 20.0  # a KL of 0.01

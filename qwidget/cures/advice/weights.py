@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from qwidget.backends.layout import Site
 from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Evidence, Fix, Severity
 from qwidget.cures.advice.fixes import finer_dtypes
 from qwidget.cures.advice.wording import called, listing, named, number, percent, span
 from qwidget.cures.ranges import outward
-from qwidget.graph import kinds
 from qwidget.numerics.observers import Observer
+from qwidget.ops import kinds
 from qwidget.recipes.edit import Edit
 from qwidget.reports import patterns
+from qwidget.sites.layout import Site
 
 _SPREAD = 16.0  # the largest channel over the smallest: that one has lost four bits
 _LONG_TAIL = 10.0  # a channel's peak over the median magnitude; about 5 for a Gaussian
@@ -107,7 +107,7 @@ def _overflow(evidence: Evidence, site: Site) -> tuple[float, Site, str, float] 
         return None
     if (tensor := evidence.study.weights.bias(site, plan.quantizer(site))) is None:
         return None
-    bias = plan.as_deployed(site.tap._replace(position=2), tensor).cpu().double().numpy().reshape(-1)
+    bias = plan.as_deployed(site.port._replace(position=2), tensor).cpu().double().numpy().reshape(-1)
     input_scale = float(source.scale.max())
     scales = np.resize(grid.scale.astype(np.float64), len(bias))  # a grouped transposed conv repeats its scales
     codes = np.nan_to_num(np.abs(bias) / (input_scale * scales), posinf=0)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from qwidget.backends.layout import Op, Site
-from qwidget.graph import kinds
+from qwidget.ops import kinds
+from qwidget.sites.layout import Op, Site
 
 
 def named(each: Op | Site) -> str:

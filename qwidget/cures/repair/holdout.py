@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from qwidget.backends.backend import BACKENDS
 from qwidget.errors import QwidgetError
-from qwidget.graph.batches import Batch, sample_axis
-from qwidget.graph.environment import drawing_from, measuring
-from qwidget.graph.turns import turn
 from qwidget.jobs import Job, stepwise
+from qwidget.model.batches import Batch, sample_axis
+from qwidget.model.environment import drawing_from, measuring
+from qwidget.model.turns import turn
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.examples import Example
-from qwidget.simulation.intake import Options, open_study
-from qwidget.simulation.study import Study
+from qwidget.simulation.running.examples import Example
+from qwidget.sites.backend import BACKENDS
+from qwidget.study.intake import Options, open_study
+from qwidget.study.study import Study
 
 
 def held_out(study: Study, plan: Plan) -> Job[tuple[Study, Plan] | None]:
@@ -53,7 +53,7 @@ def _halves(examples: list[Example]) -> tuple[list[Any], list[Any]] | None:
             return None
         batches = [_samples(batches[0], start) for start in (0, 1)]
     given = [batch.as_given() for batch in batches]
-    if examples[0].link is not None:  # a stream has to stay in order
+    if examples[0].place is not None:  # a stream has to stay in order
         return given[: len(given) // 2], given[len(given) // 2 :]
     return given[::2], given[1::2]
 

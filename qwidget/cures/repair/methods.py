@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qwidget.backends.layout import Site
 from qwidget.cures.ranges import mask_range, outward, useful_range
 from qwidget.cures.saturation import Window, window
 from qwidget.errors import QwidgetError, unknown
@@ -18,7 +17,8 @@ from qwidget.recipes.plan import Plan
 from qwidget.recipes.selection import several
 from qwidget.recipes.setting import Setting
 from qwidget.reports.estimate import estimate
-from qwidget.simulation.study import Study
+from qwidget.sites.layout import Site
+from qwidget.study.study import Study
 
 EXPONENTS = (0.5, 0.8)
 _RANGE_SHARES = (1.3, 0.8, 0.62, 0.48, 0.35, 0.22, 0.12, 0.05)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qwidget.backends.layout import Site
 from qwidget.cures.repair.holdout import held_out
 from qwidget.cures.repair.methods import METHODS, Edits, Scope, Skip, is_chosen
 from qwidget.cures.repair.result import RepairResult, RepairStep, make_result
@@ -14,7 +13,8 @@ from qwidget.jobs import Job, part_of
 from qwidget.numerics.metrics import SQNR
 from qwidget.recipes.edit import RANGE_CHOICES, Edit
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.study import Study
+from qwidget.sites.layout import Site
+from qwidget.study.study import Study
 
 _HALVES = (
     "The same data calibrates and evaluates, where a fit looks better than it is. So each repair was fitted on one "

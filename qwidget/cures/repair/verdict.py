@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-from qwidget.graph.batches import sample_axis
-from qwidget.graph.environment import measuring
 from qwidget.jobs import Job, Progress, part_of
+from qwidget.model.batches import sample_axis
+from qwidget.model.environment import measuring
 from qwidget.numerics import metrics
 from qwidget.numerics.metrics import Sums
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.examples import Example
-from qwidget.simulation.simulator import Outputs
-from qwidget.simulation.study import Study
+from qwidget.simulation.running.examples import Example
+from qwidget.simulation.running.simulator import Outputs
+from qwidget.study.study import Study
 
 _PARTS = 32
 _CONFIDENCE = 0.975

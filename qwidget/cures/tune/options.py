@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from qwidget.backends.layout import Site
 from qwidget.cures.choices import can_offer, listed_dtypes, regrids
 from qwidget.cures.clashes import has_own_range
 from qwidget.cures.harm import Meter
@@ -23,7 +22,8 @@ from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
 from qwidget.reports.patterns import clips
 from qwidget.reports.sites import site_bits
-from qwidget.simulation.study import Study
+from qwidget.sites.layout import Site
+from qwidget.study.study import Study
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from qwidget.numerics.dtypes import FP32, QINT4
 from qwidget.numerics.metrics import TASK
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.study import Study
+from qwidget.study.study import Study
 
 
 def why_not_met(study: Study, request: Request, steps: Sequence[Step], best: Step, tried: Iterable[Choice]) -> str:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from qwidget.backends.layout import Site
 from qwidget.errors import QwidgetError, unknown
 from qwidget.numerics import metrics, objectives
 from qwidget.numerics.dtypes import DType, parse_dtype
@@ -15,8 +14,9 @@ from qwidget.numerics.metrics import Metric
 from qwidget.numerics.objectives import Objective
 from qwidget.recipes.selection import select_outputs, select_sites, several
 from qwidget.reports.sites import COSTS
-from qwidget.simulation.scoring import NO_TASK
-from qwidget.simulation.study import Study
+from qwidget.simulation.scoring.evaluator import NO_TASK
+from qwidget.sites.layout import Site
+from qwidget.study.study import Study
 
 _FORMS = "{'SQNR': 30}, {'task_metric': 0.9} or, by output, {'logits': {'SQNR': 30}}"
 # These metrics go with the energy of the error, or with its root: decibels per factor of ten.

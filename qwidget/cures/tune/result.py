@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from qwidget.backends.layout import Site
 from qwidget.cures.tune.request import Goal, Request
 from qwidget.errors import QwidgetError
 from qwidget.numerics.metrics import SQNR, TASK
 from qwidget.numerics.objectives import Objective
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe import Recipe
+from qwidget.sites.layout import Site
 
 
 @dataclass(eq=False)

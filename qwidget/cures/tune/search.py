@@ -22,9 +22,9 @@ from qwidget.numerics.metrics import SQNR, TASK
 from qwidget.recipes.plan import Plan
 from qwidget.reports import sites
 from qwidget.reports.error import NUDGES
-from qwidget.simulation.replayer import RECIPE_RUN, SCRATCH_RUN
-from qwidget.simulation.scores import Score
-from qwidget.simulation.study import Study
+from qwidget.simulation.running.replayer import RECIPE_RUN, SCRATCH_RUN
+from qwidget.simulation.scoring.scores import Score
+from qwidget.study.study import Study
 
 _ROUNDS = 12
 _SAFETY_DB = (6.0, 4.5, 3.0)  # margins for data that the search did not see,

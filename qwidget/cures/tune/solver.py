@@ -9,11 +9,11 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 
-from qwidget.backends.layout import Op, Site, SiteId
 from qwidget.cures.kernels import Kernel, is_float, kernels
 from qwidget.cures.tune.options import Menu, Option
 from qwidget.numerics.dtypes import FP32
 from qwidget.recipes.plan import Plan
+from qwidget.sites.layout import Op, Site, SiteId
 
 Choice = dict[Site, Option]
 

@@ -7,7 +7,7 @@ from qwidget.export.benchmark.result import RUNTIMES, Benchmark
 from qwidget.export.extras import require_extra
 from qwidget.jobs import Job
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.study import Study
+from qwidget.study.study import Study
 
 _MOST_THREADS = 1024
 

@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from qwidget.backends.layout import Op, SiteId
 from qwidget.export.benchmark.result import Fallback
-from qwidget.export.onnx.kernels import Kernel
+from qwidget.export.onnx.kernels import ChosenKernel
 from qwidget.export.onnx.schemes import BYTES, storage
-from qwidget.graph import kinds
+from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
+from qwidget.sites.layout import Op, SiteId
 
 
 def fallbacks(
-    plan: Plan, products: Sequence[Op], kernels: Mapping[Op, Kernel], model_dtype: torch.dtype
+    plan: Plan, products: Sequence[Op], kernels: Mapping[Op, ChosenKernel], model_dtype: torch.dtype
 ) -> tuple[Fallback, ...]:
     work = sum(op.flops for op in products)
     ops = [op for op in products if not (op in kernels and kernels[op].is_integer)]

@@ -11,22 +11,22 @@ import onnx
 import torch
 from torch import Tensor
 
-from qwidget.backends.layout import Layout, Op
 from qwidget.errors import QwidgetError
 from qwidget.export.benchmark.fallbacks import fallbacks
 from qwidget.export.benchmark.result import Benchmark, Errors
 from qwidget.export.onnx.capture import capture
-from qwidget.export.onnx.kernels import Kernel, onnxruntime_kernels
+from qwidget.export.onnx.kernels import ChosenKernel, onnxruntime_kernels
 from qwidget.export.onnx.lowering import Lowered, lower
-from qwidget.export.onnx.runtime import Session, feed_for
+from qwidget.export.onnx.runtime import RuntimeSession, feed_for
 from qwidget.export.onnx.writing import checked_model, described
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics import metrics
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.examples import Example
-from qwidget.simulation.replayer import RECIPE_RUN
-from qwidget.simulation.study import Study
+from qwidget.simulation.running.examples import Example
+from qwidget.simulation.running.replayer import RECIPE_RUN
+from qwidget.sites.layout import Layout, Op
+from qwidget.study.study import Study
 
 Tensors = Mapping[str, Tensor]
 Run = Callable[[Tensors], Tensors]
@@ -91,7 +91,7 @@ def measure(study: Study, plan: Plan, runtime: str, threads: int) -> Job[Benchma
 
 class _Runtime(NamedTuple):
     load: Callable[[onnx.ModelProto, int], Run]
-    kernels: Callable[[Lowered, Layout], dict[Op, Kernel]]
+    kernels: Callable[[Lowered, Layout], dict[Op, ChosenKernel]]
     float_precision: str
 
 
@@ -100,7 +100,7 @@ def _runtime(name: str) -> _Runtime:
         from qwidget.export.benchmark import on_openvino
 
         return _Runtime(on_openvino.load, on_openvino.kernels, on_openvino.float_precision())
-    session = functools.partial(Session, optimized=True, precise=False)
+    session = functools.partial(RuntimeSession, optimized=True, precise=False)
     return _Runtime(lambda model, threads: session(model, threads=threads).run, onnxruntime_kernels, "f32")
 
 

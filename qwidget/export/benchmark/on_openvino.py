@@ -8,11 +8,11 @@ import openvino
 import torch
 from torch import Tensor
 
-from qwidget.backends.layout import Layout, Op
 from qwidget.errors import QwidgetError
-from qwidget.export.onnx.kernels import Kernel, by_op, tagged
+from qwidget.export.onnx.kernels import ChosenKernel, by_op, tagged
 from qwidget.export.onnx.lowering import Lowered
 from qwidget.export.onnx.runtime import arrays_for, input_types
+from qwidget.sites.layout import Layout, Op
 
 
 def load(model: onnx.ModelProto, threads: int) -> Callable[[Mapping[str, Tensor]], dict[str, Tensor]]:
@@ -31,14 +31,14 @@ def load(model: onnx.ModelProto, threads: int) -> Callable[[Mapping[str, Tensor]
     return run
 
 
-def kernels(lowered: Lowered, layout: Layout) -> dict[Op, Kernel]:
+def kernels(lowered: Lowered, layout: Layout) -> dict[Op, ChosenKernel]:
     found = []
     for node in _compile(tagged(lowered, layout), 1).get_runtime_model().get_ordered_ops():
         kind, precision, names = (
             node.rt_info[key].astype(str) for key in ("layerType", "runtimePrecision", "originalLayersNames")
         )
         if kind not in ("Input", "Const", "Output"):
-            found.append((Kernel(kind, precision in ("u8", "i8")), f"{node.friendly_name} {names}"))
+            found.append((ChosenKernel(kind, precision in ("u8", "i8")), f"{node.friendly_name} {names}"))
     return by_op(layout, found)
 
 

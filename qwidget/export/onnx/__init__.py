@@ -8,7 +8,7 @@ from qwidget.files import PathLike
 from qwidget.jobs import Job
 from qwidget.recipes.plan import Plan
 from qwidget.reports.compare import chosen_batches
-from qwidget.simulation.study import Study
+from qwidget.study.study import Study
 
 
 def export(study: Study, plan: Plan, path: PathLike, *, portable: bool) -> Job[None]:

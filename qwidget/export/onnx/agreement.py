@@ -11,39 +11,39 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qwidget.backends.layout import Op
 from qwidget.export.onnx.lowering import Lowered
-from qwidget.export.onnx.runtime import Session, cut, has_integer_kernel
-from qwidget.graph.batches import Batch
-from qwidget.graph.environment import drawing_from, measuring
-from qwidget.graph.tape import Call, Tap, tensors_in
-from qwidget.graph.tracer import trace
-from qwidget.graph.turns import turn
+from qwidget.export.onnx.runtime import RuntimeSession, cut, has_integer_kernel
+from qwidget.model.batches import Batch
+from qwidget.model.environment import drawing_from, measuring
+from qwidget.model.turns import turn
 from qwidget.numerics.grid import Grid
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.injector import Injector
-from qwidget.simulation.simulator import Simulator
+from qwidget.simulation.running.injector import Injector
+from qwidget.simulation.running.simulator import Simulator
+from qwidget.sites.layout import Op
+from qwidget.tape.tape import Call, Port, tensors_in
+from qwidget.tape.tracing.tracer import trace
 
 
 class Simulated(NamedTuple):
-    tensors: dict[Tap, Tensor]
+    tensors: dict[Port, Tensor]
     outputs: dict[str, Tensor]
 
 
 def simulate(simulator: Simulator, plan: Plan, lowered: Lowered, batch: Batch) -> Simulated:
     """The real model under the plan, on any batch, with the activations that the graph has a value for."""
     injector = Injector(simulator.weights, plan.setting)
-    on_operands = {site.tap: grid for site, grid in plan.setting.quantizers.items() if not site.tap.is_result}
-    tensors: dict[Tap, Tensor] = {}
+    on_operands = {site.port: grid for site, grid in plan.setting.quantizers.items() if not site.port.is_result}
+    tensors: dict[Port, Tensor] = {}
 
     def watch(call: Call, operands: list[Tensor]) -> Any:
         for position, operand in enumerate(operands):
-            if (tap := Tap(call.key, position, False)) in lowered.values:
-                tensors[tap] = plan.as_deployed(tap, on_operands.get(tap, Tensor.clone)(operand)).cpu()
+            if (port := Port(call.key, position, False)) in lowered.values:
+                tensors[port] = plan.as_deployed(port, on_operands.get(port, Tensor.clone)(operand)).cpu()
         result = injector(call, operands)
         for position, tensor in enumerate(tensors_in(result)):
-            if (tap := Tap(call.key, position)) in lowered.values:
-                tensors[tap] = plan.as_deployed(tap, tensor).to("cpu", copy=True)
+            if (port := Port(call.key, position)) in lowered.values:
+                tensors[port] = plan.as_deployed(port, tensor).to("cpu", copy=True)
         return result
 
     with turn(), measuring(simulator.float_model.device), drawing_from(None, simulator.float_model.device):
@@ -52,36 +52,36 @@ def simulate(simulator: Simulator, plan: Plan, lowered: Lowered, batch: Batch) -
 
 
 class OpByOp:
-    """Runs every op of a graph on the simulation's inputs to it. `options` are those of `Session`."""
+    """Runs every op of a graph on the simulation's inputs to it. `options` are those of `RuntimeSession`."""
 
     def __init__(self, lowered: Lowered, **options: bool) -> None:
         self._lowered, self._options = lowered, options
-        self._taps: set[Tap] | None = None
+        self._ports: set[Port] | None = None
         self._stands_for: dict[str, str] = {}
-        self._session: Session
-        self._makers: dict[str, Tap] = {}
+        self._session: RuntimeSession
+        self._makers: dict[str, Port] = {}
 
     def run(self, feed: Mapping[str, Tensor], simulated: Simulated) -> Simulated:
-        names = {tap: self._lowered.values[tap] for tap in simulated.tensors}
-        if names.keys() != self._taps:
+        names = {port: self._lowered.values[port] for port in simulated.tensors}
+        if names.keys() != self._ports:
             model, self._stands_for = cut(self._lowered.model, names.values(), requantize=self._options["optimized"])
-            self._session, self._taps = Session(model, **self._options), set(names)
-        # Where an op does nothing, as dropout does, two taps share a value. The first made it.
-        self._makers = {name: tap for tap, name in reversed(names.items())}
-        tensors = {name: simulated.tensors[tap] for name, tap in self._makers.items()}
+            self._session, self._ports = RuntimeSession(model, **self._options), set(names)
+        # Where an op does nothing, as dropout does, two ports share a value. The first made it.
+        self._makers = {name: port for port, name in reversed(names.items())}
+        tensors = {name: simulated.tensors[port] for name, port in self._makers.items()}
         given = {stand_in: tensors[name] for stand_in, name in self._stands_for.items()}
         for value in self._session.kernels.input:  # a `squeeze()` also drops a batch axis of size 1, but only in torch
             if value.name in given and given[value.name].dim() != len(dims := value.type.tensor_type.shape.dim):
                 given[value.name] = given[value.name].reshape([dim.dim_value or 1 for dim in dims])
         results = {**feed, **self._session.run({**feed, **given})}
         outputs = {value.name: results[value.name] for value in self._lowered.model.graph.output}
-        found = {tap: (results if self._makers[name] == tap else tensors)[name] for tap, name in names.items()}
+        found = {port: (results if self._makers[name] == port else tensors)[name] for port, name in names.items()}
         return Simulated(found, outputs)
 
     def integer_kernels(self, ops: Iterable[Op]) -> set[Op]:
         """Those of `ops` that the last run gave to an integer kernel."""
         nodes = {name: node for node in self._session.kernels.node for name in node.output}
-        made = {tap: name for name, tap in self._makers.items()}
+        made = {port: name for name, port in self._makers.items()}
         return {op for op in ops if op.result in made and has_integer_kernel(nodes, made[op.result], moves=op.moves)}
 
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from qwidget.graph import kinds
-from qwidget.graph.batches import Batch, sample_axis
-from qwidget.graph.environment import drawing_from, measuring
-from qwidget.graph.tape import Tape
-from qwidget.graph.tracer import ModelFailed, trace
-from qwidget.graph.turns import turn
-from qwidget.simulation.simulator import Simulator
+from qwidget.model.batches import Batch, sample_axis
+from qwidget.model.environment import drawing_from, measuring
+from qwidget.model.turns import turn
+from qwidget.ops import kinds
+from qwidget.simulation.running.simulator import Simulator
+from qwidget.tape.tape import Tape
+from qwidget.tape.tracing.tracer import ModelFailed, trace
 
 Axis = tuple[str, int]  # an input's name, and one of its dimensions
 

@@ -20,14 +20,14 @@ from qwidget.errors import QwidgetError
 from qwidget.export.layers import Deployment, listed
 from qwidget.export.onnx.axes import Axis, Extent, specimen
 from qwidget.export.onnx.marker import ACTIVATION, DOMAIN, OUTPUT, WIDENED, Marker, placeholder
-from qwidget.graph.batches import Batch
-from qwidget.graph.environment import drawing_from, measuring
-from qwidget.graph.float_model import FloatModel
-from qwidget.graph.kinds import Kind
-from qwidget.graph.symbolic import Lost, follow
-from qwidget.graph.tape import Call, Tap
-from qwidget.graph.turns import turn
-from qwidget.simulation.simulator import Simulator
+from qwidget.model.batches import Batch
+from qwidget.model.environment import drawing_from, measuring
+from qwidget.model.float_model import FloatModel
+from qwidget.model.turns import turn
+from qwidget.ops.kinds import Kind
+from qwidget.simulation.running.simulator import Simulator
+from qwidget.tape.tape import Call, Port
+from qwidget.tape.tracing.symbolic import Lost, follow
 
 OPSET = 21  # the first with 4-bit and 16-bit QuantizeLinear
 
@@ -37,10 +37,10 @@ class Inexpressible(QwidgetError):
 
 
 class Capture(NamedTuple):
-    """Each placeholder in `model` has an `index` into `taps`, or into `outputs`."""
+    """Each placeholder in `model` has an `index` into `ports`, or into `outputs`."""
 
     model: onnx.ModelProto
-    taps: list[Tap]
+    ports: list[Port]
     inputs: list[str]  # the batch's names for the graph's inputs
     outputs: list[str]
     bounds: dict[Axis, tuple[float, float]]  # the sizes of a free axis for which the model's code takes this path
@@ -81,14 +81,14 @@ def _export(simulator: Simulator, deployment: Deployment, extents: Sequence[Exte
     except Exception as error:
         failure = run.failure or error
         raise _explain(simulator, failure, run.marker.running) from failure
-    if missed := [site for site in simulator.layout.sites if site.tap not in run.marker.taps]:
+    if missed := [site for site in simulator.layout.sites if site.port not in run.marker.ports]:
         raise Inexpressible(
             f"An ONNX graph holds one path through the model, and that of {batch.label} does not reach "
             f"{listed([f'the {site.stub} of {site.name}' for site in missed])}. "
             "Analyse only batches that take the path to deploy."
         )
     bounds = _bounds(program, list(tensors))
-    return Capture(ir.to_proto(program.model), list(run.marker.taps), list(tensors), run.outputs, bounds)
+    return Capture(ir.to_proto(program.model), list(run.marker.ports), list(tensors), run.outputs, bounds)
 
 
 def _bounds(program: torch.onnx.ONNXProgram, names: Sequence[str]) -> dict[Axis, tuple[float, float]]:

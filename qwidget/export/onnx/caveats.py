@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from qwidget.export.onnx.axes import Extent, accepts
 from qwidget.export.onnx.capture import Capture, Inexpressible
 from qwidget.export.onnx.lowering import Lowered
-from qwidget.export.onnx.runtime import FLOAT_PRODUCTS, PRECISE, Session, feed_for
+from qwidget.export.onnx.runtime import FLOAT_PRODUCTS, PRECISE, RuntimeSession, feed_for
 from qwidget.jobs import Job, Progress
 from qwidget.numerics import metrics
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.simulator import Simulator
+from qwidget.simulation.running.simulator import Simulator
 
 _LOSS_DB = 3.0
 _DRIFT_DB = 6.0  # a few values that round the other way can move the error of a small output by less
@@ -61,7 +61,7 @@ def optimizer_losses(simulator: Simulator, plan: Plan, lowered: Lowered) -> Job[
         return []
 
     def sqnr(**options: bool) -> dict[str, float]:
-        found = Session(lowered.model, **options).run(feed)
+        found = RuntimeSession(lowered.model, **options).run(feed)
         return {
             name: metrics.SQNR.of(metrics.compare(example.outputs[name].cpu().squeeze(), found[name].squeeze()))
             for name in plan.layout.main_outputs

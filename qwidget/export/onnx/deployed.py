@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 import pandas as pd
 from torch import Tensor
 
-from qwidget.backends.layout import Op
 from qwidget.export.onnx.agreement import OpByOp, difference, magnitude, simulate
 from qwidget.export.onnx.capture import Inexpressible, capture
 from qwidget.export.onnx.kernels import onnxruntime_kernels
@@ -16,7 +15,8 @@ from qwidget.export.onnx.runtime import PRECISE, feed_for
 from qwidget.export.onnx.writing import choices_of_axes, described
 from qwidget.jobs import Job, Progress
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.simulator import Simulator
+from qwidget.simulation.running.simulator import Simulator
+from qwidget.sites.layout import Op
 
 GRAPH, KERNEL, _DEFAULT = "same_in_qatbc_qdiff", "same_in_intbc_qdiff", "default"
 

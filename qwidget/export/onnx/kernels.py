@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 import onnx
 
-from qwidget.backends.layout import Layout, Op
 from qwidget.export.onnx.lowering import Lowered
-from qwidget.export.onnx.runtime import INTEGER_KERNELS, QUANTIZERS, Session
-from qwidget.graph import kinds
+from qwidget.export.onnx.runtime import INTEGER_KERNELS, QUANTIZERS, RuntimeSession
+from qwidget.ops import kinds
+from qwidget.sites.layout import Layout, Op
 
 _TAG = re.compile(r"@op(\d+)@")
 _PRODUCT = re.compile(r"Conv(?!ert)|Gemm|MatMul|FullyConnected|Attention|Einsum|LSTM|GRU|RNN")
 _PLUMBING = re.compile(r"Reorder|Transpose$|Identity|Shape$|Sum$|Cast$")  # a runtime or the export may have added it
 
 
-class Kernel(NamedTuple):
+class ChosenKernel(NamedTuple):
     name: str
     is_integer: bool
 
@@ -54,16 +54,16 @@ def _read_by_bodies(node: onnx.NodeProto) -> list[str]:
     return [name for each in inner for name in (*each.input, *_read_by_bodies(each))]
 
 
-def by_op(layout: Layout, kernels: Iterable[tuple[Kernel, str]]) -> dict[Op, Kernel]:
+def by_op(layout: Layout, kernels: Iterable[tuple[ChosenKernel, str]]) -> dict[Op, ChosenKernel]:
     """From each kernel that runs and the names that it goes by. An op that left no trace in them is left out."""
-    found: dict[Op, list[Kernel]] = {}
+    found: dict[Op, list[ChosenKernel]] = {}
     for kernel, names in kernels:
         for number in set(_TAG.findall(names)):
             found.setdefault(layout.ops[int(number)], []).append(kernel)
     return {op: principal for op, each in found.items() if (principal := _principal(op, each))}
 
 
-def _principal(op: Op, kernels: list[Kernel]) -> Kernel | None:
+def _principal(op: Op, kernels: list[ChosenKernel]) -> ChosenKernel | None:
     """The kernels that do the op's own work, as one."""
     working = [each for each in kernels if each.name not in QUANTIZERS]
     products = [each for each in working if _PRODUCT.search(each.name)]
@@ -77,14 +77,16 @@ def _principal(op: Op, kernels: list[Kernel]) -> Kernel | None:
         chosen = [each for each in working if not _PLUMBING.match(each.name)]
     if not chosen:
         return None
-    return Kernel(" + ".join(dict.fromkeys(each.name for each in chosen)), all(each.is_integer for each in chosen))
+    return ChosenKernel(
+        " + ".join(dict.fromkeys(each.name for each in chosen)), all(each.is_integer for each in chosen)
+    )
 
 
-def onnxruntime_kernels(lowered: Lowered, layout: Layout) -> dict[Op, Kernel]:
+def onnxruntime_kernels(lowered: Lowered, layout: Layout) -> dict[Op, ChosenKernel]:
     """Under the default session options."""
-    graph = Session(tagged(lowered, layout), optimized=True, precise=False, inspect=True).kernels
+    graph = RuntimeSession(tagged(lowered, layout), optimized=True, precise=False, inspect=True).kernels
     kernels = (
-        (Kernel(node.op_type, node.op_type.startswith(INTEGER_KERNELS)), " ".join([node.name, *node.output]))
+        (ChosenKernel(node.op_type, node.op_type.startswith(INTEGER_KERNELS)), " ".join([node.name, *node.output]))
         for node in graph.node
     )
     return by_op(layout, kernels)

@@ -8,7 +8,6 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from qwidget.backends.layout import Site, SiteId
 from qwidget.errors import QwidgetError
 from qwidget.export.layers import Deployment, QuantizedLayer
 from qwidget.export.onnx import patterns
@@ -17,12 +16,13 @@ from qwidget.export.onnx.marker import ACTIVATION, BEFORE_RELU, CONSTANT, DOMAIN
 from qwidget.export.onnx.naming import name_axes, name_inputs, rename
 from qwidget.export.onnx.qdq import Writer
 from qwidget.export.onnx.schemes import BYTES, ISOLATED, storage, stored_codes
-from qwidget.graph import kinds
-from qwidget.graph.tape import Tap
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Quantizer
+from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.simulator import Simulator
+from qwidget.simulation.running.simulator import Simulator
+from qwidget.sites.layout import Site, SiteId
+from qwidget.tape.tape import Port
 
 FORMAT_VERSION = 1
 _MOVES = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Gather", "Relu")
@@ -33,7 +33,7 @@ _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 class Lowered(NamedTuple):
     model: onnx.ModelProto
     inputs: dict[str, str]  # the graph's name for each of the batch's inputs that it takes
-    values: dict[Tap, str]  # and for each activation, after its quantizer
+    values: dict[Port, str]  # and for each activation, after its quantizer
 
 
 def lower(
@@ -66,7 +66,7 @@ def lower(
     model.producer_name, model.producer_version = "qwidget", None
     model.metadata_props.update({"qwidget.format": str(FORMAT_VERSION), "qwidget.recipe": plan.recipe.to_json()})
     alive = {value for node in graph for value in node.outputs} | set(graph.inputs)
-    values = {tap: str(value.name) for tap, value in lowering.values.items() if value in alive}
+    values = {port: str(value.name) for port, value in lowering.values.items() if value in alive}
     return Lowered(ir.to_proto(model), inputs, values)
 
 
@@ -90,10 +90,10 @@ class _Lowering:
         graph: ir.Graph,
         portable: bool,
     ) -> None:
-        self.values: dict[Tap, ir.Value] = {}
+        self.values: dict[Port, ir.Value] = {}
         self._plan, self._deployment, self._captured, self._graph = plan, deployment, captured, graph
         self._names, self._portable = simulator.graph.names, portable
-        self._sites = {site.tap: site for site in plan.layout.sites}
+        self._sites = {site.port: site for site in plan.layout.sites}
         self._grids = {op.result: op.grid for op in plan.layout.ops if op.moves}
         self._owners: dict[ir.Value | None, Site] = {}  # of the quantizers that values come straight from
         self._moved: dict[ir.Value | None, Site] = {}  # and of the grids that moved values still lie on
@@ -110,13 +110,13 @@ class _Lowering:
             node.attributes.clear()
             rename(self._graph, result, self._captured.outputs[index])
             return
-        tap = self._captured.taps[index]
-        site = self._sites.get(tap)
-        writer = self._writer(site or self._names.get(tap.key, ""))
+        port = self._captured.ports[index]
+        site = self._sites.get(port)
+        writer = self._writer(site or self._names.get(port.key, ""))
         if site and node.op_type == WEIGHT:
             result, source = self._weight(writer, site, result)
         elif node.op_type == CONSTANT:
-            values = self._deployment.constants[tap].detach().cpu().double().numpy()
+            values = self._deployment.constants[port].detach().cpu().double().numpy()
             source = writer.constant("bias", values, result.dtype or ir.DataType.FLOAT)
         elif site and node.op_type == BEFORE_RELU:
             # The same grid on both sides changes no value, and lets the op before run as an integer kernel.
@@ -125,12 +125,12 @@ class _Lowering:
         elif site and (quantizer := self._deployment.quantizers.get(site)):
             source = self._activation(writer, site, quantizer, source)
             self._owners[source] = site
-        elif owner := self._site(self._grids.get(tap)):
+        elif owner := self._site(self._grids.get(port)):
             self._moved[source] = owner
         self._graph.insert_before(node, writer.nodes)
         ir.convenience.replace_all_uses_with(result, source)
         if node.op_type == ACTIVATION:
-            self.values[tap] = source
+            self.values[port] = source
 
     def carry_grid(self, node: ir.Node) -> None:
         """Repeat an 8-bit quantizer after a node that only moves values, so that their reader can fuse with it.
@@ -185,7 +185,7 @@ class _Lowering:
         is_second = earlier is not None and earlier.key != quantizer.key
         if is_isolated or (quantizer.dtype.scaled and (is_second or self._would_be_spoilt(site))):
             x = writer.fence(x)
-        elif (byte_grid := self._byte_grid(site)) and byte_grid.key != quantizer.key and site.tap.is_result:
+        elif (byte_grid := self._byte_grid(site)) and byte_grid.key != quantizer.key and site.port.is_result:
             x = writer.activation(x, byte_grid)  # an integer kernel first, and the narrower range after it
         x = writer.activation(x, quantizer, keep_non_finite=meets_non_finite(self._plan, site))
         return writer.fence(x) if is_isolated else x
@@ -237,7 +237,7 @@ class _Lowering:
         which 16-bit scales overflow. An 8-bit layer is left to it, since an integer kernel has no other way.
         """
         op = site.op
-        if not site.tap.is_result or op.op_type not in kinds.GEMMS or not op.products:
+        if not site.port.is_result or op.op_type not in kinds.GEMMS or not op.products:
             return False
         left = self._site(op.products[0].left)
         source = left and self._deployment.quantizers.get(left)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qwidget.backends.layout import Site
 from qwidget.export.layers import Deployment
-from qwidget.graph import kinds
-from qwidget.graph.kinds import Kind
-from qwidget.graph.tape import Call, Tap, Tape, map_arguments
-from qwidget.simulation.simulator import Simulator
+from qwidget.ops import kinds
+from qwidget.ops.kinds import Kind
+from qwidget.simulation.running.simulator import Simulator
+from qwidget.sites.layout import Site
+from qwidget.tape.tape import Call, Port, Tape, map_arguments
 
 DOMAIN = "qwidget"
 ACTIVATION, BEFORE_RELU, WEIGHT, CONSTANT, OUTPUT = "Activation", "BeforeRelu", "Weight", "Constant", "Output"
@@ -23,15 +23,15 @@ WIDENED = (torch.bfloat16, torch.float64)  # to float32, since ONNX Runtime has 
 class Marker:
     def __init__(self, simulator: Simulator, deployment: Deployment) -> None:
         layout, graph = simulator.layout, simulator.graph
-        self.taps: dict[Tap, int] = {}
+        self.ports: dict[Port, int] = {}
         self.running: Call | None = None
         self._graph = graph
         self._sites: dict[str, list[Site]] = {}
         for site in layout.sites:
-            self._sites.setdefault(site.tap.key, []).append(site)
-        self._constants: dict[str, dict[Tap, torch.Size]] = {}
-        for tap, tensor in deployment.constants.items():
-            self._constants.setdefault(tap.key, {})[tap] = tensor.shape
+            self._sites.setdefault(site.port.key, []).append(site)
+        self._constants: dict[str, dict[Port, torch.Size]] = {}
+        for port, tensor in deployment.constants.items():
+            self._constants.setdefault(port.key, {})[port] = tensor.shape
         self._folded = deployment.folded
         self._device = simulator.float_model.device.type
         calls = (node.call for node in simulator.examples.tape(0).nodes)
@@ -40,7 +40,7 @@ class Marker:
         # A placeholder is a copy, so a later write to the memory behind one would be lost.
         written = {key for tape in graph.tapes for key in _views_written_later(tape)}
         self._results = {op.result for op in ops if op.keys[-1] not in written}
-        self._results |= {site.tap for site in layout.sites if site.tap.is_result}
+        self._results |= {site.port for site in layout.sites if site.port.is_result}
         self._relus = {op.keys[-1]: op.result for op in ops if op.fused and op.fused_types[-1] in kinds.RELUS}
 
     def __call__(self, call: Call, operands: list[Tensor]) -> Any:
@@ -73,16 +73,16 @@ class Marker:
         if relu := self._relus.get(call.key):
             operands[0] = placeholder(BEFORE_RELU, self._index(relu), operands[0])
         for site in self._sites.get(call.key, ()):
-            if not site.tap.is_result:
-                index, x = self._index(site.tap), operands[site.tap.position]
-                operands[site.tap.position] = (
+            if not site.port.is_result:
+                index, x = self._index(site.port), operands[site.port.position]
+                operands[site.port.position] = (
                     _constant(WEIGHT, index, x, site.shape) if site.is_weight else placeholder(ACTIVATION, index, x)
                 )
-        for tap, shape in self._constants.get(call.key, {}).items():
-            if tap.position < len(operands):
-                operands[tap.position] = _constant(CONSTANT, self._index(tap), operands[tap.position], shape)
+        for port, shape in self._constants.get(call.key, {}).items():
+            if port.position < len(operands):
+                operands[port.position] = _constant(CONSTANT, self._index(port), operands[port.position], shape)
             else:  # a bias for a layer that has none
-                bias = _constant(CONSTANT, self._index(tap), operands[1], shape)
+                bias = _constant(CONSTANT, self._index(port), operands[1], shape)
                 args, kwargs = call.fill(operands)
                 return call.func(*args[:2], bias, *args[3:], **kwargs)
         return call.run(operands)
@@ -91,19 +91,19 @@ class Marker:
         positions = iter(range(1 << 30))
 
         def mark(x: Tensor) -> Tensor:
-            tap = Tap(call.key, next(positions))
+            port = Port(call.key, next(positions))
             is_index = call.op_type in kinds.ORDERINGS and not x.is_floating_point()
-            if tap not in self._results and not is_index:
+            if port not in self._results and not is_index:
                 return x
             # The exporter gives a recurrent layer's output the length of this batch, though ONNX's op takes any.
-            is_sequence = call.op_type in kinds.RECURRENT and tap.position == 0
+            is_sequence = call.op_type in kinds.RECURRENT and port.position == 0
             shape = (*operands[0].shape[:-1], x.shape[-1]) if is_sequence else x.shape
-            return placeholder(ACTIVATION, self._index(tap), x, shape)
+            return placeholder(ACTIVATION, self._index(port), x, shape)
 
         return map_arguments(result, Tensor, mark)
 
-    def _index(self, tap: Tap) -> int:
-        return self.taps.setdefault(tap, len(self.taps))
+    def _index(self, port: Port) -> int:
+        return self.ports.setdefault(port, len(self.ports))
 
 
 def _views_written_later(tape: Tape) -> list[str]:

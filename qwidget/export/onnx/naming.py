@@ -4,9 +4,9 @@ import onnx_ir as ir
 
 from qwidget.errors import QwidgetError
 from qwidget.export.onnx.capture import Capture
-from qwidget.graph import kinds
-from qwidget.graph.recorder import input_key
-from qwidget.simulation.simulator import Simulator
+from qwidget.ops import kinds
+from qwidget.simulation.running.simulator import Simulator
+from qwidget.tape.tracing.recorder import input_key
 
 
 def name_inputs(simulator: Simulator, captured: Capture, graph: ir.Graph) -> dict[str, str]:
@@ -21,7 +21,7 @@ def name_inputs(simulator: Simulator, captured: Capture, graph: ir.Graph) -> dic
             name = f"input.{name}"
         rename(graph, value, name)
         names[given] = name
-    made = {tap.key for tap in captured.taps if simulator.graph.find(tap.key)[1].kind is kinds.Kind.INPUT}
+    made = {port.key for port in captured.ports if simulator.graph.find(port.key)[1].kind is kinds.Kind.INPUT}
     if not names or made - {input_key(given) for given in captured.inputs}:
         raise QwidgetError(
             "The model's inputs are not tensors in the batch (forward= makes them from arrays, lists or text), so the "

@@ -2,15 +2,15 @@
 
 import functools
 
-from qwidget.backends.layout import Site
 from qwidget.export.layers import Deployment, listed
 from qwidget.export.onnx.lowering import meets_non_finite
 from qwidget.export.onnx.schemes import is_narrow, storage, stored_codes
-from qwidget.graph import kinds
 from qwidget.numerics.blocks import Blocks
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Quantizer
+from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
+from qwidget.sites.layout import Site
 
 _QNN_PRODUCTS = {("UINT8", "UINT8"), ("UINT8", "UINT16"), ("UINT16", "UINT8")}
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qwidget.export.onnx.capture import Inexpressible
 from qwidget.export.onnx.lowering import Lowered
-from qwidget.graph.batches import Batch
+from qwidget.model.batches import Batch
 
 PRECISE = "session.x64quantprecision"
 FLOAT_PRODUCTS = "session.qdq_matmulnbits_accuracy_level"  # at 1, float activations meet integer weights unrounded
@@ -21,7 +21,7 @@ DEQUANTIZE = "DequantizeLinear"
 QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", DEQUANTIZE)
 
 
-class Session:
+class RuntimeSession:
     """Unless `optimized`, every node runs as written. With `inspect`, `kernels` is the graph that really runs."""
 
     def __init__(

@@ -2,13 +2,13 @@
 
 import onnx_ir as ir
 
-from qwidget.backends.layout import Site
 from qwidget.numerics.blocks import Blocks
 from qwidget.numerics.borrowed import Borrowed
 from qwidget.numerics.dtypes import QUINT8, DType
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.scheme import Scheme
+from qwidget.sites.layout import Site
 
 BYTES = (ir.DataType.INT8, ir.DataType.UINT8)  # the codes that integer kernels take
 # ONNX Runtime fuses their quantizers into kernels that do not exist, and drops a relu or fails on a Clip before one.

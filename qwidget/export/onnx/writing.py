@@ -17,12 +17,12 @@ from qwidget.export.onnx.caveats import bounded_sizes, fixed_sizes, optimizer_lo
 from qwidget.export.onnx.lowering import Lowered, lower
 from qwidget.export.onnx.runtime import feed_for
 from qwidget.files import PathLike, replacing
-from qwidget.graph.tracer import ModelFailed
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.simulator import Simulator
+from qwidget.simulation.running.simulator import Simulator
+from qwidget.tape.tracing.tracer import ModelFailed
 
 _FLOAT_SLACK = 1e-3  # of a tensor's largest value; two libraries' float32 kernels differ by far less
 
@@ -40,7 +40,7 @@ def write(simulator: Simulator, plan: Plan, path: PathLike, *, portable: bool) -
         lowered, _, caveats = yield from part_of(checked_model(simulator, plan, portable=portable), 0, 3, 2)
         if not portable:
             caveats += yield from part_of(optimizer_losses(simulator, plan, lowered), 2, 3)
-        if simulator.examples[0].link is not None:
+        if simulator.examples[0].place is not None:
             caveats.append(
                 "the model keeps state between calls, and the file does not: each of its runs is a first call. "
                 "Make the state an input and an output of the model."
@@ -109,13 +109,13 @@ def _check(simulator: Simulator, plan: Plan, lowered: Lowered, extents: Sequence
 
 
 def _disagreements(plan: Plan, expected: Simulated, found: Simulated) -> Iterator[str]:
-    sites = {site.tap: site for site in plan.layout.sites}
+    sites = {site.port: site for site in plan.layout.sites}
     ops = {op.result: op for op in plan.layout.ops}
-    for tap, x in expected.tensors.items():
-        site = sites.get(tap)
+    for port, x in expected.tensors.items():
+        site = sites.get(port)
         # Indices are fed but not compared: quantization makes ties, which either side may break its own way.
-        if x.is_floating_point() and not _agree(x, found.tensors[tap], plan.quantizer(site) if site else None):
-            yield f"the {site.stub} of {site.name}" if site else f"the result of {ops[tap].name}"
+        if x.is_floating_point() and not _agree(x, found.tensors[port], plan.quantizer(site) if site else None):
+            yield f"the {site.stub} of {site.name}" if site else f"the result of {ops[port].name}"
     for name in dict.fromkeys([*expected.outputs, *found.outputs]):
         is_in_both = name in expected.outputs and name in found.outputs
         if not is_in_both or not _agree(expected.outputs[name], found.outputs[name], None):

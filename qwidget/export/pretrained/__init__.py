@@ -4,7 +4,7 @@ from qwidget.export.extras import require_extra
 from qwidget.files import PathLike
 from qwidget.jobs import Job
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.study import Study
+from qwidget.study.study import Study
 
 
 def export(study: Study, plan: Plan, folder: PathLike) -> Job[None]:

@@ -13,10 +13,10 @@ from qwidget.errors import QwidgetError
 from qwidget.export.layers import listed
 from qwidget.export.pretrained.modules import QuantizedModule
 from qwidget.export.pretrained.packing import encoded_rows, spread
-from qwidget.graph.environment import drawing_from, measuring
-from qwidget.graph.trees import take_apart
+from qwidget.model.environment import drawing_from, measuring
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.simulator import Simulator
+from qwidget.simulation.running.simulator import Simulator
+from qwidget.trees import take_apart
 
 _FLOAT_SLACK = 1e-3  # of an output's norm
 _ROUNDINGS = 8  # of a 16-bit float, which add up over the layers

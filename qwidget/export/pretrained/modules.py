@@ -5,14 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from qwidget.backends.layout import Site
 from qwidget.export.layers import Deployment, QuantizedLayer
 from qwidget.export.pretrained import schemes
-from qwidget.graph.float_model import FloatModel
+from qwidget.model.float_model import FloatModel
 from qwidget.numerics.borrowed import Borrowed
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.scheme import Scheme
 from qwidget.recipes.plan import Plan
+from qwidget.sites.layout import Site
 
 FORMAT = "A compressed-tensors checkpoint"
 

@@ -3,10 +3,10 @@
 import torch
 from compressed_tensors.quantization import QuantizationArgs, preset_name_to_scheme
 
-from qwidget.backends.layout import Site
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.scheme import Scheme
+from qwidget.sites.layout import Site
 
 _WIDEST = 8
 _BLOCK_PRESETS = {"mxfp8": "MXFP8A16", "mxfp4": "MXFP4A16", "nvfp4": "NVFP4"}

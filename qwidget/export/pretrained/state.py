@@ -8,8 +8,8 @@ from torch import Tensor
 from qwidget.errors import QwidgetError
 from qwidget.export.layers import Deployment
 from qwidget.export.pretrained.modules import FORMAT
-from qwidget.graph.replay import replay
-from qwidget.simulation.simulator import Simulator
+from qwidget.simulation.running.simulator import Simulator
+from qwidget.tape.replay import replay
 
 
 def float_state(simulator: Simulator, deployment: Deployment) -> dict[str, Tensor]:
@@ -29,18 +29,18 @@ def float_state(simulator: Simulator, deployment: Deployment) -> dict[str, Tenso
 
 def _changed_parameters(simulator: Simulator, deployment: Deployment) -> dict[str, Tensor]:
     """By name: the operands, and the weights of float layers, that are not the model's own."""
-    floats = {site.tap: layer.weight for site, layer in deployment.layers.items() if layer.quantizer is None}
-    unfolded = {site.tap.key for site in deployment.layers if site.folds}  # their batch norms stay modules
+    floats = {site.port: layer.weight for site, layer in deployment.layers.items() if layer.quantizer is None}
+    unfolded = {site.port.key for site in deployment.layers if site.folds}  # their batch norms stay modules
     changed = {}
-    for tap, tensor in {**floats, **deployment.constants}.items():
-        if tap.key in unfolded:
+    for port, tensor in {**floats, **deployment.constants}.items():
+        if port.key in unfolded:
             continue
-        tape, node = simulator.graph.find(tap.key)
-        slot = node.inputs[tap.position] if tap.position < len(node.inputs) else None
+        tape, node = simulator.graph.find(port.key)
+        slot = node.inputs[port.position] if port.position < len(node.inputs) else None
         if slot is not None and slot in tape.constants:
             changed[tape.constants[slot].name] = tensor
         elif slot is None or not torch.equal(tensor, replay(tape, {}, want=[slot])[slot]):
             lacks = "it has no bias" if slot is None else "the model computes that operand, and does not store it"
-            name = simulator.graph.names.get(tap.key, node.scope.path)
+            name = simulator.graph.names.get(port.key, node.scope.path)
             raise QwidgetError(f"{FORMAT} cannot hold the repair that changes {name}: {lacks}. Turn that repair off.")
     return changed

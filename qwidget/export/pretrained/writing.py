@@ -16,12 +16,12 @@ from qwidget.export.pretrained.packing import packed
 from qwidget.export.pretrained.shell import compressor_for, put_schemes, shell_of
 from qwidget.export.pretrained.state import float_state
 from qwidget.files import PathLike
-from qwidget.graph import kinds
-from qwidget.graph.environment import measuring
 from qwidget.jobs import Job, Progress
+from qwidget.model.environment import measuring
+from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe_text import to_document
-from qwidget.simulation.simulator import Simulator
+from qwidget.simulation.running.simulator import Simulator
 
 
 def write(simulator: Simulator, plan: Plan, folder: PathLike) -> Job[None]:

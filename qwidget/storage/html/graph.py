@@ -9,8 +9,8 @@ from qwidget.numerics.metrics import SQNR
 from qwidget.recipes.plan import Plan
 from qwidget.reports import flow
 from qwidget.reports.sweep import Sweep
-from qwidget.simulation.study import Study
 from qwidget.storage.html.tables import json_cell
+from qwidget.study.study import Study
 
 
 def graph_data(study: Study, plan: Plan, errors: pd.DataFrame | None, layers: pd.DataFrame | None) -> dict[str, Any]:

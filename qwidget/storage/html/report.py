@@ -22,9 +22,9 @@ from qwidget.reports.error import error_table, whole_model
 from qwidget.reports.sites import cost, coverage
 from qwidget.reports.summary import notes, summary
 from qwidget.reports.sweep import Sweep
-from qwidget.simulation.study import Study
 from qwidget.storage.html import charts, tables
 from qwidget.storage.html.graph import graph_data
+from qwidget.study.study import Study
 
 FORMAT = "qwidget-report"
 VERSION = 2

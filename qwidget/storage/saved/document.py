@@ -19,13 +19,13 @@ from qwidget.reports.detail import gather_statistics
 from qwidget.reports.error import whole_model
 from qwidget.reports.local import local_error
 from qwidget.simulation.fingerprint import PARTS, Fingerprint, take_fingerprint
-from qwidget.simulation.scores import Caveat
-from qwidget.simulation.scoring import Evaluator
-from qwidget.simulation.study import Description, Study
+from qwidget.simulation.scoring.evaluator import Evaluator
+from qwidget.simulation.scoring.scores import Caveat
 from qwidget.storage.saved import archive, schema
 from qwidget.storage.saved.layout import op_record, output_record, read_factory, read_layout, site_records
 from qwidget.storage.saved.repairs import read_repairs, repairs_record
 from qwidget.storage.saved.results import read_results, results_record
+from qwidget.study.study import Description, Study
 
 
 def save(study: Study, history: History, path: PathLike) -> Job[None]:

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qwidget.backends.layout import Gap, Layout, Op, Output, Product, Site, SiteId
 from qwidget.errors import QwidgetError
-from qwidget.graph.tape import Tap
 from qwidget.numerics.borrowed import Borrowed
 from qwidget.numerics.dtypes import DTYPES
 from qwidget.numerics.grid import Grid
@@ -16,10 +14,12 @@ from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.calibration import Calibration, WeightOf
 from qwidget.recipes.factory import QuantizerFactory
 from qwidget.recipes.plan import Plan
+from qwidget.sites.layout import Gap, Layout, Op, Output, Product, Site, SiteId
 from qwidget.storage.saved import schema
+from qwidget.tape.tape import Port
 
 # A tape's keys hold line numbers, so they are never stored. Resuming traces the model again.
-_NO_TAP = Tap("")
+_NO_PORT = Port("")
 _BLOCK_SCALE_BYTES = 256 << 20
 
 
@@ -156,7 +156,7 @@ def _read_op(record: schema.Op) -> Op:
         fused_types=record.fused_types,
         module=record.module,
         classes=record.classes,
-        result=_NO_TAP if record.is_float else None,
+        result=_NO_PORT if record.is_float else None,
         shape=record.shape,
         samples=record.samples,
         moves=record.moves,
@@ -172,7 +172,7 @@ def _read_site(record: schema.Site, op: Op) -> Site:
         name=record.name,
         stub=record.stub,
         op=op,
-        tap=_NO_TAP,
+        port=_NO_PORT,
         shape=record.shape,
         dtype=DTYPES[record.dtype],
         symmetric=record.symmetric,

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from qwidget.backends.layout import SiteId
 from qwidget.recipes.calibration import InputMoments, RescaleGroup
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.study import Study
+from qwidget.sites.layout import SiteId
 from qwidget.storage.saved import schema
 from qwidget.storage.saved.layout import read_statistics, statistics_record
+from qwidget.study.study import Study
 
 
 def repairs_record(study: Study, plans: Sequence[Plan]) -> schema.Repairs:

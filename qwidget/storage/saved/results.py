@@ -8,16 +8,16 @@ import msgspec
 import numpy as np
 import pandas as pd
 
-from qwidget.backends.layout import SiteId
 from qwidget.numerics.metrics import METRICS, MISMATCH, REDUCTIONS, TASK, Metric
 from qwidget.recipes.recipe_text import from_entry
 from qwidget.reports import compare
 from qwidget.reports.local import LOCAL_COLUMNS
-from qwidget.simulation.scores import Caveat, Score
-from qwidget.simulation.scoring import STANDARD
-from qwidget.simulation.study import Study
+from qwidget.simulation.scoring.evaluator import STANDARD
+from qwidget.simulation.scoring.scores import Caveat, Score
+from qwidget.sites.layout import SiteId
 from qwidget.storage.saved import schema
 from qwidget.storage.saved.layout import histogram_record, read_statistics
+from qwidget.study.study import Study
 
 _BUILT_IN = {**METRICS, MISMATCH.name: MISMATCH}
 

@@ -4,19 +4,19 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from qwidget.backends.layout import Layout
 from qwidget.errors import QwidgetError
 from qwidget.numerics.metrics import TASK
 from qwidget.numerics.observers import parse_observer
 from qwidget.recipes.history import History
 from qwidget.recipes.recipe_text import from_document
 from qwidget.simulation import fingerprint
-from qwidget.simulation.study import Study
+from qwidget.sites.layout import Layout
 from qwidget.storage.saved import schema
 from qwidget.storage.saved.document import read_history
 from qwidget.storage.saved.layout import read_factory
 from qwidget.storage.saved.repairs import read_repairs, resume_fitting
 from qwidget.storage.saved.results import read_results
+from qwidget.study.study import Study
 
 
 def resume(document: schema.Document, saved: Study, fresh: Study, *, is_calibration_given: bool) -> History:
@@ -55,7 +55,7 @@ def _other_behaviour(document: schema.Document, saved: Study, fresh: Study) -> s
     difference = _other_layout(saved.layout, fresh.layout) or fingerprint.other_answers(
         saved.fingerprint, fresh.simulator
     )
-    if difference and document.version == 1 and fresh.simulator.examples[0].link is not None:
+    if difference and document.version == 1 and fresh.simulator.examples[0].place is not None:
         return "the model keeps state between calls, which the release that saved this file did not carry along."
     return difference
 

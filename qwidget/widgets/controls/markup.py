@@ -7,7 +7,7 @@ import ipywidgets
 import traitlets
 
 from qwidget.widgets.controls.control import Control
-from qwidget.widgets.markup import join
+from qwidget.widgets.text.markup import join
 
 
 class MarkupState(ipywidgets.Widget):

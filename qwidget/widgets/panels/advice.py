@@ -8,14 +8,14 @@ from markupsafe import Markup
 
 from qwidget.cures.advice import Finding, advice
 from qwidget.recipes.edit import Edit, describe_edits
-from qwidget.widgets.agenda import RECIPE, Task, Urgency
 from qwidget.widgets.controls.markup import MarkupView
-from qwidget.widgets.markup import button, join, tag
-from qwidget.widgets.metrics import METRICS
 from qwidget.widgets.panels.parts import at_outputs, counted
-from qwidget.widgets.results import Advice, Found
-from qwidget.widgets.session import Session, calibrate_rescaled
-from qwidget.widgets.view import SENSITIVITY
+from qwidget.widgets.state.results import Advice, Found
+from qwidget.widgets.state.session import Session, calibrate_rescaled
+from qwidget.widgets.state.view import SENSITIVITY
+from qwidget.widgets.text.markup import button, join, tag
+from qwidget.widgets.text.metrics import METRICS
+from qwidget.widgets.work.agenda import RECIPE, Task, Urgency
 
 
 def _advise(session: Session) -> Iterator[object]:

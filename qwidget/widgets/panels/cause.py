@@ -6,21 +6,21 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from qwidget.backends.layout import Site, SiteId
 from qwidget.cures.advice import Finding
 from qwidget.cures.advice.wording import called
 from qwidget.numerics.dtypes import QINT8, QINT16
 from qwidget.numerics.observers import Observer
 from qwidget.recipes.edit import Edit
-from qwidget.widgets.cells import Ranking
+from qwidget.sites.layout import Site, SiteId
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import State
-from qwidget.widgets.markup import button, join, tag
 from qwidget.widgets.panels.advice import ADVICE, Findings
 from qwidget.widgets.panels.parts import at_outputs, counted
 from qwidget.widgets.panels.site_range import scaled_grid
-from qwidget.widgets.session import Session
-from qwidget.widgets.sweeping import SWEEP
+from qwidget.widgets.state.cells import RankedRows
+from qwidget.widgets.state.session import Session
+from qwidget.widgets.state.sweeping import SWEEP
+from qwidget.widgets.text.markup import button, join, tag
 
 _MAIN_GAIN_DB = 3.0  # a fix that halves the error energy has found the main cause, wherever its site ranks
 _SOME_GAIN_DB = 1.0
@@ -72,7 +72,7 @@ class Cause:
         else:
             self.widget.show(tag("p.qw-note", "No site has been measured under this recipe."))
 
-    def _main_finding(self, worst: Site | None, ranking: Ranking) -> Finding | None:
+    def _main_finding(self, worst: Site | None, ranking: RankedRows) -> Finding | None:
         findings = self._findings.in_view() if self._findings.are_current else []
         if worst and ranking.states("current")[ranking.order[0]] == State.FAILED:
             findings = [finding for finding in findings if finding.cause == "non_finite"]
@@ -139,7 +139,7 @@ class Cause:
         others = (edit.site for edit in finding.edits if edit.site != (finding.op_name, finding.fake_stub_type))
         return sum(called(site).lower() in finding.message.lower() for site in self._session.sites_of(others))
 
-    def _from_sweep(self, site: Site, ranking: Ranking) -> list[str]:
+    def _from_sweep(self, site: Site, ranking: RankedRows) -> list[str]:
         session, place, link = self._session, ranking.order[0], self._findings.link(*site.id)
         state, share = ranking.states("current")[place], ranking.clip_shares()[place]
         if ranking.sizes[place] == 0:
@@ -164,7 +164,7 @@ class Cause:
             parts.append(button("qw-button.qw-primary", f"Try {dtype.removeprefix('q')}", "flip", [site.id, dtype]))
         return parts
 
-    def _wider_dtype(self, site: Site, ranking: Ranking) -> str | None:
+    def _wider_dtype(self, site: Site, ranking: RankedRows) -> str | None:
         """The narrowest that the target can run and that halves the worst site's error."""
         plan = self._session.plan
         for dtype in (QINT8, QINT16):

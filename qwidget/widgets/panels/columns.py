@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from qwidget.widgets.metrics import METRICS, MetricStyle
+from qwidget.widgets.text.metrics import METRICS, MetricStyle
 
 Column = dict[str, Any]
 

@@ -9,16 +9,16 @@ from markupsafe import Markup
 from qwidget.export.benchmark import benchmark
 from qwidget.export.benchmark.result import RUNTIMES, Benchmark
 from qwidget.jobs import Progress, map_steps
-from qwidget.widgets.agenda import Task, Urgency
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import RowKey
-from qwidget.widgets.markup import button, join, tag
-from qwidget.widgets.numbers import number_text
 from qwidget.widgets.panels.headline import cost_of
 from qwidget.widgets.panels.parts import counted, line, listing, push_button, stack
-from qwidget.widgets.results import Found
-from qwidget.widgets.session import Session
-from qwidget.widgets.view import SENSITIVITY, keys_of_op, ops_of_keys
+from qwidget.widgets.state.results import Found
+from qwidget.widgets.state.session import Session
+from qwidget.widgets.state.view import SENSITIVITY, keys_of_op, ops_of_keys
+from qwidget.widgets.text.markup import button, join, tag
+from qwidget.widgets.text.numbers import number_text
+from qwidget.widgets.work.agenda import Task, Urgency
 
 _SURPRISE_DB, _AMPLE_DB = 3.0, 50.0
 _EXPORTING = "Tracing the model for export, which takes a minute or more for a large one."

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from qwidget.backends.layout import Site
 from qwidget.numerics.dtypes import DTYPES
 from qwidget.recipes.plan import Plan
-from qwidget.widgets.flips import can_fill_8_bits, fewer_levels
+from qwidget.sites.layout import Site
+from qwidget.widgets.state.flips import can_fill_8_bits, fewer_levels
 
 MOST_BUTTONS = 5
 _USUAL = ("qint4", "qint8", "qint16", "fp16", "fp32")

@@ -2,11 +2,11 @@
 
 import ipywidgets
 
-from qwidget.backends.layout import Layout
+from qwidget.sites.layout import Layout
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.panels.parts import Inputs, choose, line, set_visible
-from qwidget.widgets.session import Session
-from qwidget.widgets.view import View
+from qwidget.widgets.state.session import Session
+from qwidget.widgets.state.view import View
 
 MOST_SUGGESTIONS = 300
 

@@ -2,7 +2,6 @@
 
 from markupsafe import Markup
 
-from qwidget.backends.layout import Site
 from qwidget.numerics.dtypes import DTYPES
 from qwidget.numerics.scheme import Dynamic
 from qwidget.recipes.edit import Edit
@@ -10,12 +9,13 @@ from qwidget.recipes.plan import Plan
 from qwidget.recipes.schemes import takes
 from qwidget.recipes.setting import Setting
 from qwidget.reports.sites import site_bits
-from qwidget.widgets.cells import Ranking
+from qwidget.sites.layout import Site
 from qwidget.widgets.controls.markup import MarkupView
-from qwidget.widgets.flips import can_fill_8_bits, fewer_levels, flip_edit
-from qwidget.widgets.markup import button, dropdown, join, tag
-from qwidget.widgets.results import Found
-from qwidget.widgets.session import Session
+from qwidget.widgets.state.cells import RankedRows
+from qwidget.widgets.state.flips import can_fill_8_bits, fewer_levels, flip_edit
+from qwidget.widgets.state.results import Found
+from qwidget.widgets.state.session import Session
+from qwidget.widgets.text.markup import button, dropdown, join, tag
 
 _COMPARED = ("qint4", "nf4", "mxfp4", "nvfp4", "qint8", "fp8", "mxfp8", "qint16", "fp16", "bf16")
 _GROUP_SIZE = 32
@@ -56,7 +56,7 @@ class FormatList:
         self._session = session
         self.widget = MarkupView("qw-each-dtype", self._picked)
 
-    def paint(self, site: Site, ranking: Ranking) -> None:
+    def paint(self, site: Site, ranking: RankedRows) -> None:
         """Each error is read where the site's row is: in its metric, and at its output."""
         session = self._session
         buttons = (
@@ -66,7 +66,7 @@ class FormatList:
         more = dropdown("", options, "more…", site.id, help="Any other dtype", disabled=not session.editable)
         self.widget.show(*buttons, more)
 
-    def _button(self, site: Site, name: str, edit: Edit, ranking: Ranking) -> Markup:
+    def _button(self, site: Site, name: str, edit: Edit, ranking: RankedRows) -> Markup:
         session, plan, style = self._session, self._session.plan, ranking.style
         scheme, found, error = plan.scheme_after(site, edit), session.results.formats.get(site), "–"
         if found and found.plan is plan and (score := session.study.known(found.value[name], [style.metric])):

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from qwidget.backends.layout import Output
 from qwidget.numerics.metrics import parse_metric
 from qwidget.reports import flow
+from qwidget.sites.layout import Output
 from qwidget.widgets.controls.graph import GraphView
 from qwidget.widgets.controls.table import State
 from qwidget.widgets.panels.dtypes import QuickDtype, common_dtypes, quick_dtypes
 from qwidget.widgets.panels.inspector import Inspector
 from qwidget.widgets.panels.layers import LAYERS, layer_style
 from qwidget.widgets.panels.parts import Changes, stack
-from qwidget.widgets.session import Session
-from qwidget.widgets.sweeping import SWEEP
+from qwidget.widgets.state.session import Session
+from qwidget.widgets.state.sweeping import SWEEP
 
 Column = tuple[np.ndarray, np.ndarray]
 """Values, and the `State` of each."""

@@ -8,9 +8,9 @@ from qwidget.numerics.observers import parse_observer
 from qwidget.recipes.plan import Plan
 from qwidget.reports.summary import notes
 from qwidget.widgets.controls.markup import MarkupView
-from qwidget.widgets.markup import join, tag
 from qwidget.widgets.panels.parts import counted, line, push_button
-from qwidget.widgets.session import Session
+from qwidget.widgets.state.session import Session
+from qwidget.widgets.text.markup import join, tag
 
 
 class Header:

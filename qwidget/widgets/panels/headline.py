@@ -15,14 +15,14 @@ from qwidget.numerics.metrics import TASK, TOP1
 from qwidget.recipes.plan import Plan
 from qwidget.reports import error
 from qwidget.reports.sites import cost
-from qwidget.simulation.scores import Score
-from qwidget.widgets.agenda import RECIPE, Task, Urgency
+from qwidget.simulation.scoring.scores import Score
 from qwidget.widgets.controls.markup import MarkupView
-from qwidget.widgets.markup import tag
-from qwidget.widgets.numbers import is_zero, number_text
 from qwidget.widgets.panels.parts import counted
-from qwidget.widgets.results import Found
-from qwidget.widgets.session import Session
+from qwidget.widgets.state.results import Found
+from qwidget.widgets.state.session import Session
+from qwidget.widgets.text.markup import tag
+from qwidget.widgets.text.numbers import is_zero, number_text
+from qwidget.widgets.work.agenda import RECIPE, Task, Urgency
 
 MOST_OUTPUTS = 3
 _costs: "weakref.WeakKeyDictionary[Plan, dict[str, float]]" = weakref.WeakKeyDictionary()

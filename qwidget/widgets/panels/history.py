@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from qwidget.widgets.agenda import RECIPE, Task, Urgency
 from qwidget.widgets.controls.markup import MarkupView
-from qwidget.widgets.markup import button, tag
-from qwidget.widgets.numbers import number_text
 from qwidget.widgets.panels.headline import MOST_OUTPUTS, compute_text, cost_of, error_change, worst_outputs
 from qwidget.widgets.panels.parts import counted, listing
-from qwidget.widgets.session import Session
+from qwidget.widgets.state.session import Session
+from qwidget.widgets.text.markup import button, tag
+from qwidget.widgets.text.numbers import number_text
+from qwidget.widgets.work.agenda import RECIPE, Task, Urgency
 
 
 def _measure_entries(session: Session) -> Iterator[object]:

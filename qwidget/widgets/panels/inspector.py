@@ -2,23 +2,23 @@
 
 from collections.abc import Iterator
 
-from qwidget.backends.layout import Site
 from qwidget.reports.detail import SiteDetail, gather_statistics, site_detail
 from qwidget.reports.local import local_error
-from qwidget.widgets.agenda import RANKED, RECIPE, Task, Urgency
-from qwidget.widgets.cells import CAUSES, OTHER_DTYPES, Ranking
+from qwidget.sites.layout import Site
 from qwidget.widgets.charts.channels import ChannelChart
 from qwidget.widgets.controls.markup import MarkupView
-from qwidget.widgets.markup import breakable, button, tag
-from qwidget.widgets.numbers import number_text
 from qwidget.widgets.panels.formats import FormatList, list_formats
 from qwidget.widgets.panels.parts import Changes, TitledChart, cell_text, set_visible, stack
 from qwidget.widgets.panels.repair_choices import RepairChoices, find_obstacles
 from qwidget.widgets.panels.site_range import SiteRange, scaled_grid
-from qwidget.widgets.results import Found
-from qwidget.widgets.session import Session
-from qwidget.widgets.sweeping import RowMeasurer
-from qwidget.widgets.view import FILTERS, keys_of_op
+from qwidget.widgets.state.cells import CAUSES, OTHER_DTYPES, RankedRows
+from qwidget.widgets.state.results import Found
+from qwidget.widgets.state.session import Session
+from qwidget.widgets.state.sweeping import RowMeasurer
+from qwidget.widgets.state.view import FILTERS, keys_of_op
+from qwidget.widgets.text.markup import breakable, button, tag
+from qwidget.widgets.text.numbers import number_text
+from qwidget.widgets.work.agenda import RANKED, RECIPE, Task, Urgency
 
 MOST_NEIGHBOURS = 3
 _PARTS = {"clip": ("clipping", "clipped_share", "clipped"), "round": ("rounding", "zeroed_share", "rounded to 0")}
@@ -115,7 +115,7 @@ class Inspector:
             self._chart.show(*channels, ends)
         self._paint_links(detail)
 
-    def _paint_facts(self, site: Site, ranking: Ranking) -> None:
+    def _paint_facts(self, site: Site, ranking: RankedRows) -> None:
         session, found = self._session, self._session.results.shares.get(site)
         where = ranking.outputs[0] if len(session.layout.float_outputs) > 1 else "the output"
         facts = [tag("p", f"{ranking.style.name} at ", tag("b", where), ", this site alone:")]

@@ -8,17 +8,17 @@ import pandas as pd
 
 from qwidget.numerics.metrics import parse_metric
 from qwidget.reports import compare, error
-from qwidget.widgets.agenda import RECIPE, Task, Urgency
 from qwidget.widgets.charts.trend import TrendChart
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import State, Table
-from qwidget.widgets.markup import button, tag
-from qwidget.widgets.metrics import METRICS, MetricStyle
 from qwidget.widgets.panels.columns import layer_columns
 from qwidget.widgets.panels.parts import Changes, TitledChart, line, set_visible, stack
-from qwidget.widgets.results import Found, Layers, WorstInput
-from qwidget.widgets.session import Session
-from qwidget.widgets.view import keys_of_op, ops_of_keys
+from qwidget.widgets.state.results import Found, Layers, WorstInput
+from qwidget.widgets.state.session import Session
+from qwidget.widgets.state.view import keys_of_op, ops_of_keys
+from qwidget.widgets.text.markup import button, tag
+from qwidget.widgets.text.metrics import METRICS, MetricStyle
+from qwidget.widgets.work.agenda import RECIPE, Task, Urgency
 
 _TRENDS = ("L1", "COSINE", "ATOL")
 _TITLE = "Per layer"

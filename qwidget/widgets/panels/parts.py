@@ -8,11 +8,11 @@ from typing import Any
 import ipywidgets
 from markupsafe import Markup
 
-from qwidget.widgets.cells import Ranking
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import State
-from qwidget.widgets.markup import join, tag
-from qwidget.widgets.session import Session
+from qwidget.widgets.state.cells import RankedRows
+from qwidget.widgets.state.session import Session
+from qwidget.widgets.text.markup import join, tag
 
 
 def line(*children: ipywidgets.Widget, css_class: str = "") -> ipywidgets.Box:
@@ -108,7 +108,7 @@ def at_outputs(session: Session) -> str:
     return f" at {', '.join(session.outputs)}" if session.view.output_names else ""
 
 
-def cell_text(ranking: Ranking, variant: str, *, unit: bool = False) -> Markup:
+def cell_text(ranking: RankedRows, variant: str, *, unit: bool = False) -> Markup:
     """A cell of a ranking of one row, as the table would show it."""
     (value,), (state,) = ranking.values(variant), ranking.states(variant)
     text = ranking.style.text(value) if unit else ranking.style.digits(value)

@@ -9,13 +9,13 @@ from qwidget.cures.advice.wording import listing
 from qwidget.cures.repair import METHODS, RepairResult, RepairSearch, RepairStep
 from qwidget.jobs import Job, Progress, map_steps
 from qwidget.recipes.plan import Plan
-from qwidget.widgets.agenda import Task, Urgency
 from qwidget.widgets.controls.markup import MarkupView
-from qwidget.widgets.markup import button, tag
-from qwidget.widgets.metrics import METRICS
 from qwidget.widgets.panels.parts import counted
 from qwidget.widgets.panels.repair_choices import missing_calibration
-from qwidget.widgets.session import Session, calibrate_rescaled
+from qwidget.widgets.state.session import Session, calibrate_rescaled
+from qwidget.widgets.text.markup import button, tag
+from qwidget.widgets.text.metrics import METRICS
+from qwidget.widgets.work.agenda import Task, Urgency
 
 _HELP = "Try the cures that cost no bits on the sites that pass the filters, and apply those that help"
 _NAMES = {"rescale": "Rescale", "gptq": "GPTQ", "bias": "Correct bias", "ranges": "Ranges"}

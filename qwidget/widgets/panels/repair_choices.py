@@ -5,14 +5,14 @@ from typing import Any
 
 from markupsafe import Markup
 
-from qwidget.backends.layout import Site
 from qwidget.recipes.edit import REPAIR_CHOICES, Edit
-from qwidget.widgets.agenda import Task, Urgency
+from qwidget.sites.layout import Site
 from qwidget.widgets.charts.channels import ChannelChart
 from qwidget.widgets.controls.markup import MarkupView
-from qwidget.widgets.markup import checkbox, dropdown, tag
 from qwidget.widgets.panels.parts import Changes, TitledChart, set_visible, stack
-from qwidget.widgets.session import Session, calibrate_rescaled
+from qwidget.widgets.state.session import Session, calibrate_rescaled
+from qwidget.widgets.text.markup import checkbox, dropdown, tag
+from qwidget.widgets.work.agenda import Task, Urgency
 
 _EXPONENTS = {"no": False, "0.25": 0.25, "0.5": 0.5, "0.8": 0.8, "1": 1.0}
 _ROUNDINGS = {"nearest": "nearest", "GPTQ": "gptq"}

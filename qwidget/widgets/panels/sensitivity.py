@@ -8,20 +8,20 @@ import numpy as np
 from qwidget.numerics.dtypes import DTYPES
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.schemes import takes
-from qwidget.widgets.cells import CAUSES, OTHER_DTYPES, RECIPE_WIDE, Ranking
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import RowKey, Table
-from qwidget.widgets.flips import pressed_dtype
-from qwidget.widgets.markup import button, dropdown, tag
 from qwidget.widgets.panels.columns import sensitivity_columns, worst_first
 from qwidget.widgets.panels.dtypes import QuickDtype, common_dtypes, quick_dtypes
 from qwidget.widgets.panels.inspector import Inspector
 from qwidget.widgets.panels.layers import Trend, layer_style
 from qwidget.widgets.panels.parts import Changes, Inputs, line, stack
 from qwidget.widgets.panels.worst import WorstSites
-from qwidget.widgets.session import Session
-from qwidget.widgets.sweeping import SWEEP, bring_forward
-from qwidget.widgets.view import SENSITIVITY
+from qwidget.widgets.state.cells import CAUSES, OTHER_DTYPES, RECIPE_WIDE, RankedRows
+from qwidget.widgets.state.flips import pressed_dtype
+from qwidget.widgets.state.session import Session
+from qwidget.widgets.state.sweeping import SWEEP, bring_forward
+from qwidget.widgets.state.view import SENSITIVITY
+from qwidget.widgets.text.markup import button, dropdown, tag
 
 _VARIANTS = (*CAUSES, *OTHER_DTYPES, "cumulative", *RECIPE_WIDE, "gain")
 
@@ -81,7 +81,7 @@ class SensitivityTab:
         self._worst.paint(ranking)
         self._trend.paint(layer_style(self._session))
 
-    def _paint_table(self, ranking: Ranking) -> None:
+    def _paint_table(self, ranking: RankedRows) -> None:
         session, table, rows = self._session, self._table, ranking.rows
         plan, sites, view = session.plan, session.layout.sites, session.view
         if plan is not self._plan:

@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from qwidget.backends.layout import Site
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.observers import OBSERVERS, parse_observer
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
 from qwidget.reports.detail import SiteDetail
+from qwidget.sites.layout import Site
 from qwidget.widgets.controls.histogram import Histogram
 from qwidget.widgets.controls.markup import MarkupView
-from qwidget.widgets.markup import checkbox, dropdown
-from qwidget.widgets.session import Session
+from qwidget.widgets.state.session import Session
+from qwidget.widgets.text.markup import checkbox, dropdown
 
 _GROUP_SIZES = {"none": False, **{str(size): size for size in (16, 32, 64, 128, 256)}}
 _DYNAMIC = {"no": False, "token": "token", "tensor": "tensor"}

@@ -5,11 +5,11 @@ import traceback
 from markupsafe import Markup
 
 from qwidget.errors import QwidgetError
-from qwidget.widgets.cells import CAUSES, OTHER_DTYPES
 from qwidget.widgets.controls.markup import MarkupView
-from qwidget.widgets.markup import button, join, tag
 from qwidget.widgets.panels.parts import line, push_button, set_visible
-from qwidget.widgets.session import Session
+from qwidget.widgets.state.cells import CAUSES, OTHER_DTYPES
+from qwidget.widgets.state.session import Session
+from qwidget.widgets.text.markup import button, join, tag
 
 
 class Status:

@@ -5,9 +5,9 @@ from typing import Protocol
 
 import ipywidgets
 
-from qwidget.widgets.agenda import Task
 from qwidget.widgets.panels.parts import Changes, stack
-from qwidget.widgets.session import Session
+from qwidget.widgets.state.session import Session
+from qwidget.widgets.work.agenda import Task
 
 
 class Panel(Protocol):

@@ -6,17 +6,13 @@ from collections.abc import Iterator
 
 import ipywidgets
 
-from qwidget.backends.backend import Backend
 from qwidget.cures.tune import Request, Step, Tuner, parse_request
 from qwidget.errors import QwidgetError
 from qwidget.jobs import Progress, map_steps
 from qwidget.numerics.metrics import parse_metric
-from qwidget.widgets.agenda import Task, Urgency
+from qwidget.sites.backend import Backend
 from qwidget.widgets.charts.curve import CostCurve, Point
 from qwidget.widgets.controls.markup import MarkupView
-from qwidget.widgets.markup import button, join, tag
-from qwidget.widgets.metrics import MetricStyle
-from qwidget.widgets.numbers import number_text
 from qwidget.widgets.panels.headline import cost_of, worst_outputs
 from qwidget.widgets.panels.parts import (
     TitledChart,
@@ -27,8 +23,12 @@ from qwidget.widgets.panels.parts import (
     set_visible,
     stack,
 )
-from qwidget.widgets.results import Tuning
-from qwidget.widgets.session import Session
+from qwidget.widgets.state.results import Tuning
+from qwidget.widgets.state.session import Session
+from qwidget.widgets.text.markup import button, join, tag
+from qwidget.widgets.text.metrics import MetricStyle
+from qwidget.widgets.text.numbers import number_text
+from qwidget.widgets.work.agenda import Task, Urgency
 
 _COSTS = {"bits": "bits", "weight_bytes": "weight bytes", "bops": "compute"}
 _DTYPES = {"wider": None, "int16, int4": ("qint16", "qint4"), "int16, fp16": ("qint16", "fp16")}

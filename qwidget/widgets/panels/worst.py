@@ -3,12 +3,12 @@
 import numpy as np
 from markupsafe import Markup
 
-from qwidget.widgets.cells import Ranking
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import State
-from qwidget.widgets.markup import button, join, tag
 from qwidget.widgets.panels.parts import TitledChart, at_outputs
-from qwidget.widgets.session import Session
+from qwidget.widgets.state.cells import RankedRows
+from qwidget.widgets.state.session import Session
+from qwidget.widgets.text.markup import button, join, tag
 
 SLOTS = 8
 
@@ -20,7 +20,7 @@ class WorstSites:
         self._frame = TitledChart(self._bars)
         self.widget = self._frame.widget
 
-    def paint(self, ranking: Ranking) -> None:
+    def paint(self, ranking: RankedRows) -> None:
         session, style, by = self._session, ranking.style, self._session.view.ranking
         places = ranking.order[: min(SLOTS, ranking.known)]
         values, states, shares = ranking.values(by), ranking.states(by), ranking.clip_shares()

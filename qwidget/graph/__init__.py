@@ -1,1 +1,0 @@
-"""Batches, capture of a model as a tape of calls, and replay."""

@@ -1,0 +1,1 @@
+"""Calls of torch functions: what each one is, and the steps of composite ones."""

@@ -1,0 +1,1 @@
+"""Running the model under a setting, from cached values where possible."""

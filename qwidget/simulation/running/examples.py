@@ -1,0 +1,126 @@
+"""The evaluation batches with the float model's answers: in memory up to a limit, on disk beyond it."""
+
+import dataclasses
+import io
+import shutil
+import tempfile
+import weakref
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qwidget.errors import QwidgetError
+from qwidget.model.batches import Batch
+from qwidget.model.environment import RandomState
+from qwidget.tape.tape import Tape
+from qwidget.tape.tracing.carried_state import CarriedState
+from qwidget.trees import put_together
+
+
+class StreamPlace(NamedTuple):
+    """The place of a batch in the stream of a model that keeps state."""
+
+    position: int
+    continues: bool  # from the state that the batch before it left
+    baseline: CarriedState | None  # the state in which the baseline meets it
+
+
+@dataclass(frozen=True)
+class Example:
+    batch: Batch
+    tape: Tape  # shared by the batches that take the same path
+    outputs: dict[str, Tensor]  # of the real float model, or of its baseline
+    skeleton: Any
+    draws: RandomState | None = None  # where the generators stood, if the model is random
+    own: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # the model's, if `outputs` are a baseline's
+    place: StreamPlace | None = None
+
+    @property
+    def unquantized(self) -> dict[str, Tensor]:
+        """The outputs of the model itself with nothing quantized."""
+        return self.own or self.outputs
+
+    @property
+    def inputs(self) -> dict[int, Tensor]:
+        """The batch, by slot of the tape."""
+        return {slot: self.batch.tensors[self.batch.inputs[name]] for name, slot in self.tape.inputs.items()}
+
+    def structured(self, outputs: dict[str, Tensor]) -> Any:
+        """Copies of `outputs`, in the structure that the model returns."""
+        return put_together(self.skeleton, [outputs[name].clone() for name in self.outputs])
+
+
+class Examples:
+    def __init__(self, limit: int) -> None:
+        self.size = 0
+        self._limit = limit
+        self._examples: list[Example] = []
+        self._spilled: dict[int, int] = {}  # the checksum of each file
+        self._folder: Path | None = None
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def __getitem__(self, index: int) -> Example:
+        example = self._examples[index]
+        if index not in self._spilled:
+            return example
+        try:
+            content = self._path(index).read_bytes()
+        except OSError as error:
+            raise QwidgetError(f"A batch kept in {self._folder} is gone ({error}). Call analyze again.") from error
+        if zlib.crc32(content) != self._spilled[index]:
+            raise QwidgetError(f"A batch kept in {self._folder} was cut short or changed. Call analyze again.")
+        tensors, outputs, own = torch.load(io.BytesIO(content), weights_only=True)
+        return dataclasses.replace(
+            example, batch=dataclasses.replace(example.batch, tensors=tensors), outputs=outputs, own=own
+        )
+
+    def tape(self, index: int) -> Tape:
+        return self._examples[index].tape
+
+    def continues(self, index: int) -> bool:
+        place = self._examples[index].place
+        return place is not None and place.continues
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of samples in each batch."""
+        return [example.batch.size for example in self._examples]
+
+    def append(self, example: Example) -> None:
+        size = sum(map(_bytes, (*example.batch.tensors, *example.outputs.values(), *example.own.values())))
+        if self.size + size <= self._limit:
+            self.size += size
+        else:
+            try:
+                content = io.BytesIO()
+                torch.save((example.batch.tensors, example.outputs, example.own), content)
+                self._path(len(self)).write_bytes(content.getbuffer())
+            except (OSError, RuntimeError) as error:
+                raise QwidgetError(
+                    f"The batches exceed memory_limit and could not be written to a temporary folder ({error}). "
+                    "Raise the limit, pass fewer batches, or point TMPDIR to a larger disk."
+                ) from error
+            self._spilled[len(self)] = zlib.crc32(content.getbuffer())
+            example = dataclasses.replace(
+                example, batch=dataclasses.replace(example.batch, tensors=[]), outputs={}, own={}
+            )
+        self._examples.append(example)
+
+    def _path(self, index: int) -> Path:
+        if self._folder is None:
+            self._folder = Path(tempfile.mkdtemp(prefix="qwidget-"))
+            weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        return self._folder / f"{index}.pt"
+
+
+def _bytes(tensor: Tensor) -> int:
+    if tensor.layout == torch.strided:
+        return tensor.nbytes
+    entries = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    return entries.nbytes + entries.numel() * tensor.dim() * torch.int64.itemsize

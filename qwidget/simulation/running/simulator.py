@@ -1,0 +1,242 @@
+"""Running the model under a setting: by replay from cached values where that is safe, for real otherwise."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qwidget.model.environment import drawing_from, measuring
+from qwidget.model.float_model import FloatModel
+from qwidget.model.turns import turn
+from qwidget.ops import kinds
+from qwidget.recipes.setting import FLOAT, Setting
+from qwidget.simulation.running.baseline import Baseline
+from qwidget.simulation.running.cache import Cache
+from qwidget.simulation.running.examples import Example, Examples
+from qwidget.simulation.running.injector import Injector, looks_up_rows
+from qwidget.simulation.running.replayer import FLOAT_RUN, RECIPE_RUN, Replayer, Run, agree
+from qwidget.simulation.running.streams import Streams
+from qwidget.simulation.running.weights import Weights
+from qwidget.sites.layout import Layout, Site
+from qwidget.tape.graph import Graph
+from qwidget.tape.replay import Values, replay, run_plainly
+from qwidget.tape.tape import Call, Interceptor, Port, Tape, tensors_in
+from qwidget.tape.tracing.carried_state import CarriedState
+from qwidget.tape.tracing.tracer import trace
+from qwidget.tape.versions import RunValues, passing_versions
+
+Outputs = dict[str, Tensor]
+
+_UNREPEATABLE = (
+    "the model answers differently from run to run in eval mode (it is random, or keeps state), "
+    "and that difference counts as error"
+)
+
+
+class Simulator:
+    """Safe to call from several threads. The tensors that it returns may be cached: never change them."""
+
+    def __init__(self, float_model: FloatModel, graph: Graph, layout: Layout, examples: Examples, cache: Cache) -> None:
+        self.float_model, self.graph, self.layout = float_model, graph, layout
+        self.examples, self.cache = examples, cache
+        self.replayer = Replayer(layout, cache)
+        self.weights = Weights(graph, cache)
+        self.baseline: Baseline | None = None
+        self._streams = Streams(float_model, examples)
+        self._repeated: set[int] = set()  # the tapes that cannot be replayed, once the model has been run again
+
+    def outputs(self, index: int, example: Example, setting: Setting, *, remember: str | None = None) -> Outputs:
+        """The outputs for batch `index`. `remember` names the kind of run to cache this one as."""
+        if not setting.quantizers:
+            return example.outputs if setting.is_baseline else example.unquantized
+        with measuring(self.float_model.device):
+            injector = self._injector(index, example, Injector(self.weights, setting))
+            values = self._replayed(index, example, injector, remember=remember)
+            return self._outputs(example, injector, values)
+
+    def outputs_alone(self, index: int, example: Example, injectors: Sequence[Injector]) -> Iterator[Outputs]:
+        """The outputs under each injector, when all quantize the same site (or tied sites) alone.
+
+        Variants that give the same tensor share one run, and one that changes nothing needs none.
+        """
+        tape = example.tape
+        sites = [site for site in injectors[0].setting.quantizers if site.port.key in tape.index]
+        if not sites and example.place is None:  # this batch takes another path
+            yield from [example.unquantized] * len(injectors)
+            return
+        with measuring(self.float_model.device):
+            base = self.replayer.float_values(index, example, sites) if self.can_replay(index) else None
+            source = self._source(tape, sites[0], base) if base is not None and len(sites) == 1 else None
+        seen: list[tuple[Tensor, Outputs]] = [] if source is None else [(source, example.unquantized)]
+        for injector in injectors:
+            with measuring(self.float_model.device):
+                injector = self._injector(index, example, injector)
+                changed = outputs = None
+                if source is not None:
+                    quantizer = injector.setting.quantizers[sites[0]]
+                    changed = injector.layer(sites[0]).weight if sites[0].is_weight else quantizer(source)
+                    outputs = next((known for other, known in seen if torch.equal(changed, other)), None)
+                if outputs is None:
+                    values = base and self.replayer.from_run(tape, Run(FLOAT, base), injector, patch=changed)
+                    outputs = self._outputs(example, injector, values or None)
+                    if changed is not None:
+                        seen.append((changed, outputs))
+            yield outputs
+
+    def tensors(self, index: int, setting: Setting) -> Mapping[Port, Tensor]:
+        """The result of every op, and the tensor at every activation site, for batch `index`."""
+        example = self.examples[index]
+        if setting.is_baseline and self.baseline is not None:
+            with measuring(self.float_model.device):
+                return self.baseline.tensors(example)
+        ports = {op.result for op in self.layout.ops if op.result}
+        ports |= {site.port for site in self.layout.sites if not site.is_weight}
+        with measuring(self.float_model.device):
+            injector = self._injector(index, example, Injector(self.weights, setting))
+            kind = RECIPE_RUN if setting.quantizers else FLOAT_RUN
+            values = self._replayed(index, example, injector, remember=kind, whole=True)
+            if values is not None:
+                slots = {port: example.tape.slot(port) for port in ports}
+                return RunValues(example.tape, values, injector, slots, self.float_model.device)
+            found: dict[Port, Tensor] = {}
+
+            def note(call: Call, tensors: list[Tensor], is_result: bool) -> None:
+                for position, tensor in enumerate(tensors):
+                    if (port := Port(call.key, position, is_result)) in ports:
+                        found[port] = tensor.detach().clone()
+
+            def watch(call: Call, operands: list[Tensor]) -> Any:
+                note(call, operands, False)
+                result = injector(call, operands)
+                note(call, tensors_in(result), True)
+                return result
+
+            self.run_model(example, watch, setting)
+            return found
+
+    def inherited(self, index: int, setting: Setting) -> Iterator[tuple[Port, Tensor]]:
+        """What each op would give if it ran in float on the quantized model's inputs to it."""
+        example = self.examples[index]
+        tape = example.tape
+        with measuring(self.float_model.device):
+            injector = Injector(self.weights, setting)
+            values = self._replayed(index, example, injector, remember=RECIPE_RUN, whole=True)
+        if values is None:
+            return
+        run: RunValues[Port] = RunValues(tape, values, injector, {}, self.float_model.device)
+        passing = passing_versions(tape)
+        for op in self.layout.ops:
+            slot = op.result and tape.slot(op.result)
+            if op.result and slot is not None:
+                read = {each for key in op.keys if key in tape.index for each in tape.nodes[tape.index[key]].inputs}
+                with measuring(self.float_model.device):
+                    result = replay(tape, run.including(read & passing), redo=[tape.index[op.keys[0]]], want=[slot])[
+                        slot
+                    ]
+                yield op.result, result
+
+    def watch(self, index: int, setting: Setting, intercept: Interceptor) -> None:
+        """Pass each call of batch `index` once through `intercept`, which must compute it as `setting` does."""
+        example = self.examples[index]
+        with measuring(self.float_model.device):
+            # A replay that diverged half way would have shown some calls twice, so it is tried unwatched first.
+            injector = Injector(self.weights, setting)
+            if self.can_replay(index) and (
+                not setting.quantizers or self._replayed(index, example, injector, remember=RECIPE_RUN) is not None
+            ):
+                replay(example.tape, example.inputs, intercept, redo=range(len(example.tape.nodes)))
+            else:
+                self.run_model(example, intercept, setting)
+
+    def run_model(self, example: Example, intercept: Interceptor, setting: Setting | None = None) -> Outputs:
+        """Run the real model, with the random draws that it made in the float run.
+
+        A model that keeps state has that of the batches before, under the `setting` that `intercept` computes.
+        """
+        if example.place is None:
+            return self.run_from(example, intercept, None)
+        earlier = setting or FLOAT
+
+        def run(index: int, memory: CarriedState) -> None:
+            other = self.examples[index]
+            self.run_from(other, self._injector(index, other, Injector(self.weights, earlier)), memory)
+
+        memory = self._streams.before(example.place, earlier.key, run)
+        outputs = self.run_from(example, intercept, memory)
+        if setting is not None:
+            self._streams.keep(example.place.position, setting.key, memory)
+        return outputs
+
+    def run_from(self, example: Example, intercept: Interceptor, memory: CarriedState | None) -> Outputs:
+        """Run the real model with this state, which it changes."""
+        draws = drawing_from(example.draws, self.float_model.device) if example.draws else contextlib.nullcontext()
+        with turn(), draws:
+            return trace(self.float_model, example.batch, intercept, memory).outputs
+
+    def can_replay(self, index: int) -> bool:
+        """Whether the tape of this batch is known to reproduce the real model. The first call checks."""
+        tape = self.examples.tape(index)
+        verdict = self.replayer.verdict(tape)
+        if verdict is None:
+            with measuring(self.float_model.device):
+                verdict = self.replayer.check(index, self.examples[index])
+        if not verdict and id(tape) not in self._repeated:
+            self._check_repeatable(self.examples[index])
+            self._repeated.add(id(tape))
+        return verdict
+
+    def _check_repeatable(self, example: Example) -> None:
+        with measuring(self.float_model.device):
+            if not agree(example.unquantized, self.run_model(example, run_plainly, FLOAT)):
+                self.replayer.fallbacks[_UNREPEATABLE] = None
+                warnings.warn(f"qwidget: {_UNREPEATABLE}.", stacklevel=3)
+
+    def _source(self, tape: Tape, site: Site, values: Values) -> Tensor | None:
+        """The float tensor that a site quantizes, where it is at hand."""
+        if site.is_weight:
+            return None if looks_up_rows(tape.nodes[tape.index[site.port.key]].call) else self.weights.tensor(site)
+        slot = tape.slot(site.port)
+        return None if slot is None else values.get(slot)
+
+    def _replayed(
+        self, index: int, example: Example, injector: Injector, *, remember: str | None, whole: bool = False
+    ) -> Values | None:
+        if not self.can_replay(index):
+            return None
+        return self.replayer.from_nearest(index, example, injector, remember=remember, whole=whole)
+
+    def _outputs(self, example: Example, injector: Injector, values: Values | None) -> Outputs:
+        return (
+            self.run_model(example, injector, injector.setting) if values is None else example.tape.read_outputs(values)
+        )
+
+    def _injector(self, index: int, example: Example, injector: Injector) -> Injector:
+        if not injector.setting.freeze_indices:
+            return injector
+        indices: dict[str, Tensor] | None = self.cache.get("indices", index)
+        if indices is None:
+            indices = self._float_indices(index, example)
+            self.cache.put("indices", index, indices, sum(tensor.nbytes for tensor in indices.values()))
+        injector.indices = indices
+        return injector
+
+    def _float_indices(self, index: int, example: Example) -> dict[str, Tensor]:
+        indices: dict[str, Tensor] = {}
+
+        def watch(call: Call, operands: list[Tensor]) -> Any:
+            result = run_plainly(call, operands)
+            if call.op_type in kinds.ORDERINGS and operands[0].is_floating_point():
+                last = tensors_in(result)[-1]
+                if not last.is_floating_point():
+                    indices[call.key] = last.clone()
+            return result
+
+        if any(node.call.op_type in kinds.ORDERINGS for node in example.tape.nodes):
+            if self.can_replay(index):
+                replay(example.tape, example.inputs, watch)
+            else:
+                self.run_model(example, watch, FLOAT)
+        return indices

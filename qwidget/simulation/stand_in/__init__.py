@@ -1,0 +1,1 @@
+"""A quantized stand-in for the user's model, which runs on new inputs."""

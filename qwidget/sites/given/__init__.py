@@ -1,0 +1,1 @@
+"""Quantizers that come from outside, with their own scales."""

@@ -1,0 +1,177 @@
+"""The ops and sites of a model under a backend, as plain data that needs no model."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from qwidget.numerics.borrowed import Borrowed
+from qwidget.numerics.dtypes import DType
+from qwidget.numerics.grid import Grid
+from qwidget.numerics.scheme import Dynamic
+from qwidget.ops.kinds import Shape
+from qwidget.tape.tape import Port
+
+STUBS = ("output", "weight", "input")
+
+
+class SiteId(NamedTuple):
+    name: str
+    stub: str
+
+
+class Product(NamedTuple):
+    """Multiply-accumulates, and the sites whose grids the two factors lie on (None: float)."""
+
+    flops: int
+    left: SiteId | None
+    right: SiteId | None
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One torch call, or a fused group of them."""
+
+    name: str
+    op_type: str
+    keys: tuple[str, ...]  # of its calls on the tapes
+    fused: tuple[str, ...]  # the other members' names
+    fused_types: tuple[str, ...]
+    module: str
+    classes: tuple[str, ...]  # of the modules that its calls ran in, with their bases
+    result: Port | None  # its first float result
+    shape: Shape
+    samples: int  # in the batch that `shape` and `flops` describe
+    moves: bool
+    sources: tuple[str, ...]  # the ops that feed it
+    grid: SiteId | None = None  # the site whose grid its result lies on
+    products: tuple[Product, ...] = ()
+    aliases: tuple[str, ...] = ()  # more names for it, such as that of the QuantStub after it
+
+    @property
+    def flops(self) -> int:
+        return sum(product.flops for product in self.products)
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One quantizer. It acts on `port`, and starts at `dtype`."""
+
+    name: str
+    stub: str
+    op: Op
+    port: Port
+    shape: Shape
+    dtype: DType
+    symmetric: bool = True
+    per_channel: bool = False
+    axis: int | None = None  # a weight's output channels
+    min_scale: float = 0.0
+    observes: tuple[Port, ...] = ()  # the activations that its range covers
+    preset: Grid | None = None  # a grid that calibration does not decide
+    tie: str | None = None  # equal for the sites of one weight
+    folds: str | None = None  # the key of the batch norm that is folded into this weight
+    holder: str | None = None  # in a prepared model, the module that holds its quantizer
+    group_size: int | None = None
+    dynamic: Dynamic | None = None
+    inner_axes: tuple[int, ...] | None = None  # what `block_axes` gives, where that is not the usual
+    joint_channels: bool = False  # a weight whose output channels run over several axes, of which `axis` is the last
+    borrowed: Borrowed | None = None  # a prepared model's own arithmetic, until an edit asks for something else
+
+    @cached_property
+    def id(self) -> SiteId:
+        return SiteId(self.name, self.stub)
+
+    @property
+    def is_weight(self) -> bool:
+        return self.stub == "weight"
+
+    @property
+    def block_axes(self) -> tuple[int, ...]:
+        """Groups and blocks run along these: a weight's input features, or an activation's channels."""
+        if self.inner_axes is not None:
+            return self.inner_axes
+        return tuple(each for each in range(len(self.shape)) if each != self.axis) if self.is_weight else (-1,)
+
+    @property
+    def width(self) -> int:
+        """How many values lie along `block_axes`."""
+        return math.prod(self.shape[each] for each in self.block_axes) if self.shape else 1
+
+    @property
+    def elements(self) -> float:
+        """Of a weight, or of an activation for one sample."""
+        return math.prod(self.shape) / (1 if self.is_weight else max(self.op.samples, 1))
+
+
+class Gap(NamedTuple):
+    """Something that stays float, or that cannot be seen into."""
+
+    op_name: str
+    op_type: str
+    reason: str
+
+
+class Output(NamedTuple):
+    name: str
+    op: str | None  # the op that makes it
+    is_float: bool
+    is_main: bool  # a cache is not what anyone means by the model's answer
+    is_logits: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    ops: tuple[Op, ...]
+    sites: tuple[Site, ...]  # in execution order
+    outputs: tuple[Output, ...]
+    gaps: tuple[Gap, ...] = ()
+
+    @cached_property
+    def by_id(self) -> dict[SiteId, Site]:
+        return {site.id: site for site in self.sites}
+
+    @cached_property
+    def op_named(self) -> dict[str, Op]:
+        """Ops by their own names and by those of their fused members."""
+        aliases = {name: op for op in self.ops for name in op.aliases}
+        return aliases | {name: op for op in self.ops for name in (op.name, *op.fused)}
+
+    @cached_property
+    def sites_of(self) -> dict[Op, list[Site]]:
+        found: dict[Op, list[Site]] = {op: [] for op in self.ops}
+        for site in self.sites:
+            found[site.op].append(site)
+        return found
+
+    @cached_property
+    def readers(self) -> dict[str, list[str]]:
+        """The ops that read each op, by name."""
+        found: dict[str, list[str]] = {op.name: [] for op in self.ops}
+        for op in self.ops:
+            for source in op.sources:
+                found[source].append(op.name)
+        return found
+
+    @cached_property
+    def tied(self) -> dict[Site, list[Site]]:
+        """For each site, those that flip and are measured with it, itself included."""
+        groups: dict[object, list[Site]] = {}
+        for site in self.sites:
+            groups.setdefault(site.tie or site, []).append(site)
+        return {site: groups[site.tie or site] for site in self.sites}
+
+    def output_positions(self, names: Iterable[str]) -> list[int]:
+        """Where these outputs stand in a score."""
+        known = [output.name for output in self.outputs]
+        return [known.index(name) for name in names]
+
+    @property
+    def float_outputs(self) -> list[str]:
+        return [output.name for output in self.outputs if output.is_float]
+
+    @property
+    def main_outputs(self) -> list[str]:
+        """The float outputs that views, advice and tuning look at unless told otherwise."""
+        return [output.name for output in self.outputs if output.is_float and output.is_main] or self.float_outputs

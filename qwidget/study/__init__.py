@@ -1,0 +1,1 @@
+"""Reading the data once, and keeping all that is measured on it."""

@@ -1,0 +1,180 @@
+"""The one pass over the data: trace each batch, calibrate, and set up the study."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from qwidget.errors import QwidgetError, unknown
+from qwidget.fitting.batches import CalibrationBatches
+from qwidget.fitting.fitter import Fitter
+from qwidget.jobs import Job, Progress
+from qwidget.model.batches import BatchReader
+from qwidget.model.float_model import FloatModel
+from qwidget.numerics import objectives
+from qwidget.numerics.objectives import Objective
+from qwidget.numerics.observers import parse_observer
+from qwidget.recipes.calibration import Calibration
+from qwidget.recipes.factory import QuantizerFactory
+from qwidget.recipes.recipe import Recipe
+from qwidget.simulation.running.baseline import Baseline
+from qwidget.simulation.running.cache import LAYER_RESULTS, Cache
+from qwidget.simulation.running.examples import Examples
+from qwidget.simulation.running.simulator import Simulator
+from qwidget.simulation.running.streams import state_notes
+from qwidget.simulation.scoring.evaluator import Evaluator, TaskMetric
+from qwidget.sites.backend import BACKENDS
+from qwidget.sites.given.prepared.adaptation import adapt
+from qwidget.sites.given.prepared.preparation import Preparation
+from qwidget.sites.heads import declared_heads
+from qwidget.sites.placement import place
+from qwidget.study.collector import Collector
+from qwidget.study.first_run import FirstRun
+from qwidget.study.study import Description, Study
+from qwidget.tape.graph import Graph
+from qwidget.tape.layer_results import LayerResults
+from qwidget.tape.replay import run_plainly
+
+_MOST_LAYER_RESULT_BYTES = 1 << 27  # they only spare an estimate one pass
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `analyze` that shape a study, checked."""
+
+    recipe: Recipe
+    memory_limit: int
+    max_batches: int | None = None
+    task_metric: TaskMetric | None = None
+    padding_mask: str | None = None
+    baseline: nn.Module | None = None
+    higher_is_better: bool = True
+    objective: Objective = objectives.SQNR
+
+
+def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Options) -> Job[Study]:
+    """Run this inside `measuring` and `drawing_from`: loaders draw random numbers between its steps."""
+    recipe = options.recipe
+    evaluation = BatchReader(float_model, data, "data", options.max_batches)
+    separate = calibration is not None and calibration is not data
+    readers = [evaluation, *([BatchReader(float_model, calibration, "calibration", options.max_batches)] * separate)]
+    preparation = Preparation(float_model)
+    is_prepared = bool(preparation.quantizers)
+    baseline = None if options.baseline is None else Baseline(options.baseline, float_model)
+    backend = None if is_prepared else recipe.backend
+    collector = Collector(backend, float_model)
+    examples = Examples(options.memory_limit // 2)
+    total = sum(reader.expected for reader in readers)
+    first_run, layer_results = (
+        FirstRun(float_model, baseline),
+        LayerResults(min(options.memory_limit // 8, _MOST_LAYER_RESULT_BYTES)),
+    )
+    for example in first_run.evaluate(evaluation, run_plainly if separate else collector, layer_results):
+        examples.append(example)
+        yield Progress(evaluation.count, total)
+    if state := first_run.state:  # so far, each batch met the model as it was at the start
+        apart, examples = examples, Examples(options.memory_limit // 2)
+        collector, first_run = Collector(backend, float_model), FirstRun(float_model, baseline, is_stream=True)
+        batches = (apart[index].batch for index in range(len(apart)))
+        for example in first_run.evaluate(batches, run_plainly if separate else collector):
+            examples.append(example)
+            yield Progress(evaluation.count, total)
+    kept = CalibrationBatches(Examples(options.memory_limit // 8) if separate else examples, is_evaluation=not separate)
+    paths = len(first_run.tapes)
+    skips = separate and not state and isinstance(calibration, list) and collector.skip_insides(Graph(first_run.tapes))
+    for example in first_run.calibrate(readers[-1], collector) if separate else ():
+        kept.append(example)
+        yield Progress(sum(reader.count for reader in readers), total)
+    if skips and len(first_run.tapes) > paths:  # a list can be read again
+        collector = Collector(backend, float_model)
+        for _ in first_run.calibrate(BatchReader(float_model, calibration, "calibration", None), collector):
+            yield Progress(total, total)
+
+    graph = Graph(first_run.tapes)
+    if is_prepared:
+        layout, notes = adapt(graph, preparation, collector.statistics)
+    else:
+        layout, notes = place(graph, recipe.backend, collector.statistics, declared_heads(float_model.modules)), []
+    if not layout.float_outputs:
+        raise QwidgetError(
+            "The model returns no float tensor, so there is no error to measure. "
+            "Pass forward=lambda model, batch: ... to return the scores from before the argmax."
+        )
+    first = examples[0]
+    if options.padding_mask is not None and options.padding_mask not in first.batch.inputs:
+        raise unknown("input for padding_mask", options.padding_mask, first.batch.inputs)
+    cache = Cache(options.memory_limit - examples.size - kept.examples.size * separate)
+    if examples.tape(0).obstacle is None:
+        cache.put(LAYER_RESULTS, 0, layer_results, layer_results.size)
+    simulator = Simulator(float_model, graph, layout, examples, cache)
+    simulator.baseline = baseline
+    factory = QuantizerFactory(
+        Calibration.of(layout, collector.statistics, simulator.weights.tensor), parse_observer(recipe.observer)
+    )
+    fitter = factory.calibration.fitter = Fitter(simulator, kept, options.padding_mask)
+    evaluator = Evaluator(
+        layout, options.task_metric, options.padding_mask, options.higher_is_better, options.objective
+    )
+    evaluator.check(first)
+    notes += state_notes(state, len(examples), first_run.restarts) if state else []
+    notes += [*_reading_notes(readers, recipe, is_prepared), *_padding_notes(examples, evaluator)]
+    notes += [f"Repairs are fitted on the first {len(kept.examples)} calibration batches only."] * bool(kept.dropped)
+    notes += baseline.notes(first, layout) if baseline else []
+    description = Description(
+        type(float_model.root).__name__,
+        len(examples),
+        sum(examples.sizes),
+        first.batch.binding,
+        tuple(notes),
+        is_prepared=is_prepared,
+        has_baseline=baseline is not None,
+    )
+    return Study(layout, factory, evaluator, description, simulator, fitter)
+
+
+def on_other_data(simulator: Simulator, reader: BatchReader) -> Job[Simulator]:
+    """The same model and sites on the batches of `reader`, with no calibration. Run it like `open_study`."""
+    float_model, limit = simulator.float_model, simulator.cache.limit
+    examples = Examples(limit // 2)
+    first_run = FirstRun(float_model, simulator.baseline, is_stream=simulator.examples[0].place is not None)
+    for example in first_run.evaluate(reader, run_plainly):
+        examples.append(example)
+        yield Progress(reader.count, reader.expected)
+    other = Simulator(float_model, simulator.graph, simulator.layout, examples, Cache(limit - examples.size))
+    other.baseline = simulator.baseline
+    return other
+
+
+def _reading_notes(readers: list[BatchReader], recipe: Recipe, is_prepared: bool) -> list[str]:
+    notes = [
+        f"Only the first {reader.count} batches of `{reader.name}` were read; max_batches sets how many."
+        for reader in readers
+        if reader.truncated
+    ]
+    if is_prepared:
+        if recipe.backend != BACKENDS["symmetric"] or recipe.observer != "minmax":
+            notes.append("The model brings its own sites and scales, so backend= and observer= do not set them.")
+    elif (
+        len(readers) == 1 and recipe.observer == "minmax" and recipe.backend.activations and not recipe.backend.dynamic
+    ):
+        notes.append(
+            "The same data calibrates and evaluates, so min-max never clips. Pass calibration= to see clipping."
+        )
+    return notes
+
+
+def _padding_notes(examples: Examples, evaluator: Evaluator) -> list[str]:
+    if evaluator.padding_mask is not None:
+        return [f"Positions that `{evaluator.padding_mask}` marks as padding are left out of the output error."]
+    guess = Evaluator(evaluator.layout, padding_mask="attention_mask")
+    for index in range(len(examples)):
+        example = examples[index]
+        if guess.padding_mask not in example.batch.inputs:
+            break
+        for name in evaluator.layout.main_outputs:
+            real = guess.positions(example, example.outputs[name]) if name in example.outputs else None
+            if real is not None and not real.all():
+                return [
+                    f"Padded positions count in the error of {name}. padding_mask='attention_mask' leaves them out."
+                ]
+    return []

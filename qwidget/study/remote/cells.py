@@ -1,0 +1,47 @@
+"""A row of the sweep as work for an executor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from qwidget.jobs import Job
+from qwidget.numerics.metrics import Metric
+from qwidget.recipes.setting import Setting
+from qwidget.simulation.running.replayer import SCRATCH_RUN
+from qwidget.simulation.scoring.scores import Caveat, Score
+from qwidget.study.study import Study
+
+
+class Measured(NamedTuple):
+    key: int
+    metrics: list[Metric | int]  # a user's comes back as its position, since its copy equals no other function
+    values: np.ndarray
+    caveats: tuple[Caveat, ...]
+
+
+@dataclass(frozen=True)
+class Cells:
+    """The variants of one site if `alone`, and otherwise settings of the whole model."""
+
+    settings: Sequence[Setting]
+    metrics: Sequence[Metric]
+    alone: bool
+
+    def __call__(self, study: Study) -> Job[list[Measured]]:
+        if self.alone:
+            yield from study.measure_alone(self.settings, self.metrics)
+        for setting in () if self.alone else self.settings:
+            yield from study.measure(setting, self.metrics, remember=SCRATCH_RUN)
+        return [self._measured(study, setting.key) for setting in self.settings]
+
+    def _measured(self, study: Study, key: int) -> Measured:
+        score = study.scores[key]
+        names = [self.metrics.index(m) if m.function and m in self.metrics else m for m in score.metrics]
+        return Measured(key, names, score.values, study.caveats.of(key))
+
+    def store(self, study: Study, cells: list[Measured]) -> None:
+        for key, names, values, caveats in cells:
+            study.caveats.add(key, caveats)
+            study.scores.merge(key, Score(tuple(self.metrics[n] if isinstance(n, int) else n for n in names), values))

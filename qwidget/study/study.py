@@ -1,0 +1,261 @@
+"""All that is known about one model and its data, whatever the recipe."""
+
+import contextlib
+import functools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qwidget.errors import QwidgetError, is_out_of_memory
+from qwidget.fitting.batches import CalibrationBatches
+from qwidget.fitting.fitter import Fitter
+from qwidget.jobs import Job, Progress, part_of
+from qwidget.numerics.metrics import TASK, Metric, parse_metric
+from qwidget.numerics.objectives import Objective
+from qwidget.numerics.repaired import fitting
+from qwidget.recipes.factory import QuantizerFactory
+from qwidget.recipes.plan import Plan
+from qwidget.recipes.setting import BASELINE, FLOAT, Setting
+from qwidget.simulation.fingerprint import Fingerprint
+from qwidget.simulation.running.examples import Example
+from qwidget.simulation.running.injector import Injector
+from qwidget.simulation.running.replayer import RECIPE_RUN
+from qwidget.simulation.running.simulator import Outputs, Simulator
+from qwidget.simulation.running.weights import Weights
+from qwidget.simulation.scoring.evaluator import Evaluator, ScoreAccumulator
+from qwidget.simulation.scoring.perplexity import PERPLEXITY
+from qwidget.simulation.scoring.scores import Caveat, Caveats, Score, ScoreStore
+from qwidget.simulation.scoring.watch import Watch
+from qwidget.simulation.workers import Workers
+from qwidget.sites.layout import Layout
+from qwidget.tape.graph import Graph
+from qwidget.tape.tape import Interceptor, Port
+from qwidget.tape.tracing.tracer import ModelFailed
+
+
+@dataclass(frozen=True)
+class Description:
+    """What the summary says of the model and the data."""
+
+    model: str
+    batches: int
+    samples: int
+    binding: str
+    notes: tuple[str, ...] = ()
+    is_prepared: bool = False  # its own quantizers stand in for a backend
+    has_baseline: bool = False  # another model gives the float numbers
+
+
+@dataclass(eq=False)
+class Study:
+    """Results are cached by the content of what was run, so an edit invalidates nothing."""
+
+    layout: Layout
+    factory: QuantizerFactory
+    evaluator: Evaluator
+    description: Description
+    live: Simulator | None  # None for an analysis that was opened without its model
+    fitter: Fitter | None = None  # likewise
+    scores: ScoreStore = field(default_factory=ScoreStore)  # by `Setting.key`
+    estimates: ScoreStore = field(default_factory=ScoreStore)  # likewise; NaN for outputs not estimated
+    doubtful: set[int] = field(default_factory=set)  # the keys of estimates that may be far off
+    reports: dict[Hashable, Any] = field(default_factory=dict)  # other small results
+    caveats: Caveats = field(default_factory=Caveats)
+    saved_fallbacks: tuple[str, ...] = ()  # those known when it was saved
+    fingerprint: Fingerprint | None = None  # taken when it is first saved
+    remote: "Workers[Study] | None" = None  # the executor that sweeps are spread over
+
+    def __post_init__(self) -> None:
+        forget = functools.partial(_forget_task, self.scores, self.caveats)
+        self._watch = Watch(self.evaluator.task_metric, forget) if callable(self.evaluator.task_metric) else None
+
+    def without_results(self) -> "Study":
+        """The same model and data, with nothing measured yet."""
+        empty: dict[str, Any] = {"scores": ScoreStore(), "estimates": ScoreStore(), "caveats": Caveats()}
+        return replace(self, **empty, doubtful=set(), reports={}, remote=None)
+
+    @property
+    def simulator(self) -> Simulator:
+        """For what works on the tapes themselves: gradients and exports. The rest ask the questions below."""
+        if self.live is None:
+            raise _without_model()
+        return self.live
+
+    @property
+    def calibration_batches(self) -> CalibrationBatches:
+        if self.fitter is None:
+            raise _without_model()
+        return self.fitter.inputs.batches
+
+    @property
+    def is_calibrated_on_its_data(self) -> bool:
+        """Whether a batch that evaluates also calibrates, so that a fit looks better than it is."""
+        return self.calibration_batches.overlaps(self.simulator.examples)
+
+    @property
+    def reference(self) -> Setting:
+        """What errors are measured against."""
+        return BASELINE if self.description.has_baseline else FLOAT
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """Why the real model runs in place of a replay, whatever the setting, as far as is known by now."""
+        if self.live is None:
+            return list(self.saved_fallbacks)
+        obstacles = (self.live.examples.tape(index).obstacle for index in range(len(self.live.examples)))
+        return list(dict.fromkeys([*self.saved_fallbacks, *filter(None, obstacles), *self.live.replayer.fallbacks]))
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the model has raised under any setting."""
+        return any(each.kind == "failure" for _, found in self.caveats.items() for each in found)
+
+    @property
+    def objective(self) -> Objective:
+        return self.evaluator.objective
+
+    @property
+    def objective_outputs(self) -> list[str]:
+        """The main outputs at which the objective means something."""
+        main = self.layout.main_outputs
+        logits = [output.name for output in self.layout.outputs if output.is_logits and output.name in main]
+        return logits if logits and self.objective.needs_logits else main
+
+    def loss(self, score: Score, outputs: Sequence[str] | None = None) -> np.ndarray:
+        """The objective's loss at each of `outputs`, by default its own."""
+        names = self.objective_outputs if outputs is None else outputs
+        return score.of(self.objective.loss)[self.layout.output_positions(names)]
+
+    def metric(self, spec: object) -> Metric:
+        """The metric that a name or a function stands for. The task metric has this study's direction."""
+        metric = TASK if self.evaluator.is_perplexity and str(spec).lower() == PERPLEXITY else parse_metric(spec)
+        if metric != TASK:
+            return metric
+        if self._watch is not None:
+            self._watch.check()
+        return self.evaluator.task_as_metric
+
+    @property
+    def batches(self) -> int:
+        return self.description.batches
+
+    @property
+    def device(self) -> torch.device:
+        return self.simulator.float_model.device
+
+    @property
+    def graph(self) -> Graph:
+        return self.simulator.graph
+
+    @property
+    def weights(self) -> Weights:
+        return self.simulator.weights
+
+    def outputs(self, index: int, setting: Setting) -> tuple[Example, Outputs]:
+        """Batch `index` with the float answers, and the answers under `setting`; none if the model fails."""
+        example = self.simulator.examples[index]
+        try:
+            return example, self.simulator.outputs(index, example, setting, remember=RECIPE_RUN)
+        except ModelFailed as error:
+            return example, self._failed(setting, error)
+
+    def tensors(self, index: int, setting: Setting) -> Mapping[Port, Tensor]:
+        """The result of every op, and the tensor at every activation site, for batch `index`. Never change them."""
+        return self.simulator.tensors(index, setting)
+
+    def inherited(self, index: int, setting: Setting) -> Iterator[tuple[Port, Tensor]]:
+        """What each op would give if it ran in float on the quantized model's inputs to it."""
+        return self.simulator.inherited(index, setting)
+
+    def watch(self, index: int, setting: Setting, intercept: Interceptor) -> None:
+        """Pass each call of batch `index` once through `intercept`, which must compute it as `setting` does."""
+        self.simulator.watch(index, setting, intercept)
+
+    def known(self, key: int, metrics: Sequence[Metric] = ()) -> Score | None:
+        score = self.scores.get(key)
+        return score if score is not None and score.has(metrics) else None
+
+    def fit(self, *plans: Plan) -> Job[None]:
+        """Fit the repairs of these plans. A run would do that too, but in steps that show no progress."""
+        static = [site for plan in plans for site in plan.rescaled if site.observes and not plan.scheme(site).dynamic]
+        if self.fitter is not None and static:
+            yield from part_of(self.fitter.rescaling.read_expected(), 0, 4)
+        yield from part_of(fitting(each for plan in plans for each in plan.setting.quantizers.values()), 1, 4, 3)
+
+    def measure(self, setting: Setting, metrics: Sequence[Metric] = (), *, remember: str | None = None) -> Job[Score]:
+        """The error under any setting, over all batches. It starts from the nearest cached run."""
+        if score := self.known(setting.key, metrics):
+            return score
+        examples = self.simulator.examples
+        yield from part_of(fitting(setting.quantizers.values()), 0, 1, 0)
+        accumulator = self._accumulator(metrics)
+        for index in range(len(examples)):
+            example = examples[index]
+            try:
+                outputs = self.simulator.outputs(index, example, setting, remember=remember)
+            except ModelFailed as error:
+                outputs = self._failed(setting, error)
+            accumulator.add(example, outputs)
+            if index + 1 < len(examples):
+                yield Progress(index + 1, len(examples))
+        score = self._store(setting, accumulator)
+        yield Progress(1, 1)
+        return score
+
+    def measure_alone(self, settings: Sequence[Setting], metrics: Sequence[Metric] = ()) -> Job[None]:
+        """Fill `scores` for settings that all quantize the same site, or tied sites, and nothing else."""
+        missing = {setting.key: setting for setting in settings if not self.known(setting.key, metrics)}
+        for setting in [setting for setting in missing.values() if not setting.quantizers]:
+            yield from self.measure(missing.pop(setting.key), metrics)
+        if not missing:
+            return
+        simulator = self.simulator
+        yield from part_of(
+            fitting(each for setting in missing.values() for each in setting.quantizers.values()), 0, 1, 0
+        )
+        injectors = [Injector(simulator.weights, setting, passing=True) for setting in missing.values()]
+        accumulators = [self._accumulator(metrics) for _ in missing]
+        steps = len(simulator.examples) * len(accumulators)
+        for index in range(len(simulator.examples)):
+            example = simulator.examples[index]
+            runs = simulator.outputs_alone(index, example, injectors)
+            for position, (setting, accumulator) in enumerate(zip(missing.values(), accumulators, strict=True)):
+                try:
+                    outputs = next(runs)
+                except ModelFailed as error:
+                    outputs = self._failed(setting, error)
+                    runs = simulator.outputs_alone(index, example, injectors[position + 1 :])
+                accumulator.add(example, outputs)
+                if index + 1 == len(simulator.examples):
+                    self._store(setting, accumulator)
+                yield Progress(index * len(accumulators) + position + 1, steps)
+
+    def _accumulator(self, metrics: Sequence[Metric]) -> ScoreAccumulator:
+        return ScoreAccumulator(self.evaluator, metrics, self._watch.calling if self._watch else contextlib.nullcontext)
+
+    def _store(self, setting: Setting, accumulator: ScoreAccumulator) -> Score:
+        detours = [Caveat("fallback", why) for why in self.simulator.replayer.detours.pop(setting.key, ())]
+        self.caveats.add(setting.key, [*accumulator.caveats.values(), *detours])
+        return self.scores.merge(setting.key, accumulator.score())
+
+    def _failed(self, setting: Setting, error: ModelFailed) -> Outputs:
+        """Quantization can break a model outright. That cell has no number; the rest of the work goes on."""
+        if error.__cause__ is not None and is_out_of_memory(error.__cause__):  # that is not the setting's doing
+            raise error.__cause__
+        self.caveats.add(setting.key, [Caveat("failure", f"{type(error.__cause__).__name__}: {error.__cause__}")])
+        return {}
+
+
+def _without_model() -> QwidgetError:
+    return QwidgetError(
+        "This needs the model, and the analysis was opened without it. Use qwidget.load(path, model, data)."
+    )
+
+
+def _forget_task(scores: ScoreStore, caveats: Caveats) -> None:
+    scores.forget(TASK)
+    caveats.forget("task")

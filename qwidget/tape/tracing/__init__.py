@@ -1,0 +1,1 @@
+"""Running the real model while its calls are intercepted and recorded."""

@@ -1,0 +1,93 @@
+"""Running the real model on an exporter's symbolic tensors, with each call under the key that it has on the tapes."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from qwidget.model.batches import Batch
+from qwidget.model.float_model import FloatModel
+from qwidget.ops import kinds
+from qwidget.tape.tape import Interceptor, tensors_in
+from qwidget.tape.tracing.recorder import Recorder
+from qwidget.tape.tracing.tracer import Tracer, entry_point
+from qwidget.trees import names_of, take_apart
+
+
+class Lost(Exception):
+    """The model cannot run on symbolic tensors. The message is the path of the module that failed."""
+
+
+def follow(
+    float_model: FloatModel,
+    batch: Batch,
+    inputs: Mapping[str, Tensor],
+    constants: Mapping[int, Tensor],
+    intercept: Interceptor,
+) -> dict[str, Tensor]:
+    """The model's outputs by name, for a batch like `batch` that holds `inputs`.
+
+    `constants` stand in for `float_model.constants`. No size is read, so all of them stay symbolic.
+    """
+    follower = _Follower(float_model, intercept, constants)
+    tracer = _SymbolicTracer(float_model, follower)
+    tensors = list(batch.tensors)
+    for name, tensor in inputs.items():
+        tensors[batch.inputs[name]] = follower.enter_input(name, tensor)
+    args, kwargs = batch.arguments(tensors)
+    try:
+        with float_model.borrowed(tracer.scoped), _symbolic_len(float_model), tracer:
+            result = entry_point(float_model, batch)(*args, **kwargs)
+    except Exception as error:
+        raise Lost(tracer.failed_in) from error
+    _, paths, results = take_apart(result)
+    return {name: constants.get(id(x), x) for name, x in zip(names_of(paths), results, strict=True)}
+
+
+class _SymbolicTracer(Tracer):
+    unwatched = contextlib.nullcontext  # the dispatch modes that are on are the exporter's
+
+
+class _Follower(Recorder):
+    def __init__(self, float_model: FloatModel, intercept: Interceptor, constants: Mapping[int, Tensor]) -> None:
+        super().__init__(float_model, intercept)
+        self._constants = constants
+
+    def frozen(self, tensor: Tensor) -> Tensor:
+        return self._constants.get(id(tensor), tensor)
+
+    def record(self, func: Callable[..., Any], op_type: str, writes: bool, place: str, args: Any, kwargs: Any) -> Any:
+        if op_type in kinds.DETACHES and not writes:  # `.data` hides a tensor from the exporter
+            func = Tensor.detach
+        call, originals = self.describe(func, op_type, writes, place, args, kwargs)
+        inputs = tuple(self.slot_of(tensor) for tensor in originals)
+        operands = [self.frozen(tensor) for tensor in originals]
+        result = self._intercept(call, list(operands))
+        if call.writes is not None and isinstance(result, Tensor) and result is not operands[call.writes]:
+            result = operands[call.writes].copy_(result)
+        # Later keys depend on where a weight came from. Writes are the exporter's to follow.
+        self._append(call, kinds.kind_of(call, len(operands)), inputs, tensors_in(result))
+        return result
+
+
+@contextlib.contextmanager
+def _symbolic_len(float_model: FloatModel) -> Iterator[None]:
+    """Python turns the result of `len(x)` into a plain number, which would fix the batch size.
+
+    So the name is shadowed, in the few Python modules where the traced runs used it on a tensor.
+    """
+    thread = threading.get_ident()
+
+    def length(x: Any) -> int:
+        return x.shape[0] if threading.get_ident() == thread and isinstance(x, Tensor) and x.dim() else len(x)
+
+    namespaces = [each for each in float_model.len_callers.values() if "len" not in each]
+    try:
+        for namespace in namespaces:
+            namespace["len"] = length
+        yield
+    finally:
+        for namespace in namespaces:
+            namespace.pop("len", None)

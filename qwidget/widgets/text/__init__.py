@@ -1,0 +1,1 @@
+"""How the dashboard writes HTML, numbers and metrics."""

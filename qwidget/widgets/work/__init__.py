@@ -1,0 +1,1 @@
+"""The thread that runs the dashboard's jobs, and when it may run and repaint."""
