@@ -16,6 +16,7 @@ from qwidget.recipes.setting import FLOAT, Setting
 from qwidget.simulation.running.injector import Injector
 from qwidget.sites.given.prepared.preparation import holds_quantizers
 from qwidget.sites.layout import Site
+from qwidget.tape.replay import observing
 from qwidget.tape.tape import Call, Port, map_arguments
 
 _METRICS = {"cosine": TORCH_COSINE, "cosine_similarity": TORCH_COSINE, "sqnr": SQNR}
@@ -82,21 +83,18 @@ def _quantizer_inputs(analysis: Analysis, setting: Setting) -> dict[Site, Tensor
     injector = Injector(simulator.weights, setting.where(lambda site: not site.port.is_result))
     found: dict[Site, Tensor] = {}
 
-    def watch(call: Call, operands: list[Tensor]) -> Any:
-        for position, x in enumerate(operands):
-            if site := sites.get(Port(call.key, position, False)):
-                found[site] = x.clone()
-        positions = itertools.count()
+    def note(port: Port, x: Tensor) -> None:
+        if port in sites:
+            found[sites[port]] = x.clone()
 
-        def note(x: Tensor) -> Tensor:
-            if site := sites.get(Port(call.key, next(positions))):
-                found[site] = x.clone()
-                return setting.quantizers[site](x) if site in setting.quantizers else x
-            return x
+    observed = observing(note, injector)
+    on_results = {site.port: each for site, each in setting.quantizers.items() if site.port.is_result}
 
-        return map_arguments(injector(call, operands), Tensor, note)
+    def run(call: Call, operands: list[Tensor]) -> Any:
+        ports = (Port(call.key, position) for position in itertools.count())
+        return map_arguments(observed(call, operands), Tensor, lambda x: on_results.get(next(ports), Tensor.detach)(x))
 
-    simulator.run_model(simulator.examples[0], watch)
+    simulator.run_model(simulator.examples[0], run)
     return found
 
 

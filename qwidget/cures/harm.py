@@ -55,7 +55,7 @@ class Meter:
         study = self.study
         accumulator = ScoreAccumulator(study.evaluator, [self.objective.loss])
         for index in range(study.batches):
-            example, outputs = study.simulator.examples[index], {}
+            example, outputs = study.examples[index], {}
             with measuring(study.device), contextlib.suppress(ModelFailed):
                 outputs = run(example)
             accumulator.add(example, outputs)

@@ -21,6 +21,6 @@ def feeding(study: Study, outputs: Sequence[str]) -> frozenset[Op]:
 
 def given(study: Study, outputs: Sequence[str]) -> list[str]:
     """Those of `outputs` that some evaluation batch gives. The rest were only seen in calibration."""
-    examples = study.simulator.examples
+    examples = study.examples
     found = {name for index in range(len(examples)) for name in examples.tape(index).outputs}
     return [name for name in outputs if name in found]

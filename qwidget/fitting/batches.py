@@ -1,24 +1,23 @@
 """The calibration batches, kept for fitting: in memory, on disk beyond that, and not at all beyond a cap."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
 from qwidget.errors import QwidgetError
 from qwidget.jobs import Job, Progress
 from qwidget.model.environment import measuring
-from qwidget.ops.calls import Call
 from qwidget.simulation.fingerprint import batch_digest
 from qwidget.simulation.running.examples import Example, Examples
 from qwidget.simulation.running.simulator import Simulator
 from qwidget.simulation.running.streams import FloatStream
-from qwidget.tape.replay import replay
-from qwidget.tape.tape import tensors_in
+from qwidget.tape.replay import observing, replay
+from qwidget.tape.tape import Port
 
 CAP = 4 << 30  # bytes
-Look = Callable[[Example, Call, list[Tensor], bool], None]
+Look = Callable[[Example, Port, Tensor], None]
 """Sees the operands of each call, and then its results."""
 
 
@@ -59,13 +58,7 @@ class CalibrationBatches:
         stream = FloatStream(simulator.float_model, None) if self.examples[0].place else None
         for index in range(len(self.examples)):
             example = self.examples[index]
-
-            def watch(call: Call, operands: list[Tensor], example: Example = example) -> Any:
-                look(example, call, operands, False)
-                result = call.run(operands)
-                look(example, call, tensors_in(result), True)
-                return result
-
+            watch = observing(functools.partial(look, example))
             with measuring(simulator.float_model.device):
                 if stream is not None:
                     stream.admit(example.batch)

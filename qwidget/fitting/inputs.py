@@ -11,11 +11,11 @@ from qwidget.fitting.batches import CalibrationBatches
 from qwidget.fitting.layers import MatrixLayer, Unfit, matrix_layer
 from qwidget.fitting.moments import MomentSums
 from qwidget.jobs import Job, finish
-from qwidget.ops.calls import Call
 from qwidget.recipes.calibration import InputMoments
 from qwidget.simulation.running.examples import Example
 from qwidget.simulation.running.simulator import Simulator
 from qwidget.sites.layout import Site, SiteId
+from qwidget.tape.tape import Port
 
 _HESSIANS = "hessians"
 
@@ -89,11 +89,10 @@ class LayerInputs:
             for site in wanted
         }
 
-        def look(example: Example, call: Call, operands: list[Tensor], is_result: bool) -> None:
-            if not is_result and call.key in sums:
-                layer, moments = sums[call.key]
+        def look(example: Example, port: Port, x: Tensor) -> None:
+            if port.key in sums and port == Port(port.key, sums[port.key][0].input, False):
                 index = example.batch.inputs.get(self._padding_mask or "")
-                moments.add(operands[layer.input], None if index is None else example.batch.tensors[index] != 0)
+                sums[port.key][1].add(x, None if index is None else example.batch.tensors[index] != 0)
 
         yield from self.batches.run(self._simulator, look)
         if self.known is None:

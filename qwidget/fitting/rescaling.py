@@ -12,7 +12,6 @@ from qwidget.fitting.regions import Region, Regions
 from qwidget.jobs import Job, finish
 from qwidget.numerics.repaired import Rescales, scaled
 from qwidget.numerics.statistics import Reading, Statistics
-from qwidget.ops.calls import Call
 from qwidget.recipes.calibration import RescaleGroup
 from qwidget.simulation.running.examples import Example
 from qwidget.simulation.running.simulator import Simulator
@@ -79,10 +78,9 @@ class Rescaling:
                 at.setdefault(port, []).append(((site, rescales), self.factors(rescales, port)))
         found = dict.fromkeys(expected, Statistics())
 
-        def look(_: Example, call: Call, tensors: list[Tensor], is_result: bool) -> None:
-            for position, x in enumerate(tensors):
-                for key, factors in at.get(Port(call.key, position, is_result), ()):
-                    found[key] = found[key].merge(Reading(scaled(x, factors), expected[key]).statistics())
+        def look(_: Example, port: Port, x: Tensor) -> None:
+            for key, factors in at.get(port, ()):
+                found[key] = found[key].merge(Reading(scaled(x, factors), expected[key]).statistics())
 
         if expected:
             yield from self._inputs.batches.run(self._simulator, look)

@@ -48,13 +48,13 @@ def compare_per_layer(
     indices = yield from chosen_batches(study, plan, batch)
     chosen = None if batch is None else indices[0]
     for is_split in (True, split):
-        if (table := study.reports.get(("compare", plan.setting.key, chosen, is_split))) is not None:
+        if (table := study.reports.per_layer.get((plan.setting.key, chosen, is_split))) is not None:
             return table
     rows = {op: _Row() for op in plan.layout.ops if op.result}
     for done, index in enumerate(indices):
         yield from part_of(_add_batch(study, plan, index, rows, split), done, len(indices))
     records = [_record(plan, op, row) for op, row in rows.items() if row.total]
-    table = study.reports["compare", plan.setting.key, chosen, split] = pd.DataFrame(
+    table = study.reports.per_layer[plan.setting.key, chosen, split] = pd.DataFrame(
         records, columns=COLUMNS + EXTRA_COLUMNS
     )
     return table

@@ -1,6 +1,6 @@
 """One site up close: its values, its grid and its neighbours."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,7 +42,7 @@ class SiteDetail:
 
 def evaluation_statistics(study: Study, plan: Plan, site: Site) -> Statistics | None:
     """An activation's float values on the evaluation data, which is where clipping shows; None until gathered."""
-    return study.reports.get(_evaluation_key(plan, site))
+    return study.reports.evaluation.get((site.id, plan.rescales(site)))
 
 
 def gather_statistics(study: Study, plan: Plan, sites: Sequence[Site]) -> Job[None]:
@@ -51,16 +51,12 @@ def gather_statistics(study: Study, plan: Plan, sites: Sequence[Site]) -> Job[No
     found = {site: Statistics() for site in unknown}
     axes = {site: study.factory.calibration.statistics(site).axis if site.observes else None for site in unknown}
     for index in range(study.batches if unknown else 0):
-        tensors = study.simulator.tensors(index, FLOAT)
+        tensors = study.tensors(index, FLOAT)
         for site in unknown:
             if (tensor := tensors.get(site.port)) is not None:
                 found[site] = found[site].merge(Reading(plan.as_deployed(site.port, tensor), axes[site]).statistics())
         yield Progress(index + 1, study.batches)
-    study.reports.update({_evaluation_key(plan, site): each for site, each in found.items()})
-
-
-def _evaluation_key(plan: Plan, site: Site) -> Hashable:
-    return "evaluation", site.id, plan.rescales(site)
+    study.reports.evaluation.update({(site.id, plan.rescales(site)): each for site, each in found.items()})
 
 
 def site_detail(plan: Plan, site: Site, statistics: Statistics | None = None) -> SiteDetail:

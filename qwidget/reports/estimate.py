@@ -83,7 +83,7 @@ def _scores(study: Study, found: Found, aims: Sequence[Objective]) -> dict[int, 
 def _estimate_batch(
     study: Study, index: int, groups: Cells, outputs: Sequence[str], aims: Sequence[Objective], on_draft: OnDraft | None
 ) -> Job[Found]:
-    example = study.simulator.examples[index]
+    example = study.examples[index]
     tape, samples = example.tape, example.batch.size
     if example.own:  # gradients know nothing of the distance to a baseline
         return {}

@@ -46,22 +46,22 @@ class _Reading:
 
 
 def local_error(study: Study, plan: Plan, sites: Sequence[Site]) -> Job[pd.DataFrame]:
-    keys = {site: ("local", *site.id, token(site, plan.quantizer(site))) for site in sites}
-    missing = {site: _Reading(plan.quantizer(site)) for site in sites if keys[site] not in study.reports}
+    keys = {site: (site.id, token(site, plan.quantizer(site))) for site in sites}
+    missing = {site: _Reading(plan.quantizer(site)) for site in sites if keys[site] not in study.reports.local}
     weights = [site for site in missing if site.is_weight]
     activations = [site for site in missing if not site.is_weight]
-    batches = len(study.simulator.examples) if activations else 0
+    batches = study.batches if activations else 0
     for done, site in enumerate(weights):
-        missing[site].add(study.simulator.weights.tensor(site))
-        study.reports[keys[site]] = missing[site].values()
+        missing[site].add(study.weights.tensor(site))
+        study.reports.local[keys[site]] = missing[site].values()
         yield Progress((done + 1) / len(weights), batches + 1)
     for index in range(batches):
-        tensors = study.simulator.tensors(index, FLOAT)
+        tensors = study.tensors(index, FLOAT)
         for site in activations:
             if site.port in tensors:
                 missing[site].add(tensors[site.port])
         del tensors
         yield Progress(index + 2, batches + 1)
-    study.reports.update({keys[site]: missing[site].values() for site in activations})
-    rows = [[*identify(plan, site).values(), *study.reports[keys[site]]] for site in sites]
+    study.reports.local.update({keys[site]: missing[site].values() for site in activations})
+    rows = [[*identify(plan, site).values(), *study.reports.local[keys[site]]] for site in sites]
     return pd.DataFrame(rows, columns=[*SITE_COLUMNS, *LOCAL_COLUMNS])

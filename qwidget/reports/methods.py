@@ -24,7 +24,7 @@ def fill(sweep: Sweep, method: str, *, whole_model_asked: bool) -> Job[pd.DataFr
     """Whole-model columns cannot be estimated. Only `exact` measures them all without being asked by name."""
     if not isinstance(method, str) or method not in METHODS:
         raise unknown("method", method, METHODS)
-    if sweep.study.live is None:
+    if not sweep.study.has_model:
         return _as_saved(sweep, method, whole_model_asked)
     if method == "exact":
         yield from sweep.measure_all(sweep.sites, sweep.variants)

@@ -139,7 +139,7 @@ class Sweep:
 
         `on_draft` gets rough scores by key meanwhile, the first of them after one probe.
         """
-        if self.study.live is None or not estimate.can_estimate(self.metrics):
+        if not self.study.has_model or not estimate.can_estimate(self.metrics):
             return
         wanted = {
             site: [

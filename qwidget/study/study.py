@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from qwidget.recipes.factory import QuantizerFactory
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.setting import BASELINE, FLOAT, Setting
 from qwidget.simulation.fingerprint import Fingerprint
-from qwidget.simulation.running.examples import Example
+from qwidget.simulation.running.examples import Example, Examples
 from qwidget.simulation.running.injector import Injector
 from qwidget.simulation.running.replayer import RECIPE_RUN
 from qwidget.simulation.running.simulator import Outputs, Simulator
@@ -32,6 +32,7 @@ from qwidget.simulation.scoring.scores import Caveat, Caveats, Score, ScoreStore
 from qwidget.simulation.scoring.watch import Watch
 from qwidget.simulation.workers import Workers
 from qwidget.sites.layout import Layout
+from qwidget.study.results import Reports
 from qwidget.tape.graph import Graph
 from qwidget.tape.tape import Interceptor, Port
 from qwidget.tape.tracing.tracer import ModelFailed
@@ -63,7 +64,7 @@ class Study:
     scores: ScoreStore = field(default_factory=ScoreStore)  # by `Setting.key`
     estimates: ScoreStore = field(default_factory=ScoreStore)  # likewise; NaN for outputs not estimated
     doubtful: set[int] = field(default_factory=set)  # the keys of estimates that may be far off
-    reports: dict[Hashable, Any] = field(default_factory=dict)  # other small results
+    reports: Reports = field(default_factory=Reports)
     caveats: Caveats = field(default_factory=Caveats)
     saved_fallbacks: tuple[str, ...] = ()  # those known when it was saved
     fingerprint: Fingerprint | None = None  # taken when it is first saved
@@ -76,7 +77,7 @@ class Study:
     def without_results(self) -> "Study":
         """The same model and data, with nothing measured yet."""
         empty: dict[str, Any] = {"scores": ScoreStore(), "estimates": ScoreStore(), "caveats": Caveats()}
-        return replace(self, **empty, doubtful=set(), reports={}, remote=None)
+        return replace(self, **empty, doubtful=set(), reports=Reports(), remote=None)
 
     @property
     def simulator(self) -> Simulator:
@@ -84,6 +85,20 @@ class Study:
         if self.live is None:
             raise _without_model()
         return self.live
+
+    @property
+    def has_model(self) -> bool:
+        return self.live is not None
+
+    @property
+    def examples(self) -> Examples:
+        """The evaluation batches, with the float model's answers."""
+        return self.simulator.examples
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether the model keeps state, so that its batches must run in order."""
+        return self.examples[0].place is not None
 
     @property
     def calibration_batches(self) -> CalibrationBatches:
@@ -157,7 +172,7 @@ class Study:
 
     def outputs(self, index: int, setting: Setting) -> tuple[Example, Outputs]:
         """Batch `index` with the float answers, and the answers under `setting`; none if the model fails."""
-        example = self.simulator.examples[index]
+        example = self.examples[index]
         try:
             return example, self.simulator.outputs(index, example, setting, remember=RECIPE_RUN)
         except ModelFailed as error:
@@ -174,6 +189,10 @@ class Study:
     def watch(self, index: int, setting: Setting, intercept: Interceptor) -> None:
         """Pass each call of batch `index` once through `intercept`, which must compute it as `setting` does."""
         self.simulator.watch(index, setting, intercept)
+
+    def run_model(self, example: Example, intercept: Interceptor) -> Outputs:
+        """Run the real model in a way that no setting describes."""
+        return self.simulator.run_model(example, intercept)
 
     def known(self, key: int, metrics: Sequence[Metric] = ()) -> Score | None:
         score = self.scores.get(key)

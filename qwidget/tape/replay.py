@@ -1,13 +1,13 @@
 """Running a tape again, computing only what a change makes stale."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qwidget.ops.kinds import Kind
-from qwidget.tape.tape import Call, Interceptor, Node, Tape, tensors_in
+from qwidget.tape.tape import Call, Interceptor, Node, Port, Tape, tensors_in
 
 Values = dict[int, Tensor]
 
@@ -18,6 +18,23 @@ class Diverged(Exception):
 
 def run_plainly(call: Call, operands: list[Tensor]) -> Any:
     return call.run(operands)
+
+
+def observing(look: Callable[[Port, Tensor], None], intercept: Interceptor = run_plainly) -> Interceptor:
+    """`intercept`, with each call's operands shown to `look` before it runs, and its results after.
+
+    A later call may write to a tensor, so `look` copies what it keeps.
+    """
+
+    def observed(call: Call, operands: list[Tensor]) -> Any:
+        for position, operand in enumerate(operands):
+            look(Port(call.key, position, False), operand)
+        result = intercept(call, operands)
+        for position, tensor in enumerate(tensors_in(result)):
+            look(Port(call.key, position), tensor)
+        return result
+
+    return observed
 
 
 def replay(

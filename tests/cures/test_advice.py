@@ -163,7 +163,7 @@ def test_findings_are_cached_as_plain_data_and_need_no_model():
     study, plan = analysis._study, analysis._plan
     assert known_advice(study, plan) is None
     findings = finish(advice(study, plan))
-    study.reports = {key: json.loads(json.dumps(value)) for key, value in study.reports.items()}
+    study.reports.advice = {key: json.loads(json.dumps(value)) for key, value in study.reports.advice.items()}
     study.live = None
     assert finish(advice(study, plan)) == findings
 

@@ -58,7 +58,7 @@ def test_the_tables_are_those_with_every_version_kept(write, monkeypatch, tmp_pa
     def tables():
         analysis = analysed(write, 10)
         analysis.save(tmp_path / "loop.qwidget")  # which splits each op's error, too
-        split = [table for table in analysis._study.reports.values() if isinstance(table, pd.DataFrame)]
+        split = list(analysis._study.reports.per_layer.values())
         return [*split, analysis.local_error(), analysis.sensitivity(variants=["cumulative"])]
 
     found = tables()

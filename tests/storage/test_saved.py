@@ -290,7 +290,8 @@ def test_advice_and_tuning_are_kept_and_can_be_applied_after_resuming(analyze_sm
     analysis.save(tmp_path / "a")
     opened, resumed = qwidget.load(tmp_path / "a"), qwidget.load(tmp_path / "a", small[0](), small[1])
     assert_frame_equal(opened.advice(), advice)
-    assert opened._study.reports.keys() == analysis._study.reports.keys()  # a new kind of report needs a record
+    for kind, found in vars(analysis._study.reports).items():  # a new kind of report needs a record
+        assert getattr(opened._study.reports, kind).keys() == found.keys()
     with pytest.raises(QwidgetError, match="without its model"):
         opened.apply(advice.iloc[0])
     with pytest.raises(QwidgetError, match="without it"):

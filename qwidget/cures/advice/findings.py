@@ -17,7 +17,6 @@ from qwidget.recipes.selection import select_outputs
 from qwidget.study.study import Study
 
 COLUMNS = ["op_name", "fake_stub_type", "cause", "message", "fix", "gain_db"]
-_KIND = "advice"
 
 
 @dataclass(frozen=True)
@@ -65,21 +64,21 @@ def chosen_outputs(study: Study, outputs: Any) -> list[str]:
 def known_advice(study: Study, plan: Plan, outputs: Any = None) -> list[Finding] | None:
     """The findings at these outputs, if they have been worked out for this recipe."""
     chosen = chosen_outputs(study, outputs)
-    records = study.reports.get(_key(study, plan, chosen))
-    if records is None and study.live is None and chosen == study.objective_outputs:
-        records = study.reports.get((_KIND, plan.setting.key, None))  # from a version 1 file, by that day's rules
+    records = study.reports.advice.get(_key(study, plan, chosen))
+    if records is None and not study.has_model and chosen == study.objective_outputs:
+        records = study.reports.advice.get((plan.setting.key, None))  # from a version 1 file, by that day's rules
     return None if records is None else [_from_record(record).made_for(plan) for record in records]
 
 
-def _key(study: Study, plan: Plan, outputs: Sequence[str]) -> tuple[str, int, str]:
+def _key(study: Study, plan: Plan, outputs: Sequence[str]) -> tuple[int, str]:
     """Recipes that quantize alike may differ in what was chosen by hand, and so in their fixes."""
     scope = ascii((study.objective.name, list(outputs), [_plain(edit) for edit in plan.recipe.edits]))
-    return _KIND, plan.setting.key, hashlib.blake2b(scope.encode(), digest_size=16).hexdigest()
+    return plan.setting.key, hashlib.blake2b(scope.encode(), digest_size=16).hexdigest()
 
 
 def remember(study: Study, plan: Plan, outputs: Sequence[str], findings: Sequence[Finding]) -> None:
     """Keep them as lists, dicts, texts and numbers, which a saved analysis can hold."""
-    study.reports[_key(study, plan, outputs)] = [
+    study.reports.advice[_key(study, plan, outputs)] = [
         dataclasses.asdict(finding)
         | {name: [_plain(edit) for edit in getattr(finding, name)] for name in ("edits", "replaces")}
         for finding in findings
@@ -89,12 +88,7 @@ def remember(study: Study, plan: Plan, outputs: Sequence[str], findings: Sequenc
 def finding_of(study: Study, plan: Plan, row: Any) -> Finding:
     """The finding behind a row of any table that this study gave. Rows are known by their content alone."""
     cells = _cells(row)
-    earlier = [
-        _from_record(record)
-        for key, records in reversed(list(study.reports.items()))
-        if isinstance(key, tuple) and key[0] == _KIND
-        for record in records
-    ]
+    earlier = [_from_record(each) for records in reversed(list(study.reports.advice.values())) for each in records]
     for findings in (known_advice(study, plan) or [], earlier):
         matches = [each for each in findings if all(_same(getattr(each, k), v) for k, v in cells.items())]
         if matches and (len(cells) == len(COLUMNS) or len({each.edits for each in matches}) == 1):

@@ -53,7 +53,7 @@ def index_change(meter: Meter, evidence: Evidence, poor: Sequence[int]) -> Job[t
     pickers = {key: op for op in evidence.plan.layout.ops if op in evidence.ops for key in op.keys}
     pickers = {key: op for key, op in pickers.items() if any(_picks(*each) for each in graph.appearances(key))}
     # The state that a model keeps is known for settings only, and no setting describes a run with held masks.
-    if not pickers or evidence.study.simulator.examples[0].place is not None:
+    if not pickers or evidence.study.is_stream:
         return None, []
     before = yield from meter.measure(evidence.plan.setting)
     frozen, changes = yield from part_of(_with_float_picks(meter, evidence, pickers, ()), 0, 2)
@@ -106,7 +106,7 @@ def _with_float_picks(
     meter: Meter, evidence: Evidence, keys: Collection[str], free: Collection[str]
 ) -> Job[tuple[np.ndarray, dict[str, _Changes]]]:
     """The levels when all but the `free` calls pick as in float, and what each would have picked otherwise."""
-    study, simulator = evidence.study, evidence.study.simulator
+    study = evidence.study
     injector = Injector(study.weights, evidence.plan.setting)
     changes: dict[str, _Changes] = {}
     held: dict[str, Tensor] = {}
@@ -131,7 +131,7 @@ def _with_float_picks(
     def run(example: Example) -> Outputs:
         held.clear()
         indices.clear()
-        simulator.run_model(example, record)
-        return simulator.run_model(example, reuse)
+        study.run_model(example, record)
+        return study.run_model(example, reuse)
 
     return (yield from meter.measure_run(run)), changes

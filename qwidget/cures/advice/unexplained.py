@@ -90,7 +90,7 @@ def _unquantized(meter: Meter) -> Job[np.ndarray]:
     study = meter.study
     if not study.fallbacks:
         return (yield from meter.measure(FLOAT))
-    return (yield from meter.measure_run(lambda example: study.simulator.run_model(example, run_plainly)))
+    return (yield from meter.measure_run(lambda example: study.run_model(example, run_plainly)))
 
 
 def _dominant(

@@ -6,7 +6,7 @@ given the simulation's own inputs, and then has to agree to within a step.
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,8 @@ from qwidget.recipes.plan import Plan
 from qwidget.simulation.running.injector import Injector
 from qwidget.simulation.running.simulator import Simulator
 from qwidget.sites.layout import Op
-from qwidget.tape.tape import Call, Port, tensors_in
+from qwidget.tape.replay import observing
+from qwidget.tape.tape import Port
 from qwidget.tape.tracing.tracer import trace
 
 
@@ -36,18 +37,14 @@ def simulate(simulator: Simulator, plan: Plan, lowered: Lowered, batch: Batch) -
     on_operands = {site.port: grid for site, grid in plan.setting.quantizers.items() if not site.port.is_result}
     tensors: dict[Port, Tensor] = {}
 
-    def watch(call: Call, operands: list[Tensor]) -> Any:
-        for position, operand in enumerate(operands):
-            if (port := Port(call.key, position, False)) in lowered.values:
-                tensors[port] = plan.as_deployed(port, on_operands.get(port, Tensor.clone)(operand)).cpu()
-        result = injector(call, operands)
-        for position, tensor in enumerate(tensors_in(result)):
-            if (port := Port(call.key, position)) in lowered.values:
-                tensors[port] = plan.as_deployed(port, tensor).to("cpu", copy=True)
-        return result
+    def note(port: Port, x: Tensor) -> None:
+        if port in lowered.values:
+            tensors[port] = plan.as_deployed(port, on_operands[port](x) if port in on_operands else x).to(
+                "cpu", copy=True
+            )
 
     with turn(), measuring(simulator.float_model.device), drawing_from(None, simulator.float_model.device):
-        outputs = trace(simulator.float_model, batch, watch).outputs
+        outputs = trace(simulator.float_model, batch, observing(note, injector)).outputs
     return Simulated(tensors, {name: tensor.cpu() for name, tensor in outputs.items()})
 
 

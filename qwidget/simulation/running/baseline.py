@@ -1,7 +1,6 @@
 """A second model that gives the float numbers, for a model whose weights were trained since."""
 
 import math
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -15,8 +14,8 @@ from qwidget.simulation.running.examples import Example
 from qwidget.sites.counterparts import counterparts
 from qwidget.sites.given.prepared.preparation import Preparation
 from qwidget.sites.layout import Layout
-from qwidget.tape.replay import run_plainly
-from qwidget.tape.tape import Call, Interceptor, Port, tensors_in
+from qwidget.tape.replay import observing, run_plainly
+from qwidget.tape.tape import Interceptor, Port
 from qwidget.tape.tracing.carried_state import CarriedState
 from qwidget.tape.tracing.tracer import ModelFailed, Trace, trace
 
@@ -53,13 +52,12 @@ class Baseline:
         """The baseline's value for each result of the model that has a counterpart."""
         seen: dict[Port, Tensor] = {}
 
-        def watch(call: Call, operands: list[Tensor]) -> Any:
-            result = call.run(operands)
-            seen.update({Port(call.key, position): x.clone() for position, x in enumerate(tensors_in(result))})
-            return result
+        def note(port: Port, x: Tensor) -> None:
+            if port.is_result:
+                seen[port] = x.clone()
 
         memory = example.place.baseline if example.place else None
-        pairs = counterparts(example.tape, self._trace(example.batch, watch, memory and memory.copy()).tape)
+        pairs = counterparts(example.tape, self._trace(example.batch, observing(note), memory and memory.copy()).tape)
         return {mine: seen[theirs] for mine, theirs in pairs.items() if theirs in seen}
 
     def notes(self, example: Example, layout: Layout) -> list[str]:

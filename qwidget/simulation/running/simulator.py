@@ -22,7 +22,7 @@ from qwidget.simulation.running.streams import Streams
 from qwidget.simulation.running.weights import Weights
 from qwidget.sites.layout import Layout, Site
 from qwidget.tape.graph import Graph
-from qwidget.tape.replay import Values, replay, run_plainly
+from qwidget.tape.replay import Values, observing, replay, run_plainly
 from qwidget.tape.tape import Call, Interceptor, Port, Tape, tensors_in
 from qwidget.tape.tracing.carried_state import CarriedState
 from qwidget.tape.tracing.tracer import trace
@@ -103,18 +103,11 @@ class Simulator:
                 return RunValues(example.tape, values, injector, slots, self.float_model.device)
             found: dict[Port, Tensor] = {}
 
-            def note(call: Call, tensors: list[Tensor], is_result: bool) -> None:
-                for position, tensor in enumerate(tensors):
-                    if (port := Port(call.key, position, is_result)) in ports:
-                        found[port] = tensor.detach().clone()
+            def note(port: Port, x: Tensor) -> None:
+                if port in ports:
+                    found[port] = x.detach().clone()
 
-            def watch(call: Call, operands: list[Tensor]) -> Any:
-                note(call, operands, False)
-                result = injector(call, operands)
-                note(call, tensors_in(result), True)
-                return result
-
-            self.run_model(example, watch, setting)
+            self.run_model(example, observing(note, injector), setting)
             return found
 
     def inherited(self, index: int, setting: Setting) -> Iterator[tuple[Port, Tensor]]:

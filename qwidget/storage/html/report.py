@@ -58,7 +58,7 @@ def _gather(study: Study, plan: Plan, method: str) -> Job[_Results]:
         try:
             return (yield from part_of(job, done, 100, size))
         except QwidgetError:
-            if study.live is not None and not study.has_failed:
+            if study.has_model and not study.has_failed:
                 raise
             return None
 
@@ -69,7 +69,7 @@ def _gather(study: Study, plan: Plan, method: str) -> Job[_Results]:
     score = yield from step(whole_model(study, plan), 3, 1)
     layers = yield from step(compare.compare_per_layer(study, plan), 4, 2)
     sweep = Sweep(study, plan, outputs=plan.layout.main_outputs)
-    if study.live is not None:
+    if study.has_model:
         yield from step(methods.fill(sweep, method, whole_model_asked=False), 6, 72)
         if method != "estimate":  # The graph colours by gain, which gradients cannot estimate.
             yield from step(sweep.measure_all(methods.top_sites(sweep), ["restored"]), 78, 2)
@@ -107,7 +107,7 @@ def _page(study: Study, plan: Plan, results: _Results, deployed: Benchmark | Non
         outputs=[output.name for output in layout.outputs if output.is_main] or layout.main_outputs,
         results=results,
         deployed=deployed,
-        is_saved=study.live is None,
+        is_saved=not study.has_model,
         cost=cost(plan),
         cost_before=cost(plan.start),
         notes=notes(study, plan),

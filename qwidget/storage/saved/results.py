@@ -1,7 +1,7 @@
 """A study's cached results, to and from their records."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -23,30 +23,29 @@ _BUILT_IN = {**METRICS, MISMATCH.name: MISMATCH}
 
 
 def results_record(study: Study) -> schema.Results:
-    """Reports of kinds that are not named here are left out, and are worked out again when asked for."""
-    reports = study.reports.copy()  # a dashboard may be adding to it
-    local = _of_kind(reports, "local")
+    reports = study.reports  # a dashboard may be adding to them, so each kind is copied before it is read
+    local = dict(reports.local)
     return schema.Results(
         measured=_score_records(dict(study.scores)),
         estimated=_score_records(dict(study.estimates)),
         doubtful=[_hex(key) for key in sorted(study.doubtful)],
         per_layer=[
             schema.PerLayer(_hex(key), _table_record(table), batch, split)
-            for (key, batch, split), table in _of_kind(reports, "compare").items()
+            for (key, batch, split), table in dict(reports.per_layer).items()
         ],
         local=schema.LocalErrors(
-            [(name, stub, _hex(key)) for name, stub, key in local],
+            [(name, stub, _hex(key)) for (name, stub), key in local],  # type: ignore[misc]
             LOCAL_COLUMNS,
             np.array(list(local.values()), np.float64).reshape(-1, len(LOCAL_COLUMNS)),
         ),
         caveats=tuple((_hex(key), *each) for key, found in study.caveats.items() for each in found),
         advice=tuple(
             schema.Advice(_hex(key), [_finding_record(each) for each in findings], scope)
-            for (key, scope), findings in _of_kind(reports, "advice").items()
+            for (key, scope), findings in dict(reports.advice).items()
         ),
         evaluation=tuple(
-            schema.Rescaled(site, rescales, histogram_record(found))
-            for (site, rescales), found in _of_kind(reports, "evaluation").items()
+            schema.Rescaled(site, rescales, histogram_record(found))  # type: ignore[arg-type]
+            for (site, rescales), found in dict(reports.evaluation).items()
         ),
     )
 
@@ -64,22 +63,18 @@ def read_results(record: schema.Results, study: Study, *, without: Iterable[Metr
     study.doubtful.update(int(key, 16) for key in record.doubtful)
     for each in record.per_layer:
         table = _read_table(each.table).reindex(columns=compare.COLUMNS + compare.EXTRA_COLUMNS)
-        study.reports["compare", int(each.key, 16), each.batch, each.split] = table
+        study.reports.per_layer[int(each.key, 16), each.batch, each.split] = table
     local = pd.DataFrame(record.local.values, columns=record.local.columns).reindex(columns=LOCAL_COLUMNS)
     for (name, stub, token), values in zip(record.local.rows, local.to_numpy().tolist(), strict=True):
-        study.reports["local", name, stub, int(token, 16)] = values
+        study.reports.local[SiteId(name, stub), int(token, 16)] = values
     for seen in record.evaluation:
-        study.reports["evaluation", SiteId(*seen.site), seen.rescales] = read_statistics(seen.statistics)
+        study.reports.evaluation[SiteId(*seen.site), seen.rescales] = read_statistics(seen.statistics)
     for advice in record.advice:
-        study.reports["advice", int(advice.key, 16), advice.scope] = [_read_finding(each) for each in advice.findings]
+        study.reports.advice[int(advice.key, 16), advice.scope] = [_read_finding(each) for each in advice.findings]
 
 
 def _hex(key: int) -> str:
     return f"{key:032x}"
-
-
-def _of_kind(reports: Mapping[Hashable, Any], kind: str) -> dict[tuple[Any, ...], Any]:
-    return {key[1:]: value for key, value in reports.items() if isinstance(key, tuple) and key[0] == kind}
 
 
 def _score_records(scores: Mapping[int, Score]) -> list[schema.Scores]:

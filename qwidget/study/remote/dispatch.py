@@ -46,7 +46,7 @@ class Remote:
         self._told: set[str] = set()
         self.is_usable = True
         worker.HOME[transport.handle.token, worker.this_process()] = self._home
-        examples = study.simulator.examples
+        examples = study.examples
         if obstacle := next(filter(None, (examples.tape(index).obstacle for index in range(len(examples)))), None):
             self._give_up(f"every run needs the real model: {obstacle}")
 

@@ -89,7 +89,7 @@ def run_task(handle: StudyHandle, work: Work[Study, Any] | bytes) -> Done | Miss
         if study is None:
             return Missing(this_process())
         try:
-            for index in range(len(study.simulator.examples)):
+            for index in range(study.batches):
                 study.simulator.can_replay(index)
         except turns.NeedsModel:
             return Declined("a worker's replay differs from the real model's float results")

@@ -37,7 +37,7 @@ class Session:
 
     def __init__(self, study: Study, history: History, view: View, *, background: bool) -> None:
         self.study, self.history, self.layout = study, history, study.layout
-        self.editable = study.live is not None
+        self.editable = study.has_model
         self.lock = threading.RLock()
         for entry in history.entries:
             calibrate_rescaled(entry.plan)
