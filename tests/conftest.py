@@ -1,12 +1,8 @@
-import os
-
 import pytest
 import torch
 from torch import nn
 
 import qwidget
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 class Small(nn.Module):

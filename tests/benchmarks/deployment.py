@@ -25,7 +25,7 @@ from onnxruntime import quantization
 
 import qwidget
 from qwidget.demos import pretrained
-from tests.export.running import sqnr
+from tests.export.running import quiet_openvino, sqnr
 
 ROUNDS = 31
 DRAWS, NUDGE = 16, 0.02
@@ -95,9 +95,7 @@ def on_onnxruntime(path):
 
 
 def on_openvino(path):
-    import openvino
-
-    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_NUM_THREADS": 1})
+    compiled = quiet_openvino().Core().compile_model(path, "CPU", {"INFERENCE_NUM_THREADS": 1})
     return lambda feed: compiled(feed)[0]
 
 

@@ -1,12 +1,16 @@
 """Running an exported file with ONNX Runtime's own interface, apart from the package's."""
 
+import importlib.util
 import tempfile
 from collections import Counter
 from pathlib import Path
 
 import onnx
 import onnxruntime
+import pytest
 import torch
+
+from qwidget.extras import require_extra
 
 
 def run(path, *, precise=True, optimized=True, also=None, **inputs):
@@ -19,6 +23,14 @@ def run(path, *, precise=True, optimized=True, also=None, **inputs):
     session = onnxruntime.InferenceSession(str(path), options)
     results = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
     return {output.name: torch.from_numpy(x) for output, x in zip(session.get_outputs(), results, strict=True)}
+
+
+def quiet_openvino():
+    """Imported as the package imports it, without its telemetry."""
+    if importlib.util.find_spec("openvino") is None:
+        pytest.skip("needs OpenVINO")
+    require_extra("openvino")
+    return importlib.import_module("openvino")
 
 
 def kernels(path):

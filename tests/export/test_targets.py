@@ -12,7 +12,7 @@ from torch import nn
 import qwidget
 from qwidget.cli import main
 from tests import zoo
-from tests.export.running import float_products, kernels, op_types, run, sqnr
+from tests.export.running import float_products, kernels, op_types, quiet_openvino, run, sqnr
 
 pytestmark = pytest.mark.filterwarnings("error:qwidget")
 
@@ -146,7 +146,7 @@ def test_a_layer_that_nothing_reads_is_no_work():
 
 
 def test_openvino_agrees_with_the_prediction(static):
-    pytest.importorskip("openvino")
+    quiet_openvino()
     found = static[2].benchmark("openvino")
     assert pytest.approx(found.predicted_SQNR, abs=2) == found.SQNR
     assert found.integer_share > 0.9

@@ -6,6 +6,7 @@ from markupsafe import escape
 from torch import nn
 
 import qwidget
+from tests.export.running import quiet_openvino
 from tests.widgets.screen import HOSTILE_NAME
 
 
@@ -67,7 +68,7 @@ def test_a_fallback_leads_to_the_site_that_is_in_the_way(analysis, screen):
 
 
 def test_it_says_when_openvino_narrows_float(screen):
-    openvino = pytest.importorskip("openvino")
+    openvino = quiet_openvino()
     is_narrow = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT") != openvino.Type.f32
     screen.open("Deploy")
     screen.control("Runtime").value = "openvino"

@@ -4,7 +4,7 @@ from numbers import Integral
 
 from qwidget.errors import QwidgetError, unknown
 from qwidget.export.benchmark.result import RUNTIMES, Benchmark
-from qwidget.export.extras import require_extra
+from qwidget.extras import require_extra
 from qwidget.jobs import Job
 from qwidget.recipes.plan import Plan
 from qwidget.study.study import Study

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from qwidget.errors import QwidgetError
-from qwidget.export.extras import require_extra
+from qwidget.extras import require_extra
 from qwidget.files import PathLike
 from qwidget.jobs import Job
 from qwidget.recipes.plan import Plan

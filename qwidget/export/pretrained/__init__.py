@@ -1,6 +1,6 @@
 """compressed-tensors checkpoints. The modules of this package need the `pretrained` extra, and load on first use."""
 
-from qwidget.export.extras import require_extra
+from qwidget.extras import require_extra
 from qwidget.files import PathLike
 from qwidget.jobs import Job
 from qwidget.recipes.plan import Plan
