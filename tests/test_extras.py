@@ -7,7 +7,8 @@ import sys
 
 SCRIPT = """
 import os, sys, types
-sys.modules["qwidget"] = types.SimpleNamespace(__path__=[sys.argv[1]])  # spares the import of torch
+package = sys.modules["qwidget"] = types.ModuleType("qwidget")  # spares the import of torch
+package.__path__ = [sys.argv[1]]
 from qwidget.extras import require_extra
 require_extra(sys.argv[2])
 assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
