@@ -13,18 +13,13 @@ from qwidget.sites.backend import BACKENDS, PREPARED, Backend, differences
 from qwidget.sites.layout import STUBS
 
 FORMAT = "qwidget-recipe"
-VERSION = 2
+VERSION = 3
 
 _KEYS = ("format", "version", "backend", "observer", "expand", "edits")
 
-# What version 1 knows. A recipe that needs no more is written as version 1, which every release reads.
-_FIRST_BACKENDS = ("symmetric", "pytorch", "matmul", "weight_only")
-_FIRST_DTYPES = (None, "qint4", "qint8", "quint8", "qint16", "fp8", "fp16", "bf16", "fp32")
-_FIRST_CHOICES = ("dtype", "range", "scale", "scale_dtype", "observer", "per_channel", "symmetric", "min_scale")
-_FIRST_FIELDS = (
-    *("name", "activations", "weights", "symmetric", "symmetric_weights", "per_channel", "placement", "fusions"),
-    *("float_ops", "shared_ops", "fixed", "min_scale", "integer_ops"),
-)
+_FIRST_BACKENDS = ("symmetric", "pytorch", "matmul", "weight_only")  # all that version 1 had built in
+# What a built-in backend's name stood for in versions 1 and 2, where that differs from today.
+_BEFORE_VERSION_3: dict[str, dict[str, Any]] = {}
 
 
 class Recipe(Protocol):
@@ -63,26 +58,15 @@ def to_entry(edit: Edit) -> dict[str, Any]:
 
 
 def to_document(recipe: Recipe) -> dict[str, Any]:
-    backend, is_first = recipe.backend, _fits_first_version(recipe)
-    fields = {key: value for key, value in dataclasses.asdict(backend).items() if key in _FIRST_FIELDS or not is_first}
+    backend = recipe.backend
     return {
         "format": FORMAT,
-        "version": 1 if is_first else VERSION,
-        "backend": backend.name if _is_built_in(backend) else fields,
+        "version": VERSION,
+        "backend": backend.name if _is_built_in(backend) else dataclasses.asdict(backend),
         "observer": recipe.observer,
         "expand": recipe.expand,
         "edits": [to_entry(edit) for edit in recipe.edits],
     }
-
-
-def _fits_first_version(recipe: Recipe) -> bool:
-    backend, edits = recipe.backend, recipe.edits
-    dtypes = {backend.activations, backend.weights, *(each for e in edits for each in (e.dtype, e.scale_dtype))}
-    return (
-        differences(backend, Backend()).keys() <= set(_FIRST_FIELDS)
-        and dtypes.issubset(_FIRST_DTYPES)
-        and all(name in _FIRST_CHOICES for edit in edits for name in edit.changes)
-    )
 
 
 def write_json(recipe: Recipe) -> str:
@@ -121,9 +105,7 @@ def from_document(document: Any) -> Parts:
             "Upgrade qwidget."
         )
     _check_keys(document, _KEYS, "recipe key")
-    backend = document.get("backend", "symmetric")
-    if isinstance(backend, dict):
-        backend = _backend_of(backend, version)
+    backend = _backend_of(document.get("backend", "symmetric"), version)
     entries, expand = document.get("edits", []), document.get("expand", [])
     if not isinstance(entries, list) or not isinstance(expand, list | str):
         raise QwidgetError('The recipe\'s "edits" and "expand" must be lists, in square brackets.')
@@ -138,13 +120,18 @@ def from_document(document: Any) -> Parts:
     return Parts(backend, document.get("observer", "minmax"), expand, [edit for _, edit in edits.values()])
 
 
-def _backend_of(fields: dict[str, Any], version: float) -> Backend:
-    """Under the name of a backend that this version has built in, the fields that are left out are that one's."""
-    _check_keys(fields, [field.name for field in dataclasses.fields(Backend)], "backend field")
-    name = str(fields.get("name")).strip().lower()
-    return dataclasses.replace(
-        BACKENDS[name] if name in (_FIRST_BACKENDS if version == 1 else BACKENDS) else Backend(), **fields
-    )
+def _backend_of(given: Any, version: float) -> Any:
+    """A built-in backend's name means what it meant in that version. It also fills in the fields that are left out."""
+    has_fields = isinstance(given, dict)
+    name = str(given.get("name") if has_fields else given).strip().lower()
+    built_in = BACKENDS.get(name)
+    if built_in and version < 3:
+        built_in = dataclasses.replace(built_in, **_BEFORE_VERSION_3.get(name, {}))
+    if not has_fields:
+        return built_in or given
+    _check_keys(given, [field.name for field in dataclasses.fields(Backend)], "backend field")
+    is_own = version == 1 and name not in _FIRST_BACKENDS
+    return dataclasses.replace(Backend() if built_in is None or is_own else built_in, **given)
 
 
 def _parse(text: str | bytes) -> Any:

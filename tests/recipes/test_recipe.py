@@ -122,7 +122,7 @@ def test_how_an_editor_saves_it_changes_nothing(resave, tmp_path):
     (tmp_path / "recipe.json").write_bytes(resave(SAMPLE.read_text()))
     assert Recipe.load(tmp_path / "recipe.json") == Recipe.load(SAMPLE)
     assert Recipe.from_json("\ufeff" + SAMPLE.read_text()) == Recipe.load(SAMPLE)
-    assert Recipe.load(tmp_path / "recipe.json").to_json() == SAMPLE.read_text()
+    assert Recipe.load(tmp_path / "recipe.json").to_json() == SAMPLE.read_text().replace('"version": 1', '"version": 3')
 
 
 def with_second_edit(entry):
@@ -167,7 +167,7 @@ def test_a_mistake_names_its_entry(fields, words):
         (SAMPLE.read_text().replace('"qint4"', '"qint4", "dtype": "fp32"'), "twice in the edit of '0'"),
         (SAMPLE.read_text().replace('"qint4"', "qint4"), "line 9"),
         (SAMPLE.read_text()[:200], "cut short"),
-        (SAMPLE.read_text().replace('"version": 1', '"version": 3'), "Upgrade qwidget"),
+        (SAMPLE.read_text().replace('"version": 1', '"version": 4'), "Upgrade qwidget"),
         (SAMPLE.read_text().replace('"version": 1', '"version": "one"'), "whole number"),
         (SAMPLE.read_text().replace('"symmetric"', '"symetric"', 1), "Unknown backend 'symetric'"),
         (SAMPLE.read_text().replace('"symmetric"', '{"activation": "int8"}', 1), "backend field 'activation'"),

@@ -207,18 +207,6 @@ def test_json_and_python_repeat_any_choices(backend, steps):
     assert again._plan.setting.key == analysis._plan.setting.key
 
 
-def test_a_recipe_has_the_lowest_version_that_holds_it():
-    def version(analysis):
-        return json.loads(analysis.recipe.to_json())["version"]
-
-    analysis = analyze(Backend("npu", per_channel=False))
-    analysis.configure("0", dtype="qint4", range=2)
-    assert version(analysis) == 1
-    assert "group_size" not in analysis.recipe.to_json()
-    analysis.configure("0", group_size=8)
-    assert version(analysis) == version(analyze("w4a16")) == version(analyze(Backend(weights="qint7"))) == 2
-
-
 @pytest.mark.parametrize("name", ["w8a8", "w4a16", "fp8_dynamic"])
 def test_a_users_backend_keeps_its_meaning_under_a_presets_name(name):
     own = Backend(name, per_channel=False)

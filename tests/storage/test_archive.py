@@ -40,7 +40,7 @@ def test_it_is_plain_json_and_numbers_without_paths_or_line_numbers(path):
     with zipfile.ZipFile(path) as file:
         assert file.namelist() == ["analysis.json", "arrays.bin"]
         text = file.read("analysis.json").decode()
-    assert json.loads(text, parse_constant=pytest.fail)["version"] == 2
+    assert json.loads(text, parse_constant=pytest.fail)["version"] == 3
     assert "|" not in text  # a tape's keys have it
     assert ".py" not in text
 
@@ -81,7 +81,7 @@ def test_a_cut_or_corrupted_file_is_refused_or_unharmed(analysis, path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda d: d.update(version=3, ops="new"), "version 3, newer.*Upgrade"),
+        (lambda d: d.update(version=4, ops="new"), "version 4, newer.*Upgrade"),
         (lambda d: d.update(format="other"), "not a saved"),
         (lambda d: d.pop("sites"), "damaged.*sites"),
         (lambda d: d["ops"].pop(1), "damaged"),

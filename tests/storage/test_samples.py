@@ -25,9 +25,9 @@ def model():
     return layers
 
 
-def test_the_recipe_opens_and_is_written_as_it_was():
+def test_the_recipe_opens_with_its_meaning():
     recipe = qwidget.Recipe.load(SAMPLES / "recipe-v2.json")
-    assert recipe.to_json() == (SAMPLES / "recipe-v2.json").read_text()
+    assert qwidget.Recipe.from_json(recipe.to_json()) == recipe
     assert recipe.backend == qwidget.Backend.preset("w8a8", dynamic=False)
     sites = qwidget.analyze(model(), DATA, calibration=CALIBRATION, recipe=recipe).sites()
     assert sites[COLUMNS].fillna(0).values.tolist() == [

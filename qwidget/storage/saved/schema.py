@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Meta, Struct, field
 
 FORMAT = "qwidget-analysis"
-VERSION = 2
+VERSION = 3
 
 Count = Annotated[int, Meta(ge=0)]
 Shape = tuple[Count, ...]
