@@ -23,7 +23,8 @@ from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe import Recipe
 from qwidget.simulation.running.cache import parse_memory_limit
 from qwidget.simulation.scoring.evaluator import parse_task
-from qwidget.sites.backend import BACKENDS, PREPARED, Backend
+from qwidget.sites.backend import Backend
+from qwidget.sites.given.sources import source_for
 from qwidget.storage.saved import archive
 from qwidget.storage.saved.document import open_saved
 from qwidget.storage.saved.resume import resume
@@ -106,17 +107,11 @@ def analyze(
     with torch.inference_mode(False):
         float_model = FloatModel(model, forward, device, recipe.expand, bool(copy_weights))
     limit = parse_memory_limit(memory_limit, float_model.device)
-    placing = dataclasses.replace(recipe, backend=BACKENDS["symmetric"]) if recipe.backend == PREPARED else recipe
-    options = Options(placing, limit, max_batches, task_metric, padding_mask, baseline, higher_is_better, goal)
+    source = source_for(float_model, recipe.backend, recipe.observer)
+    recipe = dataclasses.replace(recipe, backend=source.backend)
+    options = Options(recipe, limit, max_batches, task_metric, padding_mask, baseline, higher_is_better, goal, source)
     with measuring(float_model.device), drawing_from(None, float_model.device):
         study = finish(open_study(float_model, data, calibration, options), "Calibrating")
-    if study.description.is_prepared:
-        recipe = dataclasses.replace(recipe, backend=PREPARED)
-    elif recipe.backend == PREPARED:
-        raise QwidgetError(
-            "The recipe was made for a prepared model, and this one holds no quantizers. "
-            'Pass the prepared model, or name a "backend" in the recipe to make the same edits on top of that.'
-        )
     if transport is not None and study.fitter is not None:
         study.remote = remote = Remote(study, transport)
         study.fitter.spread = weakref.WeakMethod(remote.map_apart)

@@ -103,7 +103,7 @@ def _named(errors: Mapping[Site, list[float]]) -> list[Row]:
     uses: Counter[str] = Counter()
     rows = []
     for site, values in errors.items():
-        name = site.holder or site.name
+        name = (site.given and site.given.holder) or site.name
         rows.append((f"{name}({uses[name]})" if uses[name] else name, mean(values)))
         uses[name] += 1
     return rows

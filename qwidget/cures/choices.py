@@ -34,7 +34,7 @@ def can_offer(plan: Plan, site: Site, edit: Edit) -> bool:
 def regrids(plan: Plan, site: Site) -> Iterator[dict[str, Any]]:
     """Changes that keep the dtype and the kind of kernel, and may lower the error. A range set by hand stays."""
     scheme, changes = plan.scheme(site), list[dict[str, Any]]()
-    if not scheme.dtype.is_integer or _has_own_quantizer(site):
+    if not scheme.dtype.is_integer or site.own_quantizer:
         return
     is_open = plan.grid(site) is not None and scheme.granularity == "tensor" and not has_own_range(plan, site)
     if is_open and site.is_weight and site.axis is not None:
@@ -52,7 +52,7 @@ def regrids(plan: Plan, site: Site) -> Iterator[dict[str, Any]]:
 def more_scales(plan: Plan, site: Site) -> Iterator[dict[str, Any]]:
     """Changes that keep the dtype, but take another kernel: small groups for a narrow weight, or a range per token."""
     scheme, change = plan.scheme(site), dict[str, Any]()
-    if not scheme.dtype.scaled or scheme.dtype.block or _has_own_quantizer(site) or has_own_range(plan, site):
+    if not scheme.dtype.scaled or scheme.dtype.block or site.own_quantizer or has_own_range(plan, site):
         return
     if site.is_weight and scheme.dtype.bits < 7 and not site.width % _SMALL_GROUP:
         change = {"group_size": _SMALL_GROUP} if (scheme.group_size or site.width) > _SMALL_GROUP else {}
@@ -60,7 +60,3 @@ def more_scales(plan: Plan, site: Site) -> Iterator[dict[str, Any]]:
         change = {"dynamic": "token"}
     if change and can_offer(plan, site, Edit(*site.id, **change)):
         yield change
-
-
-def _has_own_quantizer(site: Site) -> bool:
-    return site.preset is not None or site.borrowed is not None

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwidget.numerics.blocks import from_rows, to_rows
+from qwidget.numerics.borrowed import Borrowed
 from qwidget.ops import kinds
 from qwidget.sites.layout import Layout, Site
 from qwidget.tape.graph import Graph
@@ -74,7 +75,7 @@ def matrix_layer(graph: Graph, layout: Layout, site: Site) -> MatrixLayer:
     is_conv = op_type in kinds.CONVOLUTIONS
     if not site.is_weight or not (is_conv or op_type in kinds.LINEAR_LAYERS):
         raise Unfit("only the weight of a conv or linear layer can be repaired")
-    if site.borrowed is not None:
+    if isinstance(site.own_quantizer, Borrowed):
         raise Unfit("the model's own quantizer rounds it")
     source, weight = kinds.factors(op_type, len(node.inputs))
     if not is_conv and (len(site.shape) != 2 or weight != site.port.position or site.axis != (op_type != kinds.LINEAR)):

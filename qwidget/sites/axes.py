@@ -24,7 +24,7 @@ def with_axes(graph: Graph, sites: Sequence[Site]) -> list[Site]:
             return site
         shapes = [tape.values[slot].shape for slot in node.inputs]
         summed, own = kinds.matmul_axes(node.call, site.port.position, shapes)
-        is_joint = bool(summed) and site.preset is None and sum(site.shape[each] > 1 for each in own) > 1
+        is_joint = bool(summed) and site.own_grid is None and sum(site.shape[each] > 1 for each in own) > 1
         return dataclasses.replace(site, inner_axes=summed or None, joint_channels=is_joint)
 
     return [placed(site) for site in sites]

@@ -1,5 +1,6 @@
 """The ops and sites of a model under a backend, as plain data that needs no model."""
 
+import enum
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from qwidget.numerics.borrowed import Borrowed
 from qwidget.numerics.dtypes import DType
 from qwidget.numerics.grid import Grid
+from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.scheme import Dynamic
 from qwidget.ops.kinds import Shape
 from qwidget.tape.tape import Port
@@ -54,6 +56,21 @@ class Op:
         return sum(product.flops for product in self.products)
 
 
+class Origin(enum.Enum):
+    KERNEL = enum.auto()  # the backend's kernel has fixed output parameters
+    PREPARED = enum.auto()  # the model holds the quantizer; a flip keeps its range
+    TOOL = enum.auto()  # another tool's model has it; any edit quantizes the site anew
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """What quantizes a site before any edit, where calibration does not decide that."""
+
+    origin: Origin
+    quantizer: Quantizer | None = None  # None where the site's scheme says it all, as for a dynamic range
+    holder: str | None = None  # the module that holds it
+
+
 @dataclass(frozen=True, eq=False)
 class Site:
     """One quantizer. It acts on `port`, and starts at `dtype`."""
@@ -69,15 +86,13 @@ class Site:
     axis: int | None = None  # a weight's output channels
     min_scale: float = 0.0
     observes: tuple[Port, ...] = ()  # the activations that its range covers
-    preset: Grid | None = None  # a grid that calibration does not decide
+    given: Given | None = None
     tie: str | None = None  # equal for the sites of one weight
     folds: str | None = None  # the key of the batch norm that is folded into this weight
-    holder: str | None = None  # in a prepared model, the module that holds its quantizer
     group_size: int | None = None
     dynamic: Dynamic | None = None
     inner_axes: tuple[int, ...] | None = None  # what `block_axes` gives, where that is not the usual
     joint_channels: bool = False  # a weight whose output channels run over several axes, of which `axis` is the last
-    borrowed: Borrowed | None = None  # a prepared model's own arithmetic, until an edit asks for something else
 
     @cached_property
     def id(self) -> SiteId:
@@ -86,6 +101,29 @@ class Site:
     @property
     def is_weight(self) -> bool:
         return self.stub == "weight"
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.given.origin if self.given else None
+
+    @property
+    def own_quantizer(self) -> Quantizer | None:
+        """That of a kernel or a prepared model, which outlasts a flip. Another tool's does not."""
+        return self.given.quantizer if self.given and self.origin is not Origin.TOOL else None
+
+    @property
+    def own_grid(self) -> Grid | None:
+        return self.own_quantizer if isinstance(self.own_quantizer, Grid) else None
+
+    preset = own_grid
+
+    @property
+    def borrowed(self) -> Borrowed | None:
+        return self.own_quantizer if isinstance(self.own_quantizer, Borrowed) else None
+
+    @property
+    def holder(self) -> str | None:
+        return self.given.holder if self.given else None
 
     @property
     def block_axes(self) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from qwidget.sites.assembly import assemble, describe_ops, grid_owner, weight_id
 from qwidget.sites.backend import Backend
 from qwidget.sites.fusion import fuse
 from qwidget.sites.heads import with_float_ends
-from qwidget.sites.layout import Gap, Layout, Op, Site
+from qwidget.sites.layout import Gap, Given, Layout, Op, Origin, Site
 from qwidget.tape.graph import Graph
 from qwidget.tape.tape import Port
 
@@ -83,7 +83,7 @@ def _output_sites(graph: Graph, op: Op, backend: Backend) -> Iterator[Site]:
         scale, zero_point = fixed
         grid = Grid(site.dtype, site.dtype.qmin, site.dtype.qmax, np.array(scale, np.float32), np.array(zero_point))
         is_symmetric = site.symmetric and zero_point == 0 and grid.qmin < 0
-        site = dataclasses.replace(site, preset=grid, symmetric=is_symmetric, dynamic=None)
+        site = dataclasses.replace(site, given=Given(Origin.KERNEL, grid), symmetric=is_symmetric, dynamic=None)
     yield site
     tape, node = graph.find(op.result.key)
     for position, slot in enumerate(node.outputs):  # such as an LSTM's final state, if it is used
@@ -225,7 +225,7 @@ def _share_ranges(graph: Graph, sites: list[Site], backend: Backend) -> list[Sit
         if _shares_range(graph, site.op, backend):
             key = site.op.keys[0]
             if (first := grid_owner(graph, Port(key, 0, False), by_port)) is not None:
-                if leader[first].preset is not None and not _is_among(site.op.op_type, backend.shared_ops):
+                if leader[first].given is not None and not _is_among(site.op.op_type, backend.shared_ops):
                     continue  # as in `sigmoid(x) * 640`, whose kernel moves the fixed grid along with the values
                 # An input that was moved on its way here is quantized again; the output's range covers that.
                 others = (graph.source(key, position) for position in range(len(graph.find(key)[1].inputs)))
@@ -236,8 +236,8 @@ def _share_ranges(graph: Graph, sites: list[Site], backend: Backend) -> list[Sit
 
     def shared(site: Site) -> Site:
         first = leader.get(site)
-        if first is None or site.preset is not None:  # a kernel with a fixed grid ignores its observer
+        if first is None or site.given is not None:  # a kernel with a fixed grid ignores its observer
             return site
-        return dataclasses.replace(site, observes=tuple(groups[first]), preset=first.preset, symmetric=first.symmetric)
+        return dataclasses.replace(site, observes=tuple(groups[first]), given=first.given, symmetric=first.symmetric)
 
     return [shared(site) for site in sites]

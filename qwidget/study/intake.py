@@ -23,11 +23,9 @@ from qwidget.simulation.running.examples import Examples
 from qwidget.simulation.running.simulator import Simulator
 from qwidget.simulation.running.streams import state_notes
 from qwidget.simulation.scoring.evaluator import Evaluator, TaskMetric
-from qwidget.sites.backend import BACKENDS
-from qwidget.sites.given.prepared.adaptation import adapt
-from qwidget.sites.given.prepared.preparation import Preparation
-from qwidget.sites.heads import declared_heads
-from qwidget.sites.placement import place
+from qwidget.sites.backend import PREPARED
+from qwidget.sites.given.source import Placed, Source
+from qwidget.sites.given.sources import source_for
 from qwidget.study.collector import Collector
 from qwidget.study.first_run import FirstRun
 from qwidget.study.study import Description, Study
@@ -50,6 +48,7 @@ class Options:
     baseline: nn.Module | None = None
     higher_is_better: bool = True
     objective: Objective = objectives.SQNR
+    source: Source | None = None  # by default the model's own quantizers, or else the recipe's backend
 
 
 def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Options) -> Job[Study]:
@@ -58,10 +57,9 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
     evaluation = BatchReader(float_model, data, "data", options.max_batches)
     separate = calibration is not None and calibration is not data
     readers = [evaluation, *([BatchReader(float_model, calibration, "calibration", options.max_batches)] * separate)]
-    preparation = Preparation(float_model)
-    is_prepared = bool(preparation.quantizers)
+    source = options.source or source_for(float_model, recipe.backend, recipe.observer)
     baseline = None if options.baseline is None else Baseline(options.baseline, float_model)
-    backend = None if is_prepared else recipe.backend
+    backend = source.calibrates_as
     collector = Collector(backend, float_model)
     examples = Examples(options.memory_limit // 2)
     total = sum(reader.expected for reader in readers)
@@ -91,10 +89,7 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
             yield Progress(total, total)
 
     graph = Graph(first_run.tapes)
-    if is_prepared:
-        layout, notes = adapt(graph, preparation, collector.statistics)
-    else:
-        layout, notes = place(graph, recipe.backend, collector.statistics, declared_heads(float_model.modules)), []
+    layout, notes = source.layout(graph, collector.statistics)
     if not layout.float_outputs:
         raise QwidgetError(
             "The model returns no float tensor, so there is no error to measure. "
@@ -117,7 +112,7 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
     )
     evaluator.check(first)
     notes += state_notes(state, len(examples), first_run.restarts) if state else []
-    notes += [*_reading_notes(readers, recipe, is_prepared), *_padding_notes(examples, evaluator)]
+    notes += [*_reading_notes(readers, recipe, source), *_padding_notes(examples, evaluator)]
     notes += [f"Repairs are fitted on the first {len(kept.examples)} calibration batches only."] * bool(kept.dropped)
     notes += baseline.notes(first, layout) if baseline else []
     description = Description(
@@ -126,7 +121,7 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
         sum(examples.sizes),
         first.batch.binding,
         tuple(notes),
-        is_prepared=is_prepared,
+        is_prepared=source.backend == PREPARED,
         has_baseline=baseline is not None,
     )
     return Study(layout, factory, evaluator, description, simulator, fitter)
@@ -145,18 +140,14 @@ def on_other_data(simulator: Simulator, reader: BatchReader) -> Job[Simulator]:
     return other
 
 
-def _reading_notes(readers: list[BatchReader], recipe: Recipe, is_prepared: bool) -> list[str]:
+def _reading_notes(readers: list[BatchReader], recipe: Recipe, source: Source) -> list[str]:
     notes = [
         f"Only the first {reader.count} batches of `{reader.name}` were read; max_batches sets how many."
         for reader in readers
         if reader.truncated
     ]
-    if is_prepared:
-        if recipe.backend != BACKENDS["symmetric"] or recipe.observer != "minmax":
-            notes.append("The model brings its own sites and scales, so backend= and observer= do not set them.")
-    elif (
-        len(readers) == 1 and recipe.observer == "minmax" and recipe.backend.activations and not recipe.backend.dynamic
-    ):
+    is_calibrated = isinstance(source, Placed) and recipe.backend.activations and not recipe.backend.dynamic
+    if is_calibrated and len(readers) == 1 and recipe.observer == "minmax":
         notes.append(
             "The same data calibrates and evaluates, so min-max never clips. Pass calibration= to see clipping."
         )

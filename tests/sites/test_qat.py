@@ -83,7 +83,7 @@ def test_the_simulation_is_the_models_own_forward_pass(name, dtype):
     assert analysis.error().SQNR.iloc[0] == pytest.approx(sqnr(in_float(model, x), model(x)), abs=0.01)
     for site, quantizer in analysis._history.plan.setting.quantizers.items():
         tensor = model[int(site.name)].weight if site.is_weight else x
-        if site.borrowed and dtype == torch.float32:
+        if site.own_quantizer and dtype == torch.float32:
             codes, scale, zero_point = quantizer.encode(tensor)
             values = (codes.view(*scale.shape, -1) - zero_point[..., None]) * scale[..., None]
             assert torch.allclose(values.view(tensor.shape), quantizer(tensor), atol=1e-6)
@@ -166,7 +166,7 @@ def test_it_is_swept_saved_and_resumed(tmp_path):
         assert loaded.error().equals(error)
         assert loaded.sensitivity(method="exact").equals(exact)
         assert np.array_equal(loaded.sites().zero_point[1], analysis.sites().zero_point[1])
-    quantizer = analysis._study.layout.sites[0].borrowed
+    quantizer = analysis._study.layout.sites[0].own_quantizer
     assert torch.equal(pickle.loads(pickle.dumps(quantizer))(X), quantizer(X))
 
 

@@ -12,7 +12,6 @@ from qwidget.model.environment import drawing_from, measuring
 from qwidget.model.turns import turn
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.running.examples import Example
-from qwidget.sites.backend import BACKENDS
 from qwidget.study.intake import Options, open_study
 from qwidget.study.study import Study
 
@@ -24,9 +23,7 @@ def held_out(study: Study, plan: Plan) -> Job[tuple[Study, Plan] | None]:
     if halves is None:
         return None
     options = Options(
-        replace(plan.start.recipe, backend=BACKENDS["symmetric"])
-        if study.description.is_prepared
-        else plan.start.recipe,
+        plan.start.recipe,
         simulator.cache.limit,
         padding_mask=evaluator.padding_mask,
         baseline=simulator.baseline.float_model.model if simulator.baseline else None,

@@ -14,7 +14,7 @@ from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.calibration import Calibration, WeightOf
 from qwidget.recipes.factory import QuantizerFactory
 from qwidget.recipes.plan import Plan
-from qwidget.sites.layout import Gap, Layout, Op, Output, Product, Site, SiteId
+from qwidget.sites.layout import Gap, Given, Layout, Op, Origin, Output, Product, Site, SiteId
 from qwidget.storage.saved import schema
 from qwidget.tape.tape import Port
 
@@ -65,10 +65,10 @@ def site_records(plans: Sequence[Plan]) -> list[schema.Site]:
             per_channel=site.per_channel,
             axis=site.axis,
             min_scale=site.min_scale,
-            preset=_grid_record(site.preset) if site.preset else None,
+            preset=_grid_record(site.own_grid) if site.own_grid else None,
             tied_to=layout.tied[site][0].name if len(layout.tied[site]) > 1 else None,
             folded=site.folds is not None,
-            holder=site.holder,
+            holder=site.given.holder if site.given else None,
             statistics=statistics_record(factory.calibration, site),
             ranges=tuple(ranges[site]),
             group_size=site.group_size,
@@ -76,7 +76,7 @@ def site_records(plans: Sequence[Plan]) -> list[schema.Site]:
             inner_axes=site.inner_axes,
             joint_channels=site.joint_channels,
             block_scales=tuple(block_scales[site].values()),
-            borrowed=_borrowed_record(site.borrowed) if site.borrowed else None,
+            borrowed=_borrowed_record(site.own_quantizer) if isinstance(site.own_quantizer, Borrowed) else None,
         )
         for site in layout.sites
     ]
@@ -127,7 +127,7 @@ def read_layout(document: schema.Document) -> Layout:
     ops = {record.name: _read_op(record) for record in document.ops}
     layout = Layout(
         ops=tuple(ops.values()),
-        sites=tuple(_read_site(record, ops[record.op]) for record in document.sites),
+        sites=tuple(_read_site(record, ops[record.op], document.subject) for record in document.sites),
         outputs=tuple(Output(o.name, o.op, o.is_float, o.is_main, o.is_logits) for o in document.outputs),
         gaps=tuple(Gap(*gap) for gap in document.gaps),
     )
@@ -167,7 +167,7 @@ def _read_op(record: schema.Op) -> Op:
     )
 
 
-def _read_site(record: schema.Site, op: Op) -> Site:
+def _read_site(record: schema.Site, op: Op, subject: schema.Subject) -> Site:
     return Site(
         name=record.name,
         stub=record.stub,
@@ -179,16 +179,21 @@ def _read_site(record: schema.Site, op: Op) -> Site:
         per_channel=record.per_channel,
         axis=record.axis,
         min_scale=record.min_scale,
-        preset=_read_grid(record.preset) if record.preset else None,
+        given=_read_given(record, subject),
         tie=record.tied_to,
         folds="batch_norm" if record.folded else None,
-        holder=record.holder,
         group_size=record.group_size,
         dynamic=record.dynamic,
         inner_axes=record.inner_axes,
         joint_channels=record.joint_channels,
-        borrowed=_read_borrowed(record.borrowed) if record.borrowed else None,
     )
+
+
+def _read_given(record: schema.Site, subject: schema.Subject) -> Given | None:
+    grid = _read_grid(record.preset) if record.preset else None
+    if subject.is_prepared:
+        return Given(Origin.PREPARED, _read_borrowed(record.borrowed) if record.borrowed else grid, record.holder)
+    return Given(Origin.KERNEL, grid) if grid else None
 
 
 def _read_grid(record: schema.Grid) -> Grid:

@@ -21,7 +21,7 @@ from qwidget.sites.given.prepared.quantizers import (
     is_fake_quantizer,
     read_for_weight,
 )
-from qwidget.sites.layout import Gap, Layout, Op, Site
+from qwidget.sites.layout import Gap, Given, Layout, Op, Origin, Site
 from qwidget.tape.graph import Graph
 from qwidget.tape.replay import replay
 from qwidget.tape.tape import Port
@@ -219,9 +219,8 @@ def _sites(
                 per_channel=own_axis is not None,
                 axis=axis if own_axis is None else own_axis,
                 observes=() if is_weight else tuple(seen[place.path or ""]),
-                preset=own.grid,
+                given=Given(Origin.PREPARED, own.borrowed or own.grid, place.holder),
                 tie=_tie(graph, place) if is_weight else None,
-                holder=place.holder,
             )
         )
         if own.borrowed:

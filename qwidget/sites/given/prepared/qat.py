@@ -209,14 +209,16 @@ def with_scheme(site: Site, own: OwnQuantizer, weight: Tensor | None) -> Site:
     scheme, borrowed = own.scheme, own.borrowed
     assert scheme is not None
     assert borrowed is not None
+    assert site.given is not None
     by_row = scheme.granularity != "tensor"
-    site = replace(site, symmetric=scheme.symmetric, borrowed=borrowed)
+    without_own = replace(site.given, quantizer=None)
+    site = replace(site, symmetric=scheme.symmetric)
     if weight is None:
         return replace(site, dynamic="token" if by_row else "tensor")
     axis = 0 if weight.dim() > 1 else None
     site = replace(site, per_channel=by_row, axis=axis, group_size=None if scheme.dtype.block else scheme.group_size)
     plain = _plain(scheme, weight)
-    return replace(site, borrowed=None) if plain and torch.equal(plain(weight), borrowed(weight)) else site
+    return replace(site, given=without_own) if plain and torch.equal(plain(weight), borrowed(weight)) else site
 
 
 def _plain(scheme: Scheme, weight: Tensor) -> Quantizer | None:

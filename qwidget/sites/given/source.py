@@ -1,0 +1,63 @@
+"""Where an analysis gets its sites: from a backend's rules, or from quantizers that exist already."""
+
+import abc
+from collections.abc import Collection, Container, Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from qwidget.model.batches import Batch
+from qwidget.model.float_model import FloatModel
+from qwidget.sites.backend import Backend
+from qwidget.sites.heads import declared_heads
+from qwidget.sites.layout import Layout
+from qwidget.sites.placement import place
+from qwidget.tape.graph import Graph
+from qwidget.tape.tape import Port
+
+
+class Provenance(NamedTuple):
+    """Another tool's model, in words."""
+
+    name: str  # of its file or folder, or of its class if it was passed as an object
+    format: str  # such as "compressed-tensors"
+    scheme: str  # such as "qint4 weights in groups of 32"
+
+
+class RealRun(NamedTuple):
+    """What the quantized model really computes, under the float model's names."""
+
+    outputs: Mapping[str, Tensor]
+    tensors: Mapping[Port, Tensor]  # those of the wanted results that it has too
+
+
+class Source(abc.ABC):
+    """One is made before the float model first runs, and is asked for the layout once that has been traced."""
+
+    backend: Backend
+    """What the target can run. The recipe names it, and advice, repairs and tuning stay within it."""
+
+    provenance: Provenance | None = None
+
+    @property
+    def calibrates_as(self) -> Backend | None:
+        """Calibration reads every tensor at which this backend could have a site; with None, only the markers."""
+        return self.backend
+
+    @abc.abstractmethod
+    def layout(self, graph: Graph, calibrated: Container[Port]) -> tuple[Layout, list[str]]:
+        """The sites, and what the summary must say of them. A site that comes with a quantizer has a `Given`."""
+
+    def run(self, batch: Batch, results: Collection[Port] = ()) -> RealRun | None:
+        """Run the quantized model itself on a batch of the float model. None if there is none that can run."""
+        return None
+
+
+class Placed(Source):
+    """The sites that a backend's rules put on a float model."""
+
+    def __init__(self, float_model: FloatModel, backend: Backend) -> None:
+        self.backend, self._heads = backend, declared_heads(float_model.modules)
+
+    def layout(self, graph: Graph, calibrated: Container[Port]) -> tuple[Layout, list[str]]:
+        return place(graph, self.backend, calibrated, self._heads), []
