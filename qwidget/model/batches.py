@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from qwidget.errors import QwidgetError
+from qwidget.model.decoders import with_decoder_ids
 from qwidget.model.float_model import FloatModel
 from qwidget.model.samples import Items, items_in
 from qwidget.trees import Hole, Path, map_leaves, printable, put_together, take_apart
@@ -106,6 +107,7 @@ def _length(data: Any) -> int | None:
 def make_batch(float_model: FloatModel, raw: Any, label: str, *, from_loader: bool = False) -> Batch:
     # The user's `forward` expects arrays to stay arrays.
     raw, arrays = (with_tensors(raw, float_model), []) if float_model.forward is None else _copy_arrays(raw)
+    raw = with_decoder_ids(float_model, raw) if float_model.forward is None else raw
     skeleton, paths, tensors = take_apart(raw)
     for tensor in tensors:
         _refuse_unusable(tensor, label)

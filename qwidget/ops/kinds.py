@@ -127,6 +127,15 @@ HOMOGENEOUS = CASTS | DETACHES | DROPOUTS | _words("relu leaky_relu prelu abs ne
 _GAINS = {"layer_norm": 2, "rms_norm": 2, "group_norm": 2, "instance_norm": 3, BATCH_NORM: 3}
 NORMS = frozenset(_GAINS)
 PERMUTATIONS = _words("permute transpose t mt swapaxes swapdims movedim moveaxis")
+RESHAPES = _words("view view_as unsafe_view reshape reshape_as flatten unflatten ravel squeeze unsqueeze")
+# They pick or repeat the elements of their first operand, whatever their values. Any other operand is an index.
+REARRANGEMENTS = PERMUTATIONS | _words("""
+    getitem select narrow index_select gather take_along_dim split split_with_sizes tensor_split chunk unbind unfold
+    expand broadcast_to repeat repeat_interleave tile flip roll pad
+""")
+REDUCTIONS = _words("sum mean nansum nanmean prod amax amin max min argmax argmin median logsumexp var std any all")
+# They can put a sequence together from its steps.
+ASSEMBLIES = CONCATENATIONS | _words("setitem overwrite pad_packed_sequence pad_sequence")
 # They judge values and are never quantized: comparisons, and the losses that a model computes when it is given labels.
 VERDICTS = _words("""
     bool item tolist int index format repr eq ne lt le gt ge equal allclose isnan isinf isfinite any all argmax argmin

@@ -16,6 +16,7 @@ from qwidget.ops import kinds
 from qwidget.simulation.running import streams
 from qwidget.simulation.running.baseline import Baseline
 from qwidget.simulation.running.examples import Example
+from qwidget.simulation.running.padding import PaddingMask, decoder_targets, find_padding
 from qwidget.simulation.running.streams import FloatStream, StateFinder
 from qwidget.tape.layer_results import LayerResults
 from qwidget.tape.tape import Call, Interceptor, Tape
@@ -29,11 +30,19 @@ RANDOM = "the model is random in eval mode; every run repeats the float run's dr
 class FirstRun:
     """Traces batches and gathers their tapes. In a stream, each batch meets the state that the one before it left."""
 
-    def __init__(self, float_model: FloatModel, baseline: Baseline | None, *, is_stream: bool = False) -> None:
+    def __init__(
+        self,
+        float_model: FloatModel,
+        baseline: Baseline | None,
+        padding_mask: PaddingMask = None,
+        *,
+        is_stream: bool = False,
+    ) -> None:
         self.tapes: list[Tape] = []
         self.state: list[str] = []  # the attributes that turned out to be state, outside a stream
         self.restarts: list[str] = []  # the batches of a stream that could not continue it
         self._float_model, self._baseline, self._is_stream = float_model, baseline, is_stream
+        self._padding_mask = padding_mask
 
     def evaluate(
         self, batches: Iterable[Batch], intercept: Interceptor, layer_results: LayerResults | None = None
@@ -93,7 +102,14 @@ class FirstRun:
     def _run(self, batch: Batch, intercept: Interceptor, memory: CarriedState, *, is_replayed: bool) -> Example:
         """Trace a batch, and keep its tape unless a known one serves as well."""
         draws = RandomState(self._float_model.device)
-        traced = _trace_without_nan(self._float_model, batch, intercept, memory)
+        indices: dict[str, list[Tensor]] = {}
+
+        def note_indices(call: Call, operands: list[Tensor]) -> Any:
+            if call.op_type in kinds.REARRANGEMENTS:
+                indices[call.key] = operands[1:]
+            return intercept(call, operands)
+
+        traced = _trace_without_nan(self._float_model, batch, note_indices, memory)
         tape = traced.tape
         batch = replace(batch, size=tape.samples, is_counted=True)
         is_random = draws.was_drawn_from()
@@ -102,7 +118,15 @@ class FirstRun:
         # The graph needs the tape of a calibration batch only for a new path.
         if twin is None and (is_replayed or not any(each.same_path(tape) for each in self.tapes)):
             self.tapes.append(tape)
-        return Example(batch, twin or tape, traced.outputs, traced.skeleton, draws if is_random else None)
+        return Example(
+            batch,
+            twin or tape,
+            traced.outputs,
+            traced.skeleton,
+            draws if is_random else None,
+            padding=find_padding(self._padding_mask, batch, tape, traced.calls, indices),
+            targets=decoder_targets(batch, tape, traced.calls),
+        )
 
 
 def _trace_without_nan(float_model: FloatModel, batch: Batch, intercept: Interceptor, memory: CarriedState) -> Trace:

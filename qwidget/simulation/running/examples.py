@@ -16,6 +16,7 @@ from torch import Tensor
 from qwidget.errors import QwidgetError
 from qwidget.model.batches import Batch
 from qwidget.model.environment import RandomState
+from qwidget.simulation.running.padding import Padding
 from qwidget.tape.tape import Tape
 from qwidget.tape.tracing.carried_state import CarriedState
 from qwidget.trees import put_together
@@ -38,6 +39,8 @@ class Example:
     draws: RandomState | None = None  # where the generators stood, if the model is random
     own: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # the model's, if `outputs` are a baseline's
     place: StreamPlace | None = None
+    padding: Padding = dataclasses.field(default_factory=Padding)
+    targets: Tensor | None = None  # of an encoder-decoder, the token that each position of its decoder is to predict
 
     @property
     def unquantized(self) -> dict[str, Tensor]:
@@ -82,6 +85,9 @@ class Examples:
 
     def tape(self, index: int) -> Tape:
         return self._examples[index].tape
+
+    def padding(self, index: int) -> Padding:
+        return self._examples[index].padding
 
     def continues(self, index: int) -> bool:
         place = self._examples[index].place

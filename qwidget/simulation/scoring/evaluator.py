@@ -101,7 +101,7 @@ class Evaluator:
             return math.nan, example.batch.size
         try:
             if isinstance(self.task_metric, str):
-                return next_token_loss(outputs, example.batch, self.padding_mask)
+                return next_token_loss(outputs, example, self.padding_mask)
             return float(self.task_metric(example.structured(outputs), example.batch.as_given())), example.batch.size
         except Exception as error:
             cause = str(error) if isinstance(error, QwidgetError) else f"{type(error).__name__}: {error}"

@@ -8,37 +8,47 @@ from torch import Tensor
 
 from qwidget.errors import QwidgetError
 from qwidget.model.batches import Batch
+from qwidget.model.decoders import IGNORED
+from qwidget.simulation.running.examples import Example
+from qwidget.simulation.running.padding import PaddingMask
+from qwidget.tape.tracing.sequences import MASK
 from qwidget.trees import take_apart
 
 PERPLEXITY = "perplexity"
-_IGNORED = -100
 _ELEMENTS_AT_ONCE = 1 << 20
 
 
-def next_token_loss(outputs: Mapping[str, Tensor], batch: Batch, padding_mask: str | None) -> tuple[float, int]:
-    """The mean cross-entropy of each position's logits against the token after it, and how many tokens count."""
-    given = _by_name(batch)
-    logits, tokens = _logits(outputs), _tokens(given, batch)
-    if logits.shape[:-1] != tokens.shape:
+def next_token_loss(outputs: Mapping[str, Tensor], example: Example, padding_mask: PaddingMask) -> tuple[float, int]:
+    """The mean cross-entropy of each position's logits against the token to predict, and how many tokens count."""
+    name = _logits(outputs)
+    logits, targets = outputs[name], example.targets
+    if targets is None:
+        given = _by_name(example.batch)
+        mask = given.get(padding_mask or MASK, example.padding.positions(name, logits))
+        targets = _following(_tokens(given, example.batch), mask)
+    if logits.shape[:-1] != targets.shape:
         raise QwidgetError(
             f"perplexity needs logits for each token, but the logits are {tuple(logits.shape)} and the tokens "
-            f"{tuple(tokens.shape)}"
+            f"{tuple(targets.shape)}"
         )
-    targets = torch.full_like(tokens, _IGNORED, dtype=torch.int64)
-    targets[..., :-1] = tokens[..., 1:]
-    mask = given.get(padding_mask or "attention_mask")
-    if mask is not None and mask.shape == tokens.shape:  # padding is no target, and on the left it predicts nothing
-        targets[..., :-1].masked_fill_((mask[..., 1:] == 0) | (mask[..., :-1] == 0), _IGNORED)
-    rows, targets = logits.reshape(-1, logits.shape[-1]), targets.reshape(-1)
+    rows, targets = logits.reshape(-1, logits.shape[-1]), targets.reshape(-1).to(logits.device, torch.int64)
     if targets.numel() and int(targets.max()) >= rows.shape[1]:
         raise QwidgetError(f"there are logits for {rows.shape[1]} tokens, but a token is {int(targets.max())}")
     step, wide = max(_ELEMENTS_AT_ONCE // rows.shape[1], 1), torch.promote_types(rows.dtype, torch.float32)
     losses = [
-        F.cross_entropy(part.to(wide), target, ignore_index=_IGNORED, reduction="none")
+        F.cross_entropy(part.to(wide), target, ignore_index=IGNORED, reduction="none")
         for part, target in zip(rows.split(step), targets.split(step), strict=True)
     ]
-    count = int((targets != _IGNORED).sum())
+    count = int((targets != IGNORED).sum())
     return float(torch.cat(losses).cpu().double().sum()) / max(count, 1), count
+
+
+def _following(tokens: Tensor, mask: Tensor | None) -> Tensor:
+    targets = torch.full_like(tokens, IGNORED, dtype=torch.int64)
+    targets[..., :-1] = tokens[..., 1:]
+    if mask is not None and mask.shape == tokens.shape:  # padding is no target, and on the left it predicts nothing
+        targets[..., :-1].masked_fill_((mask[..., 1:] == 0) | (mask[..., :-1] == 0), IGNORED)
+    return targets
 
 
 def _by_name(batch: Batch) -> dict[str, Tensor]:
@@ -48,14 +58,14 @@ def _by_name(batch: Batch) -> dict[str, Tensor]:
     return named | {name: batch.tensors[index] for name, index in batch.inputs.items()}
 
 
-def _logits(outputs: Mapping[str, Tensor]) -> Tensor:
+def _logits(outputs: Mapping[str, Tensor]) -> str:
     floats = {name: x for name, x in outputs.items() if x.is_floating_point() and x.dim() > 1}
     if not floats:
         raise QwidgetError("perplexity needs an output of logits")
-    named = [x for name, x in floats.items() if "logit" in name.lower()]
+    named = [name for name in floats if "logit" in name.lower()]
     if not named and any("hidden_state" in name for name in floats):
         raise QwidgetError("perplexity needs logits, and the model gives hidden states; use the one with an LM head")
-    return next(iter(named or floats.values()))
+    return next(iter(named or floats))
 
 
 def _tokens(given: Mapping[str, Tensor], batch: Batch) -> Tensor:

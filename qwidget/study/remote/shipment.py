@@ -40,7 +40,7 @@ def pack(study: Study, file: IO[bytes]) -> QwidgetError | None:
         example = examples[index]
         batch = dataclasses.replace(example.batch, skeleton=None, args=(), kwargs={})
         number = next(number for number, tape in enumerate(tapes) if tape is example.tape)
-        bundle.add((batch, number, example.outputs, example.own), batch.label)
+        bundle.add((batch, number, example.outputs, example.own, example.padding, example.targets), batch.label)
     bundle.close()
     return refusal
 
@@ -51,9 +51,11 @@ def unpack(path: str) -> Study:
     task_metric, skeletons = pickle.loads(task) if task else (None, [(None, None)] * description.batches)
     examples = Examples(limit // 2)
     for given, returned in skeletons:
-        batch, number, outputs, own = next(records)
+        batch, number, outputs, own, padding, targets = next(records)
         batch = dataclasses.replace(batch, skeleton=given)
-        examples.append(Example(batch, graph.tapes[number], outputs, returned, own=own))
+        examples.append(
+            Example(batch, graph.tapes[number], outputs, returned, own=own, padding=padding, targets=targets)
+        )
     float_model = FloatModel(nn.Identity(), device=device)  # never run: a worker declines what needs the real model
     simulator = Simulator(float_model, graph, evaluator.layout, examples, Cache(limit - examples.size))
     factory = QuantizerFactory(Calibration({}, None), Observer())  # every task brings its own quantizers

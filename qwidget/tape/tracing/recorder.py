@@ -211,6 +211,10 @@ class Recorder:
             self._bindings.bind(tensor, slot)
         return slot
 
+    def known_slot(self, tensor: Tensor) -> int | None:
+        """Unlike `slot_of`, this adds nothing to the tape."""
+        return self._bindings.find(tensor)[0]
+
     def _first_slot(self, original: Tensor, tensor: Tensor, held: Constant | None) -> int:
         slot = self._new_slot(tensor)
         self.writes.hold(tensor)

@@ -29,6 +29,7 @@ from qwidget.tape.tracing.carried_state import CarriedState
 from qwidget.tape.tracing.interrupts import HeldInterrupt
 from qwidget.tape.tracing.printing import is_only_shown
 from qwidget.tape.tracing.recorder import Recorder
+from qwidget.tape.tracing.sequences import SequenceCall, gives_tokens, sequence_call
 from qwidget.trees import names_of, take_apart
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -43,6 +44,7 @@ class Trace:
     tape: Tape
     outputs: dict[str, Tensor]
     skeleton: Any  # the model's return value, with holes for `outputs` in their order
+    calls: list[SequenceCall]
 
 
 def trace(
@@ -52,6 +54,7 @@ def trace(
     recorder = Recorder(float_model, intercept)
     recorder.tape.samples = batch.size
     tracer = Tracer(float_model, recorder)
+    tracer.notes_calls = True
     tracer.counts_samples = not batch.is_counted
     tensors = [tensor.clone() for tensor in batch.tensors]
     for name, index in batch.inputs.items():
@@ -69,7 +72,7 @@ def trace(
         recorder.tape.samples = items.samples(skeleton, list(outputs.values()))
     del result, results
     recorder.settle_strangers(memory)
-    return Trace(recorder.tape, outputs, skeleton)
+    return Trace(recorder.tape, outputs, skeleton, tracer.calls)
 
 
 def entry_point(float_model: FloatModel, batch: Batch) -> Forward:
@@ -97,6 +100,8 @@ class Tracer(TorchFunctionMode):
         self.input_names: dict[int, str] = {}
         self.counts_samples = False  # whether the model's first input is to tell the size of the batch
         self.items: Items | None = None  # the list that the user's `forward` hands to the model, if it does
+        self.notes_calls = False
+        self.calls: list[SequenceCall] = []
         self.failed_in = ""
         self.interrupt = HeldInterrupt()
         self._float_model, self._recorder = float_model, recorder
@@ -155,6 +160,8 @@ class Tracer(TorchFunctionMode):
             outer = self._recorder.scope
             if module is self._float_model.root:
                 args, kwargs = self._enter_root(args, kwargs)
+            if self.notes_calls and (module is self._float_model.root or gives_tokens(args, kwargs)):
+                self._note_call(module, args, kwargs)
             module_class: type = type(module)
             self._recorder.enter_module(path, _classes(module_class), self._is_leaf(module))
             try:
@@ -170,6 +177,14 @@ class Tracer(TorchFunctionMode):
     def _enter_root(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         self._name_inputs(args, kwargs)
         return (args, kwargs) if self._float_model.forward is None else self._adopt_inputs(args, kwargs)
+
+    def _note_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if module is self._float_model.root:
+            named = name_arguments(self._float_model.signature, args, kwargs)
+        else:
+            named = dict(zip(["input_ids"], args, strict=False)) | kwargs
+        with torch._C.DisableTorchFunction(), self.unwatched():
+            self.calls.append(sequence_call(module, named, self._recorder.known_slot))
 
     def _is_leaf(self, module: nn.Module) -> bool:
         children = (child for name, child in module._modules.items() if name != "parametrizations")
