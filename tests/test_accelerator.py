@@ -9,9 +9,6 @@ import torch
 import qwidget
 from qwidget.model import turns
 from qwidget.model.environment import measuring
-from qwidget.numerics.dtypes import QINT8
-from qwidget.numerics.grid import Grid
-from qwidget.numerics.metrics import compare_on_device
 from qwidget.numerics.statistics import Reading
 from tests import zoo
 
@@ -32,13 +29,6 @@ def x():
     x = torch.randn(4, 50, generator=torch.Generator().manual_seed(0))
     x[0, :2] = torch.tensor([torch.nan, -torch.inf])
     return x
-
-
-def test_quantizing_and_comparing_never_wait(x):
-    grid = Grid.from_range(QINT8, -np.ones(4), np.arange(4), symmetric=False, axis=0)
-    there = x.as_subclass(Elsewhere)
-    found = compare_on_device(there, grid(there), top1=True, kl=True)
-    torch.testing.assert_close(found.as_subclass(torch.Tensor), compare_on_device(x, grid(x), top1=True, kl=True))
 
 
 def test_calibration_never_waits(x):

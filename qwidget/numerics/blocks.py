@@ -141,14 +141,11 @@ class Blocks(Quantizer):
 
     def _quantize(self, blocks: Tensor, source: torch.dtype, out: Tensor | None) -> Tensor:
         """The result may lie in `out`."""
-        low, high = extremes = self._extremes(blocks)
         largest = min(torch.finfo(source).max, torch.finfo(torch.float32).max)
-        # On an accelerator, asking whether there is an infinity costs more than handling one.
-        if blocks.is_cpu and (high if low is None else high - low).max().item() < largest / 4:
-            return self._values(blocks, self._scales(extremes, source), source, out)
         finite = blocks.nan_to_num(0, 0, 0)
         values = self._values(finite, self._scales(self._extremes(finite), source), source, out)
-        return torch.where(blocks.isfinite(), values.clamp_(-largest, largest), blocks)
+        # The difference is zero, but for infinities and NaN. So they pass, with no wait to ask whether there are any.
+        return values.clamp_(-largest, largest).sub_(finite.sub_(blocks))
 
     def _extremes(self, blocks: Tensor) -> _Extremes:
         low, high = blocks.amin(2, keepdim=True), blocks.amax(2, keepdim=True)

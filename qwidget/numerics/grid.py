@@ -1,23 +1,22 @@
 """Static quantization: a grid, how a range gives one, and what it does to a tensor."""
 
 import hashlib
-import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from qwidget.numerics.chunks import with_float64
 from qwidget.numerics.dtypes import DType
-from qwidget.numerics.metrics import with_float64
 from qwidget.numerics.quantizer import Encoded, Part, Quantizer
 
 EPSILON = float(np.finfo(np.float32).eps)
 _SMALLEST_SCALE = 1e-37  # its reciprocal is still a finite float32
-_ZERO = torch.zeros((), device="cpu")  # a scalar tensor on the CPU serves every device
 _CHUNK = 3 << 16  # elements; so many stay in a CPU's cache over the passes that round them
 
 
@@ -82,9 +81,11 @@ class Grid(Quantizer):
     def stretched(self, share: float) -> Self:
         return replace(self, scale=np.asarray(self.scale * np.float32(1 + share))) if self.dtype.scaled else self
 
-    def for_rows(self, index: Tensor) -> Self:
+    def for_rows(self, index: Tensor) -> Self | None:
         if self.axis != 0:
             return self
+        if not index.is_cpu:  # reading the ids would wait for the device
+            return None
         rows = index.numpy()
         return replace(self, scale=self.scale[rows], zero_point=self.zero_point[rows])
 
@@ -132,26 +133,26 @@ class Grid(Quantizer):
 
     def _quantize(self, x: Tensor, factors: _Factors, source: torch.dtype, out: Tensor) -> None:
         """The same bits as `torch.fake_quantize_*_affine`, several times faster."""
-        # On an accelerator, asking whether there is an infinity costs more than handling one.
-        is_finite = x.is_cpu and math.isfinite(x.sum())
-        # Adding to zero turns -0.0 into 0.0, as an integer code would.
+        largest = torch.finfo(source).max
+        # This is zero, but for the infinities. Adding it lets them through without waiting to ask whether there are
+        # any, and turns -0.0 into 0.0, as an integer code would.
+        passing = F.hardshrink(x, torch.finfo(x.dtype).max)
         if self.part == "clip":
             _clamp_(out.copy_(x), factors.first, factors.last)
-        elif isinstance(factors.scale, Tensor):
-            self._codes(x, factors, out).mul_(factors.scale).add_(_ZERO)
+        elif self.part == "round" or self._reach > largest or isinstance(factors.scale, Tensor):
+            self._codes(x, factors, out).mul_(factors.scale)
         else:
-            torch.add(_ZERO, self._codes(x, factors, out), alpha=factors.scale, out=out)
-        largest = torch.finfo(source).max
-        if self._reach > largest or (self.part == "round" and (source.itemsize < 4 or not is_finite)):
+            torch.add(passing, self._codes(x, factors, out), alpha=factors.scale, out=out)
+            return
+        if self.part == "round" or self._reach > largest:
             out.clamp_(-largest, largest)
-        if not is_finite:
-            torch.where(x.isinf(), x, out, out=out)
+        out.add_(passing)
 
     def encode(self, x: Tensor) -> Encoded:
         wide = x if x.dtype == torch.float64 else x.float()
         codes = self._codes(wide, self._factors(wide), torch.empty_like(wide)).float()
-        codes += self._along(self.zero_point, codes)
-        return Encoded(codes, *(torch.tensor(each, device=x.device) for each in (self.scale, self.zero_point)))
+        scale, zero_point = (self._on_device(each, x.device).clone() for each in ("scale", "zero_point"))
+        return Encoded(codes.add_(self.spread(zero_point, codes)), scale, zero_point)
 
     def spread(self, parameter: Tensor, codes: Tensor) -> Tensor:
         if self.axis is None or not parameter.dim():
@@ -168,7 +169,25 @@ class Grid(Quantizer):
         return _clamp_(out, factors.first, factors.last) if self.part == "both" else out
 
     def _factors(self, x: Tensor) -> _Factors:
-        return _Factors(*(self._along(each, x) for each in self._arrays))
+        key = "factors", x.device, x.dtype, x.dim()
+        if key not in self._uploaded:
+            self._uploaded[key] = _Factors(*(self._along(each, x) for each in self._arrays))
+        factors: _Factors = self._uploaded[key]
+        return factors
+
+    def _on_device(self, name: str, device: torch.device) -> Tensor:
+        if (name, device) not in self._uploaded:
+            self._uploaded[name, device] = torch.tensor(getattr(self, name), device=device)
+        tensor: Tensor = self._uploaded[name, device]
+        return tensor
+
+    @cached_property
+    def _uploaded(self) -> dict[tuple[Any, ...], Any]:
+        """The grid's numbers as tensors, so that each goes to a device only once."""
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_uploaded"}
 
     @cached_property
     def _arrays(self) -> tuple[np.ndarray, ...]:
@@ -189,7 +208,7 @@ class Grid(Quantizer):
             return min(max(float(array), -largest), largest)
         shape = [1] * x.dim()
         shape[self.axis] = -1
-        return torch.from_numpy(np.ascontiguousarray(array)).to(x.device, x.dtype, non_blocking=True).view(shape)
+        return torch.from_numpy(np.ascontiguousarray(array)).view(shape).to(x.device, x.dtype)
 
 
 def _clamp_(x: Tensor, low: Tensor | float, high: Tensor | float) -> Tensor:

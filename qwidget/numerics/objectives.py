@@ -10,9 +10,8 @@ from torch import Tensor
 
 from qwidget.errors import unknown
 from qwidget.numerics import metrics
+from qwidget.numerics.chunks import row_chunks
 from qwidget.numerics.metrics import Metric
-
-_ELEMENTS_AT_ONCE = 1 << 17  # so that the temporaries stay in a CPU's cache
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,7 @@ def _fisher_probe(signs: Tensor, logits: Tensor) -> Tensor:
     """For a small change d of the logits, KL is d'Fd / 2 with F = diag(p) - pp'. This has the covariance F / 2."""
     width, wide = logits.shape[-1] if logits.dim() else 1, torch.promote_types(logits.dtype, torch.float32)
     probe = signs.reshape(-1, width)
-    step = max(_ELEMENTS_AT_ONCE // width, 1) if logits.is_cpu else len(probe)
-    for part, rows in zip(probe.split(step), logits.reshape(-1, width).split(step), strict=True):
+    for part, rows in zip(row_chunks(probe), row_chunks(logits.reshape(-1, width)), strict=True):
         p = rows.softmax(-1, dtype=wide).nan_to_num_(0.0)
         scaled = p.mul(0.5).sqrt_().mul_(part)
         part.copy_(scaled.addcmul_(p, scaled.sum(-1, keepdim=True), value=-1))

@@ -44,7 +44,13 @@ class Call:
         return self.func(*args, **kwargs)
 
     def fill(self, operands: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return map_arguments((self.args, self.kwargs), Hole, lambda hole: operands[hole.index])
+        """The arguments with `operands` in their holes. Only those that are containers have to be walked."""
+
+        def filled(value: Any) -> Any:
+            return map_arguments(value, Hole, lambda hole: operands[hole.index])
+
+        args = [operands[a.index] if type(a) is Hole else a if type(a) in _ATOMS else filled(a) for a in self.args]
+        return tuple(args), filled(self.kwargs) if self.kwargs else {}
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)

@@ -13,11 +13,12 @@ from functools import cached_property
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qwidget.model.batches import sample_axis
-from qwidget.numerics.metrics import Sums, compare
 from qwidget.numerics.objectives import Objective
+from qwidget.numerics.sums import Sums, compare
 
 _ONE_HOT_UP_TO = 8  # elements of an output, for each sample
 _STEADY_VIEWS = 32  # random probes x samples, from which on whole dots alone are good to about a decibel
@@ -101,9 +102,7 @@ class Probes:
         if self._has_parallel and number == self.numbers[-1]:
             rows = (self._rows() / self._lengths).nan_to_num_(0.0)
         else:
-            stream = np.random.default_rng([self.seed, position]).bytes(x.numel() // 8 + 1)
-            bits = torch.from_numpy(np.unpackbits(np.frombuffer(stream, np.uint8), count=x.numel()))
-            rows = bits.to(x.device, torch.promote_types(x.dtype, torch.float32)).mul_(2).sub_(1).view(shape[0], -1)
+            rows = self._signs(position).view(shape[0], -1)
             if self.is_one_hot:  # the signs keep samples from adding up where a tensor holds them as one
                 rows *= torch.arange(rows.shape[1], device=x.device) == position
             elif self._has_parallel:
@@ -113,6 +112,23 @@ class Probes:
         signs = rows.view(shape)[0] if self.axis is None else rows.view(shape).movedim(0, self.axis)
         probe = self.objective.probe(signs, x).to(x.dtype)
         return probe if self._float.elements == x.numel() else probe.masked_fill_(self._left_out(), 0)
+
+    def _signs(self, position: int) -> Tensor:
+        """A random sign for each element. They go to the device once, as bits, and so are the same on every device."""
+        x = self.output
+        if position not in self._bits:
+            words = np.random.default_rng([self.seed, position]).bit_generator.random_raw(x.numel() // 64 + 1)
+            self._bits[position] = torch.from_numpy(words.astype("<u8", copy=False).view(np.uint8)).to(x.device)
+        return F.embedding(self._bits[position].int(), self._signs_of_bytes).view(-1)[: x.numel()]
+
+    @cached_property
+    def _bits(self) -> dict[int, Tensor]:
+        return {}
+
+    @cached_property
+    def _signs_of_bytes(self) -> Tensor:
+        bits = torch.from_numpy(np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1))
+        return bits.to(self.output.device, torch.promote_types(self.output.dtype, torch.float32)) * 2 - 1
 
     def read(self, dots: np.ndarray, squares: np.ndarray) -> tuple[Sums, bool]:
         """The sums at the output, from `[probe, sample]` of the first probes, and whether they are in doubt.

@@ -1,7 +1,7 @@
 """The change that a setting makes at a site, dotted with the probes' gradients there."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,10 +12,11 @@ from torch import Tensor
 from qwidget.jobs import Job, Progress
 from qwidget.model.batches import sample_axis
 from qwidget.model.environment import measuring
+from qwidget.numerics.chunks import with_float64
 from qwidget.numerics.grid import Grid
-from qwidget.numerics.metrics import Sums, with_float64
 from qwidget.numerics.objectives import Objective
 from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.sums import Sums
 from qwidget.ops import kinds
 from qwidget.recipes.setting import Setting
 from qwidget.reports.probes import Probes, Seeds
@@ -37,14 +38,15 @@ Found = dict[int, dict[tuple[Objective, str], list[Sums]]]
 
 
 class _Dot(NamedTuple):
-    """One setting's change at one slot, as some probes see it. It stays on the device until the end."""
+    """One setting's change at one slot, as some probes see it. It stays on the device until the end.
+
+    Its sums are the whole dots, and the same squared channel by channel. They have a single column if the tensor does
+    not keep the samples apart.
+    """
 
     position: int  # of the setting
     numbers: Sequence[int]  # of the probes
-    whole: Tensor  # [probe, sample]; a single column if the tensor does not keep the samples apart
-    squares: Tensor  # the same, squared channel by channel and then summed
-    energy: Tensor  # of the change
-    signal: Tensor  # the energy of the float values
+    sums: Tensor  # flat: the energies of the change and of the float values, and then `[2, probe, sample]`
     most_rounding: float  # a change of more energy is more clipping than rounding
 
 
@@ -93,8 +95,9 @@ class Projection:
                     del arrival
                 yield Progress(done * len(at) + step + 1, len(rounds) * len(at))
         found: Found = {}
+        on_host = _on_host([dot.sums for each in dots.values() for dot in each.dots])
         for first, each in dots.items():
-            found |= self._read(groups[first], each, probes_each)
+            found |= self._read(groups[first], each, on_host, probes_each)
         return found
 
     def _rounds(self, numbers: Sequence[int], ends: set[int]) -> list[Sequence[int]]:
@@ -123,16 +126,14 @@ class Projection:
                 change = quantizer(x).to(wide).sub_(x)
             else:
                 change = self._result_under(setting, site, slot, rows).to(wide) - part
-            energy = _energy(change) if x.is_cpu else None
-            if energy is None or not math.isfinite(energy):
-                energy = _energy(change.nan_to_num_(0.0, math.inf, -math.inf))  # the same infinity on both sides
-            elif not energy and not change.any():  # as where nothing is clipped
-                continue
+            energy = _energy(change.nan_to_num_(0.0, math.inf, -math.inf))  # NaN is the same infinity on both sides
             change = spread_rows(change, rows, x.shape)
             parts = torch.stack([_by_channel(change * gradients[each], self.samples, axis) for each in gradients])
             parts = with_float64(parts).double()
             most = _most_rounding(quantizer, x) if is_at_site else math.inf
-            dots.dots.append(_Dot(position, list(gradients), parts.sum(2), parts.square().sum(2), energy, signal, most))
+            energies = with_float64(torch.stack([energy, signal]))
+            sums = torch.cat([energies, parts.sum(2).flatten(), parts.square().sum(2).flatten()])
+            dots.dots.append(_Dot(position, list(gradients), sums, most))
 
     def _result_under(self, setting: Setting, site: Site, slot: int, rows: Tensor | None) -> Tensor:
         injector = Injector(self.study.weights, setting.where(lambda each: each is site), passing=True)
@@ -144,14 +145,19 @@ class Projection:
         result: Tensor = injector(node.call, [pick_rows(x, rows), *weights])
         return result
 
-    def _read(self, settings: Sequence[Setting], dots: _Dots, probes_each: int | None) -> Found:
+    def _read(
+        self, settings: Sequence[Setting], dots: _Dots, on_host: Iterator[np.ndarray], probes_each: int | None
+    ) -> Found:
         whole, squares = np.zeros((2, len(settings), self.probes[-1].numbers.stop if self.probes else 0, self.samples))
         doubts = [dots.is_partial] * len(settings)
-        for dot in dots.dots:
-            columns, energy = dot.whole.shape[1], float(dot.energy)
-            whole[dot.position, dot.numbers, :columns] += dot.whole.cpu().numpy()
-            squares[dot.position, dot.numbers, :columns] += dot.squares.cpu().numpy()
-            is_small = energy <= _LINEAR_UP_TO * float(dot.signal) and energy <= dot.most_rounding
+        for dot, sums in zip(dots.dots, on_host, strict=False):
+            (energy, signal), parts = sums[:2], sums[2:].reshape(2, len(dot.numbers), -1)
+            if not energy and not np.nan_to_num(parts).any():  # as where nothing is clipped
+                continue
+            columns = parts.shape[2]
+            whole[dot.position, dot.numbers, :columns] += parts[0]
+            squares[dot.position, dot.numbers, :columns] += parts[1]
+            is_small = energy <= _LINEAR_UP_TO * signal and energy <= dot.most_rounding
             doubts[dot.position] |= not is_small or columns < self.samples
         found: Found = {}
         for position, (setting, in_doubt) in enumerate(zip(settings, doubts, strict=True)):
@@ -166,6 +172,13 @@ class Projection:
             if in_doubt and probes_each is None:
                 self.study.doubtful.add(setting.key)
         return found
+
+
+def _on_host(tensors: Sequence[Tensor]) -> Iterator[np.ndarray]:
+    """Flat tensors as arrays, for one wait in all."""
+    if tensors:
+        joined = torch.cat([each.to(tensors[0].device) for each in tensors]).cpu().numpy()
+        yield from np.split(joined, np.cumsum([len(each) for each in tensors[:-1]], dtype=int))
 
 
 def _energy(x: Tensor) -> Tensor:

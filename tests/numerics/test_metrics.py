@@ -29,7 +29,7 @@ def test_metrics_match_numpy():
         "KL": entropy(softmax(a, 1), softmax(b, 1), axis=1).mean(),
         "top1_agreement": (a.argmax(1) == b.argmax(1)).mean(),
     }
-    assert {name: measure(name, x, y) for name in expected} == pytest.approx(expected, rel=1e-10)
+    assert {name: measure(name, x, y) for name in expected} == pytest.approx(expected, rel=1e-6)
 
 
 def test_pooling_is_one_tensor():

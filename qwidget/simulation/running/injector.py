@@ -99,9 +99,7 @@ def _quantize(quantizer: Quantizer | None, x: Tensor) -> Tensor:
 
 def _for_looked_up_rows(call: Call, operands: list[Tensor], quantizer: Quantizer) -> Quantizer | None:
     """Quantizing the few rows that are looked up gives the same bits as quantizing the whole table."""
-    if not looks_up_rows(call) or not operands[0].is_cpu:  # elsewhere, reading the ids would wait for the device
-        return None
-    return quantizer.for_rows(operands[0].reshape(-1))
+    return quantizer.for_rows(operands[0].reshape(-1)) if looks_up_rows(call) else None
 
 
 def _with_indices(call: Call, operands: list[Tensor], indices: Tensor) -> Any:
