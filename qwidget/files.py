@@ -34,10 +34,14 @@ def parse_target(path: PathLike) -> Path:
         raise QwidgetError(f"Could not write {os.fspath(path)!r}: it is a folder. Add a file name.")
     if not os.path.isdir(target.parent):
         raise QwidgetError(f"Could not write {path}: its folder does not exist. Create it first.")
-    # A rename asks only the folder, and the superuser may write anywhere, so the file's own mode is read too.
-    if os.path.isfile(target) and not (os.access(target, os.W_OK) and target.stat().st_mode & _WRITABLE):
+    if os.path.isfile(target) and is_read_only(target):
         raise QwidgetError(f"Could not write {path}: the file is read-only. Make it writable, or choose another name.")
     return target
+
+
+def is_read_only(path: Path) -> bool:
+    """A rename asks only the folder, and the superuser may write anywhere, so the mode is read too."""
+    return not (os.access(path, os.W_OK) and path.stat().st_mode & _WRITABLE)
 
 
 @contextlib.contextmanager

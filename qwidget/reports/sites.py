@@ -8,6 +8,7 @@ import pandas as pd
 from qwidget.numerics.dtypes import FP32
 from qwidget.numerics.scheme import Scheme
 from qwidget.ops import kinds
+from qwidget.recipes.partners import what_ifs
 from qwidget.recipes.plan import Plan
 from qwidget.sites.layout import Gap, Site, SiteId
 from qwidget.study.study import Study
@@ -71,12 +72,10 @@ def cost(plan: Plan) -> dict[str, float]:
 
 def scheme_notes(plan: Plan) -> list[str]:
     notes = []
-    if beyond := [site for site in plan.layout.sites if site in plan.edits and not plan.can_run(site)]:
-        first = beyond[0]
-        others = f", nor {len(beyond) - 1} more site{'s' * (len(beyond) > 2)} as set" * (len(beyond) > 1)
+    if beyond := list(what_ifs(plan).values()):
+        others = len(set(beyond)) - 1
         notes.append(
-            f"This is a what-if: the {plan.backend.name} backend's target cannot run the {first.stub} of {first.name} "
-            f"as {plan.scheme(first)}{others}."
+            f"This is a what-if: {beyond[0]}" + f" There {'are' if others > 1 else 'is'} {others} more." * bool(others)
         )
     if any((scheme := plan.scheme(site)).dynamic and scheme.granularity == "tensor" for site in plan.layout.sites):
         notes.append("Dynamic ranges per tensor span a whole batch, so the results depend on the batching.")

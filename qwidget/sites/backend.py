@@ -49,9 +49,12 @@ class Backend:
         integer_ops: The op types that have integer kernels; None for all. Any other op's output has a site
             only where one of these reads it.
         group_size: Weights have a scale for every so many inputs of each output channel; None for no groups.
+            Of several sizes, each layer takes the largest that divides its inputs, or no groups if none does.
         dynamic: `"token"` or `"tensor"` takes the range of activations as the model runs; None calibrates it.
         linear_only: Whether only linear layers have sites.
         float_head: Whether embeddings and the head of a language model have sites that start at `fp32`.
+        joint_layers: Whether the target is vLLM, which runs query, key and value as one matrix, and gate and up as
+            another. They then share their scheme and their scales, and `export_pretrained` writes only what it runs.
         activation_dtypes: The dtypes that the target can run activations in; None for any. `advice`, `repair`
             and `tune` offer no others.
         weight_dtypes: The same for weights.
@@ -71,13 +74,14 @@ class Backend:
     fixed: Mapping[str, tuple[float, int]] = dataclasses.field(default_factory=dict, hash=False)
     min_scale: float = 0.0
     integer_ops: Sequence[str] | None = None
-    group_size: int | None = None
+    group_size: int | Sequence[int] | None = None
     dynamic: Dynamic | Literal[False] | None = None
     linear_only: bool = False
     float_head: bool = False
     activation_dtypes: Sequence[str] | None = None
     weight_dtypes: Sequence[str] | None = None
     granularities: Sequence[str] | None = None
+    joint_layers: bool = False
 
     @classmethod
     def preset(cls, name: str, /, **changes: Any) -> "Backend":
@@ -94,7 +98,7 @@ class Backend:
     def __post_init__(self) -> None:
         if not isinstance(self.placement, str) or self.placement not in _PLACEMENTS:
             raise unknown("placement", self.placement, _PLACEMENTS)
-        for flag in ("symmetric", "symmetric_weights", "per_channel", "linear_only", "float_head"):
+        for flag in ("symmetric", "symmetric_weights", "per_channel", "linear_only", "float_head", "joint_layers"):
             if not isinstance(getattr(self, flag), bool):
                 raise QwidgetError(f"A backend's `{flag}` is True or False; got {getattr(self, flag)!r}.")
         for name, (tidy, form) in _FIELDS.items():
@@ -129,6 +133,12 @@ def _granularity(spelling: str) -> str:
     if (name := spelling.strip().lower()) not in GRANULARITIES:
         raise unknown("granularity", spelling, GRANULARITIES)
     return name
+
+
+def _group_sizes(given: Any) -> int | tuple[int, ...] | None:
+    if isinstance(given, list | tuple):
+        return tuple(sorted(filter(None, set(map(parse_group_size, given))), reverse=True)) or None
+    return None if given is None else parse_group_size(given) or None
 
 
 def _op_type(name: str) -> str:
@@ -173,7 +183,7 @@ _FIELDS: dict[str, tuple[Callable[[Any], Any], str]] = {
         "a positive scale and a whole zero point for each op type, as in {'sigmoid': (1 / 256, 0)}",
     ),
     "min_scale": (functools.partial(_scale, or_zero=True), "zero or a positive number"),
-    "group_size": (lambda size: None if size is None else parse_group_size(size) or None, "a whole number or None"),
+    "group_size": (_group_sizes, "a whole number, a list of them, or None"),
     "dynamic": (lambda kind: None if kind is None else parse_dynamic(kind) or None, "'token', 'tensor' or None"),
     "activation_dtypes": (_listed(lambda each: parse_dtype(each).name), "None or a list of dtypes"),
     "weight_dtypes": (_listed(lambda each: parse_dtype(each).name), "None or a list of dtypes"),

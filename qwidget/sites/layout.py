@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -50,6 +50,7 @@ class Op:
     grid: SiteId | None = None  # the site whose grid its result lies on
     products: tuple[Product, ...] = ()
     aliases: tuple[str, ...] = ()  # more names for it, such as that of the QuantStub after it
+    joint: str | None = None  # the first of the layers that vLLM runs as one matrix with it
 
     @property
     def flops(self) -> int:
@@ -195,10 +196,23 @@ class Layout:
     @cached_property
     def tied(self) -> dict[Site, list[Site]]:
         """For each site, those that flip and are measured with it, itself included."""
+        return self._grouped(lambda site: site.tie)
+
+    @cached_property
+    def joint(self) -> dict[Site, list[Site]]:
+        """For each site, those that share a scale for the whole tensor with it in vLLM, itself included."""
+        return self._grouped(lambda site: site.op.joint and (site.op.joint, site.stub))
+
+    @cached_property
+    def partners(self) -> dict[Site, list[Site]]:
+        """For each site, those that share its scheme in vLLM, itself included."""
+        return self.joint
+
+    def _grouped(self, key: Callable[[Site], object]) -> dict[Site, list[Site]]:
         groups: dict[object, list[Site]] = {}
         for site in self.sites:
-            groups.setdefault(site.tie or site, []).append(site)
-        return {site: groups[site.tie or site] for site in self.sites}
+            groups.setdefault(key(site) or site, []).append(site)
+        return {site: groups[key(site) or site] for site in self.sites}
 
     def output_positions(self, names: Iterable[str]) -> list[int]:
         """Where these outputs stand in a score."""

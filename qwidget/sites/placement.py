@@ -1,6 +1,7 @@
 """Where a backend puts its sites."""
 
 import dataclasses
+import math
 from collections.abc import Container, Iterable, Iterator
 
 import numpy as np
@@ -13,6 +14,7 @@ from qwidget.sites.backend import Backend
 from qwidget.sites.fusion import fuse
 from qwidget.sites.heads import with_float_ends
 from qwidget.sites.layout import Gap, Given, Layout, Op, Origin, Site
+from qwidget.sites.vllm import with_joints
 from qwidget.tape.graph import Graph
 from qwidget.tape.tape import Port
 
@@ -22,7 +24,7 @@ def place(graph: Graph, backend: Backend, calibrated: Container[Port], heads: Co
 
     `heads` are the paths of the modules that the model names as its language-model head.
     """
-    ops = describe_ops(graph, fuse(graph, backend.fusions))
+    ops = with_joints(describe_ops(graph, fuse(graph, backend.fusions)))
     with_output = _around_kernels(graph, ops, backend) if backend.placement == "kernels" else _with_output(ops, backend)
     sites: list[Site] = []
     gaps: list[Gap] = []
@@ -51,7 +53,20 @@ def place(graph: Graph, backend: Backend, calibrated: Container[Port], heads: Co
             gaps.append(Gap(op.name, op.op_type, reason))
     if backend.float_head:
         sites = with_float_ends(sites, heads)
-    return assemble(graph, ops, _share_ranges(graph, sites, backend), gaps)
+    return _with_groups(assemble(graph, ops, _share_ranges(graph, sites, backend), gaps), backend)
+
+
+def _with_groups(layout: Layout, backend: Backend) -> Layout:
+    """One group size goes to every weight. Of several, each takes the largest that suits it and its partners."""
+
+    def size(site: Site) -> int | None:
+        if backend.group_size is None or isinstance(backend.group_size, int):
+            return backend.group_size
+        width = math.gcd(*(each.width for each in (layout.partners[site] if backend.joint_layers else [site])))
+        return next((each for each in backend.group_size if not width % each), None)
+
+    sites = (dataclasses.replace(site, group_size=size(site)) if site.is_weight else site for site in layout.sites)
+    return dataclasses.replace(layout, sites=tuple(sites)) if backend.group_size else layout
 
 
 def _is_linear(graph: Graph, op: Op) -> bool:
@@ -126,7 +141,6 @@ def _weight_sites(graph: Graph, op: Op, backend: Backend) -> Iterator[Site]:
             min_scale=backend.min_scale,
             tie=weight_identity(tape, slot),
             folds=op.keys[1] if folds else None,
-            group_size=backend.group_size,
         )
 
 

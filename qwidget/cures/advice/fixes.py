@@ -10,6 +10,7 @@ from qwidget.cures.choices import can_offer, listed_dtypes, more_scales, regrids
 from qwidget.cures.kernels import promotion
 from qwidget.numerics.dtypes import FP32, QINT8, QINT16
 from qwidget.recipes.edit import Edit
+from qwidget.recipes.partners import with_partners
 from qwidget.recipes.plan import Plan
 from qwidget.sites.layout import Site
 
@@ -54,7 +55,7 @@ def finer_dtypes(plan: Plan, sites: Sequence[Site], **changes: Any) -> list[Fix]
 def runnable(plan: Plan, fixes: Sequence[Fix]) -> list[Fix]:
     """Those that the target can run. Where it has no kernel for half an op in float, they take the whole op there."""
     by_id, found = plan.layout.by_id, []
-    for fix in fixes:
+    for fix in (_for_partners_too(plan, fix) for fix in fixes):
         if not all(can_offer(plan, by_id[edit.site], edit) for edit in fix.edits):
             continue
         if fix.edits and all(edit.dtype == FP32.name for edit in fix.edits):
@@ -66,6 +67,14 @@ def runnable(plan: Plan, fixes: Sequence[Fix]) -> list[Fix]:
                 fix = Fix(fix.text + more, tuple(Edit(*site.id, dtype=FP32.name) for site in sites))
         found.append(fix)
     return found
+
+
+def _for_partners_too(plan: Plan, fix: Fix) -> Fix:
+    edits = with_partners(plan, fix.edits)
+    ops = {edit.op for edit in fix.edits}
+    others = list(dict.fromkeys(edit.op for edit in edits if edit.op not in ops))
+    more = f" The same goes for {listing(others)}, since vLLM runs them as one." if others else ""
+    return fix._replace(text=fix.text + more, edits=tuple(edits))
 
 
 def within_limits(plan: Plan, candidate: Candidate) -> Candidate:

@@ -39,6 +39,7 @@ def op_record(op: Op) -> schema.Op:
         grid=op.grid,  # type: ignore[arg-type]
         products=tuple((each.flops, each.left, each.right) for each in op.products),  # type: ignore[misc]
         aliases=op.aliases,
+        joint=op.joint,
     )
 
 
@@ -164,6 +165,7 @@ def _read_op(record: schema.Op) -> Op:
         grid=_site_id(record.grid),
         products=tuple(Product(flops, _site_id(left), _site_id(right)) for flops, left, right in record.products),
         aliases=record.aliases,
+        joint=record.joint,
     )
 
 

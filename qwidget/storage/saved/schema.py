@@ -43,6 +43,7 @@ class Op(Record):
     grid: SiteName | None = None
     products: tuple[tuple[Count, SiteName | None, SiteName | None], ...] = ()
     aliases: tuple[str, ...] = ()
+    joint: str | None = None  # the first of the layers that a server runs as one matrix with it
 
 
 class Grid(Record):
