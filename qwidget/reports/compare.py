@@ -1,6 +1,7 @@
 """Accumulated error: each op's output in the quantized model against the float model."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,14 +75,12 @@ def _batches(count: int, batch: object) -> list[int]:
     return [int(batch) % count]
 
 
-def worst_batch(study: Study, plan: Plan) -> Job[int]:
-    """The batch with the largest L1 at a main output. One that has no number is the worst of all."""
-    errors = []
+def worst_batch(study: Study, plan: Plan, names: Sequence[str] = ()) -> Job[int]:
+    """The batch with the largest L1 at these outputs, or else the main ones. One with no number is the worst of all."""
+    errors, names = [], names or plan.layout.main_outputs
     for index in range(study.batches):
         example, outputs = study.outputs(index, plan.setting)
-        pairs = [
-            study.evaluator.pair(example, name, outputs) for name in plan.layout.main_outputs if name in example.outputs
-        ]
+        pairs = [study.evaluator.pair(example, name, outputs) for name in names if name in example.outputs]
         errors.append(
             max((math.inf if pair is None else metrics.evaluate(metrics.L1, *pair) for pair in pairs), default=0)
         )

@@ -101,7 +101,8 @@ class Dashboard(ipywidgets.VBox):
         snapshot_class = f"qw-snapshot-{uuid.uuid4().hex}"
         self._snapshot = Snapshot(session, snapshot_class)
         # First of all the widgets, so that its script loads before the page is busy with the others.
-        presence = Presence(snapshot_class, lifetime.weakly(self._views_counted), session.hold_inspected)
+        on_views = lifetime.weakly(self._views_counted)
+        presence = Presence(snapshot_class, on_views, session.hold_inspected, lambda: session.select([]))
 
         header, headline, cause = Header(session), Headline(session), Cause(session)
         repair, controls, status = Repair(session), Filters(session), Status(session)
@@ -153,6 +154,11 @@ class Dashboard(ipywidgets.VBox):
             self._outputs.release()
             super().close()
             lifetime.close_all([self.layout, self.children, self._pages])
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """ipywidgets 7 keeps a dashboard until Python has emptied its modules, and by then nothing needs closing."""
+        if not is_finalizing():
+            self.close()
 
     @traitlets.observe(*PARSERS)
     def _trait_changed(self, change: Any) -> None:

@@ -57,6 +57,14 @@ class Screen:
         action = next(each for each in map(json.loads, map(html.unescape, actions)) if choice in each)
         self.part(part).receive({"action": [*action, value], "input": True})
 
+    def options(self, choice):
+        """The values of one of the inspector's menus, by their texts."""
+        markup = html.unescape(self.markup("qw-repair-choices" if choice in REPAIR_CHOICES else "qw-choices"))
+        menu = re.search(f'"{choice}"](.*?)</select>', markup)[1]
+        return {
+            text: json.loads(value) for value, text in re.findall('value="(.*?)"(?: selected="True")?>(.*?)<', menu)
+        }
+
     def channel_band(self):
         """The outline of the first chart of channel ranges that the inspector shows: a layer's input, or the site."""
 
@@ -92,10 +100,10 @@ class Screen:
 
     def buttons(self, op, stub):
         """The labels of the dtype buttons in a row."""
-        return [label for _, label, _ in self._buttons(op, stub)]
+        return [label for _, label, *_ in self._buttons(op, stub)]
 
     def pressed(self, op, stub):
-        return next(label for dtype, label, _ in self._buttons(op, stub) if dtype == self.table().dtype[op, stub])
+        return next(label for dtype, label, *_ in self._buttons(op, stub) if dtype == self.table().dtype[op, stub])
 
     def table(self, css_class="qw-sites"):
         """The rows by (op, site). Each number column has a twin, `<column>_state`."""

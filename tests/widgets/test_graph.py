@@ -72,7 +72,7 @@ def test_signed_and_unsigned_sites_share_the_8_button(analyze_small, show):
     analysis = analyze_small(backend="pytorch")
     drawing, before = Drawing(show(analysis)), list(analysis.sites().dtype)
     assert {"qint8", "quint8"} <= set(before)
-    assert all(["qint8", "8", "qint8"] in buttons for buttons in drawing.read("recipe")["buttons"]["sets"])
+    assert all("8" in (label for _, label, *_ in buttons) for buttons in drawing.read("recipe")["buttons"]["sets"])
     for dtype in ("fp32", "qint8"):
         drawing.tell("flip", keys=drawing.sites, dtype=dtype)
     assert list(analysis.sites().dtype) == before

@@ -31,6 +31,20 @@ export function presence() {
       if (isOurs(event.target)) event.target.toggleAttribute("data-lm-suppress-shortcuts", !isCommand(event));
     };
     window.addEventListener("keydown", shareKeys, options);
+    // Escape clears the selection wherever it was made. In a field or an open menu it has work of its own.
+    const clear = ({ key, target }: KeyboardEvent) => {
+      if (key === "Escape" && isOurs(target) && !target.closest("input, select, details[open]")) {
+        model.send({ escape: true });
+      }
+    };
+    window.addEventListener("keydown", clear, options);
+    // A chart takes no focus by itself, so the keys after a brush would go to the notebook.
+    const focusChart = ({ target }: PointerEvent) => {
+      const chart = isOurs(target) ? target.closest<HTMLElement>(".qw-figure") : null;
+      chart?.setAttribute("tabindex", "-1");
+      chart?.focus({ preventScroll: true });
+    };
+    window.addEventListener("pointerup", focusChart, options);
     let aiming = false;
     const noteAim = (target: EventTarget | null) => {
       const now = isOurs(target) && target.closest(".qw-inspector") !== null;

@@ -2,6 +2,7 @@ import type { Point } from "@dagrejs/dagre";
 import { element } from "../dom";
 import type { Box } from "./layout";
 
+export const ZOOM_STEP = 1.25;
 const SMALLEST = 0.05;
 const LARGEST = 2;
 const MARGIN = 14;

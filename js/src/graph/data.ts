@@ -1,3 +1,4 @@
+import type { DtypeButton } from "../dtypes";
 import type { Format } from "../format";
 import type { Bar, Numbers } from "../table/data";
 
@@ -25,7 +26,7 @@ export interface Recipe {
   dtypes: string[];
   edited: number[];
   /** Sets of dtype buttons, and which set each site has. Absent where nothing can be edited. */
-  buttons?: { sets: [dtype: string, label: string][][]; setOf: number[] };
+  buttons?: { sets: DtypeButton[][]; setOf: number[] };
   /** In words; empty for a site that no repair reaches. */
   repairs: string[];
 }

@@ -1,6 +1,7 @@
 import { element, setAttribute } from "../dom";
 import { type RowKey, idOf } from "../table/data";
 import { Camera } from "./camera";
+import type { Controls } from "./controls";
 import type { Colouring, Filter, Recipe, Results, Structure } from "./data";
 import { EdgeLayer } from "./edges";
 import { type Item, groupsAround } from "./hierarchy";
@@ -22,7 +23,7 @@ export interface GraphEvents {
 }
 
 /** The model's ops in their modules. Only opening and closing lay it out: results change colours and texts. */
-export class Graph {
+export class Graph implements Controls {
   readonly root = element("div", "qw-graph");
   readonly camera = new Camera();
   readonly state: GraphState;

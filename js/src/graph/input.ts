@@ -1,6 +1,6 @@
-import type { Graph } from "./graph";
+import { ZOOM_STEP } from "./camera";
+import type { Controls } from "./controls";
 import { type Item, isGroup } from "./hierarchy";
-import { ZOOM_STEP } from "./toolbar";
 
 /** A press that moves further than this pans, and is no click. */
 const DRAG_PIXELS = 4;
@@ -13,7 +13,7 @@ const ARROWS: Record<string, [number, number]> = {
 };
 
 /** Wires the pointer and the keyboard to a graph. */
-export function listen(graph: Graph): void {
+export function listen(graph: Controls): void {
   const { camera } = graph;
   const { viewport } = camera;
   let press: { x: number; y: number } | undefined;
@@ -60,14 +60,14 @@ export function listen(graph: Graph): void {
   });
 }
 
-/** As in the table, a module is selected as it opens. Not while an error is followed into it, though. */
-function choose(graph: Graph, item: Item): void {
+/** As in the table, a module is selected as it opens. Its arrow opens it and leaves the selection alone. */
+function choose(graph: Controls, item: Item): void {
   if (isGroup(item)) graph.toggle(item);
-  if (item.kind === "op" || (item.kind === "module" && !graph.state.following)) graph.select(item, "only");
+  if (item.kind === "op" || item.kind === "module") graph.select(item, "only");
 }
 
 /** Returns whether the key was the graph's. */
-function onKey(graph: Graph, event: KeyboardEvent): boolean {
+function onKey(graph: Controls, event: KeyboardEvent): boolean {
   const { camera, state, items } = graph;
   const target = event.target as HTMLElement;
   const item = graph.itemAt(target);

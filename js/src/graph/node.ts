@@ -1,4 +1,5 @@
 import { element, setAttribute, setText } from "../dom";
+import { isPressed, sharedButtons } from "../dtypes";
 import { markRepaired } from "../repaired";
 import { type Item, groupsAround, isGroup, titleOf } from "./hierarchy";
 import type { Box } from "./layout";
@@ -87,8 +88,8 @@ export class NodeView {
   /** Buttons for the dtypes that all these sites can take. */
   private updateFlips(sites: number[], { recipe }: GraphState): void {
     const { sets = [], setOf = [] } = recipe.buttons ?? {};
-    const [first = [], ...others] = new Set(sites.map((site) => sets[setOf[site]!] ?? []));
-    const offered = first.filter(([dtype]) => others.every((set) => set.some(([other]) => other === dtype)));
+    const buttonsOf = (site: number) => sets[setOf[site]!] ?? [];
+    const offered = sharedButtons(sites.map(buttonsOf));
     const buttons = () => [...this.flips.children] as HTMLElement[];
     const shown = buttons().map((button) => button.dataset["dtype"]);
     if (offered.map(([dtype]) => dtype).join() !== shown.join()) {
@@ -97,11 +98,10 @@ export class NodeView {
       );
       this.flips.replaceChildren(...made);
     }
-    for (const button of buttons()) {
-      const dtype = button.dataset["dtype"]!;
-      // The 8 button stands for the backend's 8-bit grid, signed or not.
-      const has = (site: number) => [dtype, dtype.replace("qint8", "quint8")].includes(recipe.dtypes[site]!);
-      const action = `Set ${counted(sites.length, "site")} of ${this.item.name} to ${dtype}`;
+    for (const [place, button] of buttons().entries()) {
+      const offer = offered[place]!;
+      const has = (site: number) => isPressed(offer, buttonsOf(site), recipe.dtypes[site]!);
+      const action = `Set ${counted(sites.length, "site")} of ${this.item.name} to ${offer[2]}`;
       setAttribute(button, "aria-pressed", String(sites.every(has)));
       setAttribute(button, "aria-label", action);
       setAttribute(button, "title", action);

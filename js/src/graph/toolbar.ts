@@ -1,9 +1,9 @@
 import { element, setAttribute } from "../dom";
+import { ZOOM_STEP } from "./camera";
+import type { Controls } from "./controls";
 import type { Colouring } from "./data";
-import type { Graph } from "./graph";
 import { type Item, groupsAround, isGroup } from "./hierarchy";
 
-export const ZOOM_STEP = 1.25;
 const COLOURINGS: Record<Colouring, string> = { own: "own error", gain: "gain from fixing", dtype: "dtype" };
 
 function button(text: string, title: string, act: () => void, label?: string): HTMLButtonElement {
@@ -21,7 +21,7 @@ export class Toolbar {
   private readonly follow: HTMLButtonElement;
   private trail: Item[] = [];
 
-  constructor(private readonly graph: Graph) {
+  constructor(private readonly graph: Controls) {
     for (const [value, text] of Object.entries(COLOURINGS)) this.colouring.add(new Option(text, value));
     this.colouring.addEventListener("change", () => graph.colourBy(this.colouring.value as Colouring));
     const help = "Light the paths from the selected site to the outputs (F)";

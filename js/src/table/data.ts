@@ -1,9 +1,8 @@
+import type { DtypeButton } from "../dtypes";
 import type { Format } from "../format";
 
 /** How a number maps to the length of its bar: a longer bar is more error, or more to gain. */
 export type Bar = "linear" | "sqnr" | "cosine" | "gain";
-
-export type DtypeButton = [dtype: string, label: string, title: string];
 
 export interface Column {
   key: string;

@@ -1,7 +1,8 @@
 import { element, setAttribute, setText } from "../dom";
+import { type DtypeButton, isPressed, sharedButtons } from "../dtypes";
 import { formatNumber, splitAtBlock } from "../format";
 import { markRepaired } from "../repaired";
-import { type Column, type Data, type DtypeButton, errorSize } from "./data";
+import { type Column, type Data, errorSize } from "./data";
 import type { Line } from "./order";
 import type { TableState } from "./state";
 
@@ -128,7 +129,7 @@ function dtypeButton([dtype, label, title]: DtypeButton): HTMLButtonElement {
   return element("button", "", attributes, label);
 }
 
-/** A module offers the buttons of its first row. */
+/** A module offers the buttons that all its rows have. */
 function dtypeCell(node: HTMLElement, column: Column): Cell {
   const group = element("span", "qw-dtypes", { role: "group", "aria-label": "dtype" });
   const other = element("span", "qw-other-dtype");
@@ -136,18 +137,22 @@ function dtypeCell(node: HTMLElement, column: Column): Cell {
     title: "A what-if: the backend's target cannot run this",
   });
   node.append(group, other, mark);
-  let offered: DtypeButton[] | undefined;
+  let shown = "";
   let buttons: HTMLButtonElement[] = [];
   return (line, { state, editable, pending }) => {
-    const own = column.buttons?.[state.data.value("button_set", line.rows[0]!)] ?? [];
-    if (own !== offered) group.replaceChildren(...(buttons = (offered = own).map(dtypeButton)));
-    const pressed = sharedText(state.data, column.key, line.rows);
-    for (const button of buttons) {
-      setAttribute(button, "aria-pressed", String(button.dataset["dtype"] === pressed));
+    const sets = line.rows.map((row) => column.buttons?.[state.data.value("button_set", row)] ?? []);
+    const offered = line.module === undefined ? sets[0]! : sharedButtons(sets);
+    if (offered.join() !== shown) group.replaceChildren(...(buttons = offered.map(dtypeButton)));
+    shown = offered.join();
+    const pressed = offered.find((offer) =>
+      line.rows.every((row, place) => isPressed(offer, sets[place]!, state.data.text(column.key, row))),
+    );
+    for (const [place, button] of buttons.entries()) {
+      setAttribute(button, "aria-pressed", String(offered[place] === pressed));
       button.disabled = !editable;
       button.classList.toggle("qw-pending", button.dataset["dtype"] === pending.get(line.id)?.dtype);
     }
-    setText(other, own.some(([dtype]) => dtype === pressed) ? "" : pressed);
+    setText(other, pressed ? "" : sharedText(state.data, column.key, line.rows));
     const isWhatIf = line.rows.some((row) => state.data.value("what_if", row) === 1);
     setText(mark, isWhatIf ? "?" : "");
     node.classList.toggle(

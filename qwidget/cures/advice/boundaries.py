@@ -41,9 +41,10 @@ def calibration_mismatch(evidence: Evidence) -> Iterator[Candidate]:
         for site, (seen, _) in calibrated.items()
         if any(seen.range)
     )
+    taken = "the range of 1 activation" if len(edits) == 1 else f"the ranges of {len(edits)} activations"
     fix = Fix(
         "Calibrate on real data, prepared as the evaluation data is. "
-        f"Until then, this edit takes the ranges of {len(edits)} activations from the evaluation data itself.",
+        f"Until then, this edit takes {taken} from the evaluation data itself.",
         edits,
     )
     yield Candidate.at(

@@ -8,6 +8,7 @@ import numpy as np
 
 from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Fix, Severity
 from qwidget.cures.harm import Meter
+from qwidget.cures.levels import raises_to_8_bits
 from qwidget.jobs import Job, part_of
 from qwidget.recipes.plan import Plan
 from qwidget.sites.layout import Site
@@ -18,6 +19,7 @@ _POOR = 10 ** (-30 / 10)
 _SHARE_OF_POOR = 0.08  # at an output that poor, a site with this share of the error is harmful too
 _AUDIBLE = 1e-8  # no smaller loss is worth a word
 _CURED = 10 ** (-28 / 10)
+_LEFT_AT_8_BITS = 0.1  # a narrower site goes no further than 8 bits if they leave only this share of its harm
 _ESTIMATE_SLACK = 2.0
 
 
@@ -133,7 +135,8 @@ def _cure(meter: Meter, plan: Plan, candidate: Candidate) -> Job[Fault]:
         left = float((yield from harm_under(plan.with_edits(fix.edits))).max(initial=0))
         if left < least / 2:
             best, least = fix, left
-        if left <= _CURED and (left <= harm.max(initial=0) / 2 or candidate.severity is Severity.ALWAYS):
+        is_enough = left <= _CURED or (raises_to_8_bits(fix.edits) and left <= _LEFT_AT_8_BITS * harm.max(initial=0))
+        if is_enough and (left <= harm.max(initial=0) / 2 or candidate.severity is Severity.ALWAYS):
             best = fix
             break
     return Fault(candidate, best, harm)

@@ -11,6 +11,7 @@ from qwidget.cures.advice.fixes import finer_dtypes, runnable, same_dtype
 from qwidget.cures.advice.picks import index_change
 from qwidget.cures.advice.wording import called, listing, percent, sentence
 from qwidget.cures.harm import RUINED, Meter, gain
+from qwidget.cures.levels import raises_to_8_bits
 from qwidget.jobs import Job, part_of
 from qwidget.numerics import objectives
 from qwidget.recipes.plan import Plan
@@ -114,6 +115,9 @@ def _dominant(
         advice = "No edit that the backend can run was measured to help. Try repair(), or change the model there."
         return Finding(*sites[0].id, "dominant_site", text, advice, math.nan)
     enough = min(max(after[at] for _, _, after in tried) - _HALF_DB, ORDINARY_DB)
+    for _, fix, after in tried:  # Narrower sites go no further than 8 bits if that halves the error.
+        if raises_to_8_bits(fix.edits) and gain(levels[at], after[at]) >= _HALF_DB:
+            enough = min(enough, after[at])
     _, fix, after = min((each for each in tried if each[2][at] >= enough), key=lambda each: each[0])
     text += f" The fix takes it to {meter.reading(after[at])}." * bool(
         levels[at] > levels.min() or after[at] > after.min()

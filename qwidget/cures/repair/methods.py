@@ -47,7 +47,10 @@ class Scope(NamedTuple):
         fitter = self.study.fitter
         assert fitter is not None
         for site in self.sites:
-            if site.is_weight and not is_chosen(self.plan, site, [choice]):
+            if is_chosen(self.plan, site, [choice]):
+                if choice not in self.plan.edits[site].repairs:
+                    self.skipped[Skip(site.name, method, "the recipe rules it out")] = None
+            elif site.is_weight:
                 if obstacle := fitter.obstacle(site, choice):
                     self.skipped[Skip(site.name, method, obstacle)] = None
                 else:

@@ -15,7 +15,7 @@ from qwidget.cures.saturation import window
 from qwidget.cures.survey import Survey, float_survey
 from qwidget.cures.tune.request import Request
 from qwidget.jobs import Job, part_of
-from qwidget.numerics.dtypes import FP32, QINT16, DType
+from qwidget.numerics.dtypes import FP32, QINT8, QINT16, DType
 from qwidget.numerics.observers import Observer
 from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.edit import Edit
@@ -58,14 +58,20 @@ def make_menu(study: Study, plan: Plan, request: Request) -> Job[Menu]:
     return menu
 
 
+def wider_dtypes(plan: Plan, site: Site) -> tuple[DType, ...]:
+    """What a site may become unless the user says otherwise."""
+    if (listed := listed_dtypes(plan, site)) is None:
+        return (QINT8, QINT16) if site.dtype.bits < QINT8.bits else (QINT16,)
+    return tuple(each for each in listed if each.bits > site.dtype.bits)
+
+
 def allowed_dtypes(plan: Plan, site: Site, request: Request) -> Iterator[DType]:
     """A site that the user raised comes down only to the backend's width or below, which must be asked for."""
     now, dtypes = plan.dtype(site), request.dtypes
     if plan.backend.float_head and site.dtype == FP32:  # quantizing an embedding or a head is the user's own choice
         return
     if dtypes is None:
-        listed = listed_dtypes(plan, site)
-        dtypes = (QINT16,) if listed is None else tuple(each for each in listed if each.bits > site.dtype.bits)
+        dtypes = wider_dtypes(plan, site)
     for dtype in dtypes:
         if dtype.is_integer and site.dtype.is_integer and dtype.bits == site.dtype.bits:
             dtype = site.dtype  # the backend's own grid, signed or not

@@ -21,21 +21,31 @@ class Lineage:
 
     plans: list[Plan]
 
+    def clash(self, target: Plan, current: Plan) -> Site | None:
+        """A site that was edited after the search began, and that `target` changes in another way."""
+        base = self._base_of(current)
+        for site in _edited_apart(base, target):
+            if current.edits.get(site) not in (base.edits.get(site), target.edits.get(site)):
+                return site
+        return None
+
     def lay_over(self, target: Plan, current: Plan) -> Plan:
         """`current`, with the changes that lead to `target` from the plan that `current` grew out of."""
-        base = min(self.plans, key=lambda plan: len(_edited_apart(plan, current)))
+        if site := self.clash(target, current):
+            raise QwidgetError(
+                f"The {site.stub} of {site.name} was edited after tuning began, and the tuned recipe changes it "
+                "too, so nothing was applied. Tune again, with that op in skip_prefixes to keep its edit."
+            )
         edits = dict(current.edits)
-        for site in _edited_apart(base, target):
-            if edits.get(site) not in (base.edits.get(site), target.edits.get(site)):
-                raise QwidgetError(
-                    f"The {site.stub} of {site.name} was edited after tuning began, and the tuned recipe changes it "
-                    "too, so nothing was applied. Tune again, with that op in skip_prefixes to keep its edit."
-                )
+        for site in _edited_apart(self._base_of(current), target):
             edits.pop(site, None)
             if site in target.edits:
                 edits[site] = target.edits[site]
         self.plans = [*self.plans, target]
         return current.with_resolved(edits)
+
+    def _base_of(self, current: Plan) -> Plan:
+        return min(self.plans, key=lambda plan: len(_edited_apart(plan, current)))
 
 
 def _edited_apart(one: Plan, other: Plan) -> list[Site]:

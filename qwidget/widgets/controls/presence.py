@@ -1,4 +1,4 @@
-"""An invisible widget that brings the script and the styles, and reports the views on the page and the pointer."""
+"""An invisible widget that brings the script and the styles, and reports the page's views, pointer and Escape."""
 
 from collections.abc import Callable, Iterable
 from importlib.resources import files
@@ -29,11 +29,20 @@ class Presence(anywidget.AnyWidget):
     snapshot_class = traitlets.Unicode().tag(sync=True)
     roster = traitlets.Instance(Roster).tag(sync=True, **ipywidgets.widget_serialization)
 
-    def __init__(self, snapshot_class: str, on_views: Callable[[int], None], on_aim: Callable[[bool], None]) -> None:
+    def __init__(
+        self,
+        snapshot_class: str,
+        on_views: Callable[[int], None],
+        on_aim: Callable[[bool], None],
+        on_escape: Callable[[], None],
+    ) -> None:
         """`on_aim` hears whether the pointer is over an inspector."""
         super().__init__(snapshot_class=snapshot_class, roster=Roster(), _dom_classes=["qw-presence"])
 
         def receive(_widget: object, message: dict[str, Any], _buffers: object) -> None:
+            if "escape" in message:
+                on_escape()
+                return
             on_aim(message.get("aiming", False))
             if "views" in message:
                 on_views(message["views"])

@@ -20,6 +20,7 @@ from qwidget.widgets.panels.site_range import scaled_grid
 from qwidget.widgets.state.cells import RankedRows
 from qwidget.widgets.state.session import Session
 from qwidget.widgets.state.sweeping import SWEEP
+from qwidget.widgets.text.controls import naming_controls
 from qwidget.widgets.text.markup import button, join, tag
 
 _MAIN_GAIN_DB = 3.0  # a fix that halves the error energy has found the main cause, wherever its site ranks
@@ -88,15 +89,14 @@ class Cause:
         return at_outputs(session) + (" among these sites" if len(session.rows) < len(session.layout.sites) else "")
 
     def _phrase(self, finding: Finding) -> str:
-        """Between clipping and rounding the site's own row decides: a fix may mend both, and be named after either."""
+        """The culprits' rows decide between clipping and rounding: a fix may mend both, and be named after either."""
         session = self._session
         if finding.cause == "dominant_site" or finding.cause.endswith("clipping"):
-            rows = [
-                session.cells.row_of[site] for site in session.sites_of([(finding.op_name, finding.fake_stub_type)])
-            ]
-            for share in session.ranking("current", rows).clip_shares():
-                if not np.isnan(share):
-                    return "clipping" if share > 0.5 else "rounding"
+            sites = [*session.sites_of([(finding.op_name, finding.fake_stub_type)]), *self._fellow_culprits(finding)]
+            ranking = session.ranking("current", [session.cells.row_of[site] for site in sites])
+            clipping, rounding = (ranking.style.energy(ranking.values(part)).sum() for part in ("clip", "round"))
+            if sites and not np.isnan(ranking.clip_shares()).any():
+                return "clipping" if clipping > rounding else "rounding"
         return _PHRASES.get(finding.cause, finding.cause.replace("_", " "))
 
     def _from_advice(self, finding: Finding) -> list[str]:
@@ -105,12 +105,14 @@ class Cause:
         if not finding.gain_db >= _MAIN_GAIN_DB:
             opening = _OPENINGS.get(finding.cause, opening)
         link = findings.link(finding.op_name, finding.fake_stub_type)
-        before, named, after = finding.fix.partition(f" of {finding.op_name} ")
+        fix = naming_controls(finding.fix)
+        before, named, after = fix.partition(f" of {finding.op_name} ")
         named = named if finding.cause != "dominant_site" else ""
-        peers = self._fellow_culprits(finding)
+        peers = len(self._fellow_culprits(finding))
         more = f" and {counted(peers, 'more site')}" if peers else ""
-        rest = [f". {before} of ", link, f" {after} "] if named else [" at ", link, f"{more}. {finding.fix} "]
-        others = list(dict.fromkeys(edit.site for edit in finding.edits if edit.op not in finding.fix))
+        rest = [f". {before} of ", link, f" {after} "] if named else [" at ", link, f"{more}. {fix} "]
+        others = list(dict.fromkeys(edit.site for edit in finding.edits if edit.op not in fix))
+        others = [site for site in others if site != (finding.op_name, finding.fake_stub_type)]
         if 0 < len(others) <= _MOST_NAMED:
             links = self._named(others)
             if (
@@ -132,12 +134,12 @@ class Cause:
             join([f"the {stub} of " * by_kind, self._findings.link(op, stub)]) for op, stub in sites
         )
 
-    def _fellow_culprits(self, finding: Finding) -> int:
-        """How many other sites share the blame. A fix may also edit sites that its evidence does not name."""
+    def _fellow_culprits(self, finding: Finding) -> list[Site]:
+        """The other sites that share the blame. A fix may also edit sites that its evidence does not name."""
         if finding.cause != "dominant_site":
-            return 0
+            return []
         others = (edit.site for edit in finding.edits if edit.site != (finding.op_name, finding.fake_stub_type))
-        return sum(called(site).lower() in finding.message.lower() for site in self._session.sites_of(others))
+        return [site for site in self._session.sites_of(others) if called(site).lower() in finding.message.lower()]
 
     def _from_sweep(self, site: Site, ranking: RankedRows) -> list[str]:
         session, place, link = self._session, ranking.order[0], self._findings.link(*site.id)

@@ -22,9 +22,9 @@ def worst_first(style: MetricStyle, key: str) -> dict[str, Any]:
 
 
 def sensitivity_columns(
-    style: MetricStyle, *, by_gain: bool, several_outputs: bool, buttons: Sequence[object], rare_dtypes: bool
+    style: MetricStyle, *, by_gain: bool, several_outputs: bool, buttons: Sequence[object], wide_dtypes: bool
 ) -> list[Column]:
-    """`buttons` holds the rows' sets of dtype buttons. `rare_dtypes` makes room to name a dtype that has none."""
+    """`buttons` holds the rows' sets of dtype buttons. `wide_dtypes` makes room for one more, or for a name."""
 
     def error(key: str, label: str, help: str, **more: object) -> Column:
         return _error(style, key, label, f"{help} {style.name} at the model's output.", **more)
@@ -51,7 +51,7 @@ def sensitivity_columns(
             "Click to requantize. The range stays, and the grid changes.",
             kind="dtype",
             buttons=buttons,
-            width=164 if rare_dtypes else 124,
+            width=164 if wide_dtypes else 124,
         ),
         *(gain if by_gain else []),
         error(
@@ -118,8 +118,8 @@ def layer_columns(style: MetricStyle) -> list[Column]:
         ),
         _column(
             "advice",
-            "advice",
-            "What the numbers suggest. Select the row for all of it.",
+            "pattern",
+            "A pattern in the op's values, which may well be harmless. Select the row for all of it.",
             kind="text",
             width=150,
             descending=True,

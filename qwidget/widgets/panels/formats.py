@@ -2,8 +2,9 @@
 
 from markupsafe import Markup
 
+from qwidget.cures.levels import can_fill_8_bits, fewer_levels
 from qwidget.numerics.dtypes import DTYPES
-from qwidget.numerics.scheme import Dynamic
+from qwidget.numerics.scheme import Dynamic, Scheme
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.schemes import takes
@@ -12,7 +13,7 @@ from qwidget.reports.sites import site_bits
 from qwidget.sites.layout import Site
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.state.cells import RankedRows
-from qwidget.widgets.state.flips import can_fill_8_bits, fewer_levels, flip_edit
+from qwidget.widgets.state.flips import flip_edit
 from qwidget.widgets.state.results import Found
 from qwidget.widgets.state.session import Session
 from qwidget.widgets.text.markup import button, dropdown, join, tag
@@ -22,26 +23,39 @@ _GROUP_SIZE = 32
 
 
 def compared_formats(plan: Plan, site: Site) -> dict[str, Edit]:
-    """The edits to compare, by name: each dtype with the site's other choices, and the usual way to more scales."""
+    """The edits to compare, by name.
+
+    They are each dtype with the site's other choices, the usual way to more scales, and the way back from it.
+    """
     own = {"qint8": "quint8"} if site.dtype.name == "quint8" else {}
     dtypes = dict.fromkeys([*(own.get(name, name) for name in _COMPARED), plan.dtype(site).name])
-    edits = {
-        name.removeprefix("q"): Edit(*site.id, dtype=name)
-        for name in dtypes
-        if name != "fp32" and takes(site, DTYPES[name])
-    }
+    offers = [Edit(*site.id, dtype=name) for name in dtypes if name != "fp32" and takes(site, DTYPES[name])]
+    if site.is_weight:
+        offers.append(Edit(*site.id, dtype="qint4", group_size=_GROUP_SIZE))
+        start = Edit(*site.id, dtype=site.dtype.name, group_size=site.group_size or False)
+    else:
+        offers.append(Edit(*site.id, dtype="qint8", dynamic="token"))
+        start = Edit(*site.id, dtype=site.dtype.name, dynamic=site.dynamic or False)
+    if site.dtype.scaled and not site.dtype.block:
+        offers.append(start)
+    edits: dict[str, Edit] = {}
+    for edit in offers:
+        edits.setdefault(_name(plan.scheme_after(site, edit)), edit)
     if levels := fewer_levels(site):
         name = site.dtype.name.removeprefix("q")
         edits = {f"{levels} lv" if each == name else each: edit for each, edit in edits.items()}
     if can_fill_8_bits(site):
-        edits["int8"] = flip_edit(plan, site, "qint8")
-    if site.is_weight:
-        name, finer = f"int4/{_GROUP_SIZE}", Edit(*site.id, dtype="qint4", group_size=_GROUP_SIZE)
-    else:
-        name, finer = "int8/tok", Edit(*site.id, dtype="qint8", dynamic="token")
-    if all(plan.scheme_after(site, finer) != plan.scheme_after(site, edit) for edit in edits.values()):
-        edits[name] = finer
+        edit = flip_edit(plan, site, "qint8")
+        edits[_name(plan.scheme_after(site, edit))] = edit
     return dict(sorted(edits.items(), key=lambda item: site_bits(site, plan.scheme_after(site, item[1]))))
+
+
+def _name(scheme: Scheme) -> str:
+    """It tells groups and dynamic ranges, so that a name means the same whatever was clicked before."""
+    name = scheme.dtype.name.removeprefix("q")
+    if scheme.dtype.block or not (scheme.group_size or scheme.dynamic):
+        return name
+    return f"{name}/{scheme.group_size or ('tok' if scheme.granularity == 'token' else 'dyn')}"
 
 
 def list_formats(session: Session, plan: Plan, site: Site) -> list[Setting]:

@@ -12,7 +12,7 @@ from qwidget.reports import flow
 from qwidget.sites.layout import Output
 from qwidget.widgets.controls.graph import GraphView
 from qwidget.widgets.controls.table import State
-from qwidget.widgets.panels.dtypes import QuickDtype, common_dtypes, quick_dtypes
+from qwidget.widgets.panels.dtypes import QuickDtype, quick_dtypes
 from qwidget.widgets.panels.inspector import Inspector
 from qwidget.widgets.panels.layers import LAYERS, layer_style
 from qwidget.widgets.panels.parts import Changes, stack
@@ -73,7 +73,7 @@ class GraphTab:
         """They depend on the backend alone, and a few sets serve all the sites."""
         plan, sets = self._session.plan, dict[tuple[QuickDtype, ...], int]()
         set_of = [sets.setdefault(quick_dtypes(plan, site), len(sets)) for site in plan.layout.sites]
-        return {"buttons": {"sets": [common_dtypes([each]) for each in sets], "setOf": set_of}}
+        return {"buttons": {"sets": list(sets), "setOf": set_of}}
 
     def _by_site(self, variant: str) -> Column:
         ranking, count = self._session.ranking(variant), len(self._session.layout.sites)

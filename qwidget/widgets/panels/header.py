@@ -10,6 +10,7 @@ from qwidget.reports.summary import notes
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.panels.parts import counted, line, push_button
 from qwidget.widgets.state.session import Session
+from qwidget.widgets.text.controls import naming_controls
 from qwidget.widgets.text.markup import join, tag
 
 
@@ -35,7 +36,7 @@ class Header:
         self._reset.disabled = not session.editable or not plan.edits
         if plan is not self._plan or not session.worker.jobs:
             found = notes(session.study, session.plan)
-            items = tag("ul", *(tag("li", note) for note in found))
+            items = tag("ul", *(tag("li", naming_controls(note)) for note in found))
             self._notes.show(tag("details", tag("summary", counted(len(found), "note")), items) if found else "")
         if plan is not self._plan:
             self._plan = plan

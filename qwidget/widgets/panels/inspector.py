@@ -96,8 +96,8 @@ class Inspector:
         facts = f"{site.stub} of {site.op.op_type} · {shape}"
         if session.plan.grid(site) is None and session.plan.dtype(site).scaled:  # no one grid to draw
             facts += f" · {session.plan.scheme(site)}"
-        if len(selection) > 1:
-            facts += f" · 1 of {len(selection):,} selected"
+        if (count := len(session.sites_of(selection))) > 1:
+            facts += f" · 1 of {count:,} selected"
         heading = tag("div", tag("b", breakable(site.name)), tag("p.qw-note", facts))
         self._name.show(heading, clear if selection else tag("span.qw-tag", "worst", title="No site is selected"))
 

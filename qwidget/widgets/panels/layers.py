@@ -6,6 +6,7 @@ import ipywidgets
 import numpy as np
 import pandas as pd
 
+from qwidget.cures.advice.wording import listing
 from qwidget.numerics.metrics import parse_metric
 from qwidget.reports import compare, error
 from qwidget.widgets.charts.trend import TrendChart
@@ -34,7 +35,8 @@ def _compare(session: Session) -> Iterator[object]:
         before = yield from compare.compare_per_layer(study, plan.start, batch)
         results.layers = Found(plan, Layers(now, before, batch))
     if in_full:
-        outputs, worst = session.outputs, (yield from compare.worst_batch(study, plan))
+        outputs = session.outputs
+        worst = yield from compare.worst_batch(study, plan, outputs)
         samples = yield from error.sample_errors(study, plan, parse_metric(view.metric), outputs)
         samples = samples[samples.batch == worst]
         results.worst_input = Found(plan, WorstInput(worst, samples.iloc[0], outputs)) if len(samples) else None
@@ -114,8 +116,8 @@ class LayersTab:
         self.widget = stack(
             stack(*(trend.widget for trend in self._trends), css_class="qw-charts qw-trends"),
             line(self._batch, self._worst_input),
-            self._advice,
             self._table,
+            self._advice,
         )
 
     def paint(self) -> None:
@@ -128,7 +130,8 @@ class LayersTab:
             self._worst_input.show()
             return
         batch, row, several = found.value.batch, found.value.row, len(session.layout.float_outputs) > 1
-        words = f"The worst batch, by L1{' at any main output' if several else ''}, is {batch}"
+        where = f" at {listing(session.outputs)}" if several else ""
+        words = f"The worst batch, by L1{where}, is {batch}"
         sample = "" if pd.isna(row["sample"]) else f"; its worst sample is {int(row['sample'])}"
         words += f"{sample}: {style.name} {style.text(row[style.name])}{f' at {row.output}' if several else ''}. "
         jump = button("qw-link", "Show this batch", batch) if self._can_choose and session.view.batch != batch else ""
@@ -165,10 +168,9 @@ class LayersTab:
         )
 
     def _paint_advice(self, rows: pd.DataFrame, *, stale: bool) -> None:
-        """In full, since a cell has room for only a few words: that of the selected op, or else the first."""
-        advised = rows[rows.advice.fillna("") != ""]
-        chosen = advised[advised.op_name.isin(ops_of_keys(self._session.layout, self._session.selection))]
-        lines = (chosen if len(chosen) else advised).head(1).itertuples()
-        self._advice.show(
-            *(tag("p.qw-stale" if stale else "p", tag("b", f"{row.op_name}: "), row.advice) for row in lines)
-        )
+        """The selected op's pattern in full. None is shown unasked, since nothing has measured what it costs."""
+        selected = ops_of_keys(self._session.layout, self._session.selection)
+        chosen = rows[(rows.advice.fillna("") != "") & rows.op_name.isin(selected)].head(1)
+        aside = tag("span.qw-note", " It may be harmless: the Advice tab has the fixes that were measured to help.")
+        frame = "p.qw-stale" if stale else "p"
+        self._advice.show(*(tag(frame, f"{row.op_name}: {row.advice}", aside) for row in chosen.itertuples()))

@@ -14,7 +14,7 @@ from qwidget.widgets.panels.parts import counted
 from qwidget.widgets.panels.repair_choices import missing_calibration
 from qwidget.widgets.state.session import Session, calibrate_rescaled
 from qwidget.widgets.text.markup import button, tag
-from qwidget.widgets.text.metrics import METRICS
+from qwidget.widgets.text.metrics import MetricStyle
 from qwidget.widgets.work.agenda import Task, Urgency
 
 _HELP = "Try the cures that cost no bits on the sites that pass the filters, and apply those that help"
@@ -53,6 +53,10 @@ class Repair:
     def _is_running(self) -> bool:
         return self._task in self._session.worker.jobs
 
+    @property
+    def _style(self) -> MetricStyle:
+        return self._session.metrics[self._session.study.objective.name]
+
     def paint(self) -> None:
         session, run = self._session, self._run
         if session.editable:
@@ -77,7 +81,9 @@ class Repair:
         if run.outcome is None:
             return "Repairing…" if self._is_running else "Stopped, and nothing was changed."
         if run.outcome is not run.base:
-            return "Repaired, with no more bits."
+            kept, style = [step for step in run.search.steps if step.kept], self._style
+            total = f"{style.name} {style.digits(kept[0].before)} → {style.text(kept[-1].after)}"
+            return f"Repaired, with no more bits: {total}."
         if run.search.edits:
             return "Your own edits stand where these repairs would go, so nothing was changed."
         return "No repair helps beyond noise, so nothing was changed."
@@ -88,7 +94,7 @@ class Repair:
         if set(self._session.outputs) != set(study.objective_outputs):
             among = "the worst of " * (len(study.objective_outputs) > 1)
             where = f" at {among}{listing(study.objective_outputs)}, whatever Output says"
-        yield f"Each gain is in dB of {study.objective.name}{where}, on top of those kept before it."
+        yield f"Each change is in {study.objective.name}{where}, on top of those kept before it."
         if run.sites < total:
             yield f"It covers the {counted(run.sites, 'site')} of {total:,} that passed the filters."
         if (run.base or self._session.plan) is not run.start:
@@ -99,7 +105,7 @@ class Repair:
     def _method(self, search: RepairSearch, method: str) -> Markup:
         step = next((each for each in search.steps if each.method == method), None)
         if step is not None:
-            state, words = "kept" if step.kept else "dropped", _outcome(step)
+            state, words = "kept" if step.kept else "dropped", _outcome(step, self._style)
         elif self._is_running and method == search.method:
             state, words = "trying", "trying…"
         else:
@@ -137,10 +143,12 @@ class Repair:
                 self._run = None
 
 
-def _outcome(step: RepairStep) -> str:
+def _outcome(step: RepairStep, style: MetricStyle) -> str:
     if not step.sites:
         return "nothing to try"
-    gain = METRICS["SQNR"].text(step.gain_db, signed=True)
+    gain = f"{style.digits(step.before)} → {style.digits(step.after)}"
+    if style.unit:
+        gain = style.text(step.gain_db, signed=True)
     return f"{gain} at {counted(step.sites, 'site')}" if step.kept else f"{gain}, not kept"
 
 
@@ -154,5 +162,5 @@ def _skipped(result: RepairResult | None) -> Markup:
     ]
     if len(table) > _MOST_SKIPPED:
         items.append(tag("li", f"And {len(table) - _MOST_SKIPPED:,} more: analysis.repair().skipped has them all."))
-    summary = tag("summary", f"Some methods do not fit {counted(table.op_name.nunique(), 'layer')}")
+    summary = tag("summary", f"Some methods were not tried on {counted(table.op_name.nunique(), 'layer')}")
     return tag("details.qw-note", summary, tag("ul", *items))

@@ -1,21 +1,31 @@
 """The inspector's three repairs of a layer. A choice becomes an edit once the worker has fitted it."""
 
+import dataclasses
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from markupsafe import Markup
 
-from qwidget.recipes.edit import REPAIR_CHOICES, Edit
+from qwidget.recipes.edit import REPAIR_CHOICES, Edit, describe_edits
+from qwidget.recipes.plan import Plan
+from qwidget.recipes.unsetting import without_repair
 from qwidget.sites.layout import Site
 from qwidget.widgets.charts.channels import ChannelChart
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.panels.parts import Changes, TitledChart, set_visible, stack
+from qwidget.widgets.state.results import Choice
 from qwidget.widgets.state.session import Session, calibrate_rescaled
-from qwidget.widgets.text.markup import checkbox, dropdown, tag
+from qwidget.widgets.text.markup import dropdown, tag
 from qwidget.widgets.work.agenda import Task, Urgency
 
-_EXPONENTS = {"no": False, "0.25": 0.25, "0.5": 0.5, "0.8": 0.8, "1": 1.0}
-_ROUNDINGS = {"nearest": "nearest", "GPTQ": "gptq"}
+_LABELS = {"rescale": "Rescale", "rounding": "Rounding", "correct_bias": "Correct bias"}
+# The first option of each leaves the choice open, so that Repair may make it. The last one forbids it.
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "rescale": {"no": None, "0.25": 0.25, "0.5": 0.5, "0.8": 0.8, "1": 1.0, "never": False},
+    "rounding": {"nearest": None, "GPTQ": "gptq", "never GPTQ": "nearest"},
+    "correct_bias": {"no": None, "yes": True, "never": False},
+}
 _HELP = {
     "rescale": "Move the spread of the input's channels into the weight; 1 moves all of it",
     "rounding": "GPTQ rounds one input at a time, and lets the rest make up for each error",
@@ -42,17 +52,22 @@ def _fit(session: Session) -> Iterator[object]:
     study, chosen = session.study, session.results.unfitted
     assert study.fitter is not None
     while chosen:
-        edit = chosen[0]
-        if edit.rescale:
-            yield from study.fitter.inputs.read_moments()
-        plan = session.plan.with_edits([edit])
-        if edit.repairs:
-            yield from study.fit(plan)
-        calibrate_rescaled(plan)
+        choice = chosen[0]
+        if choice.value is None:
+            change = partial(without_repair, site=choice.site, choice=choice.name)
+            label = f"{choice.site.name} weight: no {_LABELS[choice.name].lower()} set"
+        else:
+            edit = Edit(*choice.site.id, **{choice.name: choice.value})
+            change, label = partial(Plan.with_edits, edits=[edit]), describe_edits([edit])
+            if edit.rescale:
+                yield from study.fitter.inputs.read_moments()
+            if edit.repairs:
+                yield from study.fit(change(session.plan))
+        calibrate_rescaled(change(session.plan))
         yield None  # a Stop that came during the last step ends it here
-        session.edit([edit])
+        session.revise(change, label)
         with session.lock:
-            chosen[:] = [each for each in chosen if each is not edit]
+            chosen[:] = [each for each in chosen if each is not choice]
 
 
 FIT = Task(Urgency.REQUEST, "fit", _fit, label="Fitting")
@@ -90,31 +105,27 @@ class RepairChoices:
 
     def _paint_controls(self, site: Site) -> None:
         edit = self._session.plan.edits.get(site) or Edit(*site.id)
-        unfitted = [each for each in self._unfitted if each.site == site.id]
-        for each in unfitted:
-            edit = edit.with_choices(each)
-
-        def looks(choice: str) -> dict[str, Any]:
-            obstacle = self._obstacle(site, choice, edit)
-            return {"help": obstacle or _HELP[choice], "disabled": bool(obstacle)}
-
-        exponent = f"{edit.rescale:g}" if edit.rescale else "no"
-        rounding = "GPTQ" if edit.rounding == "gptq" else "nearest"
+        unfitted = {each.name: each.value for each in self._unfitted if each.site is site}
+        edit = dataclasses.replace(edit, **unfitted)
         self._controls.show(
-            dropdown("Rescale", _EXPONENTS, exponent, site.id, "rescale", **looks("rescale")),
-            dropdown("Rounding", _ROUNDINGS, rounding, site.id, "rounding", **looks("rounding")),
-            checkbox("Correct bias", bool(edit.correct_bias), site.id, "correct_bias", **looks("correct_bias")),
+            *(self._menu(site, choice, edit) for choice in REPAIR_CHOICES),
             tag("span.qw-note", "Fitting…", role="status") if unfitted else Markup(),
         )
 
+    def _menu(self, site: Site, choice: str, edit: Edit) -> Markup:
+        options, value, obstacle = _OPTIONS[choice], getattr(edit, choice), self._obstacle(site, choice, edit)
+        current = next((text for text, each in options.items() if each == value), str(value))
+        help = obstacle or f"{_HELP[choice]}. Repair may turn it on, unless you pick never"
+        return dropdown(_LABELS[choice], options, current, site.id, choice, help=help, disabled=bool(obstacle))
+
     @property
-    def _unfitted(self) -> list[Edit]:
+    def _unfitted(self) -> list[Choice]:
         """A Stop or a failure drops the task, and with it the choices that it had not got to."""
         return self._session.results.unfitted if FIT in self._session.worker.jobs else []
 
     def _obstacle(self, site: Site, choice: str, edit: Edit) -> str:
         session = self._session
-        if session.editable and choice in edit.repairs:  # taking it back needs nothing
+        if session.editable and choice in edit.changes:  # taking it back needs nothing
             return ""
         if found := session.results.obstacles.get(site, {}).get(choice):
             return f"Not for this layer: {found}."
@@ -125,7 +136,7 @@ class RepairChoices:
         session.select([key])  # or it would leave the inspector as it stops being the worst
         with session.editing():
             with session.lock:
-                session.results.unfitted[:] = [*self._unfitted, Edit(*key, **{choice: value})]
+                session.results.unfitted[:] = [*self._unfitted, Choice(session.sites_of([key])[0], choice, value)]
             session.request(FIT)
 
 

@@ -11,7 +11,7 @@ from qwidget.recipes.schemes import takes
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import RowKey, Table
 from qwidget.widgets.panels.columns import sensitivity_columns, worst_first
-from qwidget.widgets.panels.dtypes import QuickDtype, common_dtypes, quick_dtypes
+from qwidget.widgets.panels.dtypes import MOST_BUTTONS, QuickDtype, common_dtypes, quick_dtypes
 from qwidget.widgets.panels.inspector import Inspector
 from qwidget.widgets.panels.layers import Trend, layer_style
 from qwidget.widgets.panels.parts import Changes, Inputs, line, stack
@@ -43,6 +43,7 @@ class SensitivityTab:
         self._quick = [sets.setdefault(quick_dtypes(session.plan, site), len(sets)) for site in sites]
         self._button_sets = list(sets)  # `_quick` has each site's place in it
         self._has_rare_dtypes = False
+        self._has_extra_button = bool(sets) and len(common_dtypes(sets)) > MOST_BUTTONS
         self._edited = self._what_if = np.zeros(len(sites))
         self._table = Table(
             "Sensitivity of each site", "qw-sites", session.select, session.flip, partial(bring_forward, session)
@@ -118,7 +119,7 @@ class SensitivityTab:
             by_gain=view.ranking == "gain",
             several_outputs=len(session.outputs) > 1,
             buttons=self._button_sets,
-            rare_dtypes=self._has_rare_dtypes,
+            wide_dtypes=self._has_rare_dtypes or self._has_extra_button,
         )
         keys, sort = [self._keys[row] for row in places], worst_first(session.style, view.ranking)
         table.show(keys, texts, values, states, columns=columns, sort=sort, selected=session.selection)
@@ -138,7 +139,7 @@ class SensitivityTab:
             self._bulk.show()
             return
         buttons = (
-            button("qw-button", each.label, each.dtype, title=f"Set {which} to {each.dtype}, as one edit")
+            button("qw-button", each.label, each.dtype, title=f"Set {which} to {each.title}, as one edit")
             for each in common_dtypes(self._button_sets[place] for place in {self._quick[row] for row in rows})
         )
         sites = self._session.layout.sites

@@ -6,9 +6,10 @@ import numpy as np
 from markupsafe import Markup
 
 from qwidget.numerics.grid import Grid
-from qwidget.numerics.observers import OBSERVERS, parse_observer
+from qwidget.numerics.observers import OBSERVERS, Observer, parse_observer
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
+from qwidget.recipes.unsetting import without_range
 from qwidget.reports.detail import SiteDetail
 from qwidget.sites.layout import Site
 from qwidget.widgets.controls.histogram import Histogram
@@ -74,13 +75,10 @@ class SiteRange:
     def _observer(self, site: Site) -> Markup:
         plan = self._session.plan
         edit = plan.edits.get(site) or Edit(*site.id)
-        current = str(edit.observer or parse_observer("minmax" if site.is_weight else plan.recipe.observer))
-        if edit.range or edit.scale:
-            current = "by hand"
-        elif site.preset and edit.changes.keys() <= {"dtype"}:
-            current = "preset"
-        help = "The rule that chooses the range"
-        options = {str(parse_observer(name)): name for name in OBSERVERS}
+        usual = "preset" if site.preset else str(parse_observer("minmax" if site.is_weight else plan.recipe.observer))
+        current = "by hand" if edit.has_fixed_range else _picked(edit.observer, usual) if edit.observer else usual
+        help = "The rule that chooses the range. Repair may change the first one, and keeps any other"
+        options = {usual: None} | {_picked(parse_observer(name), usual): name for name in OBSERVERS}
         return dropdown(
             "Observer", options, current, site.id, "observer", help=help, disabled=not self._session.editable
         )
@@ -124,13 +122,22 @@ class SiteRange:
 
     def _chosen(self, key: tuple[str, str], choice: str, value: object) -> None:
         (site,) = self._session.sites_of([key])
-        self._edit(site, **{choice: value})
+        if value is not None:
+            self._edit(site, **{choice: value})
+            return
+        self._session.select([key])
+        with self._session.editing():
+            self._session.revise(lambda plan: without_range(plan, site), f"{site.name} {site.stub}: no range set")
 
     def _edit(self, site: Site, **changes: Any) -> None:
         """The site is selected first: an unselected one would leave the inspector as it stops being the worst."""
         self._session.select([site.id])
         with self._session.editing():
             self._session.edit([Edit(*site.id, **changes)])
+
+
+def _picked(observer: Observer, usual: str) -> str:
+    return f"keep {observer}" if str(observer) == usual else str(observer)
 
 
 def _exceeds(outer: tuple[float, float], inner: tuple[float, float]) -> bool:

@@ -9,6 +9,7 @@ from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.panels.parts import line, push_button, set_visible
 from qwidget.widgets.state.cells import CAUSES, OTHER_DTYPES
 from qwidget.widgets.state.session import Session
+from qwidget.widgets.text.controls import naming_controls
 from qwidget.widgets.text.markup import button, join, tag
 
 
@@ -52,7 +53,7 @@ class Status:
 
 def _failure(what: str, error: Exception) -> Markup:
     """An error raised on purpose explains itself. Any other comes with its traceback."""
-    parts: list[str] = [tag("b", f"{what}. "), str(error)]
+    parts: list[str] = [tag("b", f"{what}. "), naming_controls(str(error))]
     if not isinstance(error, QwidgetError):
         trace = tag("pre", "".join(traceback.format_exception(error)))
         parts[1:] = [f"{type(error).__name__}: {error}", tag("details", tag("summary", "Traceback"), trace)]

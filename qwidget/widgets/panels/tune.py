@@ -1,19 +1,16 @@
 """The Tune tab: name a target or a budget, watch the curve of cost against error grow, and click a recipe."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 
-import ipywidgets
+from markupsafe import Markup
 
-from qwidget.cures.tune import Request, Step, Tuner, parse_request
+from qwidget.cures.tune import Step, Tuner
 from qwidget.errors import QwidgetError
 from qwidget.jobs import Progress, map_steps
-from qwidget.numerics.metrics import parse_metric
-from qwidget.sites.backend import Backend
 from qwidget.widgets.charts.curve import CostCurve, Point
 from qwidget.widgets.controls.markup import MarkupView
-from qwidget.widgets.panels.headline import cost_of, worst_outputs
+from qwidget.widgets.panels.headline import cost_of
 from qwidget.widgets.panels.parts import (
     TitledChart,
     counted,
@@ -23,15 +20,15 @@ from qwidget.widgets.panels.parts import (
     set_visible,
     stack,
 )
+from qwidget.widgets.panels.tune_form import COSTS, TuneForm
 from qwidget.widgets.state.results import Tuning
 from qwidget.widgets.state.session import Session
+from qwidget.widgets.text.controls import naming_controls
 from qwidget.widgets.text.markup import button, join, tag
 from qwidget.widgets.text.metrics import MetricStyle
 from qwidget.widgets.text.numbers import number_text
 from qwidget.widgets.work.agenda import Task, Urgency
 
-_COSTS = {"bits": "bits", "weight_bytes": "weight bytes", "bops": "compute"}
-_DTYPES = {"wider": None, "int16, int4": ("qint16", "qint4"), "int16, fp16": ("qint16", "fp16")}
 _MOST_LISTED = 8
 _INTRODUCTION = (
     "Tune looks for the cheapest recipe that meets a target, or the best within a budget. It raises dtypes and "
@@ -39,14 +36,6 @@ _INTRODUCTION = (
     "and nothing changes until you pick one."
 )
 _LUCKY = tag("span.qw-tag", "lucky", title="It meets the target, but misses it when the rounding falls otherwise")
-
-
-def _dtype_choices(backend: Backend) -> list[tuple[str, tuple[str, ...] | None]]:
-    """Those that the target can run."""
-    if backend.weight_dtypes is None or backend.activation_dtypes is None:
-        return list(_DTYPES.items())
-    listed = {*backend.weight_dtypes, *backend.activation_dtypes}
-    return [(text, dtypes) for text, dtypes in _DTYPES.items() if listed.issuperset(dtypes or ())]
 
 
 def _search(session: Session) -> Iterator[object]:
@@ -68,38 +57,26 @@ class TuneTab:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._target_metric: str | None = None
-        self._target = ipywidgets.FloatText(continuous_update=True, _dom_classes=["qw-target"])
-        self._budget = ipywidgets.FloatText(10, continuous_update=True, _dom_classes=["qw-budget"])
-        self._aim = ipywidgets.Dropdown(description="Tune to", options=[("a target", "target"), ("a budget", "budget")])
-        self._cost = ipywidgets.Dropdown(description="Cost", options=[(text, name) for name, text in _COSTS.items()])
-        self._dtypes = ipywidgets.Dropdown(description="May use", options=_dtype_choices(session.plan.backend))
-        set_visible(self._dtypes, len(self._dtypes.options) > 1)
+        self._form = TuneForm(session)
         self._start = push_button("Tune", "Search from the current recipe", self._tune, "qw-primary")
         self._start.disabled = not session.editable
         self._verdict, self._list = MarkupView("qw-verdict", self._apply), MarkupView("qw-scroll", self._apply)
         self._curve = CostCurve(self._apply)
         self._frame = TitledChart(self._curve.figure)
         self._found = stack(self._frame.widget, self._list, css_class="qw-split qw-tuning")
-        for control in (self._aim, self._cost):
-            control.observe(lambda _: session.paint(), "value")
-        inputs = self._aim, self._target, self._budget, self._cost, self._dtypes
-        controls = line(*inputs, self._start, css_class="qw-filters")
+        controls = line(*self._form.controls, self._start, css_class="qw-filters")
         self.widget = stack(controls, self._verdict, self._found)
 
     def paint(self) -> None:
         session, tuning = self._session, self._session.results.tuning
-        self._suggest_target()
-        set_visible(self._target, self._aim.value == "target")
-        set_visible(self._budget, self._aim.value == "budget")
-        self._budget.description = f"Extra {_COSTS[self._cost.value]} (%) ≤"
+        self._form.paint()
         steps = list(tuning.tuner.steps) if tuning else []
         set_visible(self._found, bool(steps))
         if tuning is None:
             self._verdict.show(tag("p.qw-blank", _INTRODUCTION if session.editable else "Tuning needs the model."))
             return
         request = tuning.tuner.request
-        cost, judge = _COSTS[request.cost], request.goals[0].metric if request.goals else request.objective
+        cost, judge = COSTS[request.cost], request.goals[0].metric if request.goals else request.objective
         style = session.metrics[judge.name]
         points = [
             Point(_extra(step.cost, tuning), step.values[style.name], step.met, self._is_in_use(step), bool(step.lucky))
@@ -120,7 +97,7 @@ class TuneTab:
             [
                 join(
                     [
-                        button("qw-link", _label(steps[index]), index, title=_changes(steps[index], tuning)),
+                        self._link(tuning, steps[index], index),
                         _LUCKY if steps[index].lucky else "",
                     ]
                 ),
@@ -143,44 +120,37 @@ class TuneTab:
             opening = f"Searching, {tuning.share:.0%} done. So far:" if running else "Stopped. The best so far:"
         elif request.goals:
             opening = "Target met:" if best.met else "Target not met. The nearest:"
-            reason = (tuning.result.reason or "").replace("skip_prefixes keeps", "the filters keep")
+            reason = naming_controls(tuning.result.reason or "")
             reason = "That is by luck: it misses when the rounding falls otherwise." if best.lucky else reason
         else:
             opening = "The best within the budget:" if best.met else "Nothing is within the budget. The cheapest:"
             can_lower = any(dtype.bits < 8 for dtype in request.dtypes or ())
-            is_offered = any("qint4" in (dtypes or ()) for _, dtypes in self._dtypes.options)
-            reason = "" if best.met or can_lower or not is_offered else "Allow int4 for cheaper recipes."
+            reason = "" if best.met or can_lower or not self._form.offers_int4 else "Allow int4 for cheaper recipes."
         extra = number_text(_extra(best.cost, tuning), "percent", signed=True)
         where = "" if set(request.outputs) == set(session.layout.main_outputs) else f" at {', '.join(request.outputs)}"
         name = "" if style.unit else f" {style.name}"
-        words = f"{name} {style.text(best.values[style.name])}{where} for {extra} {_COSTS[request.cost]}"
+        words = f"{name} {style.text(best.values[style.name])}{where} for {extra} {COSTS[request.cost]}"
         applied = self._is_in_use(best)
-        if not applied and all(step.plan.recipe != session.plan.recipe for step in steps):
+        action = button("qw-button.qw-primary", "In use" if applied else "Apply", steps.index(best), disabled=applied)
+        if site := best.lineage.clash(best.plan, session.plan):
+            reason += f" The {site.stub} of {site.name} has been edited since, and this recipe changes it too."
+            action = button("qw-button.qw-primary", "Tune again", None)
+        elif not applied and all(step.plan.recipe != session.plan.recipe for step in steps):
             reason += " The recipe has been edited since. Apply keeps those edits, so the figures will differ."
         self._verdict.show(
             tag(
                 "p", tag("b", opening), f"{words}, with {counted(best.changed, 'site')} changed{tuning.scope}. {reason}"
             ),
-            button("qw-button.qw-primary", "In use" if applied else "Apply", steps.index(best), disabled=applied),
+            action,
         )
+
+    def _link(self, tuning: Tuning, step: Step, index: int) -> Markup:
+        if site := step.lineage.clash(step.plan, self._session.plan):
+            return tag("span.qw-note", _label(step), title=f"It would overwrite the later edit of {site.name}")
+        return button("qw-link", _label(step), index, title=_changes(step, tuning))
 
     def _is_in_use(self, step: Step) -> bool:
         return step.plan.recipe == self._session.plan.recipe
-
-    def _suggest_target(self) -> None:
-        """A tenth of today's error energy, once for each metric, so that Tune can be pressed at once."""
-        session, style, found = self._session, self._session.style, self._session.results.score
-        self._target.description = f"{style.title} {'≥' if style.higher_is_better else '≤'}"
-        if found is None or style.name == self._target_metric:
-            return
-        self._target_metric = style.name
-        now = found.value.of(parse_metric(style.name))[worst_outputs(session, found.value)[0]]
-        if style.bar == "sqnr":
-            self._target.value = max(30, 5 * round(now / 5) + 10) if math.isfinite(now) else 30
-        elif style.bar == "cosine":
-            self._target.value = 1 - float(f"{(1 - now) / 10:.1g}") if math.isfinite(now) else 0.999
-        else:
-            self._target.value = float(f"{now / 3:.1g}") if math.isfinite(now) else 0.01
 
     def _tune(self) -> None:
         session = self._session
@@ -189,24 +159,18 @@ class TuneTab:
             if not shown:
                 raise QwidgetError("No site passes the filters, so Tune has nothing to change. Lift a filter.")
             hidden = frozenset(site for site in session.layout.sites if shown.isdisjoint(session.layout.tied[site]))
-            request = dataclasses.replace(self._request(), skipped=hidden)
+            request = dataclasses.replace(self._form.request(), skipped=hidden)
             scope = f" of the {len(shown):,} that passed the filters" if hidden else ""
             session.results.tuning = Tuning(Tuner(session.study, session.plan, request), scope)
             session.failure = None
             session.agenda.queue(_TUNE)
 
-    def _request(self) -> Request:
-        session, cost = self._session, self._cost.value
-        options = {"dtypes": self._dtypes.value, "cost": cost, "output_names": session.view.output_names}
-        if self._aim.value == "target":
-            return parse_request(session.study, {session.view.metric: self._target.value}, **options)
-        budget = cost_of(session.plan)[cost] * (1 + self._budget.value / 100)
-        if not budget > 0:
-            raise QwidgetError(f"That budget leaves no {_COSTS[cost]}. Raise it, or choose another cost.")
-        return parse_request(session.study, budget=budget, **options)
-
-    def _apply(self, index: int) -> None:
+    def _apply(self, index: int | None) -> None:
+        """With no step to apply, it tunes again."""
         session = self._session
+        if index is None:
+            self._tune()
+            return
         with session.editing():
             if tuning := session.results.tuning:
                 step = tuning.tuner.steps[index]

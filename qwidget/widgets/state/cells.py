@@ -122,10 +122,14 @@ class RankedRows:
         return np.where((states == State.MEASURED) & np.isnan(self.values(variant)), State.FAILED, states)
 
     def clip_shares(self) -> np.ndarray:
-        """Clipping's part of the error energy of clipping and rounding; NaN until both are known."""
+        """Clipping's part of the error energy of clipping and rounding; NaN until both are known.
+
+        They split the row's error only if all three numbers are from one recipe.
+        """
         clip, rounding = (self.style.energy(self.values(part)) for part in ("clip", "round"))
+        stale = np.array([self.states(variant) == State.STALE for variant in CAUSES])
         with np.errstate(invalid="ignore"):
-            return clip / (clip + rounding)
+            return np.where(stale.any(axis=0) == stale.all(axis=0), clip / (clip + rounding), np.nan)
 
     def gains_db(self, dtype: str) -> np.ndarray:
         """By how much each site's own error would fall at `dtype`; NaN unless that is known for this recipe."""

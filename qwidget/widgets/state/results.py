@@ -1,7 +1,7 @@
 """What the worker has found, each result with the plan that it belongs to."""
 
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -9,7 +9,6 @@ import pandas as pd
 
 from qwidget.cures.advice import Finding
 from qwidget.cures.tune import Tuner, TuneResult
-from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.scoring.scores import Score
 from qwidget.sites.layout import Site
@@ -41,6 +40,14 @@ class WorstInput(NamedTuple):
     outputs: list[str]  # those that were looked at for the sample
 
 
+class Choice(NamedTuple):
+    """What was picked for one of a layer's repairs. None takes the choice out of the recipe."""
+
+    site: Site
+    name: str
+    value: Any
+
+
 @dataclass
 class Tuning:
     """A search and how far it has come."""
@@ -64,4 +71,4 @@ class Results:
     shares: dict[Site, Found[pd.Series]] = field(default_factory=dict)
     formats: dict[Site, Found[dict[str, int]]] = field(default_factory=dict)  # the keys of their settings, by name
     obstacles: dict[Site, dict[str, str | None]] = field(default_factory=dict)  # why a layer cannot take each repair
-    unfitted: list[Edit] = field(default_factory=list)  # repairs that were chosen, and wait for their fits
+    unfitted: list[Choice] = field(default_factory=list)  # they wait for their fits

@@ -222,7 +222,8 @@ class Session:
         view, layout = self.view, self.layout
         self.outputs = select_outputs(layout, view.output_names, self.study.objective_outputs)
         if self._chosen_metric == KL.name:
-            has_kl = all(each.is_logits for each in layout.outputs if each.name in self.outputs)
+            logits = {each.name for each in layout.outputs if each.is_logits}
+            has_kl = all(name in self.study.objective_outputs or name in logits for name in self.outputs)
             self.view = dataclasses.replace(view, metric=KL.name if has_kl else "SQNR")
         if not set(self.outputs) <= set(self.cells.outputs):
             self.cells = self._new_cells([*self.study.objective_outputs, *self.outputs])

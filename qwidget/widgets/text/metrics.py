@@ -69,3 +69,10 @@ KL = MetricStyle(
 def metrics_for(objective: str) -> dict[str, MetricStyle]:
     """The metrics of a dashboard, the first one first. KL is measured only where it is the objective."""
     return {KL.name: KL, **METRICS} if objective == KL.name else METRICS
+
+
+def gain_text(gain_db: float, objective: str) -> str:
+    """A gain in the objective's own terms: decibels of SQNR, or the share by which KL changes."""
+    if objective != KL.name:
+        return METRICS["SQNR"].text(gain_db, signed=True)
+    return f"KL {number_text(10 ** (-gain_db / 10) - 1, 'percent', signed=True)}"
