@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from qwidget.cures.joins import Branch, BranchError, BranchTracker
@@ -28,6 +29,8 @@ class Breakdown(NamedTuple):
 
     is_nan: bool  # or else infinite
     values: int
+    overflows: bool = False  # float16 is too narrow for them, and float32 would hold them
+    is_positive: bool = False  # so that they cannot be a mask
 
 
 @dataclass
@@ -130,7 +133,8 @@ def _watching(intercept: Interceptor, keys: Collection[str], found: dict[str, Br
             if nans and not had_nans and not any(map(math.isnan, scalars)):
                 made = Breakdown(True, nans)
             elif infinities and not had_infinities and not any(map(math.isinf, scalars)):
-                made = Breakdown(False, infinities)
+                is_positive = any(x.isposinf().any() for x in _plain(tensors_in(result)))
+                made = Breakdown(False, infinities, _overflows_half(call, inputs, result), is_positive)
             else:
                 return result
             earlier = found.get(call.key, made._replace(values=0))
@@ -140,8 +144,21 @@ def _watching(intercept: Interceptor, keys: Collection[str], found: dict[str, Br
     return watch
 
 
+def _overflows_half(call: Call, operands: list[Tensor], result: Any) -> bool:
+    """Whether the infinities are float16's doing, which those of a division by zero are not."""
+    if not any(x.dtype == torch.float16 for x in tensors_in(result)):
+        return False
+    if call.op_type in kinds.CASTS:
+        return True
+    wide = [x.float() if x.dtype == torch.float16 else x.clone() for x in operands]
+    return not any(_non_finite(tensors_in(call.run(wide))))
+
+
+def _plain(tensors: list[Tensor]) -> list[Tensor]:
+    return [x for x in tensors if x.is_floating_point() and not x.is_sparse and not x.is_nested]
+
+
 def _non_finite(tensors: list[Tensor]) -> tuple[int, int]:
     """How many values are NaN, and how many infinite."""
-    plain = [x for x in tensors if x.is_floating_point() and not x.is_sparse and not x.is_nested]
-    odd = [x for x in plain if not x.sum().isfinite()]
+    odd = [x for x in _plain(tensors) if not x.sum().isfinite()]
     return sum(int(x.isnan().sum()) for x in odd), sum(int(x.isinf().sum()) for x in odd)

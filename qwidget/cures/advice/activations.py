@@ -19,6 +19,8 @@ from qwidget.reports import patterns
 _SEVERE_DB = 18.0
 _SLIGHT_DB = 42.0  # an observer that cuts too much does so at every site, and that adds up
 _BEYOND_CHANCE = 20  # times as many values outside the range as a sample of that size leaves there
+_CHANCE_SHARE = 0.01  # of the values; so many may be chance however large the sample
+_STARVED = 8  # evaluation gives a site this many times the values that calibration gave it
 _OUTLIER_CHANNEL = 16.0  # its peak over the median channel's
 _LONG_TAIL = 30.0  # the peak over the median magnitude; about 7 for a Gaussian
 _GROSS_WASTE = 8.0
@@ -32,10 +34,14 @@ def clipping(evidence: Evidence) -> Iterator[Candidate]:
             continue
         # Some values of any fresh sample lie beyond all that calibration saw. That alone is no fault.
         known = ranges.calibrated(plan, site)
+        # Unless calibration hardly reached the site, as with an expert that got a token or two.
+        known_values = 0 if known is None else int(known.counts.sum())
+        is_starved = 0 < known_values < min(total / _STARVED, _BEYOND_CHANCE / _CHANCE_SHARE)
         is_chance = (
             known is not None
+            and not is_starved
             and not patterns.clips(grid, known.low, known.high)
-            and count / total < max(_BEYOND_CHANCE / max(known.counts.sum(), 1), 0.01)
+            and count / total < max(_BEYOND_CHANCE / max(known_values, 1), _CHANCE_SHARE)
         )
         wider = ranges.wider_range(plan, site, seen, grid.dtype)
         fixes = [
@@ -49,6 +55,8 @@ def clipping(evidence: Evidence) -> Iterator[Candidate]:
             f"{percent(count / total)} of the values of {called(site)} are clipped: they span {span(*seen.range)}, "
             f"and the grid covers {span(grid.low.min(), grid.high.max())}."
         )
+        if is_starved:
+            text += f" Calibration gave it only {known_values} values: calibrate on more data that reaches it."
         yield Candidate.at(site, "clipping", text, fixes, part="clip", below_db=_SEVERE_DB if is_chance else _SLIGHT_DB)
 
 

@@ -64,7 +64,7 @@ def non_finite(evidence: Evidence) -> Iterator[Candidate]:
         """An infinity on its way to a softmax is a mask, unless a cast made it."""
         found = ((op, breakdowns[key]) for key, op in ops.items() if key in breakdowns)
         return next(
-            (each for each in found if each[1].is_nan or not _is_mask(evidence, each[0])),
+            (each for each in found if each[1].is_nan or each[1].is_positive or not _is_mask(evidence, each[0])),
             None,
         )
 
@@ -72,6 +72,12 @@ def non_finite(evidence: Evidence) -> Iterator[Candidate]:
         op, made = found
         text = f"{named(op)} is the first op to make {_made(made)} from inputs that hold none, already in float."
         cure = f"Change the model or the data, so that the input of {named(op)} stays where {op.op_type} is finite."
+        if made.overflows:
+            text = (
+                f"{named(op)} overflows float16, which ends at {number(FP16.qmax)}. It is the first op to make "
+                f"{_made(made)}, with nothing quantized."
+            )
+            cure = "Load the model in bfloat16 or float32, whose range is far wider than that of float16."
         yield Candidate("non_finite", op.name, "output", text, [Fix(cure)], severity=Severity.UNSIMULATED)
     new = {
         key: made

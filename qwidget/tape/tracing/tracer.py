@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -33,6 +34,8 @@ from qwidget.tape.tracing.sequences import SequenceCall, gives_tokens, sequence_
 from qwidget.trees import names_of, take_apart
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+# How torch words a call whose tensors are on two devices.
+_OTHER_DEVICE = re.compile(r"same device|expected device|device type tensor to numpy|type \((torch\.cuda|CUDA|MPS)")
 
 
 class ModelFailed(QwidgetError):
@@ -117,6 +120,14 @@ class Tracer(TorchFunctionMode):
             raise
         except Exception as error:
             where = f" in {self.failed_in}" if self.failed_in else ""
+            if isinstance(error, RuntimeError | TypeError) and _OTHER_DEVICE.search(str(error)):
+                device = self._float_model.device
+                raise ModelFailed(
+                    f"The weights and the batch are on {device}, but the code{where or ' of the model'} makes or "
+                    f"expects a tensor on another device: {type(error).__name__}: {error}\n"
+                    "Make its tensors with the device of its input, as in torch.arange(n, device=x.device), "
+                    "or run where the model does by leaving device= out."
+                ) from error
             raise ModelFailed(
                 f"The model rejected {batch.describe()}{where}: {type(error).__name__}: {error}\n"
                 f"It was called as {batch.binding}. "
