@@ -98,7 +98,7 @@ class FloatModel:
 
         It gives a function that takes off the wrappers, so that what the model holds by then can be noted.
         """
-        with BORROWING, compilers_off(), self._unverified():
+        with BORROWING, compilers_off(), self.unverified():
             wrappers = [module for module in self.model.modules() if module not in self.modules]
             before = ModelState([*self.modules, *wrappers])
             plain: list[tuple[dict[str, Any], dict[str, Any]]] = []
@@ -130,7 +130,8 @@ class FloatModel:
                     raise
 
     @contextlib.contextmanager
-    def _unverified(self) -> Iterator[None]:
+    def unverified(self) -> Iterator[None]:
+        """Look for a change to uncopied tensors now, and not again within the block. Hold `BORROWING` around it."""
         if self._checksums is None or self._checksums.is_paused:
             yield
             return
