@@ -3,6 +3,7 @@
 import threading
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -43,16 +44,23 @@ class Constant:
         return stamp(self.original) != self.version
 
 
+class _Known(NamedTuple):
+    name: str
+    tensor: Tensor
+    version: tuple[int, int]
+    checksum: Tensor
+
+
 class Checksums:
     """Notices a change to tensors that are read in place of copies."""
 
     def __init__(self) -> None:
         self.is_paused = False  # while the model runs, and may write to its tensors for a moment
-        self._known: list[tuple[str, Tensor, tuple[int, ...]]] = []
+        self._known: list[_Known] = []
         self._due = 0.0
 
     def add(self, name: str, tensor: Tensor) -> None:
-        self._known.append((name, tensor, _checksum(tensor)))
+        self._known.append(_Known(name, tensor, stamp(tensor), _checksum(tensor)))
 
     def expire(self) -> None:
         """The user's code has run, so the next read compares every tensor."""
@@ -63,13 +71,20 @@ class Checksums:
             return
         with BORROWING:
             start = time.monotonic()
-            for name, tensor, checksum in self._known:
-                if _checksum(tensor) != checksum:
-                    raise QwidgetError(
-                        f"The model's tensor {name} has changed since analyze(copy_weights=False), which kept no copy "
-                        "of it. Call analyze again; with copy_weights=True the model is free to change."
-                    )
+            if changed := self._changed():
+                raise QwidgetError(
+                    f"The model's tensor {changed[0]} has changed since analyze, which kept no copy of it. "
+                    "Call analyze again; with copy_weights=True the model is free to change."
+                )
             self._due = start + (time.monotonic() - start) * _REST
+
+    def _changed(self) -> list[str]:
+        """It waits for the device once, however many tensors there are."""
+        unwritten = [each for each in self._known if stamp(each.tensor) == each.version]
+        tests = [(_checksum(each.tensor) == each.checksum).to(unwritten[0].checksum.device) for each in unwritten]
+        results = torch.stack(tests).tolist() if tests else []
+        same = {id(each.tensor) for each, is_equal in zip(unwritten, results, strict=True) if is_equal}
+        return [each.name for each in self._known if id(each.tensor) not in same]
 
 
 def stamp(tensor: Tensor) -> tuple[int, int]:
@@ -77,10 +92,10 @@ def stamp(tensor: Tensor) -> tuple[int, int]:
     return (tensor._version, tensor.data_ptr()) if plain else (0, 0)
 
 
-def _checksum(tensor: Tensor) -> tuple[int, ...]:
+def _checksum(tensor: Tensor) -> Tensor:
     """Sums of the bits, at the speed of reading them. They are taken in rows, so that a new order shows too."""
     if not is_dense(tensor):
-        return stamp(tensor)
+        return torch.zeros((), dtype=torch.int64)
     data = tensor.data
     if data.is_contiguous():
         start = int(data.storage_offset()) * data.element_size()
@@ -92,5 +107,6 @@ def _checksum(tensor: Tensor) -> tuple[int, ...]:
     row = 1 << min(max(len(raw).bit_length() - 10, 3), 11)
     even = len(raw) // row * row
     sums = raw[:even].view(torch.int64).view(-1, row // 8).sum(1)
-    places = torch.arange(1, 2 * len(sums), 2, device=sums.device)
-    return *stamp(tensor), int((sums * places).sum()), *raw[even:].tolist()
+    if even < len(raw):
+        sums = torch.cat([sums, raw[even:].long()])
+    return (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()
