@@ -65,7 +65,8 @@ class Metric:
     serial: int = 0  # tells users' functions apart
 
     def of(self, sums: Sums) -> float:
-        return _FORMULAS[self.name](sums)
+        """NaN if the tensors hold nothing but infinities and NaN: they would look equal."""
+        return math.nan if sums.elements == 0 < sums.rows else _FORMULAS[self.name](sums)
 
     def reduce(self, pooled: float, per_batch: Sequence[float]) -> tuple[float, float, float]:
         """The value under each of `REDUCTIONS`."""

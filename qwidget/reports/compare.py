@@ -13,12 +13,13 @@ from torch import Tensor
 from qwidget.errors import QwidgetError
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics import metrics
-from qwidget.numerics.metrics import Sums
+from qwidget.numerics.chunks import row_chunks, with_float64
+from qwidget.numerics.sums import INCOMPARABLE, Pair, Sums, compare, compare_all, pool
 from qwidget.recipes.plan import Plan
 from qwidget.reports import patterns
-from qwidget.reports.tally import Tally
 from qwidget.sites.layout import Op
 from qwidget.study.study import Study
+from qwidget.tape.tape import Port
 
 _SHOWN = (metrics.L1, metrics.COSINE, metrics.ATOL, metrics.SQNR)
 COLUMNS = [
@@ -35,11 +36,11 @@ EXTRA_COLUMNS = ["op_type", "MSE", "NSR", "inherited_SQNR", "new_SQNR"]
 @dataclass
 class _Row:
     shape: tuple[int, ...] | None = None
-    total: Tally = field(default_factory=Tally)
-    inherited: Tally = field(default_factory=Tally)
-    new: Tally = field(default_factory=Tally)
-    base: Tally = field(default_factory=Tally)
-    analy: Tally = field(default_factory=Tally)
+    total: list[Sums] = field(default_factory=list)  # these have an entry for each batch
+    inherited: list[Sums] = field(default_factory=list)
+    new: list[Sums] = field(default_factory=list)
+    base: list[list[float]] = field(default_factory=list)
+    analy: list[list[float]] = field(default_factory=list)
 
 
 def compare_per_layer(
@@ -94,41 +95,43 @@ def _add_batch(study: Study, plan: Plan, index: int, rows: dict[Op, _Row], split
     quantized = study.tensors(index, plan.setting)
     yield Progress(2, 4)
     by_port = {op.result: row for op, row in rows.items() if op.result and op.result in base}
+    padding = study.examples.padding(index)
+
+    def real(port: Port, x: Tensor) -> Tensor:
+        return padding.real(port, plan.as_deployed(port, x))
+
     for port, row in by_port.items():
-        x = plan.as_deployed(port, base[port])
-        y = plan.as_deployed(port, quantized[port]) if port in quantized else None
-        row.shape = row.shape or tuple(x.shape)
+        row.shape = row.shape or tuple(base[port].shape)
+        x, y = real(port, base[port]), real(port, quantized[port]) if port in quantized else None
         row.base.append(_extent(x))
-        row.total.append(torch.tensor(metrics.INCOMPARABLE) if y is None else metrics.compare_on_device(x, y))
+        row.total.append(INCOMPARABLE if y is None else compare(x, y))
         if y is not None:
             row.analy.append(_extent(y))
     yield Progress(3, 4)
     for port, handed in study.inherited(index, plan.setting) if split else ():
         if port in by_port:
-            x, between, y = (plan.as_deployed(port, each) for each in (base[port], handed, quantized[port]))
-            by_port[port].inherited.append(metrics.compare_on_device(x, between))
-            by_port[port].new.append(metrics.compare_on_device(between, y))
+            x, between, y = (real(port, each) for each in (base[port], handed, quantized[port]))
+            inherited, new = compare_all([Pair(x, between), Pair(between, y)])
+            by_port[port].inherited.append(inherited)
+            by_port[port].new.append(new)
 
 
-def _extent(x: Tensor) -> Tensor:
+def _extent(x: Tensor) -> list[float]:
     """The least, the greatest, the sum and the number of the finite values."""
     if not x.numel():
-        return torch.tensor([math.inf, -math.inf, 0, 0], dtype=torch.float64)
-    x = metrics.with_float64(x)
-    total = x.sum(dtype=torch.float64)
-    if x.is_cpu and total.isfinite():
-        return torch.stack([x.min().double(), x.max().double(), total, total.new_full((), x.numel())])
-    finite = x.isfinite()
-    ends = torch.where(finite, x, math.inf).min(), torch.where(finite, x, -math.inf).max()
-    return torch.stack([each.double() for each in (*ends, torch.where(finite, x, 0).double().sum(), finite.sum())])
+        return [math.inf, -math.inf, 0, 0]
+    x = with_float64(x)
+    total = torch.stack([part.sum(dtype=torch.float64) for part in row_chunks(x.reshape(-1, 1))]).sum()
+    found: list[float] = torch.stack([x.min().double(), x.max().double(), total]).tolist()
+    return [*found, x.numel()] if math.isfinite(found[0]) and math.isfinite(found[1]) else _extent(x[x.isfinite()])
 
 
-def _pooled(parts: Tally) -> Sums:
-    return metrics.pool([Sums(*row) for row in parts.rows()]) if parts else metrics.INCOMPARABLE
+def _pooled(parts: Sequence[Sums]) -> Sums:
+    return pool(parts) if parts else INCOMPARABLE
 
 
-def _min_max_mean(parts: Tally) -> tuple[float, float, float]:
-    table = np.array(parts.rows()).reshape(-1, 4)
+def _min_max_mean(parts: Sequence[list[float]]) -> tuple[float, float, float]:
+    table = np.array(parts).reshape(-1, 4)
     if not table[:, 3].sum():
         return math.nan, math.nan, math.nan
     return table[:, 0].min(), table[:, 1].max(), table[:, 2].sum() / table[:, 3].sum()

@@ -9,6 +9,7 @@ from torch import nn
 
 import qwidget
 from qwidget.tape import versions
+from qwidget.tape.run_values import RunValues
 from tests.zoo import Wired
 
 
@@ -69,7 +70,7 @@ def test_the_tables_are_those_with_every_version_kept(write, monkeypatch, tmp_pa
 
 def test_saving_holds_few_versions_at_a_time(monkeypatch, tmp_path):
     made, most = weakref.WeakValueDictionary(), []
-    read = versions.RunValues.__getitem__
+    read = RunValues.__getitem__
 
     def counted(self, name):
         x = read(self, name)
@@ -78,7 +79,7 @@ def test_saving_holds_few_versions_at_a_time(monkeypatch, tmp_path):
             most.append(len(made))
         return x
 
-    monkeypatch.setattr(versions.RunValues, "__getitem__", counted)
+    monkeypatch.setattr(RunValues, "__getitem__", counted)
     analysed(assigns, 48).save(tmp_path / "loop.qwidget")
     assert len(most) > 48
     assert max(most) < 20

@@ -74,24 +74,26 @@ class Replayer:
     def float_values(self, index: int, example: Example, sites: Sequence[Site]) -> Values | None:
         """Float values to start from: all, if the cache has room, or else those read from `sites` on."""
         tape = example.tape
-        missing = self._cache.get(FLOAT_RUN, index) is None
-        if (
-            missing
-            and self._cache.has_room(FLOAT_RUN, index, self._keepable(tape)[1])
-            and not self.check(index, example)
-        ):
+        if values := self.known_floats(index, example):
+            return values
+        if not self.verdict(tape):
             return None
-        if run := self._cache.get(FLOAT_RUN, index):
-            return run.values
         start = min(tape.index[site.port.key] + site.port.is_result for site in sites)
         read = {slot for node in tape.nodes[start:] for slot in node.inputs} | set(tape.outputs.values())
         frontier = {slot for slot in read if tape.producer.get(slot, -1) < start}
         return example.inputs | replay(tape, example.inputs, want=frontier)
 
-    def from_nearest(
-        self, index: int, example: Example, injector: Injector, *, remember: str | None, whole: bool = False
-    ) -> Values | None:
-        """Start from the cached run that leaves the least to do. With `whole`, return every op's value."""
+    def known_floats(self, index: int, example: Example) -> Values:
+        """The float values of the batch, if they are cached or the cache has room for them."""
+        if not self._cache.get(FLOAT_RUN, index) and self._cache.has_room(
+            FLOAT_RUN, index, self._keepable(example.tape)[1]
+        ):
+            self.check(index, example)
+        run: Run | None = self._cache.get(FLOAT_RUN, index)
+        return run.values if run else {}
+
+    def from_nearest(self, index: int, example: Example, injector: Injector, *, remember: str | None) -> Values | None:
+        """Start from the cached run that leaves the least to do."""
         tape, setting = example.tape, injector.setting
 
         def first_change(run: Run) -> float:
@@ -103,7 +105,7 @@ class Replayer:
         start = max(usable, key=first_change, default=Run(FLOAT, example.inputs))
         keep, size = self._keepable(tape)
         fits = remember is not None and self._cache.has_room(remember, index, size)
-        values = self.from_run(tape, start, injector, keep=keep if fits or whole else ())
+        values = self.from_run(tape, start, injector, keep=keep if fits else ())
         if remember and fits and values is not None:
             self._cache.put(remember, index, Run(setting if setting.quantizers else FLOAT, values), size)
         return values

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,16 +17,16 @@ from qwidget.simulation.running.baseline import Baseline
 from qwidget.simulation.running.cache import Cache
 from qwidget.simulation.running.examples import Example, Examples
 from qwidget.simulation.running.injector import Injector, looks_up_rows
-from qwidget.simulation.running.replayer import FLOAT_RUN, RECIPE_RUN, Replayer, Run, agree
+from qwidget.simulation.running.replayer import RECIPE_RUN, Replayer, Run, agree
 from qwidget.simulation.running.streams import Streams
 from qwidget.simulation.running.weights import Weights
 from qwidget.sites.layout import Layout, Site
 from qwidget.tape.graph import Graph
 from qwidget.tape.replay import Values, observing, replay, run_plainly
+from qwidget.tape.run_values import RunValues
 from qwidget.tape.tape import Call, Interceptor, Port, Tape, tensors_in
 from qwidget.tape.tracing.carried_state import CarriedState
 from qwidget.tape.tracing.tracer import trace
-from qwidget.tape.versions import RunValues, passing_versions
 
 Outputs = dict[str, Tensor]
 
@@ -87,7 +87,10 @@ class Simulator:
             yield outputs
 
     def tensors(self, index: int, setting: Setting) -> Mapping[Port, Tensor]:
-        """The result of every op, and the tensor at every activation site, for batch `index`."""
+        """The result of every op, and the tensor at every activation site, for batch `index`.
+
+        Read them in execution order and one at a time: what the cache has no room for is made as it is asked for.
+        """
         example = self.examples[index]
         if setting.is_baseline and self.baseline is not None:
             with measuring(self.float_model.device):
@@ -96,11 +99,8 @@ class Simulator:
         ports |= {site.port for site in self.layout.sites if not site.is_weight}
         with measuring(self.float_model.device):
             injector = self._injector(index, example, Injector(self.weights, setting))
-            kind = RECIPE_RUN if setting.quantizers else FLOAT_RUN
-            values = self._replayed(index, example, injector, remember=kind, whole=True)
-            if values is not None:
-                slots = {port: example.tape.slot(port) for port in ports}
-                return RunValues(example.tape, values, injector, slots, self.float_model.device)
+            if (run := self._run_values(index, example, injector, ports)) is not None:
+                return run
             found: dict[Port, Tensor] = {}
 
             def note(port: Port, x: Tensor) -> None:
@@ -115,20 +115,17 @@ class Simulator:
         example = self.examples[index]
         tape = example.tape
         with measuring(self.float_model.device):
-            injector = Injector(self.weights, setting)
-            values = self._replayed(index, example, injector, remember=RECIPE_RUN, whole=True)
-        if values is None:
+            run = self._run_values(index, example, Injector(self.weights, setting), ())
+        if run is None:
             return
-        run: RunValues[Port] = RunValues(tape, values, injector, {}, self.float_model.device)
-        passing = passing_versions(tape)
         for op in self.layout.ops:
             slot = op.result and tape.slot(op.result)
             if op.result and slot is not None:
-                read = {each for key in op.keys if key in tape.index for each in tape.nodes[tape.index[key]].inputs}
+                nodes = [tape.nodes[tape.index[key]] for key in op.keys if key in tape.index]
+                read = {each for node in nodes for each in node.inputs}
+                read -= {each for node in nodes for each in node.outputs}
                 with measuring(self.float_model.device):
-                    result = replay(tape, run.including(read & passing), redo=[tape.index[op.keys[0]]], want=[slot])[
-                        slot
-                    ]
+                    result = replay(tape, run.including(read), redo=[tape.index[op.keys[0]]], want=[slot])[slot]
                 yield op.result, result
 
     def watch(self, index: int, setting: Setting, intercept: Interceptor) -> None:
@@ -194,12 +191,22 @@ class Simulator:
         slot = tape.slot(site.port)
         return None if slot is None else values.get(slot)
 
-    def _replayed(
-        self, index: int, example: Example, injector: Injector, *, remember: str | None, whole: bool = False
-    ) -> Values | None:
+    def _replayed(self, index: int, example: Example, injector: Injector, *, remember: str | None) -> Values | None:
         if not self.can_replay(index):
             return None
-        return self.replayer.from_nearest(index, example, injector, remember=remember, whole=whole)
+        return self.replayer.from_nearest(index, example, injector, remember=remember)
+
+    def _run_values(
+        self, index: int, example: Example, injector: Injector, ports: Iterable[Port]
+    ) -> RunValues[Port] | None:
+        if injector.setting.quantizers:  # only a whole replay shows whether the model would take another path
+            known = self._replayed(index, example, injector, remember=RECIPE_RUN)
+        else:
+            known = self.replayer.known_floats(index, example) if self.can_replay(index) else None
+        if known is None or not self.can_replay(index):
+            return None
+        slots = {port: example.tape.slot(port) for port in ports}
+        return RunValues(example.tape, example.inputs | known, injector, slots, self.float_model.device)
 
     def _outputs(self, example: Example, injector: Injector, values: Values | None) -> Outputs:
         return (

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from qwidget.errors import QwidgetError
 from qwidget.numerics import metrics, objectives
-from qwidget.numerics.metrics import Metric, Sums
+from qwidget.numerics.metrics import Metric
 from qwidget.numerics.objectives import Objective
+from qwidget.numerics.sums import INCOMPARABLE, Pair, Sums, compare_all
 from qwidget.simulation.running.examples import Example
 from qwidget.simulation.scoring.perplexity import PERPLEXITY, next_token_loss
 from qwidget.simulation.scoring.scores import Caveat, Score
@@ -133,22 +134,26 @@ class ScoreAccumulator:
         self.caveats: dict[object, Caveat] = {}  # the first of each sort
         self._evaluator, self._calling_task = evaluator, calling_task
         self._summed = (*STANDARD, *([metrics.KL] if metrics.KL in (*wanted, evaluator.objective.loss) else []))
-        self._sums: list[list[Tensor]] = [[] for _ in evaluator.layout.outputs]
+        self._sums: list[list[Sums]] = [[] for _ in evaluator.layout.outputs]
         self._called = [metric for metric in dict.fromkeys(wanted) if metric.function]
         self._pairs: list[list[tuple[Tensor, Tensor] | None]] = [[] for _ in evaluator.layout.outputs]
         self._task: list[tuple[float, int]] | None = [] if metrics.TASK in wanted else None
 
     def add(self, example: Example, outputs: dict[str, Tensor]) -> None:
+        pairs: dict[int, Pair] = {}
         for position, output in enumerate(self._evaluator.layout.outputs):
             if output.name in example.outputs:
                 pair = self._evaluator.pair(example, output.name, outputs)
-                kl = output.is_float and metrics.KL in self._summed
-                sums = pair and metrics.compare_on_device(*pair, top1=output.is_logits, kl=kl)
-                self._sums[position].append(torch.tensor(metrics.INCOMPARABLE) if sums is None else sums)
+                if pair is None:
+                    self._sums[position].append(INCOMPARABLE)
+                else:
+                    pairs[position] = Pair(*pair, output.is_logits, output.is_float and metrics.KL in self._summed)
                 if self._called and output.is_float:
                     self._pairs[position].append(pair)
                 if pair is None and outputs:
                     self.caveats.setdefault(position, _shape_change(example, output.name, outputs))
+        for position, sums in zip(pairs, compare_all(list(pairs.values())), strict=True):
+            self._sums[position].append(sums)
         if self._task is not None:
             try:
                 with self._calling_task():
@@ -158,7 +163,7 @@ class ScoreAccumulator:
                 self.caveats.setdefault("task", Caveat("task", str(error)))
 
     def score(self) -> Score:
-        score = Score.from_sums([[Sums(*each.tolist()) for each in parts] for parts in self._sums], self._summed)
+        score = Score.from_sums(self._sums, self._summed)
         extra = {metric: [_call(metric, pairs) for pairs in self._pairs] for metric in self._called}
         if self._task is not None:
             extra[metrics.TASK] = [self._evaluator.pool_task(self._task)] * len(self._sums)
