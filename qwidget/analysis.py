@@ -55,7 +55,15 @@ class Analysis:
     def _plan(self) -> Plan:
         if self._study.live is not None:  # every call starts here, after code of the user's
             self._study.live.float_model.doubt_weights()
-        return self._history.plan
+        plan = self._history.plan
+        finish(self._study.fit_transforms(plan), "Fitting")
+        return plan
+
+    @property
+    def _fitted_plan(self) -> Plan:
+        """For code that runs the plan without asking the study."""
+        finish(self._study.fit(plan := self._plan), "Fitting")
+        return plan
 
     def sites(self) -> pd.DataFrame:
         """A row per quantizer, in execution order, with its dtype, scale and zero point.
@@ -378,7 +386,7 @@ class Analysis:
 
         >>> analysis.recipe.save("recipe.json")
         """
-        return self._plan.recipe
+        return self._history.plan.recipe
 
     def quantized_model(self) -> nn.Module:
         """A stand-in for the model that runs the recipe as it is now. For inference only.
@@ -388,7 +396,7 @@ class Analysis:
         >>> logits = analysis.quantized_model()(images)
         >>> tokens = analysis.quantized_model().generate(**prompt)
         """
-        return quantized_model(self._study.simulator, self._plan.setting)
+        return quantized_model(self._study.simulator, self._fitted_plan.setting)
 
     def save(self, path: PathLike) -> None:
         """Write the results so far, the histograms, the recipe and its history to one file, whole or not at all.

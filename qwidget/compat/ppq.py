@@ -57,7 +57,7 @@ def layerwise_error_analyse(
     """
     measure = parse_measure("method", method, _METHODS)
     analysis, simulator = _open(graph, dataloader, collate_fn, running_device, steps)
-    plan = analysis._plan
+    plan = analysis._fitted_plan
     outputs = select_outputs(plan.layout, interested_outputs, plan.layout.main_outputs)
     errors = finish(_layerwise(simulator, plan, outputs, measure), "Layerwise")
     if verbose:
@@ -83,7 +83,7 @@ def graphwise_error_analyse(
     """
     measure = parse_measure("method", method, _METHODS)
     analysis, simulator = _open(graph, dataloader, collate_fn, running_device, steps)
-    plan = analysis._plan
+    plan = analysis._fitted_plan
     layers = _layers(plan.layout)
     if interested_outputs is not None:
         feeding = _feeding(plan.layout, select_outputs(plan.layout, interested_outputs, plan.layout.float_outputs))

@@ -37,7 +37,7 @@ def layer_error_analysis(
     if isinstance(sort_num, bool) or not hasattr(sort_num, "__index__") or sort_num < 0:
         raise QwidgetError(f"sort_num is the number of rows to return; got {sort_num!r}.")
     analysis = _open(q_model, dummy_input)
-    plan, simulator = analysis._plan, analysis._study.simulator
+    plan, simulator = analysis._fitted_plan, analysis._study.simulator
 
     def worst(tensors: Iterable[tuple[Site, Tensor]]) -> list[Row]:
         errors = {site: measure.values(x, grid(x) if (grid := plan.quantizer(site)) else x) for site, x in tensors}
@@ -61,7 +61,7 @@ def graph_error_analysis(q_model: nn.Module, dummy_input: Any, metric: str = "co
     measure = parse_measure("metric", metric, _METRICS)
     analysis = _open(q_model, dummy_input)
     with measuring(analysis._study.simulator.float_model.device):
-        floats, quantized = (_quantizer_inputs(analysis, setting) for setting in (FLOAT, analysis._plan.setting))
+        floats, quantized = (_quantizer_inputs(analysis, setting) for setting in (FLOAT, analysis._fitted_plan.setting))
         rows = _named({site: measure.values(x, quantized.get(site)) for site, x in floats.items()})
     print_ranking("Everything quantized, at each quantizer's input", measure, rows)
     return rows

@@ -24,7 +24,7 @@ def first_clash(edits: Iterable[Edit], earlier: Iterable[Edit], plan: Plan) -> s
 
 def rescaling_clash(edits: Iterable[Edit], earlier: Iterable[Edit], plan: Plan) -> str | None:
     """Words for a range and a rescaling of its tensor, one in `edits` and the other chosen since `earlier`."""
-    by_id, group_of = plan.layout.by_id, plan.factory.calibration.group
+    by_id, group_of = plan.layout.by_id, plan.fits.group
     then = {group_of(by_id[edit.site]): edit.rescale for edit in earlier if edit.rescale}
     changed = {each for group, _ in then.items() ^ plan.groups.items() if group for each in group.sites}
     for edit in edits:

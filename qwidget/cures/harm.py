@@ -11,7 +11,6 @@ from qwidget.jobs import Job, Progress, part_of
 from qwidget.model.environment import measuring
 from qwidget.numerics.metrics import SQNR
 from qwidget.numerics.objectives import Objective
-from qwidget.numerics.repaired import fitting
 from qwidget.recipes.setting import Setting
 from qwidget.reports.estimate import estimate
 from qwidget.simulation.running.examples import Example
@@ -92,8 +91,7 @@ class Meter:
         def lacking(row: Sequence[Setting]) -> list[Setting]:
             return [each for each in row if not self._measured(each) and (exact or not self._estimated(each))]
 
-        quantizers = (each for row in cells.values() for one in lacking(row) for each in one.quantizers.values())
-        yield from part_of(fitting(quantizers), 0, 4, 0)
+        yield from part_of(study.fit_weights(each for row in cells.values() for each in lacking(row)), 0, 4, 0)
         if not exact:
             wanted = {site: [each for each in lacking(row) if each.quantizers] for site, row in cells.items()}
             job = estimate(

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from qwidget.errors import QwidgetError
-from qwidget.jobs import finish
 from qwidget.model.environment import measuring
 from qwidget.numerics.quantizer import Encoded, Quantizer
-from qwidget.numerics.repaired import fitting
 from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.running.simulator import Simulator
@@ -65,14 +63,13 @@ def listed(names: list[str]) -> str:
 
 
 def describe(simulator: Simulator, plan: Plan) -> Deployment:
-    """Rescalings are folded in here: the simulation keeps the float model's scale, and an export does not."""
+    """The plan must be fitted. Its transforms are folded in here: only the simulation undoes them at each site."""
     simulated, layout = plan.setting.quantizers, plan.layout
     quantizers = {site: each.plain for site, each in simulated.items()}
     layers: dict[Site, QuantizedLayer] = {}
     folded = {site.folds for site in layout.sites if site.folds}
-    finish(fitting(simulated.values()), "Fitting")
     with measuring(simulator.float_model.device):
-        constants = _rescaled_constants(simulator, plan)
+        constants = _transformed_constants(simulator, plan)
         for site in (site for site in layout.sites if site.is_weight):
             weight, bias = simulator.weights.tensor(site), simulator.weights.bias(site, simulated.get(site))
             if site.folds is None and (steps := _trained_fold(simulator, site.op)):
@@ -93,10 +90,10 @@ def describe(simulator: Simulator, plan: Plan) -> Deployment:
     return Deployment(layers, quantizers, constants, frozenset(folded))
 
 
-def _rescaled_constants(simulator: Simulator, plan: Plan) -> dict[Port, Tensor]:
+def _transformed_constants(simulator: Simulator, plan: Plan) -> dict[Port, Tensor]:
     """The gains and shifts of norms, and whatever else takes a factor and has no site."""
     weights, found = {site.port for site in plan.layout.sites if site.is_weight}, {}
-    for port in plan.factors.keys() - weights:
+    for port in plan.transforms.keys() - weights:
         tape, _ = simulator.graph.find(port.key)
         if (held := tape.constants.get(tape.slot(port))) is not None:  # type: ignore[arg-type]
             found[port] = plan.as_deployed(port, held.frozen)

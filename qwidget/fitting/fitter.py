@@ -1,63 +1,73 @@
-"""The fits of one study: made when a run first needs them, and kept."""
+"""The jobs that make a study's fits. Their results go into its `Fits`, where plans find them."""
 
 import contextlib
 import functools
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from qwidget.errors import QwidgetError
 from qwidget.fitting.batches import CalibrationBatches
 from qwidget.fitting.inputs import LayerInputs
-from qwidget.fitting.layers import Unfit, check_bias, matrix_layer
-from qwidget.fitting.rescaling import Rescaling
+from qwidget.fitting.rescaling import rescaling, transformed_statistics
+from qwidget.fitting.rules import RepairRules
 from qwidget.jobs import Job, Progress, part_of, stepwise
 from qwidget.model.environment import measuring
+from qwidget.numerics.blocks import Blocks
 from qwidget.numerics.dtypes import DType
+from qwidget.numerics.fitted import Fit, Fitted
 from qwidget.numerics.gptq import gptq_codes
-from qwidget.numerics.repaired import Fit, Fitted, scaled
+from qwidget.numerics.stored import Stored
+from qwidget.numerics.transforms import restored, transformed
+from qwidget.recipes.fits import Fits, InputMoments
+from qwidget.recipes.plan import Plan
 from qwidget.simulation.running.simulator import Simulator
 from qwidget.simulation.workers import Spread, Work, one_by_one
 from qwidget.sites.layout import Site, SiteId
 
-_CODE_TYPES = (torch.int8, torch.uint8, torch.int16, torch.bfloat16)
-
 
 class Fitter:
-    """Fitted codes stay outside the cache: losing one in the middle of a run would take another run to get it back."""
-
     def __init__(self, simulator: Simulator, batches: CalibrationBatches, padding_mask: str | None) -> None:
-        self.inputs = LayerInputs(simulator, batches, padding_mask)
-        self.rescaling = Rescaling(simulator, self.inputs)
+        self._rules = RepairRules(simulator.graph, simulator.layout)
+        self.fits = Fits(self._rules)
+        self.inputs = LayerInputs(simulator, batches, self.fits, padding_mask)
         self.spread: weakref.WeakMethod[Spread] | None = None  # weak, since the executor's side holds this fitter
         self._simulator = simulator
-        self._codes: dict[tuple[object, ...], Tensor] = {}
-        self._fits: dict[bytes, Fit] = {}
+        self._codes: dict[tuple[object, ...], Stored] = {}
 
-    def obstacle(self, site: Site, choice: str, *, read_data: bool = True) -> str | None:
-        """Why the site cannot take `"rounding"`, `"correct_bias"` or `"rescale"`.
+    def obstacle(self, site: Site, choice: str) -> str | None:
+        """Why the site cannot take the choice. Until `inputs.read_moments` has run, every layer counts as reached."""
+        if (found := self._rules.obstacle(site, choice)) or self.fits.moments is None:
+            return found
+        readers = self._rules.group(site).readers if choice == "rescale" else [site.id]
+        unreached = (each for each in readers if each not in self.fits.moments)
+        return next((f"no calibration batch reaches {each.name}" for each in unreached), None)
 
-        Without `read_data` the model does not run, and every layer is taken to be reached by calibration.
-        """
-        graph, layout, readers = self._simulator.graph, self._simulator.layout, [site]
-        try:
-            layer = matrix_layer(graph, layout, site)
-            if choice == "correct_bias":
-                check_bias(graph, layer)
-            if choice == "rescale":
-                readers = [layout.by_id[each] for each in self.rescaling.group(site).readers]
-            if read_data and (choice == "rescale" or len(graph.tapes) > 1):  # one path reaches every layer
-                self.inputs.check_reached(readers)
-        except Unfit as unfit:
-            return str(unfit)
-        return None
+    def fit_transforms(self, plans: Sequence[Plan]) -> Job[None]:
+        """The plans' rescalings, and the statistics of the activations that those change."""
+        simulator = self._simulator
+        wanted = {(group.readers[0].name, exponent) for plan in plans for group, exponent in plan.groups.items()}
+        for name, exponent in sorted(wanted - self.fits.transforms.keys()):
+            yield from part_of(self.inputs.read_moments(), 0, 2)
+            site = simulator.layout.by_id[SiteId(name, "weight")]
+            moments = self._moments_for(site, "rescale")
+            self.fits.transforms[name, exponent] = rescaling(simulator, self._rules.regions.of(site), exponent, moments)
+        lacking = [
+            (site, rescales)
+            for plan in plans
+            for site, rescales in plan.rescaled.items()
+            if site.observes and site.id not in plan.factory.calibration.under(rescales).known
+        ]
+        if lacking:
+            calibration = plans[0].factory.calibration
+            job = transformed_statistics(simulator, self.inputs.batches, calibration, list(dict.fromkeys(lacking)))
+            for (site, rescales), statistics in (yield from part_of(job, 1, 2)).items():
+                calibration.under(rescales).known[site.id] = statistics
 
-    def known(self, quantizer: Fitted) -> Fit | None:
-        return self._fits.get(quantizer.key)
-
-    def fit(self, quantizers: Sequence[Fitted]) -> Job[None]:
+    def fit_weights(self, quantizers: Sequence[Fitted]) -> Job[None]:
+        """All together, since they share their passes over the calibration data."""
         by_site: dict[Site, list[Fitted]] = {}
         for each in quantizers:
             by_site.setdefault(self._simulator.layout.by_id[SiteId(each.layer, "weight")], []).append(each)
@@ -75,8 +85,16 @@ class Fitter:
             yield from part_of(self.inputs.read_moments(), done, total, 0)
         for site, row in by_site.items():
             with measuring(self._simulator.float_model.device):
-                self._fits |= {each.key: self._finished(site, each) for each in row}
+                self.fits.weights |= {each.key: self._finished(site, each) for each in row}
             yield Progress(done := done + 1, total)
+
+    def _moments_for(self, site: Site, choice: str) -> Mapping[SiteId, InputMoments]:
+        if obstacle := self.obstacle(site, choice):
+            raise QwidgetError(f"{site.name} cannot take {choice}: {obstacle}.")
+        return self.fits.moments or {}
+
+    def _weight(self, site: Site, fitted: Fitted) -> Tensor:
+        return transformed(self._simulator.weights.tensor(site), self.fits.at(site.port, fitted.rescales))
 
     def _lacks_codes(self, site: Site, fitted: Fitted) -> bool:
         key = self._codes_key(site, fitted)
@@ -87,7 +105,7 @@ class Fitter:
         quantizer = fitted.inner
         if not fitted.gptq or quantizer.part == "clip":
             return None
-        if quantizer.part == "round" and not quantizer.clipped(self.rescaling.weight(fitted.rescales, site)).any():
+        if quantizer.part == "round" and not quantizer.clipped(self._weight(site, fitted)).any():
             quantizer = quantizer.only("both")
         return site, fitted.rescales, quantizer.key
 
@@ -105,42 +123,51 @@ class Fitter:
             for step in steps:
                 if step is not None:
                     (site, fitted), done = lacking[step[0]], done + 1
-                    self._codes[step[0]] = _compact(fitted.inner.arranged(self.inputs.layers[site].weight(step[1])))
+                    self._codes[step[0]] = self._stored(site, fitted, step[1])
                 yield Progress(done, len(lacking))
 
     def _rounding(self, site: Site, fitted: Fitted, key: tuple[object, ...], hessian: Tensor) -> Work[object, Tensor]:
         layer = self.inputs.layers[site]
         quantizer, device = fitted.inner, self._simulator.float_model.device
         with measuring(device):
-            weight = self.rescaling.weight(fitted.rescales, site)
+            weight = self._weight(site, fitted)
             nearest, *parameters = quantizer.encode(weight)
             scale, zero_point = (
                 layer.matrices(quantizer.shaped(quantizer.spread(each, nearest).expand_as(nearest), weight))
                 for each in parameters
             )
-            for factor in self.rescaling.factors(fitted.rescales, site.port._replace(position=layer.input)):
-                of_inputs = layer.matrices(layer.along_inputs(factor.flatten()).expand(site.shape))[:, :1]
-                hessian = hessian * of_inputs * of_inputs.mT
+            for transform in self.fits.at(site.port._replace(position=layer.input), fitted.rescales):
+                hessian = layer.hessian_under(transform, hessian)
             matrices = layer.matrices(weight).nan_to_num(0, 0, 0)
         clip = key[-1] == quantizer.only("both").key
         return functools.partial(_rounded, (matrices, hessian, scale, zero_point), quantizer.dtype, clip)
 
+    def _stored(self, site: Site, fitted: Fitted, codes: Tensor) -> Stored:
+        plain = fitted.inner
+        scale, zero_point = (
+            each.reshape(-1, 1) if each.dim() < 2 else each for each in plain.parameters(self._weight(site, fitted))
+        )
+        size = plain.scheme.group_size if isinstance(plain, Blocks) else None
+        return Stored.of(
+            plain.dtype,
+            codes.flatten(0, 1),
+            scale,
+            zero_point,
+            digest=fitted.key,
+            axes=site.block_axes,
+            group_size=size,
+        )
+
     def _finished(self, site: Site, fitted: Fitted) -> Fit:
-        key = self._codes_key(site, fitted)
-        fit = Fit(None if key is None else self._codes[key], None)
+        key, moments = self._codes_key(site, fitted), self._moments_for(site, "rounding")
+        stored = None if key is None else self._codes[key]
         if not fitted.correct_bias:
-            return fit
-        layer, factors = self.inputs.layers[site], self.rescaling.factors(fitted.rescales, site.port)
-        weight = self._simulator.weights.tensor(site)
-        quantized = replace(fitted, source=fit)(scaled(weight, factors)).float()
-        error = layer.matrices(scaled(quantized, [1 / factor for factor in factors]) - weight).nan_to_num(0, 0, 0)
-        mean = torch.from_numpy(self.inputs.moments(site).mean).to(error)
-        return fit._replace(bias_error=(error @ mean[:, :, None]).flatten())
+            return Fit(stored, None)
+        quantized = (stored or fitted.inner)(self._weight(site, fitted)).float()
+        error = restored(quantized, self.fits.at(site.port, fitted.rescales)) - self._simulator.weights.tensor(site)
+        error = self.inputs.layers[site].matrices(error).nan_to_num(0, 0, 0)
+        return Fit(stored, (error @ torch.from_numpy(moments[site.id].mean).to(error)[:, :, None]).flatten())
 
 
 def _rounded(tensors: tuple[Tensor, Tensor, Tensor, Tensor], dtype: DType, clip: bool, _: object) -> Job[Tensor]:
     return stepwise(gptq_codes(*tensors, dtype, clip=clip), lambda: measuring(tensors[0].device))
-
-
-def _compact(codes: Tensor) -> Tensor:
-    return next((small for dtype in _CODE_TYPES if torch.equal((small := codes.to(dtype)).float(), codes)), codes)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,20 +10,19 @@ from torch import Tensor
 from qwidget.fitting.batches import CalibrationBatches
 from qwidget.fitting.layers import MatrixLayer, Unfit, matrix_layer
 from qwidget.fitting.moments import MomentSums
-from qwidget.jobs import Job, finish
-from qwidget.recipes.calibration import InputMoments
+from qwidget.jobs import Job
+from qwidget.recipes.fits import Fits
 from qwidget.simulation.running.examples import Example
 from qwidget.simulation.running.simulator import Simulator
-from qwidget.sites.layout import Site, SiteId
+from qwidget.sites.layout import Site
 from qwidget.tape.tape import Port
 
 _HESSIANS = "hessians"
 
 
 class LayerInputs:
-    def __init__(self, simulator: Simulator, batches: CalibrationBatches, padding_mask: str | None) -> None:
-        self.batches = batches
-        self.known: Mapping[SiteId, InputMoments] | None = None  # of every layer that calibration reaches
+    def __init__(self, simulator: Simulator, batches: CalibrationBatches, fits: Fits, padding_mask: str | None) -> None:
+        self.batches, self._fits = batches, fits
         self._simulator, self._padding_mask = simulator, padding_mask
 
     @functools.cached_property
@@ -35,18 +34,8 @@ class LayerInputs:
         return found
 
     def read_moments(self) -> Job[None]:
-        if self.known is None:
+        if self._fits.moments is None:
             yield from self._read({})
-
-    def check_reached(self, sites: Iterable[Site]) -> None:
-        finish(self.read_moments(), "Calibrating")
-        for site in sites:
-            if site.id not in (self.known or {}):
-                raise Unfit(f"no calibration batch reaches {site.name}")
-
-    def moments(self, site: Site) -> InputMoments:
-        self.check_reached([site])
-        return (self.known or {})[site.id]
 
     def waves(self, sites: Sequence[Site]) -> Iterator[list[Site]]:
         """The sites in lots whose Hessians fit in the cache together. One Hessian always makes a lot."""
@@ -83,7 +72,7 @@ class LayerInputs:
         return {site: ready[self._first_reader[site]] for site in sites}
 
     def _read(self, hessians: Mapping[Site, Tensor]) -> Job[None]:
-        wanted = dict.fromkeys(self._first_reader.values()) if self.known is None else hessians
+        wanted = dict.fromkeys(self._first_reader.values()) if self._fits.moments is None else hessians
         sums = {
             site.port.key: (self.layers[site], MomentSums(self.layers[site].geometry, hessians.get(site)))
             for site in wanted
@@ -95,9 +84,9 @@ class LayerInputs:
                 sums[port.key][1].add(x, None if index is None else example.batch.tensors[index] != 0)
 
         yield from self.batches.run(self._simulator, look)
-        if self.known is None:
+        if self._fits.moments is None:
             found = {site.id: sums[first.port.key][1].moments() for site, first in self._first_reader.items()}
-            self.known = {site: moments for site, moments in found.items() if moments is not None}
+            self._fits.moments = {site: moments for site, moments in found.items() if moments is not None}
 
     def _cached(self, site: Site) -> Tensor | None:
         hessian: Tensor | None = self._simulator.cache.get(_HESSIANS, self._first_reader[site])

@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qwidget.numerics.blocks import from_rows, to_rows
 from qwidget.numerics.borrowed import Borrowed
+from qwidget.numerics.transforms import Transform
 from qwidget.ops import kinds
 from qwidget.sites.layout import Layout, Site
 from qwidget.tape.graph import Graph
@@ -65,6 +67,14 @@ class MatrixLayer:
             return channels if self.site.axis == 0 else channels[:, None]
         by_group = channels.view(geometry.groups, -1, *[1] * len(geometry.kernel))
         return by_group if geometry.groups == 1 else by_group.repeat_interleave(shape[0] // geometry.groups, 0)
+
+    def hessian_under(self, transform: Transform, hessian: Tensor) -> Tensor:
+        """The Hessian of the layer once its input has this transform, which scales each channel."""
+        channels = hessian.shape[0] * hessian.shape[1] // math.prod(self.geometry.kernel)
+        ones = torch.ones(channels, *[1] * len(self.geometry.kernel), device=hessian.device)
+        factors = transform.apply(ones).flatten().repeat_interleave(math.prod(self.geometry.kernel))
+        factors = factors.view(len(hessian), 1, -1)
+        return hessian * factors * factors.mT
 
 
 def matrix_layer(graph: Graph, layout: Layout, site: Site) -> MatrixLayer:

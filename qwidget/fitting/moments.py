@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from qwidget.fitting.layers import Geometry
-from qwidget.recipes.calibration import InputMoments
+from qwidget.recipes.fits import InputMoments
 
 _PATCH_ELEMENTS = 1 << 23  # patches repeat a conv's input, so they are made a few samples at a time
 

@@ -8,11 +8,12 @@ import numpy as np
 from qwidget.errors import QwidgetError
 from qwidget.numerics.blocks import Blocks
 from qwidget.numerics.dtypes import DTYPES, FP32, DType
+from qwidget.numerics.fitted import Fitted, Rescales
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.observers import Observer
 from qwidget.numerics.quantizer import Part, Quantizer
-from qwidget.numerics.repaired import Fitted, Rescaled, Rescales
 from qwidget.numerics.scheme import Scheme
+from qwidget.numerics.transforms import Transformed
 from qwidget.recipes.calibration import Calibration
 from qwidget.recipes.edit import REPAIR_CHOICES, Edit
 from qwidget.recipes.schemes import scheme_of
@@ -37,15 +38,16 @@ class QuantizerFactory:
             return self._plain(site, edit, dtype, part)
         key = site, edit, dtype.name, part, rescales
         if key not in self._repaired:
+            fits = self.calibration.fits
+            transforms = fits.at(site.port, rescales)
             found = self.under(rescales)._plain(site, edit, dtype, part)
             if found is None:
                 return None
-            fitter = self.calibration.fitter
             gptq = edit is not None and edit.rounding == "gptq" and dtype.scaled
             if edit is not None and (gptq or edit.correct_bias):
-                found = Fitted(found, site.name, rescales, gptq, bool(edit.correct_bias), fitter)
+                found = Fitted(found, site.name, rescales, gptq, bool(edit.correct_bias), fits.weights)
             if rescales:
-                found = Rescaled(found, rescales, fitter.rescaling.factors(rescales, site.port) if fitter else ())
+                found = Transformed(found, transforms)
             self._repaired[key] = found
         return self._repaired[key]
 

@@ -9,15 +9,16 @@ from torch import Tensor
 
 from qwidget.errors import QwidgetError
 from qwidget.numerics.dtypes import DTYPES, FP32, DType
+from qwidget.numerics.fitted import Rescales
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.observers import Observer
 from qwidget.numerics.quantizer import Part, Quantizer
-from qwidget.numerics.repaired import Rescales, scaled
 from qwidget.numerics.scheme import Scheme
 from qwidget.numerics.statistics import Statistics
-from qwidget.recipes.calibration import RescaleGroup
+from qwidget.numerics.transforms import Transform, transformed
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.factory import QuantizerFactory
+from qwidget.recipes.fits import Fits, RescaleGroup
 from qwidget.recipes.recipe import Recipe
 from qwidget.recipes.resolution import site_of, tidied, with_rescale
 from qwidget.recipes.schemes import check_choices, check_site, dtype_of, scheme_of
@@ -28,7 +29,7 @@ from qwidget.tape.tape import Port
 
 
 class Plan:
-    """Building one checks that the recipe fits the model."""
+    """Building one checks that the recipe fits the model. It never runs the model: `Study.fit` makes what it reads."""
 
     _setting: Setting | None = None
 
@@ -60,6 +61,10 @@ class Plan:
     @property
     def backend(self) -> Backend:
         return self._unedited.backend
+
+    @property
+    def fits(self) -> Fits:
+        return self.factory.calibration.fits
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -101,7 +106,7 @@ class Plan:
 
     def as_deployed(self, port: Port, x: Tensor) -> Tensor:
         """A tensor of the float model, or of a run of this plan, as the exported model holds it."""
-        return scaled(x, self.factors[port]) if port in self.factors else x
+        return transformed(x, self.transforms.get(port, ()))
 
     def repairs(self, site: Site) -> list[str]:
         """A few words for each repair that reaches the site."""
@@ -119,7 +124,7 @@ class Plan:
         found = {}
         for site, edit in self.edits.items():
             if edit.rescale:
-                if (group := self.factory.calibration.group(site)) is None:
+                if (group := self.fits.group(site)) is None:
                     raise QwidgetError(
                         f"The rescaling of {site.name} was not saved. Use qwidget.load(path, model, data)."
                     )
@@ -133,19 +138,15 @@ class Plan:
         for group, exponent in self.groups.items():
             for site in map(self.layout.by_id.__getitem__, dict.fromkeys(group.sites)):
                 found[site] = (*found.get(site, ()), (group.readers[0].name, exponent))
-        for site, rescales in found.items():
-            self.factory.calibration.expect(site, rescales)
         return found
 
     @cached_property
-    def factors(self) -> dict[Port, list[Tensor]]:
-        """What the rescalings multiply each tensor by: activations, weights, biases and gains."""
-        found: dict[Port, list[Tensor]] = {}
-        if (fitter := self.factory.calibration.fitter) is None:
-            return found
+    def transforms(self) -> dict[Port, list[Transform]]:
+        """What the rescalings do to each tensor: activations, weights, biases and gains."""
+        found: dict[Port, list[Transform]] = {}
         for group, exponent in self.groups.items():
-            for port, factor in fitter.rescaling.all_factors(group.readers[0].name, exponent).items():
-                found.setdefault(port, []).append(factor)
+            for port, transform in self.fits.of((group.readers[0].name, exponent)).items():
+                found.setdefault(port, []).append(transform)
         return found
 
     def grid(self, site: Site, dtype: DType | None = None) -> Grid | None:
@@ -235,9 +236,9 @@ class Plan:
 
     def _checked(self, site: Site, edit: Edit) -> Edit:
         check_site(site, edit)
-        tidy, fitter = tidied(site, edit), self.factory.calibration.fitter
+        tidy = tidied(site, edit)
         for choice in tidy.repairs:
-            if fitter is not None and (obstacle := fitter.obstacle(site, choice)):
+            if obstacle := self.fits.obstacle(site, choice):
                 raise QwidgetError(f"{site.name} cannot take {choice}={tidy.changes[choice]!r}: {obstacle}.")
         if tidy.changes.keys() - {"dtype"}:  # an edit that gives no grid is refused now, not in a later report
             self.factory.quantizer(site, tidy, DTYPES["qint8"])
@@ -249,14 +250,13 @@ class Plan:
         for edit in (each for each in edits if each.rescale is not None):
             site = site_of(self.layout, edit)
             now = self.edits[site].rescale if site in self.edits else None
-            if now and now != edit.rescale and (group := self.factory.calibration.group(site)):
+            if now and now != edit.rescale and (group := self.fits.group(site)):
                 found.update(map(self.layout.by_id.__getitem__, group.sites))
         return {site for site in found if site in self.edits and self.edits[site].has_fixed_range}
 
     def _sharing_rescale(self, site: Site, edit: Edit) -> list[Site]:
         """The other layers that read the same tensor, if the edit says how that is rescaled."""
-        calibration = self.factory.calibration
-        group = calibration.group(site) if edit.rescale else calibration.groups.get(site.id)
+        group = self.fits.group(site) if edit.rescale else self.fits.groups.get(site.id)
         if edit.rescale is None or group is None:
             return []
         return [self.layout.by_id[each] for each in group.readers if each != site.id]

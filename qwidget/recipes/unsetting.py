@@ -16,7 +16,7 @@ TURNED_OFF: dict[str, str | bool] = {"rescale": False, "rounding": "nearest", "c
 
 def without_repair(plan: Plan, site: Site, choice: str) -> Plan:
     """`plan` as if nobody had made this choice for the layer, or for those that share it."""
-    group = plan.factory.calibration.groups.get(site.id) if choice == "rescale" else None
+    group = plan.fits.groups.get(site.id) if choice == "rescale" else None
     sharing = [plan.layout.by_id[each] for each in group.readers] if group else [site]
     # Turning it off first also drops the ranges that were in the units of a rescaling.
     turned_off = plan.with_edits([Edit(*site.id, **{choice: TURNED_OFF[choice]})])  # type: ignore[arg-type]

@@ -9,7 +9,6 @@ from qwidget.model.environment import measuring
 from qwidget.numerics import metrics, objectives
 from qwidget.numerics.metrics import Metric, Sums
 from qwidget.numerics.objectives import Objective
-from qwidget.numerics.repaired import fitting
 from qwidget.reports.probes import Probes
 from qwidget.reports.projection import Cells, Found, Projection
 from qwidget.simulation.scoring.scores import Score
@@ -43,8 +42,7 @@ def estimate(
     groups = {
         study.layout.tied[site][0]: list({each.key: each for each in row}.values()) for site, row in cells.items()
     }
-    quantizers = (each for row in groups.values() for setting in row for each in setting.quantizers.values())
-    yield from part_of(fitting(quantizers), 0, 1, 0)
+    yield from part_of(study.fit_weights(each for row in groups.values() for each in row), 0, 1, 0)
     found: Found = {each.key: {} for row in groups.values() for each in row}
     for index in range(study.batches):
         job = _estimate_batch(study, index, groups, outputs, aims, None if index else on_draft)

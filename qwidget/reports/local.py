@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from qwidget.jobs import Job, Progress
+from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics import metrics
 from qwidget.numerics.metrics import Sums
 from qwidget.numerics.quantizer import Quantizer
@@ -49,6 +49,7 @@ def local_error(study: Study, plan: Plan, sites: Sequence[Site]) -> Job[pd.DataF
     keys = {site: (site.id, token(site, plan.quantizer(site))) for site in sites}
     missing = {site: _Reading(plan.quantizer(site)) for site in sites if keys[site] not in study.reports.local}
     weights = [site for site in missing if site.is_weight]
+    yield from part_of(study.fit_weights([plan.alone(weights)]), 0, 1, 0)
     activations = [site for site in missing if not site.is_weight]
     batches = study.batches if activations else 0
     for done, site in enumerate(weights):

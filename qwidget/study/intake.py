@@ -103,10 +103,9 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
         cache.put(LAYER_RESULTS, 0, layer_results, layer_results.size)
     simulator = Simulator(float_model, graph, layout, examples, cache)
     simulator.baseline = baseline
-    factory = QuantizerFactory(
-        Calibration.of(layout, collector.statistics, simulator.weights.tensor), parse_observer(recipe.observer)
-    )
-    fitter = factory.calibration.fitter = Fitter(simulator, kept, options.padding_mask)
+    fitter = Fitter(simulator, kept, options.padding_mask)
+    calibrated = Calibration.of(layout, collector.statistics, simulator.weights.tensor, fitter.fits)
+    factory = QuantizerFactory(calibrated, parse_observer(recipe.observer))
     evaluator = Evaluator(
         layout, options.task_metric, options.padding_mask, options.higher_is_better, options.objective
     )

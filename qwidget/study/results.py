@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from qwidget.numerics.repaired import Rescales
+from qwidget.numerics.fitted import Rescales
 from qwidget.numerics.statistics import Statistics
 from qwidget.sites.layout import SiteId
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,10 +13,10 @@ from torch import Tensor
 from qwidget.errors import QwidgetError, is_out_of_memory
 from qwidget.fitting.batches import CalibrationBatches
 from qwidget.fitting.fitter import Fitter
-from qwidget.jobs import Job, Progress, part_of
+from qwidget.jobs import Job, Progress, finish, part_of
+from qwidget.numerics.fitted import unfitted
 from qwidget.numerics.metrics import TASK, Metric, parse_metric
 from qwidget.numerics.objectives import Objective
-from qwidget.numerics.repaired import fitting
 from qwidget.recipes.factory import QuantizerFactory
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.setting import BASELINE, FLOAT, Setting
@@ -174,21 +174,21 @@ class Study:
         """Batch `index` with the float answers, and the answers under `setting`; none if the model fails."""
         example = self.examples[index]
         try:
-            return example, self.simulator.outputs(index, example, setting, remember=RECIPE_RUN)
+            return example, self._simulator_for(setting).outputs(index, example, setting, remember=RECIPE_RUN)
         except ModelFailed as error:
             return example, self._failed(setting, error)
 
     def tensors(self, index: int, setting: Setting) -> Mapping[Port, Tensor]:
         """The result of every op, and the tensor at every activation site, for batch `index`. Never change them."""
-        return self.simulator.tensors(index, setting)
+        return self._simulator_for(setting).tensors(index, setting)
 
     def inherited(self, index: int, setting: Setting) -> Iterator[tuple[Port, Tensor]]:
         """What each op would give if it ran in float on the quantized model's inputs to it."""
-        return self.simulator.inherited(index, setting)
+        return self._simulator_for(setting).inherited(index, setting)
 
     def watch(self, index: int, setting: Setting, intercept: Interceptor) -> None:
         """Pass each call of batch `index` once through `intercept`, which must compute it as `setting` does."""
-        self.simulator.watch(index, setting, intercept)
+        self._simulator_for(setting).watch(index, setting, intercept)
 
     def run_model(self, example: Example, intercept: Interceptor) -> Outputs:
         """Run the real model in a way that no setting describes."""
@@ -199,18 +199,31 @@ class Study:
         return score if score is not None and score.has(metrics) else None
 
     def fit(self, *plans: Plan) -> Job[None]:
-        """Fit the repairs of these plans. A run would do that too, but in steps that show no progress."""
-        static = [site for plan in plans for site in plan.rescaled if site.observes and not plan.scheme(site).dynamic]
-        if self.fitter is not None and static:
-            yield from part_of(self.fitter.rescaling.read_expected(), 0, 4)
-        yield from part_of(fitting(each for plan in plans for each in plan.setting.quantizers.values()), 1, 4, 3)
+        """Make all the fits that a run of these plans needs."""
+        yield from part_of(self.fit_transforms(*plans), 0, 4)
+        yield from part_of(self.fit_weights(plan.setting for plan in plans), 1, 4, 3)
+
+    def fit_transforms(self, *plans: Plan) -> Job[None]:
+        """Make the fits that a plan needs before it can give its quantizers and their keys."""
+        if self.fitter is not None:
+            yield from self.fitter.fit_transforms(plans)
+
+    def fit_weights(self, settings: Iterable[Setting]) -> Job[None]:
+        """Make the fits that these settings need before they can run. The study's own runs start with this."""
+        lacking = unfitted(each for setting in settings for each in setting.quantizers.values())
+        if self.fitter is not None and lacking:
+            yield from self.fitter.fit_weights(lacking)
+
+    def _simulator_for(self, setting: Setting) -> Simulator:
+        finish(self.fit_weights([setting]), "Fitting")
+        return self.simulator
 
     def measure(self, setting: Setting, metrics: Sequence[Metric] = (), *, remember: str | None = None) -> Job[Score]:
         """The error under any setting, over all batches. It starts from the nearest cached run."""
         if score := self.known(setting.key, metrics):
             return score
         examples = self.simulator.examples
-        yield from part_of(fitting(setting.quantizers.values()), 0, 1, 0)
+        yield from part_of(self.fit_weights([setting]), 0, 1, 0)
         accumulator = self._accumulator(metrics)
         for index in range(len(examples)):
             example = examples[index]
@@ -233,9 +246,7 @@ class Study:
         if not missing:
             return
         simulator = self.simulator
-        yield from part_of(
-            fitting(each for setting in missing.values() for each in setting.quantizers.values()), 0, 1, 0
-        )
+        yield from part_of(self.fit_weights(missing.values()), 0, 1, 0)
         injectors = [Injector(simulator.weights, setting, passing=True) for setting in missing.values()]
         accumulators = [self._accumulator(metrics) for _ in missing]
         steps = len(simulator.examples) * len(accumulators)

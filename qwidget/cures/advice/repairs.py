@@ -30,6 +30,8 @@ def prefer_repairs(meter: Meter, plan: Plan, findings: Sequence[Finding]) -> Job
     if study.fitter is None or study.calibration_batches.refusal or not meter.outputs:
         return list(findings)
     tried = [each for each in findings if each.cause in _CAUSES and _needs_bits(each)][:_FINDINGS]
+    if tried:
+        yield from part_of(study.fitter.inputs.read_moments(), 0, 1, 0)
     repaired = {}
     for done, finding in enumerate(tried):
         repaired[id(finding)] = yield from part_of(_repaired(meter, plan, finding), done, len(tried))
@@ -84,7 +86,7 @@ def _repairs(study: Study, plan: Plan, sites: Sequence[Site]) -> Iterator[Fix]:
     readers: dict[Site, None] = {}
     for site in sites:
         for layer in (each for each in _layers_after(plan, site) if is_open(each, "rescale")):
-            group = plan.factory.calibration.group(layer)
+            group = plan.fits.group(layer)
             reached = [plan.layout.by_id[each] for each in group.sites] if group else []
             if site in reached and not any(is_chosen(plan, each, ("range", "scale")) for each in reached):
                 readers[reached[0]] = None

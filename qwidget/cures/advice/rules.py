@@ -46,6 +46,7 @@ def advice(study: Study, plan: Plan, outputs: Any = None) -> Job[list[Finding]]:
         return known
     chosen = chosen_outputs(study, outputs)
     meter = Meter(study, given(study, chosen), study.objective)
+    yield from part_of(study.fit(plan), 0, 10, 0)
     yield from part_of(study.measure(plan.setting, [study.objective.loss], remember=RECIPE_RUN), 0, 10, 0)
     found = yield from part_of(survey(study, plan), 0, 10)
     is_narrowed = not set(chosen) >= set(plan.layout.main_outputs)

@@ -11,7 +11,6 @@ from qwidget.errors import QwidgetError, unknown
 from qwidget.jobs import Job, part_of
 from qwidget.numerics.dtypes import FP32
 from qwidget.numerics.observers import Observer
-from qwidget.numerics.repaired import fitting
 from qwidget.recipes.edit import RANGE_CHOICES, Edit
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.selection import several
@@ -68,7 +67,7 @@ class Scope(NamedTuple):
             return float(study.loss(score, self.outputs).sum()) if score and is_known else np.nan
 
         lacking = {site: found for site, row in cells.items() if (found := [s for s in row if np.isnan(loss(s))])}
-        yield from part_of(fitting(q for row in lacking.values() for s in row for q in s.quantizers.values()), 0, 2)
+        yield from part_of(study.fit_weights(each for row in lacking.values() for each in row), 0, 2)
         yield from part_of(estimate(study, lacking, self.outputs), 1, 2)
         return {site: np.array([loss(setting) for setting in row]) for site, row in cells.items()}
 
@@ -80,11 +79,9 @@ def is_chosen(plan: Plan, site: Site, choices: Collection[str]) -> bool:
 def _rescale(scope: Scope) -> Job[list[Edits]]:
     """For each group of layers, the exponent under which the sites that it reaches do the least harm."""
     study, plan = scope.study, scope.plan
-    assert study.fitter is not None
-    yield from part_of(study.fitter.inputs.read_moments(), 0, 10)
     free = set(scope.layers("rescale", "rescale"))
     reached: dict[Site, list[Site]] = {}
-    for group in dict.fromkeys(plan.factory.calibration.group(site) for site in scope.sites if site in free):
+    for group in dict.fromkeys(plan.fits.group(site) for site in scope.sites if site in free):
         assert group is not None
         readers, sites = ([plan.layout.by_id[each] for each in dict.fromkeys(ids)] for ids in group)
         if own := next((site for site in sites if is_chosen(plan, site, ("range", "scale"))), None):

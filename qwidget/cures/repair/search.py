@@ -116,6 +116,8 @@ class RepairSearch:
             self.steps = [*earlier, (yield from self._step(earlier, method, (), is_better=False))]
             return
         now = yield from part_of(judging.after(_kept(earlier)), 0, 10)
+        assert judging.study.fitter is not None
+        yield from part_of(judging.study.fitter.inputs.read_moments(), 1, 10, 0)
         sites = [site for each in self._sites if (site := judging.study.layout.by_id.get(each))]
         scope = Scope(judging.study, now.plan, sites, judging.outputs, self._skipped)
         proposals = yield from part_of(METHODS[method](scope), 1, 10, 6)

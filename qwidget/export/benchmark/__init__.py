@@ -27,4 +27,5 @@ def benchmark(study: Study, plan: Plan, runtime: str, threads: int = 1) -> Job[B
     name = parse_runtime(runtime)
     from qwidget.export.benchmark.measuring import measure
 
+    yield from study.fit(plan)
     return (yield from measure(study, plan, name, int(threads)))

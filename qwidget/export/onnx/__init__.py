@@ -17,6 +17,7 @@ def export(study: Study, plan: Plan, path: PathLike, *, portable: bool) -> Job[N
     require_extra("onnx")
     from qwidget.export.onnx.writing import write
 
+    yield from study.fit(plan)
     yield from write(study.simulator, plan, path, portable=portable)
 
 
@@ -25,5 +26,6 @@ def with_deployed_columns(study: Study, plan: Plan, table: pd.DataFrame, batch: 
     require_extra("onnx")
     from qwidget.export.onnx.deployed import fill
 
+    yield from study.fit(plan)
     batches = yield from chosen_batches(study, plan, batch)
     return (yield from fill(study.simulator, plan, table, batches))

@@ -11,4 +11,5 @@ def export(study: Study, plan: Plan, folder: PathLike) -> Job[None]:
     require_extra("pretrained")
     from qwidget.export.pretrained.writing import write
 
+    yield from study.fit(plan)
     yield from write(study.simulator, plan, folder)

@@ -8,10 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwidget.errors import QwidgetError
-from qwidget.jobs import finish
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Quantizer
-from qwidget.numerics.repaired import fitting
 from qwidget.ops import kinds
 from qwidget.recipes.setting import Setting
 from qwidget.simulation.running.weights import Layer, Weights
@@ -23,7 +21,6 @@ class Injector:
     """With `passing`, quantized weights live only as long as the injector, and stay out of the cache."""
 
     def __init__(self, weights: Weights, setting: Setting, *, passing: bool = False) -> None:
-        finish(fitting(setting.quantizers.values()), "Fitting")  # now, since a fit cannot be made within a run
         self.setting = setting
         self.indices: Mapping[str, Tensor] = {}  # the float run's, for the calls that are to reuse them
         self._weights = weights

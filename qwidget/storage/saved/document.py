@@ -32,6 +32,7 @@ def save(study: Study, history: History, path: PathLike) -> Job[None]:
     parse_target(path)
     entries, position = history.snapshot()
     if study.live is not None:
+        yield from part_of(study.fit_transforms(*(plan for plan, _ in entries)), 0, 2, 0)
         yield from part_of(_work_out_basics(study, entries[position].plan), 0, 2)
         study.fingerprint = study.fingerprint or dataclasses.replace(
             take_fingerprint(study.live), calibration=study.calibration_batches.digests()

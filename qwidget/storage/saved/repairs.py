@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from qwidget.recipes.calibration import InputMoments, RescaleGroup
+from qwidget.recipes.fits import InputMoments, RescaleGroup
 from qwidget.recipes.plan import Plan
 from qwidget.sites.layout import SiteId
 from qwidget.storage.saved import schema
@@ -17,7 +17,7 @@ def repairs_record(study: Study, plans: Sequence[Plan]) -> schema.Repairs:
     for site, rescales in reached:
         if found := statistics_record(calibration.under(rescales), site):
             rescaled.append(schema.Rescaled(site.id, rescales, found))  # type: ignore[arg-type]
-    moments = (study.fitter and study.fitter.inputs.known) or calibration.saved_moments
+    moments = calibration.fits.moments or {}
     return schema.Repairs(
         groups=tuple(dict.fromkeys(group for plan in plans for group in plan.groups)),  # type: ignore[misc]
         rescaled=tuple(rescaled),
@@ -29,23 +29,22 @@ def read_repairs(record: schema.Repairs, study: Study) -> None:
     calibration, sites = study.factory.calibration, study.layout.by_id
     for names in record.groups:
         group = RescaleGroup(*(tuple(sites[SiteId(*name)].id for name in each) for each in names))
-        calibration.groups |= dict.fromkeys(group.readers, group)
+        calibration.fits.groups |= dict.fromkeys(group.readers, group)
     for each in record.rescaled:
         calibration.under(each.rescales).known[SiteId(*each.site)] = read_statistics(each.statistics)
+    moments = {}
     for layer in record.inputs:
         site = sites[SiteId(layer.name, "weight")]
         if layer.peak.ndim != 1 or layer.mean.shape[1:] != (site.width,):
             raise ValueError("a layer's inputs have the wrong shape")
-        calibration.saved_moments[site.id] = InputMoments(layer.peak, layer.mean)
+        moments[site.id] = InputMoments(layer.peak, layer.mean)
+    calibration.fits.moments = moments or None
 
 
 def resume_fitting(saved: Study, fresh: Study, *, is_calibration_given: bool) -> None:
     """A fit must be made on the batches that calibrated the saved analysis. Until one is needed, none is asked for."""
     assert saved.fingerprint is not None
-    assert fresh.fitter is not None
     digests, batches = saved.fingerprint.calibration, fresh.calibration_batches
-    fresh.factory.calibration.fitter = fresh.fitter
-    fresh.fitter.inputs.known = fresh.factory.calibration.saved_moments or None
     if digests == ():
         batches.examples, batches.is_evaluation = fresh.simulator.examples, True
     elif not is_calibration_given:

@@ -39,7 +39,9 @@ def resume(document: schema.Document, saved: Study, fresh: Study, *, is_calibrat
             "To start afresh from its recipe: qwidget.analyze(model, data, recipe=qwidget.load(path).recipe)."
         )
     observer = parse_observer(from_document(document.history.start).observer)
+    fits = fresh.factory.calibration.fits
     fresh.factory = read_factory(document.sites, fresh.layout, observer, fresh.simulator.weights.tensor)
+    fresh.factory.calibration.fits = fits
     read_repairs(document.repairs, fresh)
     resume_fitting(saved, fresh, is_calibration_given=is_calibration_given)
     fresh.description, fresh.fingerprint = saved.description, saved.fingerprint

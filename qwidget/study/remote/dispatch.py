@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import IO, Any
 
 from qwidget.errors import QwidgetError
+from qwidget.jobs import finish
 from qwidget.numerics.metrics import TASK, Metric
 from qwidget.simulation.workers import R, Request, T, Work, silently
 from qwidget.study.remote import shipment, worker
@@ -56,9 +57,12 @@ class Remote:
         """Yields the label of each request as it finishes, and None while it waits. Closing it cancels the rest."""
         if not self._transport.shares_memory:
             dumps(metrics, "A metric")
-        rows: Iterable[tuple[T, Work[Study, Any]]] = (
-            (each.label, Cells(each.settings, metrics, each.alone)) for each in requests
-        )
+
+        def row(request: Request[T]) -> tuple[T, Work[Study, Any]]:
+            finish(study.fit_weights(request.settings), "Fitting")  # a worker has no calibration data
+            return request.label, Cells(request.settings, metrics, request.alone)
+
+        rows = map(row, requests)
         with contextlib.closing(self._spread(study, rows, lambda work, cells: work.store(study, cells))) as steps:
             for step in steps:
                 yield None if step is None else step[0]

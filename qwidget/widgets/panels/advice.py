@@ -11,7 +11,7 @@ from qwidget.recipes.edit import Edit, describe_edits
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.panels.parts import at_outputs, counted
 from qwidget.widgets.state.results import Advice, Found
-from qwidget.widgets.state.session import Session, calibrate_rescaled
+from qwidget.widgets.state.session import Session
 from qwidget.widgets.state.view import SENSITIVITY
 from qwidget.widgets.text.markup import button, join, tag
 from qwidget.widgets.text.metrics import METRICS
@@ -23,7 +23,7 @@ def _advise(session: Session) -> Iterator[object]:
     findings = yield from advice(session.study, plan, outputs)
     for finding in findings:
         if session.editable and any(edit.rescale for edit in finding.edits):  # or the click that applies it would
-            calibrate_rescaled(finding.applied_to(plan))
+            yield from session.study.fit_transforms(finding.applied_to(plan))
     session.results.advice = Found(plan, Advice(findings, outputs))
 
 

@@ -12,7 +12,7 @@ from qwidget.recipes.plan import Plan
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.panels.parts import counted
 from qwidget.widgets.panels.repair_choices import missing_calibration
-from qwidget.widgets.state.session import Session, calibrate_rescaled
+from qwidget.widgets.state.session import Session
 from qwidget.widgets.text.markup import button, tag
 from qwidget.widgets.text.metrics import MetricStyle
 from qwidget.widgets.work.agenda import Task, Urgency
@@ -118,7 +118,7 @@ class Repair:
         if not run.is_settled:
             run.result = yield from run.noting_progress()
             run.is_settled = True
-        calibrate_rescaled(run.search.applied_to(session.plan))
+        yield from session.study.fit_transforms(run.search.applied_to(session.plan))
         yield None  # a Stop that came during the last step ends it here
         run.base = session.history.plan
         session.revise(run.search.applied_to, run.search.label)

@@ -15,7 +15,7 @@ from qwidget.widgets.charts.channels import ChannelChart
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.panels.parts import Changes, TitledChart, set_visible, stack
 from qwidget.widgets.state.results import Choice
-from qwidget.widgets.state.session import Session, calibrate_rescaled
+from qwidget.widgets.state.session import Session
 from qwidget.widgets.text.markup import dropdown, tag
 from qwidget.widgets.work.agenda import Task, Urgency
 
@@ -45,12 +45,11 @@ def find_obstacles(session: Session, site: Site) -> None:
     """It walks the graph, so it is the worker's job. It never runs the model, which might have to wait for a cell."""
     fitter, known = session.study.fitter, session.results.obstacles
     if fitter is not None and _is_layer(site) and site not in known:
-        known[site] = {choice: fitter.obstacle(site, choice, read_data=False) for choice in REPAIR_CHOICES}
+        known[site] = {choice: fitter.obstacle(site, choice) for choice in REPAIR_CHOICES}
 
 
 def _fit(session: Session) -> Iterator[object]:
     study, chosen = session.study, session.results.unfitted
-    assert study.fitter is not None
     while chosen:
         choice = chosen[0]
         if choice.value is None:
@@ -59,11 +58,9 @@ def _fit(session: Session) -> Iterator[object]:
         else:
             edit = Edit(*choice.site.id, **{choice.name: choice.value})
             change, label = partial(Plan.with_edits, edits=[edit]), describe_edits([edit])
-            if edit.rescale:
-                yield from study.fitter.inputs.read_moments()
             if edit.repairs:
                 yield from study.fit(change(session.plan))
-        calibrate_rescaled(change(session.plan))
+        yield from study.fit_transforms(change(session.plan))
         yield None  # a Stop that came during the last step ends it here
         session.revise(change, label)
         with session.lock:

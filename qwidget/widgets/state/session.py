@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from qwidget.errors import QwidgetError
+from qwidget.jobs import finish
 from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.edit import Edit, describe_edits
 from qwidget.recipes.history import History
@@ -40,7 +41,7 @@ class Session:
         self.editable = study.has_model
         self.lock = threading.RLock()
         for entry in history.entries:
-            calibrate_rescaled(entry.plan)
+            self.fit_transforms(entry.plan)
         self.view, self.plan = view, history.plan
         self._chosen_metric = view.metric  # the view's, unless the outputs in view have none of it
         self.previous: Plan | None = None  # before the last edit or undo that this dashboard saw
@@ -182,6 +183,11 @@ class Session:
             self.paint()
         self.worker.start()
 
+    def fit_transforms(self, plan: Plan) -> None:
+        """A paint reads the plan's quantizers under the lock, so what they need of the model is fitted before."""
+        with suppress(QwidgetError):  # the task that needs it shows why
+            finish(self.study.fit_transforms(plan), "Fitting")
+
     def request(self, task: Task) -> None:
         """Start a task that a click asks for."""
         with self.changing():
@@ -240,7 +246,7 @@ class Session:
             self.ops = set()
 
     def _recipe_changed(self) -> None:
-        calibrate_rescaled(self.history.plan)
+        self.fit_transforms(self.history.plan)
         with self.lock:
             before, self.plan = self.plan, self.history.plan
             if self.plan is not before:
@@ -266,10 +272,3 @@ class Session:
 
     def _job_failed(self, task: Task, error: Exception) -> None:
         self.fail(f"{task.label} failed", error)
-
-
-def calibrate_rescaled(plan: Plan) -> None:
-    """A rescaled site's range takes a run of the model. Do it first, or a paint would, under the lock."""
-    with suppress(QwidgetError):  # the task that needs it shows why
-        for site in plan.rescaled:
-            plan.statistics(site)
