@@ -11,6 +11,7 @@ from qwidget.recipes.plan import Plan
 from qwidget.reports.error import error_table, scores_a_vocabulary, scores_classes
 from qwidget.reports.sites import coverage, scheme_notes
 from qwidget.reports.sweep import Sweep
+from qwidget.reports.verdict import verdict
 from qwidget.sites.layout import Output
 from qwidget.study.study import Study
 
@@ -109,7 +110,7 @@ def _error_lines(study: Study, plan: Plan) -> list[str]:
             for value in (table.task_metric.iloc[0], table.task_metric_float.iloc[0])
         )
         lines.append(f"  {'perplexity' if study.evaluator.is_perplexity else 'task metric'}: {ours} (float: {floats})")
-    return lines
+    return [*lines, f"  verdict by these figures: {verdict(study, plan, score)}"]
 
 
 def _figures(plan: Plan, output: Output, row: pd.Series) -> str:

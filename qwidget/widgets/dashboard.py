@@ -18,6 +18,7 @@ from qwidget.widgets.panels.advice import AdviceTab
 from qwidget.widgets.panels.cause import Cause
 from qwidget.widgets.panels.deploy import DeployTab
 from qwidget.widgets.panels.filters import Filters
+from qwidget.widgets.panels.grade import Grade
 from qwidget.widgets.panels.graph import GraphTab
 from qwidget.widgets.panels.header import Header
 from qwidget.widgets.panels.headline import Headline
@@ -104,14 +105,14 @@ class Dashboard(ipywidgets.VBox):
         on_views = lifetime.weakly(self._views_counted)
         presence = Presence(snapshot_class, on_views, session.hold_inspected, lambda: session.select([]))
 
-        header, headline, cause = Header(session), Headline(session), Cause(session)
+        header, grade, headline, cause = Header(session), Grade(session), Headline(session), Cause(session)
         repair, controls, status = Repair(session), Filters(session), Status(session)
         tabs = Tabs(session, [make(session) for make in TABS])
         self._pages = [page.widget for page in tabs.panels.values()]
         children = [
             presence,
             header.widget,
-            headline.widget,
+            line(grade.widget, headline.widget, css_class="qw-figures"),
             line(cause.widget, repair.button, css_class="qw-answer"),
             repair.report,
             status.notice,
@@ -123,7 +124,7 @@ class Dashboard(ipywidgets.VBox):
         super().__init__(children, _dom_classes=["qw-dashboard"])
         lifetime.register_weakly(self)
         # The table comes first, since a click waits for it, and the status last, to show any panel's failure.
-        panels: list[Panel] = [tabs, headline, cause, repair, header, controls, self._snapshot, status]
+        panels: list[Panel] = [tabs, grade, headline, cause, repair, header, controls, self._snapshot, status]
         session.painters = [panel.paint for panel in panels]
         session.agenda.add(task for panel in panels for task in panel.needs)
         session.on_view = lifetime.weakly(self._mirror)

@@ -86,6 +86,18 @@ def test_its_graph_holds_the_same_numbers(report):
     assert graph["recipe"]["dtypes"] == list(analysis.sites().dtype)
 
 
+def test_under_kl_the_figures_the_table_the_bars_and_the_graph_show_kl(analyze_small, tmp_path):
+    analysis, path = analyze_small(objective="KL"), tmp_path / "report.html"
+    analysis.to_html(path)
+    page, data, sweep = path.read_text("utf-8"), embedded(path), analysis.sensitivity()
+    assert f"<dt>KL</dt><dd>{analysis.error().KL['logits']:.3g}<" in page
+    assert f">KL {sweep.current_KL[0]:.2g}</text>" in page
+    assert data["tables"]["sensitivity"]["sort"] == {"key": "current_KL", "descending": True}
+    table = table_of(data, "sensitivity").dropna(subset="current_KL")
+    assert list(table.current_KL) == pytest.approx(list(sweep.current_KL), 1e-8)
+    assert max(max(own) for own in data["graph"]["kl"]["own"]) == pytest.approx(sweep.current_KL.max(), 1e-8)
+
+
 def test_without_the_model_it_shows_what_was_saved(analyze_small, tmp_path):
     analysis = analyze_small()
     analysis.save(tmp_path / "a")
@@ -244,7 +256,7 @@ def test_names_stay_text(visit, tmp_path):
     assert (page.locator("script").count(), page.locator("img").count()) == (3, 0)
     assert page.locator("h1").all_text_contents() == [HOSTILE[3]]
     assert page.locator("#summary bdi").all_text_contents() == HOSTILE
-    assert page.text_content("#recipe pre") == analysis.recipe.to_python()
+    assert page.text_content("#recipe pre").splitlines()[1:] == analysis.recipe.to_python().splitlines()[1:]
     assert page.locator("#advice article").count() == len(analysis.advice()) > 0
     assert column(page, "layers", "op_name") == ["input.x", *HOSTILE]
     nodes = page.locator(".qw-graph [data-node]")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.ao.quantization import FakeQuantize
 
 import qwidget
 from tests.widgets.test_repair import BETWEEN, WEIGHT, analysed, planted
@@ -187,3 +188,18 @@ def test_a_format_keeps_its_name_whatever_was_clicked_before(show):
         assert analysis.sites().group_size[0] == size
         assert "<b>int4</b>" not in screen.markup("qw-each-dtype")
     assert not analysis.recipe.edits
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_the_sentence_takes_sites_of_4_bits_to_8_before_it_tries_more(show, prepared):
+    torch.manual_seed(0)
+    x = torch.randn(256, 16)
+    x[0, 0] = 60 if not prepared else 1
+    quantizers = [FakeQuantize(quant_min=0, quant_max=15) if prepared else nn.Identity() for _ in range(2)]
+    model = nn.Sequential(quantizers[0], nn.Linear(16, 16), quantizers[1])
+    model(x)
+    analysis = qwidget.analyze(model, x, **({} if prepared else {"backend": INT4}))
+    screen, before = show(analysis), analysis.error().SQNR.item()
+    screen.click("qw-cause", "Apply fix")
+    assert {edit.dtype for edit in analysis.recipe.edits} == {"qint8"}
+    assert analysis.error().SQNR.item() > before + 3

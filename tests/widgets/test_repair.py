@@ -261,10 +261,9 @@ def test_without_calibration_data_a_repair_can_be_seen_and_taken_back_but_not_ma
     np.testing.assert_allclose(screen.table().current, show(analysis).table().current)
     assert re.search("resumed without it.* disabled=", screen.markup("qw-repair"))
     assert list(disabled(screen)) == ["Rounding"]
-    screen.choose("rescale", False)
+    screen.choose("rescale", None)
     screen.dashboard.wait()
-    analysis.configure("last", rescale=False)
-    assert resumed.recipe == analysis.recipe
+    assert [edit.changes for edit in resumed.recipe.edits] == [{"correct_bias": True}]
     assert "Pass calibration=" in disabled(screen)["Rescale"]
 
 

@@ -8,6 +8,7 @@ from qwidget.cures.advice.candidates import Candidate, Fix
 from qwidget.cures.advice.wording import called, listing, named, span
 from qwidget.cures.choices import can_offer, listed_dtypes, more_scales, regrids
 from qwidget.cures.kernels import promotion
+from qwidget.cures.levels import to_8_bits, used_bits
 from qwidget.numerics.dtypes import FP32, QINT8, QINT16
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.partners import with_partners
@@ -42,10 +43,11 @@ def finer_dtypes(plan: Plan, sites: Sequence[Site], **changes: Any) -> list[Fix]
     ladder = {dtype: None for each in lists or [[QINT8, QINT16]] for dtype in each if dtype != FP32}
     fixes = []
     for dtype in sorted(ladder, key=lambda each: each.bits):
-        if lower := [site for site in sites if plan.dtype(site).bits < dtype.bits]:
+        if lower := [site for site in sites if used_bits(plan, site) < dtype.bits]:
             more = changes if dtype.scaled and not dtype.block else {}
-            edits = tuple(Edit(*site.id, dtype=dtype.name, **more) for site in lower)
-            wider = f", with the range {span(*edits[0].range)}" if edits[0].range else ""
+            flips = (to_8_bits(plan, site) if dtype == QINT8 else Edit(*site.id, dtype=dtype.name) for site in lower)
+            edits = tuple(flip.with_choices(Edit(*flip.site, **more)) for flip in flips)
+            wider = f", with the range {span(*more['range'])}" if more.get("range") else ""
             names = listing([called(site) for site in lower])
             fixes.append(Fix(f"Raise {names} to {dtype.name.removeprefix('q')}{wider}.", edits))
     edits = tuple(Edit(*site.id, dtype=FP32.name) for site in sites)

@@ -20,7 +20,8 @@ class Bar:
     name: str
     label: str
     stub: str
-    sqnr: float
+    metric: str
+    value: float
     exact: bool
     length: float
     clipping: float | None
@@ -37,18 +38,23 @@ class Trend:
     last: str
 
 
-def worst_bars(rows: pd.DataFrame) -> list[Bar]:
-    """From the sweep of one output, worst first. A bar is as long as the error's amplitude."""
-    top = rows[rows.current_SQNR < math.inf].head(_BARS)
-    whole, clip, rounding = (
-        10 ** (-top[f"{variant}_SQNR"].to_numpy(float).clip(min=-600) / 20) for variant in ("current", "clip", "round")
-    )
-    longest = whole[np.isfinite(top.current_SQNR)].max(initial=1e-300)
+def worst_bars(rows: pd.DataFrame, metric: str = "SQNR") -> list[Bar]:
+    """From the sweep of one output. A bar is as long as the error's amplitude, or as its KL."""
+
+    def sizes(table: pd.DataFrame, variant: str) -> np.ndarray:
+        values = table[f"{variant}_{metric}"].to_numpy(float)
+        return values if metric == "KL" else 10 ** (-values.clip(min=-600) / 20)
+
+    ranked = rows.iloc[np.argsort(-sizes(rows, "current"), kind="stable")]
+    top = ranked[sizes(ranked, "current") > 0].head(_BARS)
+    whole, values = sizes(top, "current"), top[f"current_{metric}"]
+    clip, rounding = (sizes(top, variant) ** (1 if metric == "KL" else 2) for variant in ("clip", "round"))
+    longest = whole[np.isfinite(values)].max(initial=1e-300)
     with np.errstate(invalid="ignore"):
-        lengths, shares = np.minimum(whole, longest) / longest, clip**2 / (clip**2 + rounding**2)
+        lengths, shares = np.minimum(whole, longest) / longest, clip / (clip + rounding)
     return [
-        Bar(row.op_name, _end(row.op_name), row.fake_stub_type, row.current_SQNR, row.exact, length, _or_none(share))
-        for row, length, share in zip(top.itertuples(), lengths, shares, strict=True)
+        Bar(row.op_name, _end(row.op_name), row.fake_stub_type, metric, value, row.exact, length, _or_none(share))
+        for row, value, length, share in zip(top.itertuples(), values, lengths, shares, strict=True)
     ]
 
 

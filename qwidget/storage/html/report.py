@@ -18,10 +18,12 @@ from qwidget.jobs import Job, part_of
 from qwidget.numerics.observers import parse_observer
 from qwidget.recipes.plan import Plan
 from qwidget.reports import compare, methods
+from qwidget.reports.code import python_code
 from qwidget.reports.error import error_table, whole_model
 from qwidget.reports.sites import cost, coverage
 from qwidget.reports.summary import notes, summary
 from qwidget.reports.sweep import Sweep
+from qwidget.reports.verdict import RULE, Verdict, verdict
 from qwidget.storage.html import charts, tables
 from qwidget.storage.html.graph import graph_data
 from qwidget.study.study import Study
@@ -41,6 +43,7 @@ class _Results:
     layers_before: pd.DataFrame | None
     findings: list[Finding] | None
     sweep: pd.DataFrame
+    verdict: Verdict | None
 
 
 def write_report(study: Study, plan: Plan, path: PathLike, method: str, runtime: str | None = None) -> Job[None]:
@@ -75,12 +78,16 @@ def _gather(study: Study, plan: Plan, method: str) -> Job[_Results]:
             yield from step(sweep.measure_all(methods.top_sites(sweep), ["restored"]), 78, 2)
     findings = yield from step(advice(study, plan), 80, 20)
     errors, errors_before = (None if each is None else error_table(study, each) for each in (score, before))
-    return _Results(errors, errors_before, layers, layers_before, findings, sweep.table())
+    table = sweep.table()
+    table.loc[~table.output.isin(study.objective_outputs), table.columns.str.endswith("_KL")] = math.nan
+    found = score and verdict(study, plan, score, causes=[each.cause for each in findings or ()])
+    return _Results(errors, errors_before, layers, layers_before, findings, table, found)
 
 
 def _page(study: Study, plan: Plan, results: _Results, deployed: Benchmark | None) -> str:
     layout, sweep, layers = plan.layout, results.sweep, results.layers
-    swept = sweep[sweep.exact | sweep.current_SQNR.notna()]
+    swept = sweep[sweep.exact | sweep.filter(like="current_").notna().any(axis=1)]
+    objective = study.objective.name
     types = {op.name: [op.op_type, *op.fused_types] for op in layout.ops}
     data: dict[str, Any] = {
         "format": FORMAT,
@@ -88,7 +95,7 @@ def _page(study: Study, plan: Plan, results: _Results, deployed: Benchmark | Non
         "types": list((types | {site.name: types[site.op.name] for site in layout.sites}).items()),
         "outputs": layout.main_outputs,
         "tables": {
-            **({"sensitivity": tables.sensitivity_table(swept)} if len(swept) else {}),
+            **({"sensitivity": tables.sensitivity_table(swept, objective)} if len(swept) else {}),
             **({} if layers is None else {"layers": tables.layers_table(layers[compare.COLUMNS])}),
         },
         "graph": graph_data(study, plan, results.errors, layers),
@@ -106,6 +113,9 @@ def _page(study: Study, plan: Plan, results: _Results, deployed: Benchmark | Non
         dtypes=Counter(plan.dtype(site).name for site in layout.sites),
         outputs=[output.name for output in layout.outputs if output.is_main] or layout.main_outputs,
         results=results,
+        objective=objective,
+        rule=RULE,
+        code=python_code(study, plan),
         deployed=deployed,
         is_saved=not study.has_model,
         cost=cost(plan),
@@ -115,7 +125,10 @@ def _page(study: Study, plan: Plan, results: _Results, deployed: Benchmark | Non
         summary=summary(study, plan),
         swept=len(swept) // len(layout.main_outputs),
         has_estimates=not swept.exact.all(),
-        bars={name: charts.worst_bars(rows) for name, rows in swept.groupby("output", sort=False)},
+        bars={
+            name: charts.worst_bars(rows, objective if name in study.objective_outputs else "SQNR")
+            for name, rows in swept.groupby("output", sort=False)
+        },
         trends=[each for each in trends if each],
         charts=charts,
         types=sorted({name for names in types.values() for name in names}),

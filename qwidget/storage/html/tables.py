@@ -9,6 +9,7 @@ Column = dict[str, Any]
 
 _METRICS: dict[str, tuple[str, Column]] = {
     "SQNR": ("Signal over noise in dB; higher is better", {"format": "db"}),
+    "KL": ("The divergence of the predicted distribution from float's; 0 is a match", {"descending": True}),
     "L1": ("The mean absolute difference", {"descending": True}),
     "COSINE": ("Cosine similarity; 1 is a match", {"format": "cosine"}),
     "ATOL": ("The largest absolute difference", {"descending": True}),
@@ -33,31 +34,34 @@ _PLAIN: dict[str, Column] = {
     "advice": {"width": 220, "descending": True},
 }
 _FITTED = {"op_name": 330, "output": 150}  # as wide as their texts, up to so many pixels
-_BARS = {"current_SQNR": {}, "clip_SQNR": {"tone": "clip"}, "round_SQNR": {"tone": "round"}, "SQNR": {}}
+_BARS = {"current": {}, "clip": {"tone": "clip"}, "round": {"tone": "round"}, "": {}}  # by variant
 
 
-def sensitivity_table(table: pd.DataFrame) -> dict[str, Any]:
+def sensitivity_table(table: pd.DataFrame, objective: str) -> dict[str, Any]:
     shown = ["op_name", "fake_stub_type", "op_type", "dtype", *["output"] * (table.output.nunique() > 1)]
-    shown += ["current_SQNR", "clip_SQNR", "round_SQNR", "qint16_SQNR", "current_L1"]
-    return {"label": "Sensitivity", "sort": {"key": "current_SQNR", "descending": False}, **_table(table, shown)}
+    shown += [f"{variant}_{objective}" for variant in ("current", "clip", "round", "qint16")]
+    shown.append("current_L1" if objective == "SQNR" else "current_SQNR")
+    sort = {"key": f"current_{objective}", "descending": objective == "KL"}
+    return {"label": "Sensitivity", "sort": sort, **_table(table, shown, objective)}
 
 
 def layers_table(table: pd.DataFrame) -> dict[str, Any]:
     shown = ["op_name", "dtype", "SQNR", "L1", "COSINE", "ATOL", "max_qscale_diff", "advice"]
-    return {"label": "Per layer", **_table(table, shown)}
+    return {"label": "Per layer", **_table(table, shown, "SQNR")}
 
 
-def _table(table: pd.DataFrame, shown: list[str]) -> dict[str, Any]:
+def _table(table: pd.DataFrame, shown: list[str], barred: str) -> dict[str, Any]:
     names = [*shown, *(name for name in table if name not in shown and name != "exact" and table[name].notna().any())]
     return {
-        "columns": [_column(name, table[name]) | {"hidden": name not in shown} for name in names],
+        "columns": [_column(name, table[name], barred) | {"hidden": name not in shown} for name in names],
         "cells": {
             name: [json_cell(value) for value in table[name].tolist()] for name in (*names, "exact") if name in table
         },
     }
 
 
-def _column(name: str, cells: pd.Series) -> Column:
+def _column(name: str, cells: pd.Series, barred: str) -> Column:
+    """Only the metric `barred` gets bars, since a table draws them all to one scale."""
     column: Column = {"key": name, "kind": "number" if pd.api.types.is_numeric_dtype(cells) else "text"}
     variant, _, metric = name.rpartition("_")
     if metric in _METRICS:
@@ -66,8 +70,8 @@ def _column(name: str, cells: pd.Series) -> Column:
         column |= style | {"help": f"{meaning}. {where if variant else 'At this op, with the whole model quantized.'}"}
     if name in _FITTED:
         column["width"] = min(7 * max(map(len, [name, *cells])) + 24, _FITTED[name])
-    if name in _BARS:
-        column |= {"bar": "sqnr", "width": 132, **_BARS[name]}
+    if metric == barred and variant in _BARS:
+        column |= {"bar": "sqnr" if metric == "SQNR" else "linear", "width": 132, **_BARS[variant]}
     return column | _PLAIN.get(name, {})
 
 

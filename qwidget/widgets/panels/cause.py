@@ -11,10 +11,12 @@ from qwidget.cures.advice.wording import called
 from qwidget.numerics.dtypes import QINT8, QINT16
 from qwidget.numerics.observers import Observer
 from qwidget.recipes.edit import Edit
+from qwidget.reports.verdict import GRADES
 from qwidget.sites.layout import Site, SiteId
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import State
 from qwidget.widgets.panels.advice import ADVICE, Findings
+from qwidget.widgets.panels.grade import current_verdict
 from qwidget.widgets.panels.parts import at_outputs, counted
 from qwidget.widgets.panels.site_range import scaled_grid
 from qwidget.widgets.state.cells import RankedRows
@@ -26,6 +28,7 @@ from qwidget.widgets.text.markup import button, join, tag
 _MAIN_GAIN_DB = 3.0  # a fix that halves the error energy has found the main cause, wherever its site ranks
 _SOME_GAIN_DB = 1.0
 _MOST_NAMED = 2  # of the other sites that a fix edits; the Advice tab lists more
+_NOTHING_TO_MEND = "Nothing needs mending. "
 _PHRASES = {
     "mixed_range_concat": "a concat of very different ranges",
     "mask_constant": "a huge mask constant",
@@ -84,6 +87,11 @@ class Cause:
                 return finding
         return None
 
+    @property
+    def _is_excellent(self) -> bool:
+        found = current_verdict(self._session)
+        return found is not None and found.word == GRADES[0]
+
     def _scope(self) -> str:
         session = self._session
         return at_outputs(session) + (" among these sites" if len(session.rows) < len(session.layout.sites) else "")
@@ -102,6 +110,8 @@ class Cause:
     def _from_advice(self, finding: Finding) -> list[str]:
         findings, cause = self._findings, self._phrase(finding)
         opening = f"The main cause{self._scope()} is "
+        if self._is_excellent:
+            opening = f"{_NOTHING_TO_MEND}The main cause of the little error{self._scope()} is "
         if not finding.gain_db >= _MAIN_GAIN_DB:
             opening = _OPENINGS.get(finding.cause, opening)
         link = findings.link(finding.op_name, finding.fake_stub_type)
@@ -154,8 +164,9 @@ class Cause:
             verb = "quantizing"
         opening = "By the estimate, the" if state == State.ESTIMATE else "The"
         scope = self._scope() + (" so far" if ranking.known < len(ranking.rows) else "")
+        opening = _NOTHING_TO_MEND * self._is_excellent + opening
         sentence = [f"{opening} largest error{scope} comes from ", tag("b", verb), f" the {site.stub} of ", link, "."]
-        if verb == "clipping" and wider_gain < _SOME_GAIN_DB:
+        if verb == "clipping" and wider_gain < _SOME_GAIN_DB and not self._is_excellent:
             sentence.append(" It needs a wider range; more bits will not help.")
         parts: list[str] = [tag("p.qw-stale" if state == State.STALE else "p", *sentence)]
         if not session.editable or state == State.STALE:

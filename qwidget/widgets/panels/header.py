@@ -6,6 +6,7 @@ from markupsafe import Markup
 
 from qwidget.numerics.observers import parse_observer
 from qwidget.recipes.plan import Plan
+from qwidget.reports.code import python_code
 from qwidget.reports.summary import notes
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.panels.parts import counted, line, push_button
@@ -41,7 +42,7 @@ class Header:
         if plan is not self._plan:
             self._plan = plan
             self._title.show(title(session))
-            code, hint = plan.recipe.to_python(), "Copy code that makes these edits"
+            code, hint = python_code(session.study, plan), "Copy code that makes this analysis and its edits"
             self._copy.show(tag("button.qw-button", "Copy as Python", type="button", data_copy=code, title=hint))
 
     def _act(self, action: Callable[[], None]) -> None:

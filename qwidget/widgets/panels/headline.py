@@ -45,14 +45,14 @@ def _measure_change(session: Session) -> Iterator[object]:
     """What it takes to judge the last edit or undo: the error before it, which quick clicks skip, and the noise."""
     study, plan, previous = session.study, session.plan, session.previous
     if previous or session.view.ranking == "gain":
-        yield from _measure_noise(session, plan)
+        yield from measure_noise(session, plan)
     if previous:
         with suppress(QwidgetError):  # a recipe that cannot run is no fault of the one that took its place
             yield from study.measure(previous.setting, [TASK] if study.evaluator.task_metric else [])
-            yield from _measure_noise(session, previous)
+            yield from measure_noise(session, previous)
 
 
-def _measure_noise(session: Session, plan: Plan) -> Iterator[object]:
+def measure_noise(session: Session, plan: Plan) -> Iterator[object]:
     noise = {}
     for name, style in session.metrics.items():  # the first runs the model, and the rest read the same runs
         noise[name] = yield from error.noise(session.study, plan, style.metric)

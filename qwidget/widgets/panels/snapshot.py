@@ -6,6 +6,7 @@ from IPython.display import DisplayHandle
 from markupsafe import Markup
 
 from qwidget.widgets.controls.table import State
+from qwidget.widgets.panels.grade import current_verdict
 from qwidget.widgets.panels.header import title
 from qwidget.widgets.panels.headline import figures
 from qwidget.widgets.state.cells import CAUSES
@@ -46,7 +47,8 @@ class Snapshot:
             return {"text/html": self._html(), "text/plain": self._text()}
 
     def _text(self) -> str:
-        return "; ".join(f"{each.name} {each.value}" for each in figures(self._session) if not each.stale)
+        text = "; ".join(f"{each.name} {each.value}" for each in figures(self._session) if not each.stale)
+        return f"{text}; verdict: {found}" if (found := current_verdict(self._session)) else text
 
     def _html(self) -> Markup:
         session = self._session

@@ -68,6 +68,7 @@ class Results:
     worst_input: Found[WorstInput] | None = None
     advice: Found[Advice] | None = None
     tuning: Tuning | None = None
+    alone: WeakKeyDictionary[Plan, dict[Site, int]] = field(default_factory=WeakKeyDictionary)  # keys of settings
     shares: dict[Site, Found[pd.Series]] = field(default_factory=dict)
     formats: dict[Site, Found[dict[str, int]]] = field(default_factory=dict)  # the keys of their settings, by name
     obstacles: dict[Site, dict[str, str | None]] = field(default_factory=dict)  # why a layer cannot take each repair

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qwidget.errors import QwidgetError, unknown
+from qwidget.recipes.history import Entry, History
 from qwidget.recipes.selection import select_ops, select_outputs, select_sites, several
 from qwidget.sites.layout import STUBS, Layout, SiteId
 from qwidget.study.study import Study
@@ -25,6 +26,15 @@ class View:
     tab: str = SENSITIVITY
     ranking: str = "current"  # or "gain"
     batch: int | None = None  # that the per-layer tab looks at
+    compared: tuple[Entry, ...] = ()  # ticked in the History tab: at most two, the latest tick last
+
+    def pair(self, history: History) -> tuple[Entry, Entry] | None:
+        """The two recipes to compare, the older first. An edit after an undo may have dropped one from the history."""
+        ticked = [entry for entry in history.entries if self.compares(entry)]
+        return (ticked[0], ticked[1]) if len(ticked) == 2 else None
+
+    def compares(self, entry: Entry) -> bool:
+        return any(entry is each for each in self.compared)  # two resets make equal entries
 
 
 def keys_of_op(layout: Layout, name: str) -> list[RowKey]:

@@ -1,0 +1,27 @@
+"""Python that makes an analysis again, with its recipe."""
+
+from qwidget.recipes.plan import Plan
+from qwidget.study.study import Study
+
+
+def python_code(study: Study, plan: Plan) -> str:
+    """The recipe's own code, with the other arguments of `analyze` that its numbers depend on."""
+    call, _, edits = plan.recipe.to_python().partition("\n")
+    options = study.evaluator.as_options()
+    if options.get("task_metric") is None or options.get("higher_is_better"):
+        options.pop("higher_is_better", None)
+    # What is no plain value is spelled as a variable of the argument's name.
+    spelled = {name: name if callable(value) else repr(value) for name, value in options.items() if value is not None}
+    given = {
+        "calibration": _has_own_calibration(study),
+        "baseline": study.description.has_baseline,
+        "forward": study.live is not None and study.live.float_model.forward is not None,
+    }
+    arguments = {name: name for name, is_given in given.items() if is_given} | spelled
+    return f"{call.removesuffix(')')}, {', '.join(f'{name}={text}' for name, text in arguments.items())})\n{edits}"
+
+
+def _has_own_calibration(study: Study) -> bool:
+    if study.fingerprint is not None and study.fingerprint.calibration is not None:
+        return bool(study.fingerprint.calibration)
+    return study.has_model and not study.calibration_batches.is_evaluation
