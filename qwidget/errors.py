@@ -1,7 +1,10 @@
 """The errors that qwidget raises on purpose."""
 
 import difflib
-from collections.abc import Iterable
+import sys
+import traceback
+import warnings
+from collections.abc import Iterable, Iterator
 
 
 class QwidgetError(Exception):
@@ -25,7 +28,28 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> QwidgetError:
     return QwidgetError(f"Unknown {kind} {name!r}. Nearest: {', '.join(nearest)}.")
 
 
+def warn(text: str) -> None:
+    """A warning that points to the user's own line, however deep inside qwidget it arises."""
+    packages = (
+        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    outside = (level for level, package in enumerate(packages, 1) if package not in ("qwidget", "contextlib"))
+    warnings.warn(f"qwidget: {text}", stacklevel=next(outside, 1))
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, the one that it was raised from, and so on."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether that is what it comes down to."""
+    return any(map(_is_failed_allocation, causes(error)))
+
+
+def _is_failed_allocation(error: BaseException) -> bool:
     """Only CUDA's allocator has a class for it. Those of the CPU and MPS, cuBLAS and cuDNN raise a RuntimeError."""
     signs = ("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed", "bad_alloc")
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":

@@ -13,6 +13,7 @@ from qwidget.errors import QwidgetError
 from qwidget.model.aliases import is_dense
 from qwidget.model.compilers import compilers_off
 from qwidget.model.constants import BORROWING, Checksums, Constant, stamp
+from qwidget.model.memory import has_room_for_a_copy
 from qwidget.model.programs import traceable_forward
 from qwidget.model.states import ModelState, set_training
 from qwidget.trees import printable
@@ -32,7 +33,7 @@ class FloatModel:
         forward: Forward | None = None,
         device: torch.device | str | None = None,
         expand: tuple[str, ...] = (),
-        copy_weights: bool = True,
+        copy_weights: bool | None = True,
     ) -> None:
         if not isinstance(model, nn.Module):
             hint = " Pass program.module()." if type(model).__name__ == "ExportedProgram" else ""
@@ -49,6 +50,8 @@ class FloatModel:
         self.constants: dict[int, Constant] = {}
         self.len_callers: dict[int, dict[str, Any]] = {}  # the globals of the code that has called `len` on a tensor
         self.state = ModelState(self.modules)
+        if copy_weights is None:
+            copy_weights = has_room_for_a_copy(tensors, self.device)
         self._checksums = None if copy_weights else Checksums()
         for module, path in self.modules.items():
             if isinstance(module, torch.fx.GraphModule) and "forward" not in vars(module):

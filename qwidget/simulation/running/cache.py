@@ -6,10 +6,10 @@ from collections.abc import Hashable
 from numbers import Real
 from typing import Any
 
-import psutil
 import torch
 
 from qwidget.errors import QwidgetError
+from qwidget.model.memory import free_and_total
 
 WEIGHTS, LAYER_RESULTS = "weights", "layer results"
 
@@ -19,8 +19,7 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "
 def parse_memory_limit(limit: object, device: torch.device) -> int:
     """Bytes, from a number or a text like "2GB". None is a quarter of the device's free memory."""
     if limit is None:
-        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-        return int(free // 4)
+        return free_and_total(device)[0] // 4
     if isinstance(limit, Real) and not isinstance(limit, bool) and float(limit) >= 0:
         return int(min(float(limit), 2**62))
     if match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?|)b?\s*", str(limit).lower()):
@@ -70,6 +69,11 @@ class Cache:
     def clear(self) -> None:
         with self._lock:
             self._entries, self._sizes = {}, {}
+
+    def shrink(self) -> None:
+        """Drop everything, and from now on hold half as much."""
+        self.limit = self.size // 2
+        self.clear()
 
     def _make_room(self, kind: str, key: Hashable, size: int) -> bool:
         growth = size - self._entries.get(kind, {}).get(key, (None, 0))[1]

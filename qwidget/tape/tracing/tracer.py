@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 
-from qwidget.errors import QwidgetError
+from qwidget.errors import QwidgetError, is_out_of_memory
 from qwidget.model.batches import Batch, name_arguments
 from qwidget.model.float_model import FloatModel, Forward
 from qwidget.model.programs import enter_scope
@@ -119,6 +119,8 @@ class Tracer(TorchFunctionMode):
         except QwidgetError:
             raise
         except Exception as error:
+            if is_out_of_memory(error):  # which is neither the batch's fault nor the setting's
+                raise
             where = f" in {self.failed_in}" if self.failed_in else ""
             if isinstance(error, RuntimeError | TypeError) and _OTHER_DEVICE.search(str(error)):
                 device = self._float_model.device
