@@ -22,6 +22,7 @@ from qwidget.recipes.history import History
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe import Recipe
 from qwidget.simulation.running.cache import parse_memory_limit
+from qwidget.simulation.running.padding import PaddingMask
 from qwidget.simulation.scoring.evaluator import parse_task
 from qwidget.sites.backend import Backend
 from qwidget.sites.given.sources import source_for
@@ -51,14 +52,14 @@ def analyze(
     forward: Callable[[Any, Any], Any] | None = None,
     task_metric: Callable[[Any, Any], float] | str | None = None,
     higher_is_better: bool = True,
-    objective: str = "SQNR",
+    objective: str | None = None,
     baseline: nn.Module | None = None,
     expand: str | Iterable[str] = (),
     max_batches: int | None = 32,
     device: torch.device | str | None = None,
     memory_limit: int | str | None = None,
     executor: Any = None,
-    padding_mask: str | None = None,
+    padding_mask: PaddingMask = None,
     copy_weights: bool = True,
 ) -> Analysis:
     """Calibrate an unmodified model on a few batches. The model runs in eval mode and is left as it was.
@@ -68,21 +69,23 @@ def analyze(
         data: One batch (a tensor, an array, a tuple or a mapping), or a list, DataLoader or generator of them.
             It is read once. Tuples are passed by position and mappings by keyword; labels are kept aside.
         calibration: Batches that set the ranges. Without them, `data` does.
-        backend: `"symmetric"`, `"pytorch"`, `"matmul"`, `"weight_only"`, or a `Backend`.
+        backend: `"symmetric"`, `"pytorch"`, `"matmul"`, `"weight_only"`, `"onnxruntime"`, `"onnxruntime_dynamic"`,
+            `"w4a16"`, `"w8a8"`, `"fp8_dynamic"`, or a `Backend`.
         observer: For activations: `"minmax"`, `"percentile"`, `("percentile", 99.9)`, `"mse"` or `"entropy"`.
         recipe: Edits to start from. It brings its own backend, observer and `expand`.
         forward: `forward(model, batch)`, to call the model your own way.
         task_metric: `task_metric(outputs, batch)`, such as accuracy; or `"perplexity"`, of the next token.
         higher_is_better: The direction of a `task_metric` function. For perplexity, lower is better.
         objective: `"SQNR"` or `"KL"`: what ranks the sweep, and guides advice, repairs and tuning within a budget.
+            By default it is KL where a main output is a vocabulary's logits.
         baseline: For a prepared model that was trained since: the float model to compare with.
         expand: `"layer_norm"`, `"attention"` or both, to analyse the steps inside them.
         max_batches: How many to read from a loader or generator; None for all. A list is used whole.
         device: Where to run; by default where the model is. The model itself is not moved.
         memory_limit: Bytes, or a text like `"2GB"`, for all caches. By default a quarter of free memory.
         executor: A Dask `Client` or a `concurrent.futures` executor to spread the sweep over.
-        padding_mask: The name of an input, such as `"attention_mask"`, whose zeros mark positions to leave out
-            of the error of per-position outputs.
+        padding_mask: The name of an input whose zeros mark padding, which errors and fits leave out. By default it is
+            `attention_mask`, and for a decoder `decoder_attention_mask` or else labels of -100. False counts padding.
         copy_weights: False reads the model's own tensors, which halves the memory. They must then stay as they are:
             after a change, the next call that needs them raises.
 
@@ -96,10 +99,10 @@ def analyze(
     if forward is not None and not callable(forward):
         raise QwidgetError(f"forward must be a function of two arguments; got {forward!r}.")
     task_metric, higher_is_better = parse_task(task_metric, higher_is_better)
-    goal = parse_objective(objective)
-    if padding_mask is not None and not isinstance(padding_mask, str):
+    goal = None if objective is None else parse_objective(objective)
+    if padding_mask is not None and padding_mask is not False and not isinstance(padding_mask, str):
         raise QwidgetError(
-            f"padding_mask is the name of an input, such as 'attention_mask'; got a {type(padding_mask).__name__}."
+            f"padding_mask is the name of an input, or False to count padding; got a {type(padding_mask).__name__}."
         )
     if not isinstance(copy_weights, bool | np.bool_):
         raise QwidgetError(f"copy_weights is True or False; got {copy_weights!r}.")
@@ -144,7 +147,11 @@ def load(path: PathLike, model: nn.Module | None = None, data: Any = None, **opt
     if model is None:
         return Analysis(saved, history)
     batches = max(saved.batches, len(document.subject.calibration_digests or ()))
-    options = {"max_batches": batches, **saved.evaluator.as_options(), **options}
+    kept = saved.evaluator.as_options()
+    for name in ("padding_mask", "objective"):  # the default is the saved choice, in the meaning that it had
+        if options.get(name) is None or (isinstance(options[name], str) and options[name] == kept[name]):
+            options.pop(name, None)
+    options = {"max_batches": batches, **kept, **options}
     fresh = analyze(model, data, recipe=history.plan.start.recipe, **options)._study
     return Analysis(fresh, resume(document, saved, fresh, is_calibration_given=options.get("calibration") is not None))
 

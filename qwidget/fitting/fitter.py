@@ -29,10 +29,10 @@ from qwidget.sites.layout import Site, SiteId
 
 
 class Fitter:
-    def __init__(self, simulator: Simulator, batches: CalibrationBatches, padding_mask: str | None) -> None:
+    def __init__(self, simulator: Simulator, batches: CalibrationBatches) -> None:
         self._rules = RepairRules(simulator.graph, simulator.layout)
         self.fits = Fits(self._rules)
-        self.inputs = LayerInputs(simulator, batches, self.fits, padding_mask)
+        self.inputs = LayerInputs(simulator, batches, self.fits)
         self.spread: weakref.WeakMethod[Spread] | None = None  # weak, since the executor's side holds this fitter
         self._simulator = simulator
         self._codes: dict[tuple[object, ...], Stored] = {}

@@ -21,9 +21,9 @@ _HESSIANS = "hessians"
 
 
 class LayerInputs:
-    def __init__(self, simulator: Simulator, batches: CalibrationBatches, fits: Fits, padding_mask: str | None) -> None:
+    def __init__(self, simulator: Simulator, batches: CalibrationBatches, fits: Fits) -> None:
         self.batches, self._fits = batches, fits
-        self._simulator, self._padding_mask = simulator, padding_mask
+        self._simulator = simulator
 
     @functools.cached_property
     def layers(self) -> dict[Site, MatrixLayer]:
@@ -80,8 +80,7 @@ class LayerInputs:
 
         def look(example: Example, port: Port, x: Tensor) -> None:
             if port.key in sums and port == Port(port.key, sums[port.key][0].input, False):
-                index = example.batch.inputs.get(self._padding_mask or "")
-                sums[port.key][1].add(x, None if index is None else example.batch.tensors[index] != 0)
+                sums[port.key][1].add(x, example.padding.for_fit(port, x))
 
         yield from self.batches.run(self._simulator, look)
         if self._fits.moments is None:

@@ -20,16 +20,23 @@ class MomentSums:
         self._count = 0
 
     def add(self, x: Tensor, is_real: Tensor | None) -> None:
-        """`is_real` marks the tokens of the batch that are no padding."""
+        """`is_real` broadcasts to `x`, and marks what is no padding."""
         geometry = self._geometry
         if not x.numel():
             return
         x = x.detach().float().nan_to_num(0, 0, 0)
         peak = x.abs().movedim(geometry.channel_axis, 0).reshape(x.shape[geometry.channel_axis], -1).amax(1)
         self._peak = peak if self._peak is None else torch.maximum(self._peak, peak)
-        x = x.reshape(-1, *x.shape[geometry.channel_axis :]) if geometry.kernel else _real_rows(x, is_real)
-        for part in x.split(max(_PATCH_ELEMENTS // (x[:1].numel() * int(np.prod(geometry.kernel)) or 1), 1)):
-            patches = geometry.patches(part)
+        real = None if is_real is None else is_real.expand_as(x).reshape(-1, *x.shape[geometry.channel_axis :])
+        x = x.reshape(-1, *x.shape[geometry.channel_axis :])
+        step = max(_PATCH_ELEMENTS // (x[:1].numel() * int(np.prod(geometry.kernel)) or 1), 1)
+        for start in range(0, len(x), step):
+            part = x[start : start + step]
+            if real is None:
+                patches = geometry.patches(part)
+            else:  # a patch that is partly padding counts, with zeros there
+                kept = real[start : start + step]
+                patches = geometry.patches(part * kept)[:, geometry.patches(kept.float())[0].any(1)]
             self._total = self._total + patches.sum(1).cpu().double()
             self._count += patches.shape[1]
             if self._hessian is not None:
@@ -40,12 +47,3 @@ class MomentSums:
         if self._peak is None or not isinstance(self._total, Tensor):
             return None
         return InputMoments(self._peak.cpu().numpy(), (self._total / max(self._count, 1)).float().numpy())
-
-
-def _real_rows(x: Tensor, is_real: Tensor | None) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1])
-    if is_real is None or is_real.numel() != len(rows):
-        return rows
-    if x.shape[:-1] == is_real.shape[::-1] != is_real.shape:  # time comes first
-        is_real = is_real.T
-    return rows[is_real.reshape(-1)]

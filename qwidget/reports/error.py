@@ -14,7 +14,6 @@ from qwidget.jobs import Job, Progress, part_of
 from qwidget.model.batches import sample_axis
 from qwidget.numerics import metrics
 from qwidget.numerics.metrics import Metric
-from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.running.replayer import RECIPE_RUN
 from qwidget.simulation.scoring.scores import Score
@@ -24,7 +23,6 @@ from qwidget.study.study import Study
 _SHOWN = (metrics.L1, metrics.ATOL, metrics.MSE, metrics.COSINE, metrics.SQNR)
 _CLASS_WORDS = re.compile("logit|prob|softmax|classif|lm_head", re.IGNORECASE)
 _IMAGENET_WIDTHS = ((1000,), (1001,), (21841,), (21843,))
-_SMALLEST_VOCABULARY = 1000  # where no embedding table tells its size
 NUDGES = (1e-3, 2e-3, 3e-3, 4e-3)  # all widen the ranges: a narrower one would clip
 
 
@@ -69,18 +67,13 @@ def scores_classes(layout: Layout, output: Output) -> bool:
     op = layout.op_named.get(output.op or "")
     names = f"{output.name} {op.name} {op.op_type}" if op else output.name
     is_imagenet = op is not None and tuple(op.shape[-1:]) in _IMAGENET_WIDTHS
-    return output.is_logits and (is_imagenet or _CLASS_WORDS.search(names) is not None)
+    return output.is_logits and (output.is_vocabulary or is_imagenet or _CLASS_WORDS.search(names) is not None)
 
 
 def scores_a_vocabulary(layout: Layout, output: Output) -> bool:
-    """Whether it has logits at each position: one for each row of an embedding table, or a great many."""
+    """Whether it has logits at each position. An older saved analysis does not say which are a vocabulary's."""
     op = layout.op_named.get(output.op or "")
-    if op is None or not (output.is_float and output.is_main) or len(op.shape) != 3:
-        return False
-    tables = {site.shape[0] for site in layout.sites if site.is_weight and site.op.op_type in kinds.LOOKUPS}
-    if op.shape[-1] in tables:
-        return output.is_logits or op.op_type in kinds.GEMMS
-    return output.is_logits and op.shape[-1] >= _SMALLEST_VOCABULARY
+    return output.is_logits and op is not None and len(op.shape) == 3
 
 
 def noise(study: Study, plan: Plan, metric: Metric) -> Job[np.ndarray]:
@@ -108,14 +101,15 @@ def sample_errors(study: Study, plan: Plan, metric: Metric, outputs: Sequence[st
         for name in (name for name in outputs if name in example.outputs):
             x, y = example.outputs[name], quantized.get(name)
             axis = sample_axis(x.shape, example.batch.size)
-            if y is None or y.shape != x.shape:
+            if y is None or y.shape != x.shape or study.evaluator.is_broken(example.non_finite, name):
                 rows.append((index, None, name, math.nan))
                 continue
-            real = study.evaluator.positions(example, x)
+            real = example.padding.positions(name, x)
             for sample in [None] if axis is None else range(example.batch.size):
                 pair = [t if axis is None or sample is None else t.narrow(axis, sample, 1) for t in (x, y)]
-                if real is not None and sample is not None:
-                    pair = [t[real[sample : sample + 1]] for t in pair]
+                if real is not None:
+                    own = real if axis is None or sample is None or axis >= real.dim() else real.narrow(axis, sample, 1)
+                    pair = [t[own] for t in pair]
                 rows.append((index, sample, name, metrics.evaluate(metric, *pair)))
         yield Progress(index + 1, study.batches)
     table = pd.DataFrame(rows, columns=["batch", "sample", "output", metric.name])

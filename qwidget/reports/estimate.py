@@ -83,6 +83,8 @@ def _estimate_batch(
 ) -> Job[Found]:
     example = study.examples[index]
     tape, samples = example.tape, example.batch.size
+    if any(study.evaluator.is_broken(example.non_finite, name) for name in outputs):
+        return {}
     if example.own:  # gradients know nothing of the distance to a baseline
         return {}
     with measuring(study.device):
@@ -93,7 +95,7 @@ def _estimate_batch(
             random = _random_probes(study, samples, groups, is_aside=len(aims) > 1 and aim != study.objective)
             for name in (name for name in outputs if name in example.outputs):
                 x, first = example.outputs[name], probes[-1].numbers.stop if probes else 0
-                real = study.evaluator.positions(example, x)
+                real = example.padding.positions(name, x)
                 probes.append(Probes.of(name, aim, x, real, samples, random, index).after(first))
     yield Progress(0, 1)
     projection = Projection(study, tape, samples, passes, probes)

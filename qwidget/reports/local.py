@@ -29,12 +29,15 @@ class _Reading:
     quantizer: Quantizer | None
     parts: Tally = field(default_factory=Tally)
 
-    def add(self, x: Tensor) -> None:
-        y, clipped = x, x.new_zeros(())
+    def add(self, x: Tensor, real: Tensor | None = None) -> None:
+        """Padding is quantized with the rest, as it may set a dynamic range, but only what `real` picks counts."""
+        y, clipped = x, x.new_zeros((), dtype=torch.bool)
         if self.quantizer is not None:
             x, deployed = self.quantizer.as_deployed(x), self.quantizer.deployed
-            y, clipped = deployed(x), deployed.clipped(x).sum()
-        counts = metrics.with_float64(torch.stack([clipped.long(), ((y == 0) & (x != 0)).sum()])).double()
+            y, clipped = deployed(x), deployed.clipped(x)
+        if real is not None:
+            x, y, clipped = x[real], y[real], clipped.expand_as(x)[real]
+        counts = metrics.with_float64(torch.stack([clipped.sum(), ((y == 0) & (x != 0)).sum()])).double()
         self.parts.append(torch.cat([metrics.compare_on_device(x, y), counts]))
 
     def values(self) -> list[float]:
@@ -59,8 +62,8 @@ def local_error(study: Study, plan: Plan, sites: Sequence[Site]) -> Job[pd.DataF
     for index in range(batches):
         tensors = study.tensors(index, FLOAT)
         for site in activations:
-            if site.port in tensors:
-                missing[site].add(tensors[site.port])
+            if (x := tensors.get(site.port)) is not None:
+                missing[site].add(x, study.examples.padding(index).positions(site.port, x))
         del tensors
         yield Progress(index + 2, batches + 1)
     study.reports.local.update({keys[site]: missing[site].values() for site in activations})

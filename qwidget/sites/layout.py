@@ -158,6 +158,7 @@ class Output(NamedTuple):
     is_float: bool
     is_main: bool  # a cache is not what anyone means by the model's answer
     is_logits: bool
+    is_vocabulary: bool = False  # its logits score tokens, and not classes
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from qwidget.errors import QwidgetError
 from qwidget.model.aliases import is_dense
-from qwidget.model.batches import Batch
+from qwidget.model.batches import Batch, sample_axis
 from qwidget.model.environment import RandomState, drawing_from
 from qwidget.model.float_model import FloatModel
 from qwidget.ops import kinds
@@ -94,10 +95,11 @@ class FirstRun:
             self.tapes.insert(0, tape)
 
     def _against_baseline(self, example: Example, memory: CarriedState | None) -> Example:
-        if self._baseline is None:
-            return example
-        outputs = self._baseline.outputs(example.batch, example.outputs, memory)
-        return replace(example, outputs=outputs, own=example.outputs)
+        if self._baseline is not None:
+            outputs = self._baseline.outputs(example.batch, example.outputs, memory)
+            example = replace(example, outputs=outputs, own=example.outputs)
+        shares = {name: _non_finite_share(example, name) for name in example.outputs}
+        return replace(example, non_finite={name: share for name, share in shares.items() if share})
 
     def _run(self, batch: Batch, intercept: Interceptor, memory: CarriedState, *, is_replayed: bool) -> Example:
         """Trace a batch, and keep its tape unless a known one serves as well."""
@@ -146,6 +148,22 @@ def _trace_without_nan(float_model: FloatModel, batch: Batch, intercept: Interce
         if tape.readers[tape.nodes[tape.index[key]].outputs[0]]:
             raise _nan_in(batch, key)
     return traced
+
+
+def _non_finite_share(example: Example, name: str) -> float:
+    """In the worst sample. Minus infinity beside finite values is a mask, as on banned tokens."""
+    x = example.outputs[name]
+    if not x.is_floating_point() or not is_dense(x) or not x.numel() or x.sum().isfinite():
+        return 0.0
+    is_real = torch.ones_like(x, dtype=torch.bool)
+    if (index := example.padding.positions(name, x)) is not None:
+        is_real[~index] = False
+    is_broken = is_real & (x.isnan() | x.isposinf() if (x.isfinite() & is_real).any() else ~x.isfinite())
+    axis = sample_axis(x.shape, example.batch.size) if x.dim() > 1 else None
+    broken, real = (
+        each.sum() if axis is None else each.movedim(axis, 0).flatten(1).sum(1) for each in (is_broken, is_real)
+    )
+    return float((broken / real.clamp(min=1)).max())
 
 
 def _holds_nan(tensor: Tensor) -> bool:

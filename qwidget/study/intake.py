@@ -20,12 +20,16 @@ from qwidget.recipes.recipe import Recipe
 from qwidget.simulation.running.baseline import Baseline
 from qwidget.simulation.running.cache import LAYER_RESULTS, Cache
 from qwidget.simulation.running.examples import Examples
+from qwidget.simulation.running.padding import PaddingMask
 from qwidget.simulation.running.simulator import Simulator
 from qwidget.simulation.running.streams import state_notes
 from qwidget.simulation.scoring.evaluator import Evaluator, TaskMetric
 from qwidget.sites.backend import PREPARED
 from qwidget.sites.given.source import Placed, Source
 from qwidget.sites.given.sources import source_for
+from qwidget.sites.heads import declared_heads
+from qwidget.sites.layout import Layout
+from qwidget.sites.vocabulary import with_vocabularies
 from qwidget.study.collector import Collector
 from qwidget.study.first_run import FirstRun
 from qwidget.study.study import Description, Study
@@ -44,10 +48,10 @@ class Options:
     memory_limit: int
     max_batches: int | None = None
     task_metric: TaskMetric | None = None
-    padding_mask: str | None = None
+    padding_mask: PaddingMask = None
     baseline: nn.Module | None = None
     higher_is_better: bool = True
-    objective: Objective = objectives.SQNR
+    objective: Objective | None = None  # by default KL for a vocabulary's logits, and else SQNR
     source: Source | None = None  # by default the model's own quantizers, or else the recipe's backend
 
 
@@ -64,7 +68,7 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
     examples = Examples(options.memory_limit // 2)
     total = sum(reader.expected for reader in readers)
     first_run, layer_results = (
-        FirstRun(float_model, baseline),
+        FirstRun(float_model, baseline, options.padding_mask),
         LayerResults(min(options.memory_limit // 8, _MOST_LAYER_RESULT_BYTES)),
     )
     for example in first_run.evaluate(evaluation, run_plainly if separate else collector, layer_results):
@@ -72,7 +76,10 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
         yield Progress(evaluation.count, total)
     if state := first_run.state:  # so far, each batch met the model as it was at the start
         apart, examples = examples, Examples(options.memory_limit // 2)
-        collector, first_run = Collector(backend, float_model), FirstRun(float_model, baseline, is_stream=True)
+        collector, first_run = (
+            Collector(backend, float_model),
+            FirstRun(float_model, baseline, options.padding_mask, is_stream=True),
+        )
         batches = (apart[index].batch for index in range(len(apart)))
         for example in first_run.evaluate(batches, run_plainly if separate else collector):
             examples.append(example)
@@ -90,28 +97,34 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
 
     graph = Graph(first_run.tapes)
     layout, notes = source.layout(graph, collector.statistics)
+    layout = with_vocabularies(layout, graph, declared_heads(float_model.modules))
     if not layout.float_outputs:
         raise QwidgetError(
             "The model returns no float tensor, so there is no error to measure. "
             "Pass forward=lambda model, batch: ... to return the scores from before the argmax."
         )
     first = examples[0]
-    if options.padding_mask is not None and options.padding_mask not in first.batch.inputs:
+    if isinstance(options.padding_mask, str) and options.padding_mask not in first.batch.inputs:
         raise unknown("input for padding_mask", options.padding_mask, first.batch.inputs)
     cache = Cache(options.memory_limit - examples.size - kept.examples.size * separate)
     if examples.tape(0).obstacle is None:
         cache.put(LAYER_RESULTS, 0, layer_results, layer_results.size)
     simulator = Simulator(float_model, graph, layout, examples, cache)
     simulator.baseline = baseline
-    fitter = Fitter(simulator, kept, options.padding_mask)
+    fitter = Fitter(simulator, kept)
     calibrated = Calibration.of(layout, collector.statistics, simulator.weights.tensor, fitter.fits)
     factory = QuantizerFactory(calibrated, parse_observer(recipe.observer))
+    default = objectives.KL if any(output.is_vocabulary for output in layout.outputs) else objectives.SQNR
     evaluator = Evaluator(
-        layout, options.task_metric, options.padding_mask, options.higher_is_better, options.objective
+        layout, options.task_metric, options.padding_mask, options.higher_is_better, options.objective or default
     )
     evaluator.check(first)
     notes += state_notes(state, len(examples), first_run.restarts) if state else []
-    notes += [*_reading_notes(readers, recipe, source), *_padding_notes(examples, evaluator)]
+    notes += [
+        *_reading_notes(readers, recipe, source),
+        *_padding_notes(examples, layout),
+        *_non_finite_notes(examples, layout),
+    ]
     notes += [f"Repairs are fitted on the first {len(kept.examples)} calibration batches only."] * bool(kept.dropped)
     notes += baseline.notes(first, layout) if baseline else []
     description = Description(
@@ -126,11 +139,13 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
     return Study(layout, factory, evaluator, description, simulator, fitter)
 
 
-def on_other_data(simulator: Simulator, reader: BatchReader) -> Job[Simulator]:
+def on_other_data(simulator: Simulator, reader: BatchReader, padding_mask: PaddingMask = None) -> Job[Simulator]:
     """The same model and sites on the batches of `reader`, with no calibration. Run it like `open_study`."""
     float_model, limit = simulator.float_model, simulator.cache.limit
     examples = Examples(limit // 2)
-    first_run = FirstRun(float_model, simulator.baseline, is_stream=simulator.examples[0].place is not None)
+    first_run = FirstRun(
+        float_model, simulator.baseline, padding_mask, is_stream=simulator.examples[0].place is not None
+    )
     for example in first_run.evaluate(reader, run_plainly):
         examples.append(example)
         yield Progress(reader.count, reader.expected)
@@ -153,18 +168,18 @@ def _reading_notes(readers: list[BatchReader], recipe: Recipe, source: Source) -
     return notes
 
 
-def _padding_notes(examples: Examples, evaluator: Evaluator) -> list[str]:
-    if evaluator.padding_mask is not None:
-        return [f"Positions that `{evaluator.padding_mask}` marks as padding are left out of the output error."]
-    guess = Evaluator(evaluator.layout, padding_mask="attention_mask")
-    for index in range(len(examples)):
-        example = examples[index]
-        if guess.padding_mask not in example.batch.inputs:
-            break
-        for name in evaluator.layout.main_outputs:
-            real = guess.positions(example, example.outputs[name]) if name in example.outputs else None
-            if real is not None and not real.all():
-                return [
-                    f"Padded positions count in the error of {name}. padding_mask='attention_mask' leaves them out."
-                ]
-    return []
+def _padding_notes(examples: Examples, layout: Layout) -> list[str]:
+    paddings = [examples.padding(index).masks for index in range(len(examples))]
+    return ["Padding is left out of the error."] * any(
+        name in each for each in paddings for name in layout.main_outputs
+    )
+
+
+def _non_finite_notes(examples: Examples, layout: Layout) -> list[str]:
+    found = {name: None for index in range(len(examples)) for name in examples.non_finite(index)}
+    if not (names := [name for name in layout.main_outputs if name in found]):
+        return []
+    return [
+        f"With nothing quantized, the model gives NaN or infinity in output {', '.join(names[:3])}. Such values have "
+        "no error to measure. advice() names the op that makes them."
+    ]

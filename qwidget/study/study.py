@@ -138,7 +138,16 @@ class Study:
         """The main outputs at which the objective means something."""
         main = self.layout.main_outputs
         logits = [output.name for output in self.layout.outputs if output.is_logits and output.name in main]
-        return logits if logits and self.objective.needs_logits else main
+        tokens = [output.name for output in self.layout.outputs if output.is_vocabulary]
+        return (tokens or logits or main) if self.objective.needs_logits else main
+
+    @property
+    def broken_outputs(self) -> list[str]:
+        """The main outputs that have no error to measure, since they are NaN or infinite with nothing quantized."""
+        shares = [self.examples.non_finite(index) for index in range(self.batches * self.has_model)]
+        return [
+            name for name in self.layout.main_outputs if any(self.evaluator.is_broken(each, name) for each in shares)
+        ]
 
     def loss(self, score: Score, outputs: Sequence[str] | None = None) -> np.ndarray:
         """The objective's loss at each of `outputs`, by default its own."""

@@ -6,6 +6,8 @@ import transformers as hub
 from torch import nn
 
 import qwidget
+from qwidget.simulation.running.padding import ByShape
+from qwidget.storage.saved import archive
 
 INT4 = qwidget.Backend.preset("w4a16", group_size=32)
 RIGHT = (torch.arange(8) < torch.tensor([[8], [3], [6], [2]])).long()
@@ -63,3 +65,97 @@ def test_an_encoder_decoder_takes_its_usual_batch_and_has_its_own_perplexity(kin
     analysis = qwidget.analyze(model, [batch], backend=INT4, task_metric="perplexity", forward=forward)
     table, exact = analysis.error(), model(**batch)
     assert table.task_metric_float.iloc[0] == pytest.approx(exact.loss.exp().item(), rel=1e-4)
+    rough, real = analysis.quantized_model()(**batch), batch["labels"] != -100
+    assert table.SQNR["logits"] == pytest.approx(decibels(exact.logits[real], rough.logits[real]), abs=0.01)
+    source = batch.get("attention_mask", torch.ones(4, 8)) == 1
+    states = (each.encoder_last_hidden_state[source] for each in (exact, rough))
+    assert table.SQNR["encoder_last_hidden_state"] == pytest.approx(decibels(*states), abs=0.01)
+    assert table.KL.notna().tolist() == [name == "logits" for name in table.index]
+
+
+def test_a_decoder_s_own_mask_comes_before_its_labels():
+    model, batch = translator("t5")
+    batch["decoder_attention_mask"] = real = RIGHT.roll(2, 0)
+    analysis = qwidget.analyze(model, [batch], backend=INT4)
+    pair = (each(**batch).logits[real == 1] for each in (model, analysis.quantized_model()))
+    assert analysis.error().SQNR["logits"] == pytest.approx(decibels(*pair), abs=0.01)
+
+
+@pytest.mark.parametrize("mask", [RIGHT, LEFT])
+@pytest.mark.parametrize(
+    ("then", "real"),
+    [
+        (lambda h: h, lambda y, mask: y[mask]),
+        (lambda h: h.transpose(0, 1), lambda y, mask: y[mask.T]),
+        (lambda h: h.mT, lambda y, mask: y.mT[mask]),
+        (lambda h: h[:, 1:].flatten(0, 1), lambda y, mask: y[mask[:, 1:].flatten()]),
+        (lambda h: h[..., 0], lambda y, mask: y[mask]),
+        (lambda h: torch.stack(h.unbind(1), 1), lambda y, mask: y[mask]),
+        (lambda h: (h @ h.mT).softmax(-1) @ h, lambda y, mask: y[mask]),
+        (lambda h: h.mean(1), lambda y, mask: y),
+        (lambda h: h[:, 0, :, None], lambda y, mask: y),
+        (lambda h: h.mT @ h, lambda y, mask: y),
+    ],
+)
+def test_the_error_is_that_of_the_real_positions_however_they_are_arranged(mask, then, real):
+    model, batch = Tokens(then), padded(mask, 3)
+    analysis = qwidget.analyze(model, [batch], backend="matmul")
+    pair = (real(each(**batch), mask == 1) for each in (model, analysis.quantized_model()))
+    assert analysis.error().SQNR.iloc[0] == pytest.approx(decibels(*pair), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("batch", "forward"),
+    [
+        (tuple(padded(RIGHT).values()), None),
+        (tuple(padded(RIGHT).values()), lambda model, batch: model(batch[0], batch[1].bool())),
+        (padded(RIGHT)["x"], lambda model, x: model(x, attention_mask=torch.tensor(RIGHT.tolist()))),
+    ],
+)
+def test_the_mask_is_found_however_the_model_gets_it(batch, forward):
+    expected = qwidget.analyze(Tokens(), padded(RIGHT)).error()
+    assert qwidget.analyze(Tokens(), batch, forward=forward).error().equals(expected)
+
+
+def test_what_lies_in_the_padding_changes_no_table_and_no_fit():
+    tables = []
+    for garbage in (1.0, 30.0):
+        analysis = qwidget.analyze(Tokens(), padded(LEFT, garbage), backend="w8a8")
+        analysis.configure("second", stub="weight", rounding="gptq", correct_bias=True)
+        sweeps = [analysis.sensitivity(variants=[], method=method) for method in ("estimate", "exact")]
+        columns = [table.SQNR for table in (analysis.error(), analysis.compare_per_layer(), analysis.local_error())]
+        columns += [analysis.worst_inputs().L1, *(sweep.current_SQNR for sweep in sweeps)]
+        tables.append([value for column in columns for value in column])
+    assert tables[0] == pytest.approx(tables[1], rel=1e-4)
+
+
+@pytest.mark.parametrize("padding_mask", [None, False, "attention_mask"])
+def test_false_counts_padding_and_a_saved_analysis_keeps_its_choice(tmp_path, padding_mask):
+    model, batch = Tokens(), padded(RIGHT)
+    analysis = qwidget.analyze(model, batch, padding_mask=padding_mask)
+    analysis.save(tmp_path / "a")
+    resumed = qwidget.load(tmp_path / "a", model, batch)
+    resumed.set_dtype("first", "qint16")
+    real = (RIGHT == 1) | (padding_mask is False)
+    pair = (each(**batch)[real] for each in (model, resumed.quantized_model()))
+    assert resumed.error().SQNR.iloc[0] == pytest.approx(decibels(*pair), abs=0.01)
+
+
+@pytest.mark.parametrize("named", [None, "attention_mask"])
+def test_an_older_analysis_resumes_in_its_own_meaning(tmp_path, named):
+    """Then padding counted in every per-layer error, and at the outputs too unless a mask was named."""
+    model, batch, path = Tokens(), padded(RIGHT), tmp_path / "a"
+    qwidget.analyze(model, batch, padding_mask=ByShape(named) if named else False).save(path)
+    document = archive.read(path)
+    document.version, document.subject.padding_rule = 2, None
+    archive.write(path, document)
+    resumed, counted = (
+        qwidget.load(path, model, batch, padding_mask=named),
+        qwidget.analyze(model, batch, padding_mask=False),
+    )
+    for analysis in (resumed, counted):
+        analysis.set_dtype("first", "qint16")
+    assert resumed.compare_per_layer().SQNR.equals(counted.compare_per_layer().SQNR)
+    real = (RIGHT == 1) | (named is None)
+    pair = (each(**batch)[real] for each in (model, resumed.quantized_model()))
+    assert resumed.error().SQNR.iloc[0] == pytest.approx(decibels(*pair), abs=0.01)

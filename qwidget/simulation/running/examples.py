@@ -40,6 +40,8 @@ class Example:
     own: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # the model's, if `outputs` are a baseline's
     place: StreamPlace | None = None
     padding: Padding = dataclasses.field(default_factory=Padding)
+    # For each output that holds NaN or infinity, the largest share of a sample's real values that do.
+    non_finite: dict[str, float] = dataclasses.field(default_factory=dict)
     targets: Tensor | None = None  # of an encoder-decoder, the token that each position of its decoder is to predict
 
     @property
@@ -88,6 +90,9 @@ class Examples:
 
     def padding(self, index: int) -> Padding:
         return self._examples[index].padding
+
+    def non_finite(self, index: int) -> dict[str, float]:
+        return self._examples[index].non_finite
 
     def continues(self, index: int) -> bool:
         place = self._examples[index].place

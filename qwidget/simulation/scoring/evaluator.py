@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,12 +19,14 @@ from qwidget.numerics.metrics import Metric
 from qwidget.numerics.objectives import Objective
 from qwidget.numerics.sums import INCOMPARABLE, Pair, Sums, compare_all
 from qwidget.simulation.running.examples import Example
+from qwidget.simulation.running.padding import PaddingMask
 from qwidget.simulation.scoring.perplexity import PERPLEXITY, next_token_loss
 from qwidget.simulation.scoring.scores import Caveat, Score
 from qwidget.sites.layout import Layout
 
 TaskMetric = Callable[[Any, Any], float] | str
 NO_TASK = "There is no task metric. Pass task_metric=lambda outputs, batch: ... to analyze."
+_BROKEN_SHARE = 0.5
 
 # These cost next to nothing, so every measurement has them.
 STANDARD = (
@@ -50,7 +52,7 @@ class Evaluator:
 
     layout: Layout
     task_metric: TaskMetric | None = None
-    padding_mask: str | None = None
+    padding_mask: PaddingMask = None
     higher_is_better: bool = True  # of the task metric
     objective: Objective = objectives.SQNR
 
@@ -78,20 +80,30 @@ class Evaluator:
                 "Leave objective= out, or return the logits with forward=."
             )
 
-    def positions(self, example: Example, output: Tensor) -> Tensor | None:
-        """Which (sample, position) pairs of an output are not padding; None if all of it counts."""
-        index = example.batch.inputs.get(self.padding_mask or "")
-        if index is None:
-            return None
-        mask = example.batch.tensors[index]
-        return mask != 0 if output.dim() > mask.dim() and output.shape[: mask.dim()] == mask.shape else None
+    def is_broken(self, non_finite: Mapping[str, float], name: str) -> bool:
+        """Whether NaN or infinity leaves the float output no answer to compare with. A stray one is only skipped."""
+        share = non_finite.get(name, 0.0)
+        return share >= _BROKEN_SHARE or (share > 0 and name in self._logits)
 
-    def pair(self, example: Example, name: str, outputs: dict[str, Tensor]) -> tuple[Tensor, Tensor] | None:
-        """The float and the quantized output, less padding; None if they cannot be compared."""
+    @cached_property
+    def _logits(self) -> set[str]:
+        """Any matrix may hold logits, but a regression's is no worse for a stray infinity."""
+        outputs = self.layout.outputs
+        return {each.name for each in outputs if each.is_vocabulary or (each.is_logits and "logit" in each.name)}
+
+    def pair(
+        self, example: Example, name: str, outputs: dict[str, Tensor], *, keep_rows: bool = False
+    ) -> tuple[Tensor, Tensor] | None:
+        """The float and the quantized output, less padding; None if they cannot be compared.
+
+        Where the last axis runs over positions, `keep_rows` masks the padding in place of cutting it out.
+        """
         x, y = example.outputs[name], outputs.get(name)
-        if y is None or x.shape != y.shape:
+        if y is None or x.shape != y.shape or self.is_broken(example.non_finite, name):
             return None
-        real = self.positions(example, x)
+        real = example.padding.positions(name, x)
+        if real is not None and keep_rows and real.dim() == x.dim():
+            return x.masked_fill(~real, -math.inf), y.masked_fill(~real, -math.inf)
         return (x, y) if real is None else (x[real], y[real])
 
     def task(self, example: Example, outputs: dict[str, Tensor]) -> tuple[float, int]:
@@ -143,14 +155,17 @@ class ScoreAccumulator:
         pairs: dict[int, Pair] = {}
         for position, output in enumerate(self._evaluator.layout.outputs):
             if output.name in example.outputs:
-                pair = self._evaluator.pair(example, output.name, outputs)
+                pair = self._evaluator.pair(example, output.name, outputs, keep_rows=output.is_logits)
                 if pair is None:
                     self._sums[position].append(INCOMPARABLE)
                 else:
                     pairs[position] = Pair(*pair, output.is_logits, output.is_float and metrics.KL in self._summed)
                 if self._called and output.is_float:
-                    self._pairs[position].append(pair)
-                if pair is None and outputs:
+                    self._pairs[position].append(self._evaluator.pair(example, output.name, outputs))
+                if pair is None and self._evaluator.is_broken(example.non_finite, output.name):
+                    text = f"output {output.name} of the float model is not finite on {example.batch.label}"
+                    self.caveats.setdefault(position, Caveat("non_finite", text))
+                elif pair is None and outputs:
                     self.caveats.setdefault(position, _shape_change(example, output.name, outputs))
         for position, sums in zip(pairs, compare_all(list(pairs.values())), strict=True):
             self._sums[position].append(sums)

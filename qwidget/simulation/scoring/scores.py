@@ -75,11 +75,14 @@ class ScoreStore(Mapping[int, Score]):
                     self._scores[key] = Score(tuple(score.metrics[row] for row in kept), score.values[kept])
 
 
-CaveatKind = Literal["failure", "fallback", "shape", "task"]
+CaveatKind = Literal["failure", "fallback", "shape", "task", "non_finite"]
 
 
 class Caveat(NamedTuple):
-    """Under a setting the model raised, a replay would not do, an output changed shape, or the task metric raised."""
+    """Under a setting the model raised, a replay would not do, an output changed shape, or the task metric raised.
+
+    Or the float model's own output is NaN or infinite.
+    """
 
     kind: CaveatKind
     text: str

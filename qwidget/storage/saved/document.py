@@ -19,6 +19,7 @@ from qwidget.reports.detail import gather_statistics
 from qwidget.reports.error import whole_model
 from qwidget.reports.local import local_error
 from qwidget.simulation.fingerprint import PARTS, Fingerprint, take_fingerprint
+from qwidget.simulation.running.padding import ByShape, PaddingMask
 from qwidget.simulation.scoring.evaluator import Evaluator
 from qwidget.simulation.scoring.scores import Caveat
 from qwidget.storage.saved import archive, schema
@@ -69,6 +70,7 @@ def _work_out_basics(study: Study, plan: Plan) -> Job[None]:
 
 def _subject_record(study: Study) -> schema.Subject:
     description, fingerprint = study.description, study.fingerprint
+    mask = study.evaluator.padding_mask
     assert fingerprint is not None
     return schema.Subject(
         model=description.model,
@@ -83,7 +85,8 @@ def _subject_record(study: Study) -> schema.Subject:
         notes=description.notes,
         is_prepared=description.is_prepared,
         has_baseline=description.has_baseline,
-        padding_mask=study.evaluator.padding_mask,
+        padding_mask=str(mask) if mask else None,
+        padding_rule="counted" if mask is False else "by_shape" if isinstance(mask, ByShape) else "followed",
         fallbacks=tuple(study.fallbacks),
         objective=cast(Any, study.objective.name),
         higher_is_better=study.evaluator.higher_is_better,
@@ -116,7 +119,7 @@ def open_saved(document: schema.Document) -> tuple[Study, History]:
         layout,
         read_factory(document.sites, layout, observer, None),
         Evaluator(
-            layout, subject.task_metric, subject.padding_mask, subject.higher_is_better, OBJECTIVES[subject.objective]
+            layout, subject.task_metric, _padding_mask(subject), subject.higher_is_better, OBJECTIVES[subject.objective]
         ),
         Description(
             model=subject.model,
@@ -142,6 +145,12 @@ def open_saved(document: schema.Document) -> tuple[Study, History]:
     history = read_history(document.history, study)
     study.caveats.add(history.plan.setting.key, (Caveat("failure", text, in_sweep=True) for text in subject.failures))
     return study, history
+
+
+def _padding_mask(subject: schema.Subject) -> PaddingMask:
+    if subject.padding_rule == "followed":
+        return subject.padding_mask
+    return False if subject.padding_mask is None else ByShape(subject.padding_mask)
 
 
 def read_history(record: schema.History, study: Study) -> History:

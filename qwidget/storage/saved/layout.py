@@ -44,7 +44,9 @@ def op_record(op: Op) -> schema.Op:
 
 
 def output_record(output: Output) -> schema.Output:
-    return schema.Output(output.name, output.op, output.is_float, output.is_main, output.is_logits)
+    return schema.Output(
+        output.name, output.op, output.is_float, output.is_main, output.is_logits, output.is_vocabulary
+    )
 
 
 def site_records(plans: Sequence[Plan]) -> list[schema.Site]:
@@ -129,7 +131,9 @@ def read_layout(document: schema.Document) -> Layout:
     layout = Layout(
         ops=tuple(ops.values()),
         sites=tuple(_read_site(record, ops[record.op], document.subject) for record in document.sites),
-        outputs=tuple(Output(o.name, o.op, o.is_float, o.is_main, o.is_logits) for o in document.outputs),
+        outputs=tuple(
+            Output(o.name, o.op, o.is_float, o.is_main, o.is_logits, o.is_vocabulary) for o in document.outputs
+        ),
         gaps=tuple(Gap(*gap) for gap in document.gaps),
     )
     named_ops = {source for op in layout.ops for source in op.sources} | {output.op for output in layout.outputs}

@@ -1,5 +1,6 @@
 """Carrying a saved analysis over to its model and data, once they are known to be the same."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -38,6 +39,9 @@ def resume(document: schema.Document, saved: Study, fresh: Study, *, is_calibrat
             f"The saved analysis cannot be resumed: {difference} Old and new numbers would mix. "
             "To start afresh from its recipe: qwidget.analyze(model, data, recipe=qwidget.load(path).recipe)."
         )
+    # The saved scores follow what was taken for logits then.
+    fresh.layout = dataclasses.replace(fresh.layout, outputs=saved.layout.outputs)
+    fresh.evaluator = dataclasses.replace(fresh.evaluator, layout=fresh.layout)
     observer = parse_observer(from_document(document.history.start).observer)
     fits = fresh.factory.calibration.fits
     fresh.factory = read_factory(document.sites, fresh.layout, observer, fresh.simulator.weights.tensor)
@@ -48,6 +52,8 @@ def resume(document: schema.Document, saved: Study, fresh: Study, *, is_calibrat
     fresh.saved_fallbacks = saved.saved_fallbacks
     # Nothing tells whether a function is the one from before, so a task metric is measured again.
     is_same_task = fresh.evaluator.task_metric is None or saved.evaluator.is_perplexity & fresh.evaluator.is_perplexity
+    if document.version < 3 and fresh.examples[0].targets is not None:  # its perplexity had the labels out of step
+        is_same_task = False
     read_results(document.results, fresh, without=[] if is_same_task else [TASK])
     return read_history(document.history, fresh)
 
@@ -82,7 +88,7 @@ def _sites(layout: Layout) -> Iterable[tuple[Any, ...]]:
 
 
 def _outputs(layout: Layout) -> Iterable[tuple[Any, ...]]:
-    return ((output.name, output.is_float, output.is_logits) for output in layout.outputs)
+    return ((output.name, output.is_float) for output in layout.outputs)
 
 
 def _other_layout(saved: Layout, fresh: Layout) -> str | None:

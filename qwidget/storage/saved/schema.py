@@ -122,6 +122,7 @@ class Output(Record):
     is_float: bool
     is_main: bool
     is_logits: bool
+    is_vocabulary: bool = False
 
 
 class Subject(Record):
@@ -138,6 +139,8 @@ class Subject(Record):
     is_prepared: bool = False
     has_baseline: bool = False
     padding_mask: str | None = None
+    # Before version 3 there was no rule: padding counted, unless `padding_mask` named a mask to apply by shape.
+    padding_rule: Literal["counted", "followed", "by_shape"] | None = None
     fallbacks: tuple[str, ...] = ()
     failures: tuple[str, ...] = ()  # of no known setting; `Results.caveats` has taken their place
     signed_sums: np.ndarray | None = None
@@ -220,7 +223,7 @@ class Results(Record):
     per_layer: list[PerLayer]
     local: LocalErrors
     advice: tuple[Advice, ...] = ()
-    caveats: tuple[tuple[Key, Literal["failure", "fallback", "shape", "task"], str, bool], ...] = ()
+    caveats: tuple[tuple[Key, Literal["failure", "fallback", "shape", "task", "non_finite"], str, bool], ...] = ()
     evaluation: tuple[Rescaled, ...] = ()  # activations on the evaluation data, with or without rescalings
 
 

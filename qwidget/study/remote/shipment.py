@@ -40,7 +40,8 @@ def pack(study: Study, file: IO[bytes]) -> QwidgetError | None:
         example = examples[index]
         batch = dataclasses.replace(example.batch, skeleton=None, args=(), kwargs={})
         number = next(number for number, tape in enumerate(tapes) if tape is example.tape)
-        bundle.add((batch, number, example.outputs, example.own, example.padding, example.targets), batch.label)
+        known = {"padding": example.padding, "non_finite": example.non_finite, "targets": example.targets}
+        bundle.add((batch, number, example.outputs, example.own, known), batch.label)
     bundle.close()
     return refusal
 
@@ -51,11 +52,9 @@ def unpack(path: str) -> Study:
     task_metric, skeletons = pickle.loads(task) if task else (None, [(None, None)] * description.batches)
     examples = Examples(limit // 2)
     for given, returned in skeletons:
-        batch, number, outputs, own, padding, targets = next(records)
+        batch, number, outputs, own, known = next(records)
         batch = dataclasses.replace(batch, skeleton=given)
-        examples.append(
-            Example(batch, graph.tapes[number], outputs, returned, own=own, padding=padding, targets=targets)
-        )
+        examples.append(Example(batch, graph.tapes[number], outputs, returned, own=own, **known))
     float_model = FloatModel(nn.Identity(), device=device)  # never run: a worker declines what needs the real model
     simulator = Simulator(float_model, graph, evaluator.layout, examples, Cache(limit - examples.size))
     factory = QuantizerFactory(Calibration({}, None), Observer())  # every task brings its own quantizers
