@@ -64,10 +64,10 @@ def test_stock_architectures_replay_and_keep_their_function(name, expand):
 def test_caches_stay_out_of_the_way_and_padding_can_be_left_out():
     torch.manual_seed(0)
     model, batch = SMALL["gpt2"]()
-    plain, masked = qwidget.analyze(model, batch), qwidget.analyze(model, batch, padding_mask="attention_mask")
+    plain, masked = qwidget.analyze(model, batch, padding_mask=False), qwidget.analyze(model, batch)
     assert len(plain.error()) == 3
     assert set(plain.worst_inputs().output) == {"logits"}
-    assert "Padded positions count" in repr(plain)
+    assert "Padding is left out" in repr(masked)
     error = (masked.quantized_model()(**batch).logits - model.eval()(**batch).logits).abs()
     assert masked.error().L1["logits"] == pytest.approx(error[batch["attention_mask"] == 1].mean().item(), rel=1e-3)
     assert masked.worst_inputs().set_index("sample").L1[1] == pytest.approx(error[1, :3].mean().item(), rel=1e-3)

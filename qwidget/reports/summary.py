@@ -8,7 +8,7 @@ import pandas as pd
 from qwidget.numerics.metrics import NSR
 from qwidget.numerics.observers import parse_observer
 from qwidget.recipes.plan import Plan
-from qwidget.reports.error import error_table, scores_a_vocabulary, scores_classes
+from qwidget.reports.error import error_table, scores_classes
 from qwidget.reports.sites import coverage, scheme_notes
 from qwidget.reports.sweep import Sweep
 from qwidget.reports.verdict import verdict
@@ -64,12 +64,6 @@ def notes(study: Study, plan: Plan) -> list[str]:
     found += [f"Fallback: {gap.reason}." for gap in coverage(study, plan)[len(gaps) :]]
     found += scheme_notes(plan)
     found += caveat_notes(study, plan)
-    vocabulary = next((output for output in plan.layout.outputs if scores_a_vocabulary(plan.layout, output)), None)
-    if vocabulary is not None and not study.objective.needs_logits:
-        found.append(
-            f"Output {vocabulary.name} looks like logits over a vocabulary. "
-            'analyze(..., objective="KL") ranks and tunes by the change in their probabilities.'
-        )
     if study.live is not None and study.live.float_model.has_changed:
         found.append("The model's weights have changed since analyze(). Every number describes them as they were.")
     return found
@@ -128,6 +122,8 @@ def _why(study: Study, plan: Plan, output: Output) -> str:
     own = [each for each in study.caveats.of(plan.setting.key) if not each.in_sweep]
     if any(each.kind == "shape" and each.text.startswith(f"output {output.name} changes") for each in own):
         return "since its shape changes"
+    if any(each.kind == "non_finite" and each.text.startswith(f"output {output.name} ") for each in own):
+        return "since the float model gives NaN or infinity"
     if any(each.kind == "failure" for each in own):
         return "since the model fails"
     return "since no batch gives it in one shape in both models"

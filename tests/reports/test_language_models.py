@@ -99,11 +99,10 @@ def test_the_kl_of_a_few_classes_is_estimated_exactly():
     np.testing.assert_allclose(tables[0].current_KL, tables[1].current_KL, rtol=0.02)
 
 
-def test_kl_is_suggested_for_a_vocabulary_only(model):
+def test_kl_is_the_default_for_a_vocabulary_only(model):
     ids = tokens(2, 9)
-    assert 'objective="KL"' in qwidget.analyze(model, ids).summary()
-    assert "objective=" not in qwidget.analyze(model, ids, objective="KL").summary()
-    assert "objective=" not in qwidget.analyze(model.model, ids).summary()
+    assert "KL" in qwidget.analyze(model, ids, forward=lambda model, ids: model(ids).logits).error()
+    assert "KL" not in qwidget.analyze(model.model, ids).error()
 
 
 @pytest.mark.parametrize(
