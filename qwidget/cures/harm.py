@@ -12,6 +12,7 @@ from qwidget.model.environment import measuring
 from qwidget.numerics.metrics import SQNR
 from qwidget.numerics.objectives import Objective
 from qwidget.recipes.setting import Setting
+from qwidget.reports.doubts import finite_loss, settle_doubts
 from qwidget.reports.estimate import estimate
 from qwidget.simulation.running.examples import Example
 from qwidget.simulation.running.simulator import Outputs
@@ -20,12 +21,6 @@ from qwidget.simulation.scoring.scores import Score
 from qwidget.sites.layout import Site
 from qwidget.study.study import Study
 from qwidget.tape.tracing.tracer import ModelFailed
-
-RUINED = 1e3  # a loss that stands for NaN, infinity and all that is as bad
-_MEASURED_ALONE = 24  # sites with doubtful estimates, the worst first; the rest are checked in groups
-_SMALL_GROUP = 4
-_AGREEMENT = 2.0  # a group's estimates stand if their sum is within this factor of its measured loss
-_NEGLIGIBLE = 1e-3  # of the loss of all sites
 
 
 @dataclass(frozen=True)
@@ -38,7 +33,7 @@ class Meter:
 
     def loss(self, score: Score) -> np.ndarray:
         """Finite, so that losses can be added up."""
-        return np.minimum(np.nan_to_num(self._raw(score), nan=RUINED), RUINED)
+        return finite_loss(self._raw(score))
 
     def levels(self, score: Score) -> np.ndarray:
         """An output that has no number is at minus infinity."""
@@ -99,32 +94,9 @@ class Meter:
             )
             yield from part_of(job, 0, 4, 2)
         yield from part_of(self._measure_rows([lacking(row) for row in cells.values()]), 2, 4)
-        yield from part_of(self._settle_doubts(list(cells.values())), 3, 4)
+        settling = settle_doubts(study, list(cells.values()), self.objective.loss, self.outputs, self._measure_rows)
+        yield from part_of(settling, 3, 4)
         return {site: [self._best_known(each) for each in row] for site, row in cells.items()}
-
-    def _settle_doubts(self, rows: list[Sequence[Setting]]) -> Job[None]:
-        """Measuring each doubtful cell takes time that grows with the square of the model's size."""
-        doubts = [
-            found
-            for row in rows
-            if (found := [each for each in row if each.key in self.study.doubtful and not self._measured(each)])
-        ]
-        doubts.sort(key=lambda row: -max(self._best_known(each).max(initial=0) for each in row))
-        yield from part_of(self._measure_rows(doubts[:_MEASURED_ALONE]), 0, 2)
-        rest = doubts[_MEASURED_ALONE:]
-        floor = _NEGLIGIBLE * np.sum([self._best_known(row[0]) for row in rows], 0)
-        groups = [[row[at] for row in rest if at < len(row)] for at in range(max(map(len, rest), default=0))]
-        while groups:
-            group = groups.pop()
-            if len(group) <= _SMALL_GROUP:
-                yield from part_of(self._measure_rows([[each] for each in group]), 1, 2, 0)
-                continue
-            joint = Setting.of(pair for each in group for pair in each.quantizers.items())
-            job = self.study.measure(joint, [self.objective.loss])
-            measured = self.loss((yield from part_of(job, 1, 2, 0)))
-            predicted = np.sum([self._best_known(each) for each in group], 0)
-            if (np.maximum(measured, predicted) > _AGREEMENT * np.minimum(measured, predicted) + floor).any():
-                groups += [group[: len(group) // 2], group[len(group) // 2 :]]
 
     def _measure_rows(self, rows: Sequence[Sequence[Setting]]) -> Job[None]:
         rows = [row for row in rows if row]

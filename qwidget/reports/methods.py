@@ -7,7 +7,8 @@ import pandas as pd
 
 from qwidget.errors import QwidgetError, unknown
 from qwidget.jobs import Job, part_of
-from qwidget.numerics.metrics import ATOL, COSINE, L1, SQNR, Metric
+from qwidget.numerics.metrics import ATOL, COSINE, KL, L1, NSR, SQNR, Metric
+from qwidget.reports.doubts import Rows, settle_doubts
 from qwidget.reports.sweep import Sweep
 from qwidget.reports.variants import WHOLE_MODEL
 from qwidget.sites.layout import Site
@@ -61,7 +62,14 @@ def _as_saved(sweep: Sweep, method: str, variants_asked: bool) -> pd.DataFrame:
 
 def settle_top(sweep: Sweep, count: int = TOP) -> Job[None]:
     """Measure `current` until no estimate is near enough to enter the `count` worst, or is among them by any metric."""
-    yield from sweep.measure_all([site for site in sweep.sites if sweep.is_doubtful(site)], ["current"])
+    if sweep.cells("current")[1].any():
+        rows = [[sweep.settings.setting(site, "current")] for site in sweep.sites]
+        site_of = {row[0].key: site for site, row in zip(sweep.sites, rows, strict=True)}
+
+        def measure(doubts: Rows) -> Job[None]:
+            return sweep.measure_all([site_of[row[0].key] for row in doubts], ["current"])
+
+        yield from settle_doubts(sweep.study, rows, KL if sweep.ranking == KL else NSR, sweep.outputs, measure, count)
     while contenders := _contenders(sweep, count):
         yield from sweep.measure_all(contenders, ["current"])
 

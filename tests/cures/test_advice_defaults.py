@@ -57,3 +57,47 @@ def test_a_division_by_zero_is_not_blamed_on_float16():
     model, x = nn.Linear(8, 8).half(), torch.randn(16, 8).half()
     analysis = qwidget.analyze(model, x, backend="weight_only", forward=lambda model, x: 1 / model(x).relu())
     assert "float16" not in analysis.advice().query("cause == 'non_finite'").message.iloc[0]
+
+
+def with_an_outlier_channel(size):
+    model = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)).requires_grad_(False)
+    model[0].weight[3] = size
+    return model
+
+
+@pytest.mark.parametrize(
+    ("backend", "balanced"),
+    [("w8a8", True), (qwidget.Backend.preset("w4a16", group_size=32), False)],
+)
+def test_a_rescaling_is_advice_under_dynamic_ranges_and_groups(backend, balanced):
+    model = with_an_outlier_channel(12 if balanced else 40)
+    model[1].weight[:, 3] /= 12 if balanced else 40
+    analysis = qwidget.analyze(model, torch.randn(64, 64), calibration=torch.randn(256, 64), backend=backend)
+    before, cost = analysis.error().SQNR.iloc[0], analysis.cost()
+    assert (before > 30) == balanced  # healthy already
+    row = next(row for row in analysis.advice().itertuples() if "Rescale" in row.fix)
+    analysis.apply(row)
+    assert analysis.error().SQNR.iloc[0] - before == pytest.approx(row.gain_db)
+    assert row.gain_db > 3
+    assert analysis.cost().equals(cost)
+
+
+class Encoder(nn.Module):
+    """A massive activation on the residual stream, as trained encoders have."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(32, 2, 32, batch_first=True).requires_grad_(False)
+        self.layer.linear2.bias[3] = 300
+        self.layer.norm2.weight[:], self.layer.norm2.weight[3] = 40, 0.1
+
+    def forward(self, x):
+        return self.layer(x)
+
+
+def test_a_transformer_that_static_ranges_ruin_is_told_the_error_under_the_backend_that_suits_it():
+    model, x = Encoder().eval(), torch.randn(4, 8, 32)
+    shipped = qwidget.analyze(model, x, backend="onnxruntime_dynamic")
+    (row,) = qwidget.analyze(model, x).advice().query("cause == 'unsuited_backend'").itertuples()
+    assert f'backend="onnxruntime_dynamic", where the output is at {shipped.error().SQNR.iloc[0]:.1f} dB' in row.fix
+    assert "unsuited_backend" not in set(shipped.advice().cause)

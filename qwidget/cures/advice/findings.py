@@ -37,6 +37,14 @@ class Finding:
         """A few words for the history."""
         return describe_edits(self.edits) if self.edits else self.cause
 
+    @property
+    def is_repair(self) -> bool:
+        return any(edit.rescale or edit.rounding or edit.correct_bias for edit in self.edits)
+
+    @property
+    def costs_bits(self) -> bool:
+        return any(edit.dtype or edit.group_size for edit in self.edits)
+
     def made_for(self, plan: Plan) -> "Finding":
         """With a note of what `plan` says of the sites that the fix edits, and of its rescalings."""
         edited = {edit.site for edit in self.edits}

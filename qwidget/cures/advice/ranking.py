@@ -12,10 +12,11 @@ from qwidget.cures.advice.findings import Finding
 from qwidget.cures.advice.screening import Fault
 from qwidget.cures.advice.wording import listing
 from qwidget.cures.clashes import has_own_range, sets_range
-from qwidget.cures.harm import RUINED, Meter, gain
+from qwidget.cures.harm import Meter, gain
 from qwidget.jobs import Job, part_of
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
+from qwidget.reports.doubts import RUINED
 
 _WORTH_DB = 1.0  # a smaller change in whole-model error may be chance
 _PER_CAUSE = 3

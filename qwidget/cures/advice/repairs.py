@@ -4,9 +4,11 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from qwidget.cures.advice.candidates import ORDINARY_DB, Fix
 from qwidget.cures.advice.findings import Finding
-from qwidget.cures.advice.wording import listing, named
+from qwidget.cures.advice.wording import listing, named, number
 from qwidget.cures.harm import Meter, gain
 from qwidget.cures.repair.holdout import held_out
 from qwidget.cures.repair.methods import EXPONENTS, is_chosen
@@ -18,16 +20,18 @@ from qwidget.recipes.plan import Plan
 from qwidget.sites.layout import Site, SiteId
 from qwidget.study.study import Study
 
+FITTED_ON_ITS_DATA = " It is fitted on the data that measures it, so expect less on other data."
 _CAUSES = ("outliers", "dominant_site", "channel_spread")  # those of rounding, which is what a repair lessens
 _FINDINGS, _SITES = 3, 3
 _NEAR_DB, _WORTH_DB = 3.0, 1.0
+_OUTLIER_CHANNEL = 4.0  # its peak over the median channel's
 _HOPS = 4  # from an activation to the layer that reads it
 
 
 def prefer_repairs(meter: Meter, plan: Plan, findings: Sequence[Finding]) -> Job[list[Finding]]:
     """The findings, with a repair as the fix where that comes near a wider dtype, or where there was no fix."""
     study = meter.study
-    if study.fitter is None or study.calibration_batches.refusal or not meter.outputs:
+    if study.fitter is None or not can_repair(meter):
         return list(findings)
     tried = [each for each in findings if each.cause in _CAUSES and _needs_bits(each)][:_FINDINGS]
     if tried:
@@ -38,6 +42,10 @@ def prefer_repairs(meter: Meter, plan: Plan, findings: Sequence[Finding]) -> Job
     return [repaired.get(id(each), each) for each in findings]
 
 
+def can_repair(meter: Meter) -> bool:
+    return bool(meter.outputs) and not meter.study.calibration_batches.refusal
+
+
 def _needs_bits(finding: Finding) -> bool:
     return all(edit.dtype for edit in finding.edits) and len(finding.edits) <= _SITES
 
@@ -45,7 +53,7 @@ def _needs_bits(finding: Finding) -> bool:
 def _repaired(meter: Meter, plan: Plan, finding: Finding) -> Job[Finding]:
     study, by_id = meter.study, plan.layout.by_id
     ids = [edit.site for edit in finding.edits] or [SiteId(finding.op_name, finding.fake_stub_type)]
-    fixes = list(_repairs(study, plan, [by_id[each] for each in ids if each in by_id]))
+    fixes = list(repairs_for(study, plan, [by_id[each] for each in ids if each in by_id]))
     if not fixes:
         return finding
     plans = [plan.with_edits(fix.edits) for fix in fixes]
@@ -65,12 +73,15 @@ def _repaired(meter: Meter, plan: Plan, finding: Finding) -> Job[Finding]:
     if study.is_calibrated_on_its_data:
         if any(edit.rounding for edit in fix.edits) and not (yield from _holds_out(meter, plan, fix)):
             return finding
-        text += " It is fitted on the data that measures it, so expect less on other data."
+        text += FITTED_ON_ITS_DATA
     message = finding.message.partition(" The fix takes ")[0]
+    cause, blame = cause_behind(plan, fix)
+    if finding.cause == "dominant_site" and cause == "outliers":  # no pattern sees them without a static grid
+        finding, message = dataclasses.replace(finding, cause=cause), f"{message} {blame}"
     return dataclasses.replace(finding, message=message, fix=text, gain_db=best, edits=fix.edits).made_for(plan)
 
 
-def _repairs(study: Study, plan: Plan, sites: Sequence[Site]) -> Iterator[Fix]:
+def repairs_for(study: Study, plan: Plan, sites: Sequence[Site]) -> Iterator[Fix]:
     fitter = study.fitter
     assert fitter is not None
 
@@ -113,3 +124,18 @@ def _holds_out(meter: Meter, plan: Plan, fix: Fix) -> Job[bool]:
         return False
     before = yield from measure_losses(*other, meter.outputs)
     return (yield from measure_losses(other[0], other[1].with_edits(fix.edits), meter.outputs)).beats(before)
+
+
+def cause_behind(plan: Plan, fix: Fix) -> tuple[str, str]:
+    """The cause that a repair mends, and a sentence on it."""
+    layer = plan.layout.by_id[fix.edits[0].site]
+    if not fix.edits[0].rescale:
+        return "dominant_site", "Rounding each weight to the nearest code ignores how the layer's inputs go together."
+    peaks = (plan.fits.moments or {})[layer.id].peak
+    ratio = peaks.max() / np.median(peaks[peaks > 0])
+    if ratio < _OUTLIER_CHANNEL:
+        return "channel_spread", f"The input channels of {named(layer)} share scales, though they differ in size."
+    return "outliers", (
+        f"Channel {peaks.argmax()} of the input of {named(layer)} reaches {number(float(peaks.max()))}, "
+        f"which is {ratio:.0f} times the median channel."
+    )

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from qwidget.cures.advice import activations, boundaries, joined, structure, weights
+from qwidget.cures.advice.backends import unsuited_backend
 from qwidget.cures.advice.candidates import Candidate, Evidence
 from qwidget.cures.advice.findings import Finding, chosen_outputs, known_advice, remember
 from qwidget.cures.advice.fixes import within_limits
+from qwidget.cures.advice.free_repair import free_repair
 from qwidget.cures.advice.ranking import Ranking
 from qwidget.cures.advice.repairs import prefer_repairs
 from qwidget.cures.advice.screening import confirm
@@ -51,6 +53,9 @@ def advice(study: Study, plan: Plan, outputs: Any = None) -> Job[list[Finding]]:
     found = yield from part_of(survey(study, plan), 0, 10)
     is_narrowed = not set(chosen) >= set(plan.layout.main_outputs)
     evidence = Evidence(study, plan, found, feeding(study, chosen) if is_narrowed else frozenset(plan.layout.ops))
+    if broken := [name for name in chosen if name in study.broken_outputs]:
+        remember(study, plan, chosen, findings := [structure.broken_in_float(evidence, broken[0])])
+        return findings
     candidates: list[Candidate] = []
     for rule in RULES:
         candidates += (within_limits(plan, each) for each in rule(evidence))
@@ -59,7 +64,9 @@ def advice(study: Study, plan: Plan, outputs: Any = None) -> Job[list[Finding]]:
     ranking = Ranking(meter, plan)
     findings = yield from part_of(ranking.findings(faults), 7, 10, 2)
     rest = yield from part_of(explain_the_rest(meter, evidence, ranking.reached), 9, 10, 0.5)
-    findings = yield from part_of(prefer_repairs(meter, plan, [*rest, *findings]), 9.5, 10, 0.5)
+    findings = yield from part_of(prefer_repairs(meter, plan, [*rest, *findings]), 9.5, 10, 0.2)
+    findings += yield from part_of(free_repair(meter, evidence, findings), 9.7, 10, 0.2)
+    findings = [*(yield from part_of(unsuited_backend(meter, plan), 9.9, 10, 0.1)), *findings]
     # A fault and its group can come to the same repair.
     findings = list(
         {(each.op_name, each.cause, each.edits) if each.edits else id(each): each for each in findings}.values()

@@ -1,8 +1,10 @@
 """Rules about how the model is built: what cannot fuse, and what breaks down."""
 
+import math
 from collections.abc import Iterator
 
 from qwidget.cures.advice.candidates import Candidate, Evidence, Fix, Severity
+from qwidget.cures.advice.findings import Finding
 from qwidget.cures.advice.wording import called, listing, named, number
 from qwidget.cures.ranges import softmax_after
 from qwidget.cures.survey import Breakdown
@@ -86,6 +88,16 @@ def non_finite(evidence: Evidence) -> Iterator[Candidate]:
     }
     if found := first(new):
         yield _overflow(evidence, *found) or _breakdown(evidence, *found)
+
+
+def broken_in_float(evidence: Evidence, output: str) -> Finding:
+    """All there is to say of a model whose own output is NaN or infinite."""
+    for each in (each for each in non_finite(evidence) if each.severity is Severity.UNSIMULATED):
+        return Finding(each.name, each.stub, each.cause, each.evidence, each.fixes[0].text, math.nan)
+    op = next(each.op for each in evidence.plan.layout.outputs if each.name == output)
+    text = f"With nothing quantized, output {output} holds NaN or infinity, and no op makes them of finite values."
+    cure = "Look for them in the weights and the inputs. A cast to float16 turns a value beyond 65504 into infinity."
+    return Finding(op or output, "output", "non_finite", text, cure, math.nan)
 
 
 def _is_mask(evidence: Evidence, op: Op) -> bool:

@@ -10,12 +10,13 @@ from qwidget.cures.advice.findings import Finding
 from qwidget.cures.advice.fixes import finer_dtypes, runnable, same_dtype
 from qwidget.cures.advice.picks import index_change
 from qwidget.cures.advice.wording import called, listing, percent, sentence
-from qwidget.cures.harm import RUINED, Meter, gain
+from qwidget.cures.harm import Meter, gain
 from qwidget.cures.levels import raises_to_8_bits
 from qwidget.jobs import Job, part_of
 from qwidget.numerics import objectives
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.setting import FLOAT
+from qwidget.reports.doubts import RUINED
 from qwidget.reports.sites import cost
 from qwidget.simulation.scoring.scores import Caveat
 from qwidget.sites.layout import Site
@@ -33,8 +34,7 @@ def explain_the_rest(meter: Meter, evidence: Evidence, reached: np.ndarray) -> J
     """Findings for the poor outputs whose error no other finding halves; `reached` is the best that those give."""
     study, plan = evidence.study, evidence.plan
     levels = yield from meter.measure(plan.setting)
-    sqnr = yield from Meter(study, meter.outputs, objectives.SQNR).measure(plan.setting)
-    poor = [int(at) for at in levels.argsort(kind="stable") if sqnr[at] < POOR_DB or levels[at] < _POOR_LOSS_DB]
+    poor = yield from poor_outputs(meter, plan)
     failure = next((each.text for each in study.caveats.of(plan.setting.key) if _is_own(each, "failure")), None)
     picks, explained = None, list[int]()
     if poor and failure is None:
@@ -46,6 +46,13 @@ def explain_the_rest(meter: Meter, evidence: Evidence, reached: np.ndarray) -> J
             found.append((yield from part_of(_by_sites(meter, evidence, at, levels, state), 1, 3, 2)))
             break
     return [each.made_for(plan) for each in found]
+
+
+def poor_outputs(meter: Meter, plan: Plan) -> Job[list[int]]:
+    """Their positions among the meter's outputs, the worst first."""
+    levels = yield from meter.measure(plan.setting)
+    sqnr = yield from Meter(meter.study, meter.outputs, objectives.SQNR).measure(plan.setting)
+    return [int(at) for at in levels.argsort(kind="stable") if sqnr[at] < POOR_DB or levels[at] < _POOR_LOSS_DB]
 
 
 def _is_own(caveat: Caveat, kind: str) -> bool:

@@ -146,7 +146,9 @@ class Replayer:
 
 def agree(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> bool:
     sums = (compare(x, found[name]) for name, x in expected.items() if not _is_identical(x, found[name]))
-    return expected.keys() == found.keys() and all(NSR.of(each) <= _TOLERANCE and not each.differing for each in sums)
+    # Tensors that hold the same NaN throughout have no ratio of noise to signal, but they agree.
+    are_close = ((each.squared == 0 or NSR.of(each) <= _TOLERANCE) and not each.differing for each in sums)
+    return expected.keys() == found.keys() and all(are_close)
 
 
 def _is_identical(x: Tensor, y: Tensor) -> bool:

@@ -41,9 +41,11 @@ _PHRASES = {
     "dominant_site": "quantization error",
     "zero_input": "an input that was all zeros in calibration",
     "index_change": "a change in what gets picked",
+    "unsuited_backend": "a backend that does not suit this model",
 }
 _OPENINGS = {
     "non_finite": "The main cause is ",
+    "unsuited_backend": "The main cause is ",
     "mixed_range_concat": "The figures above hide a fault: ",
     "zero_input": "Beware of ",
     "index_change": "The figures above count ",
@@ -67,6 +69,8 @@ class Cause:
         worst = session.layout.sites[ranking.rows[ranking.order[0]]] if ranking.known else None
         if finding := self._main_finding(worst, ranking):
             self.widget.show(*self._from_advice(finding))
+        elif session.study.broken_outputs:
+            self.widget.show(tag("p", "The float model itself gives ", tag("b", _PHRASES["non_finite"]), "."))
         elif worst:
             self.widget.show(*self._from_sweep(worst, ranking))
         elif not len(session.rows):
@@ -80,12 +84,20 @@ class Cause:
         findings = self._findings.in_view() if self._findings.are_current else []
         if worst and ranking.states("current")[ranking.order[0]] == State.FAILED:
             findings = [finding for finding in findings if finding.cause == "non_finite"]
-        for finding in sorted(findings, key=lambda finding: finding.cause not in _OPENINGS):
-            if finding.cause in _OPENINGS or finding.gain_db >= _MAIN_GAIN_DB:
-                return finding
-            if worst and worst.id == (finding.op_name, finding.fake_stub_type) and finding.gain_db >= _SOME_GAIN_DB:
-                return finding
-        return None
+
+        def is_at_worst(finding: Finding) -> bool:
+            return worst is not None and worst.id == (finding.op_name, finding.fake_stub_type)
+
+        def is_main(finding: Finding) -> bool:
+            least = _SOME_GAIN_DB if is_at_worst(finding) else _MAIN_GAIN_DB
+            return finding.cause in _OPENINGS or finding.gain_db >= least
+
+        main = min(filter(is_main, findings), key=lambda finding: finding.cause not in _OPENINGS, default=None)
+        if main is not None and (main.cause in _OPENINGS or not main.costs_bits):
+            return main
+        # A repair costs nothing, so it comes ahead of more bits.
+        repairs = (each for each in findings if each.is_repair and (not main or is_main(each) or is_at_worst(each)))
+        return next(repairs, main)
 
     @property
     def _is_excellent(self) -> bool:
@@ -114,6 +126,8 @@ class Cause:
             opening = f"{_NOTHING_TO_MEND}The main cause of the little error{self._scope()} is "
         if not finding.gain_db >= _MAIN_GAIN_DB:
             opening = _OPENINGS.get(finding.cause, opening)
+        if finding.cause == "unsuited_backend":
+            return [tag("p", opening, tag("b", cause), f". {finding.fix} ", button("qw-link", "Why?", "explain", None))]
         link = findings.link(finding.op_name, finding.fake_stub_type)
         fix = naming_controls(finding.fix)
         before, named, after = fix.partition(f" of {finding.op_name} ")
