@@ -16,6 +16,7 @@ from qwidget.numerics.quantizer import Part, Quantizer
 from qwidget.numerics.scheme import Scheme
 from qwidget.numerics.statistics import Statistics
 from qwidget.numerics.transforms import Transform, transformed
+from qwidget.ops import kinds
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.factory import QuantizerFactory
 from qwidget.recipes.fits import Fits, RescaleGroup
@@ -25,6 +26,7 @@ from qwidget.recipes.schemes import check_choices, check_site, dtype_of, scheme_
 from qwidget.recipes.setting import Setting
 from qwidget.sites.backend import Backend, can_run
 from qwidget.sites.layout import Layout, Site
+from qwidget.sites.vllm import has_joint_scale
 from qwidget.tape.tape import Port
 
 
@@ -84,6 +86,8 @@ class Plan:
     def can_run(self, site: Site, scheme: Scheme | None = None) -> bool:
         """Whether the backend's target can run the site as it is, or under `scheme`. Anything else is a what-if."""
         scheme = scheme or self.scheme(site)
+        if self.backend.joint_layers and site.op.op_type in kinds.LOOKUPS:  # no checkpoint for vLLM holds a table
+            return not scheme.dtype.scaled
         return can_run(self.backend, scheme, is_weight=site.is_weight) or scheme == scheme_of(site, None, site.dtype)
 
     def is_symmetric(self, site: Site) -> bool:
@@ -92,7 +96,17 @@ class Plan:
 
     def quantizer(self, site: Site, dtype: DType | None = None, part: Part = "both") -> Quantizer | None:
         """The site's quantizer, or the one it would have at `dtype`. None means float."""
-        return self.factory.quantizer(site, self.edits.get(site), dtype or self.dtype(site), part, self.rescales(site))
+        return self._quantizer(site, self.edits.get(site), dtype or self.dtype(site), part)
+
+    def _quantizer(self, site: Site, edit: Edit | None, dtype: DType, part: Part) -> Quantizer | None:
+        """Where joint weights have one scale between them, it covers the values of them all."""
+        is_joint = site.is_weight and site.op.joint and self.backend.joint_layers and site.given is None
+        if is_joint and has_joint_scale(scheme_of(site, edit, dtype)) and not (edit and edit.has_fixed_range):
+            edit = edit or Edit(*site.id)
+            ends = (self.observed_range(each, edit.observer or Observer()) for each in self.layout.joint[site])
+            if (peak := float(np.abs(list(ends)).max())) > 1e-30:
+                edit = edit.with_choices(Edit(*site.id, range=(-peak, peak)))
+        return self.factory.quantizer(site, edit, dtype, part, self.rescales(site))
 
     def rescales(self, site: Site) -> Rescales:
         return self.rescaled.get(site, ())
@@ -176,8 +190,7 @@ class Plan:
         """
         now = self._merged(site, edit)
         dtype = dtype_of(site, now)
-        twins = self.layout.tied[site]
-        return Setting.of((twin, self.factory.quantizer(twin, now, dtype, part, self.rescales(twin))) for twin in twins)
+        return Setting.of((twin, self._quantizer(twin, now, dtype, part)) for twin in self.layout.tied[site])
 
     @property
     def setting(self) -> Setting:
@@ -197,7 +210,8 @@ class Plan:
 
     def requantized_sites(self, other: "Plan") -> list[Site]:
         """The sites that may have another quantizer than under `other`: the changed ones, and the rescaled ones."""
-        return list(dict.fromkeys([*self.changed_sites(other), *self.rescaled, *other.rescaled]))
+        rescaled = (each for site in (*self.rescaled, *other.rescaled) for each in self.layout.joint[site])
+        return list(dict.fromkeys([*self.changed_sites(other), *rescaled]))
 
     def with_recipe(self, recipe: Recipe) -> "Plan":
         return Plan(self.layout, self.factory, recipe)

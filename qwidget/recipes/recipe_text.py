@@ -19,7 +19,11 @@ _KEYS = ("format", "version", "backend", "observer", "expand", "edits")
 
 _FIRST_BACKENDS = ("symmetric", "pytorch", "matmul", "weight_only")  # all that version 1 had built in
 # What a built-in backend's name stood for in versions 1 and 2, where that differs from today.
-_BEFORE_VERSION_3: dict[str, dict[str, Any]] = {}
+_BEFORE_VERSION_3: dict[str, dict[str, Any]] = {
+    "w4a16": {"joint_layers": False, "group_size": 128},
+    "w8a8": {"joint_layers": False},
+    "fp8_dynamic": {"joint_layers": False},
+}
 
 
 class Recipe(Protocol):

@@ -31,7 +31,7 @@ _PYTORCH: dict[str, Any] = {
 }
 
 # What vLLM and torchao run: linear layers alone, each on a kernel of its own or in float.
-_SERVED: dict[str, Any] = {"placement": "inputs", "linear_only": True, "float_head": True}
+_SERVED: dict[str, Any] = {"placement": "inputs", "linear_only": True, "float_head": True, "joint_layers": True}
 
 
 def _per_token(dtype: str) -> dict[str, Any]:
@@ -72,7 +72,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {
         "activations": None,
         "weights": "qint4",
-        "group_size": 128,
+        "group_size": (128, 64, 32),  # those that vLLM's Marlin kernel takes
         "activation_dtypes": ("fp32",),
         "weight_dtypes": ("qint4", "qint8", "fp32"),
         "granularities": ("channel", "group"),

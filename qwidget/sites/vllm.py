@@ -95,8 +95,9 @@ def _has_kernel(weights: Scheme, inputs: Scheme | None) -> bool:
         return weights.granularity != "tensor" if dtype.is_integer else not is_grouped
     is_per_token = inputs.granularity == "token"
     is_static = inputs.granularity == "tensor" and not inputs.dynamic
-    if inputs.dtype.bits != 8 or not weights.symmetric or not (is_per_token or is_static):
+    if dtype.is_integer != inputs.dtype.is_integer or not (is_per_token or is_static):
         return False
-    if dtype.bits == 4:
-        return is_per_token and (is_grouped or (weights.granularity == "channel" and inputs.dtype.is_integer))
-    return dtype.bits == 8 and dtype.is_integer == inputs.dtype.is_integer and not is_grouped
+    if dtype.bits == inputs.dtype.bits == 8:
+        return weights.symmetric and not is_grouped
+    has_kernel_for_inputs = is_per_token and inputs.symmetric and inputs.dtype.bits in (4, 8)
+    return dtype.is_integer and has_kernel_for_inputs and weights.granularity != "tensor"

@@ -20,8 +20,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 SAMPLE = Path(__file__).parents[1] / "samples" / "checkpoint-v1"
 IDS = torch.randint(32, (4, 12), generator=torch.Generator().manual_seed(0))
 BATCH = {"input_ids": IDS}
-GROUPS = Backend.preset("w4a16", group_size=32)
-STATIC = Backend.preset("w8a8", dynamic=False)
+# All that the format holds. test_serving.py has what vLLM runs of it.
+GROUPS = Backend.preset("w4a16", group_size=32, joint_layers=False)
+STATIC = Backend.preset("w8a8", dynamic=False, joint_layers=False)
 SIZES = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 64, "intermediate_size": 96}
 
 
@@ -151,6 +152,7 @@ def test_the_checkpoint_has_the_frozen_weights_and_the_model_is_left_alone(tmp_p
     analysis = analysed(model=model)
     simulated = logits(analysis.quantized_model())
     model.model.norm.weight.data.mul_(2)
+    model.load_state_dict({name: 2 * x for name, x in model.state_dict().items()}, assign=True)
     state, config, draws = copy.deepcopy(model.state_dict()), model.config.to_dict(), torch.get_rng_state()
     analysis.export_pretrained(tmp_path)
     assert torch.equal(torch.get_rng_state(), draws)
@@ -300,11 +302,39 @@ def test_an_export_replaces_its_own_files_and_no_others(old):
     assert torch.equal(loaded_logits(old), logits(analysis.quantized_model()))
 
 
+def test_an_export_replaces_no_file_that_it_did_not_write(old, tmp_path):
+    model = llama()
+    analysis = analysed(model=model)
+    analysis.export_pretrained(tmp_path / "new")
+    for folder in (old, tmp_path / "new"):  # the manifest has digests only in the second
+        model.save_pretrained(folder)
+    for name in ("config.json", "generation_config.json", "diffusion_pytorch_model.safetensors"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / name).write_text("{}")
+    before = contents(tmp_path)
+    for folder in list(tmp_path.iterdir()):
+        with pytest.raises(QwidgetError, match=r"holds \w+\.(json|safetensors)"):
+            analysis.export_pretrained(folder)
+    assert contents(tmp_path) == before
+
+
+def test_an_export_keeps_the_modes_of_the_files_that_it_replaces(old):
+    analysis, modes = analysed(), {"model.safetensors": 0o600, "config.json": 0o640, "qwidget.json": 0o664}
+    for name, mode in modes.items():
+        (old / name).chmod(mode)
+    analysis.export_pretrained(old)
+    assert {name: (old / name).stat().st_mode & 0o777 for name in modes} == modes
+    (old / "model.safetensors").chmod(0o444)
+    with pytest.raises(QwidgetError, match=r"model\.safetensors: the file is read-only"):
+        analysis.export_pretrained(old)
+
+
 def test_bad_folders_and_a_missing_extra_are_named(tmp_path, monkeypatch):
     analysis = analysed()
     llama().save_pretrained(tmp_path)
     before = contents(tmp_path)
     wrong = {"another model": tmp_path, "a file": tmp_path / "config.json", "above it": tmp_path / "a/b", "name": None}
+    wrong |= {"does not exist": "~no_such_user/out", "character": "a\0b"}
     for message, folder in wrong.items():
         with pytest.raises(QwidgetError, match=message):
             analysis.export_pretrained(folder)

@@ -95,7 +95,7 @@ def test_a_range_makes_a_site_static_again(backend, static):
 
 
 def test_groups_give_way_and_come_back():
-    analysis = analyze("w4a16")
+    analysis = analyze(Backend.preset("w4a16", group_size=128))
     for choices, granularity in [
         ({"group_size": False}, "channel"),
         ({"group_size": 16}, "group"),
@@ -234,7 +234,7 @@ def test_a_saved_analysis_shows_every_step_without_its_model(tmp_path):
 
 
 def test_keys_are_part_of_the_file_format():
-    analysis = analyze("w4a16")
+    analysis = analyze(Backend.preset("w4a16", group_size=128))
     assert f"{analysis._plan.setting.key:032x}" == "35a9cf3b917f22316f1f701fadb5a4be"
 
 

@@ -28,7 +28,7 @@ def model():
 def test_the_recipe_opens_with_its_meaning():
     recipe = qwidget.Recipe.load(SAMPLES / "recipe-v2.json")
     assert qwidget.Recipe.from_json(recipe.to_json()) == recipe
-    assert recipe.backend == qwidget.Backend.preset("w8a8", dynamic=False)
+    assert recipe.backend == qwidget.Backend.preset("w8a8", dynamic=False, joint_layers=False)
     sites = qwidget.analyze(model(), DATA, calibration=CALIBRATION, recipe=recipe).sites()
     assert sites[COLUMNS].fillna(0).values.tolist() == [
         ["1", "input", "qint8", "tensor", 0, False, "rescaled"],

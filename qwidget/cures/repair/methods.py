@@ -134,13 +134,16 @@ def _ranges(scope: Scope) -> Job[list[Edits]]:
         if site.observes and not is_chosen(plan, site, RANGE_CHOICES) and (grid := plan.grid(site))
         if grid.dtype.scaled and grid.dtype.bits < 16 and (site.preset is None or site.holder is not None)
     }
-    options = {site: row for site, row in options.items() if row}
+    # Joint layers have one input scale, so they get the same options, and their harms are added up.
+    joint = {site: plan.layout.joint[site] if plan.backend.joint_layers else [site] for site in options}
+    counts = {site: {len(options.get(each, ())) for each in joint[site]} for site in options}
+    options = {site: row for site, row in options.items() if row and counts[site] == {len(row)}}
     cells = {site: [plan.alone_after(site, edit) for edit in (None, *row)] for site, row in options.items()}
     harms = yield from scope.harms(cells)
 
     def picks(is_allowed: Callable[[Site, Edit], bool]) -> Iterator[Edit]:
         for site, row in options.items():
-            now, *others = harms[site]
+            now, *others = np.sum([harms[each] for each in joint[site]], 0)
             harm, edit = min(
                 ((harm, edit) for harm, edit in zip(others, row, strict=True) if is_allowed(site, edit)),
                 key=lambda pair: pair[0],

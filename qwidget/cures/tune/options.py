@@ -18,11 +18,13 @@ from qwidget.jobs import Job, part_of
 from qwidget.numerics.dtypes import FP32, QINT8, QINT16, DType
 from qwidget.numerics.observers import Observer
 from qwidget.numerics.statistics import Statistics
-from qwidget.recipes.edit import Edit
+from qwidget.recipes.edit import RANGE_CHOICES, Edit
+from qwidget.recipes.partners import moving_together
 from qwidget.recipes.plan import Plan
 from qwidget.reports.patterns import clips
 from qwidget.reports.sites import site_bits
 from qwidget.sites.layout import Site
+from qwidget.sites.vllm import has_joint_scale
 from qwidget.study.study import Study
 
 
@@ -32,10 +34,15 @@ class Option:
     dtype: DType
     bits: float  # as `cost` counts them, with the scales of groups and blocks
     noise: np.ndarray  # the loss at each chosen output
+    followers: tuple[Edit, ...] = ()  # the edits of the site's partners, whose bits and loss it includes
+
+    @property
+    def edits(self) -> tuple[Edit, ...]:
+        return self.followers if self.edit is None else (self.edit, *self.followers)
 
 
 Menu = dict[Site, list[Option]]
-"""The options of every site; the first of several tied weights stands for them all."""
+"""The options of every site; the first of those that move together stands for them all."""
 
 
 def make_menu(study: Study, plan: Plan, request: Request) -> Job[Menu]:
@@ -47,15 +54,42 @@ def make_menu(study: Study, plan: Plan, request: Request) -> Job[Menu]:
     }
     cells = {site: [plan.alone_after(site, edit) for edit in row] for site, row in edits.items()}
     noise = yield from part_of(Meter(study, request.outputs, request.objective).harms(cells), 1, 10, 9)
-    menu = {}
+    together, rows = moving_together(plan), dict[Site, Menu]()
     for site, row in edits.items():
         schemes = [plan.scheme_after(site, edit) for edit in row]
-        options = [
+        rows.setdefault(together[site][0], {})[site] = [
             Option(edit, scheme.dtype, site_bits(site, scheme), each)
             for edit, scheme, each in zip(row, schemes, noise[site], strict=True)
         ]
-        menu[site] = _worthwhile(options, keep_float=runs_whole_ops(plan.backend))
-    return menu
+    keep_float = runs_whole_ops(plan.backend)
+    return {first: _worthwhile(_in_common(plan, each), keep_float=keep_float) for first, each in rows.items()}
+
+
+def _in_common(plan: Plan, partners: Menu) -> list[Option]:
+    """The options that these sites can all take at once. The first leaves them as they are."""
+    if len(partners) == 1:
+        return next(iter(partners.values()))
+
+    def shared_part(site: Site, option: Option) -> object:
+        scheme = plan.scheme_after(site, option.edit)
+        shares_scale = site.op.joint and (not site.is_weight or has_joint_scale(scheme))
+        return scheme, *(getattr(option.edit, name, None) if shares_scale else None for name in RANGE_CHOICES)
+
+    bests = [
+        {shared_part(site, option): option for option in sorted(row, key=lambda each: each.noise.sum())[::-1]}
+        for site, row in partners.items()
+    ]
+    picks = [[best[key] for best in bests] for key in bests[0] if all(key in best for best in bests)]
+    return [
+        Option(
+            first.edit,
+            first.dtype,
+            first.bits + sum(each.bits for each in others),
+            first.noise + sum(each.noise for each in others),
+            tuple(each.edit for each in others if each.edit),
+        )
+        for first, *others in [[row[0] for row in partners.values()], *picks]
+    ]
 
 
 def wider_dtypes(plan: Plan, site: Site) -> tuple[DType, ...]:

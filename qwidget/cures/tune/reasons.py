@@ -9,6 +9,7 @@ from qwidget.cures.tune.solver import Choice, Solver
 from qwidget.numerics.dtypes import FP32, QINT4
 from qwidget.numerics.metrics import TASK
 from qwidget.recipes.edit import Edit
+from qwidget.recipes.partners import moving_together
 from qwidget.recipes.plan import Plan
 from qwidget.study.study import Study
 
@@ -65,7 +66,9 @@ def _bottleneck(plan: Plan, request: Request, goal: Goal, tried: Iterable[Choice
     if not choice[site].noise[position]:
         return "No site is left that causes any error alone."
     dtype, listed = choice[site].dtype, listed_dtypes(plan, site)
-    if site in request.skipped:
+    together = moving_together(plan)[site]
+    partners = " and the layers that vLLM runs with it" * (len(together) > len(plan.layout.tied[site]))
+    if not request.skipped.isdisjoint(together):
         why = "which prefixes or skip_prefixes keeps as it is"
     elif plan.backend.float_head and site.dtype == FP32:
         why = "which the backend starts in float, so tune leaves its dtype to you; raise it with set_dtype"
@@ -75,4 +78,4 @@ def _bottleneck(plan: Plan, request: Request, goal: Goal, tried: Iterable[Choice
         why = f"even at {dtype.name}, and the backend has nothing wider; try repair(), or see advice()"
     else:
         why = f"even at {dtype.name}; allow a wider format in dtypes, or see advice()"
-    return f"The largest error left comes from the {site.stub} of {site.name}, {why}."
+    return f"The largest error left comes from the {site.stub} of {site.name}{partners}, {why}."

@@ -172,7 +172,7 @@ class Tuner:
         return step
 
     def _plan_of(self, choice: Choice) -> Plan:
-        return self.plan.with_edits(option.edit for option in choice.values() if option.edit)
+        return self.plan.with_edits(edit for option in choice.values() for edit in option.edits)
 
     def _cost(self, plan: Plan) -> float:
         return sites.cost(plan)[self.request.cost]

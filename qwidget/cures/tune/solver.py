@@ -12,6 +12,7 @@ from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 from qwidget.cures.kernels import Kernel, is_float, kernels
 from qwidget.cures.tune.options import Menu, Option
 from qwidget.numerics.dtypes import FP32
+from qwidget.recipes.partners import moving_together
 from qwidget.recipes.plan import Plan
 from qwidget.sites.layout import Op, Site, SiteId
 
@@ -29,7 +30,7 @@ class Solver:
     """A variable per option, then one per op that a rule counts or keeps whole, and per pair that `bops` multiplies."""
 
     def __init__(self, plan: Plan, menu: Menu, cost: str, max_promoted: int | None = None) -> None:
-        self._layout, self._menu = plan.layout, menu
+        self._layout, self._menu, self._together = plan.layout, menu, moving_together(plan)
         self._options = [option for options in menu.values() for option in options]
         self._numbers = itertools.count()
         self._columns = {site: [next(self._numbers) for _ in options] for site, options in menu.items()}
@@ -160,13 +161,13 @@ class Solver:
         for site, options in self._menu.items():
             now = options[0].dtype.bits
             if wider := self._picks(site, lambda option, now=now: option.dtype.bits > now):  # type: ignore[misc]
-                self._rules += [(wider | {raised[twin.op]: -1.0}, -np.inf, 0.0) for twin in self._layout.tied[site]]
+                self._rules += [(wider | {raised[twin.op]: -1.0}, -np.inf, 0.0) for twin in self._together[site]]
         if raised:
             self._rules.append((dict.fromkeys(raised.values(), 1.0), 0.0, most))
 
     def _picks(self, site: Site, wanted: Callable[[Option], bool]) -> dict[int, float]:
         """The sum that is 1 if the site takes such an option."""
-        site = self._layout.tied[site][0]
+        site = self._together[site][0]
         return {column: 1.0 for column, each in zip(self._columns[site], self._menu[site], strict=True) if wanted(each)}
 
     def _price_list(self, cost: str, variables: int) -> np.ndarray:
@@ -181,7 +182,7 @@ class Solver:
         unit = prices[prices > 0].min() if prices.any() else 1.0
         prices = prices / max(unit, prices.max() * 1e-6)
         # Among equals, fewer bits and then fewer edits.
-        edits = np.array([option.edit is not None for option in self._options])
+        edits = np.array([bool(option.edits) for option in self._options])
         prices[: len(bits)] += _TIE_BREAK * (1 + 100 * bits / max(bits.max(), 1)) * edits
         return prices
 
@@ -207,7 +208,7 @@ class Solver:
         return list(prices.ravel())
 
     def _owner(self, site: SiteId | None) -> Site | None:
-        return None if site is None else self._layout.tied[self._layout.by_id[site]][0]
+        return None if site is None else self._together[self._layout.by_id[site]][0]
 
     def _bits(self, site: Site) -> np.ndarray:
         return np.array([option.dtype.bits for option in self._menu[site]], np.float64)

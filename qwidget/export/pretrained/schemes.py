@@ -1,33 +1,16 @@
-"""Which schemes compressed-tensors takes, and its words for each."""
+"""Which schemes compressed-tensors takes."""
 
 import torch
-from compressed_tensors.quantization import QuantizationArgs, preset_name_to_scheme
 
 from qwidget.numerics.grid import Grid
-from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.scheme import Scheme
 from qwidget.sites.layout import Site
 
 _WIDEST = 8
-_BLOCK_PRESETS = {"mxfp8": "MXFP8A16", "mxfp4": "MXFP4A16", "nvfp4": "NVFP4"}
+BLOCK_PRESETS = {"mxfp8": "MXFP8A16", "mxfp4": "MXFP4A16", "nvfp4": "NVFP4"}
 
 
-def arguments(scheme: Scheme, *, is_weight: bool) -> QuantizationArgs:
-    dtype = scheme.dtype
-    if dtype.block is not None:
-        preset = preset_name_to_scheme(_BLOCK_PRESETS[dtype.name], [])
-        return preset.weights if is_weight else preset.input_activations
-    return QuantizationArgs(
-        num_bits=dtype.bits,
-        type="int" if dtype.is_integer else "float",
-        symmetric=scheme.symmetric,
-        strategy=scheme.granularity,
-        group_size=scheme.group_size,
-        dynamic=scheme.dynamic,
-    )
-
-
-def objection(site: Site, scheme: Scheme, quantizer: Quantizer, model_dtype: torch.dtype) -> str | None:
+def objection(site: Site, scheme: Scheme, grid: Grid | None, model_dtype: torch.dtype) -> str | None:
     """Why the format has no form for this weight or input of a layer, and what would fit."""
     dtype, size = scheme.dtype, scheme.group_size
     if not dtype.scaled:
@@ -48,7 +31,7 @@ def objection(site: Site, scheme: Scheme, quantizer: Quantizer, model_dtype: tor
         return None
     if scheme.granularity == "channel":
         return "an input has no scales per channel. What fits is per_channel=False, or dynamic='token'."
-    if isinstance(quantizer, Grid) and (quantizer.qmin, quantizer.qmax) != (dtype.qmin, dtype.qmax):
+    if grid is not None and (grid.qmin, grid.qmax) != (dtype.qmin, dtype.qmax):
         return f"an input uses every code of {dtype.name}, and this one does not. What fits is dynamic='token'."
     return None
 
@@ -57,7 +40,7 @@ def _block_objection(site: Site, scheme: Scheme, model_dtype: torch.dtype) -> st
     name = scheme.dtype.name
     plain = f"{'fp8' if scheme.dtype.bits == 8 else 'qint4'} with group_size={scheme.group_size}"
     plain = plain if site.is_weight else "fp8 with dynamic='token'"
-    if name not in _BLOCK_PRESETS:
+    if name not in BLOCK_PRESETS:
         return f"it has no {name}. What fits is {plain}."
     if not site.is_weight and name != "nvfp4":
         return f"it rounds the scales of {name} inputs another way. What fits is {plain}, or fp32."

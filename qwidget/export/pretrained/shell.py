@@ -1,7 +1,6 @@
 """A model of the user's kind that has no values. The libraries write on it, and make the config from it."""
 
 import copy
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +8,15 @@ import torch
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.compressors.format import infer_module_format
 from compressed_tensors.config import CompressionFormat
-from compressed_tensors.quantization import QuantizationScheme, QuantizationStatus
+from compressed_tensors.quantization import (
+    QuantizationArgs,
+    QuantizationScheme,
+    QuantizationStatus,
+    preset_name_to_scheme,
+)
 from torch import nn
 
-from qwidget.errors import QwidgetError
+from qwidget.errors import QwidgetError, warn
 from qwidget.export.layers import listed
 from qwidget.export.pretrained import schemes
 from qwidget.export.pretrained.modules import FORMAT, QuantizedModule
@@ -42,24 +46,50 @@ def put_schemes(shell: Any, modules: Mapping[str, QuantizedModule]) -> None:
                 "Merge adapters and undo other changes to the model's modules first."
             )
         groups.setdefault((module.weights, module.inputs, type(present[path])), []).append(path)
-    linear_kinds = {type(each) for each in present.values() if isinstance(each, nn.Linear)}
     for (weights, inputs, kind), paths in groups.items():
         described = QuantizationScheme(
-            targets=["Linear"] if len(groups) == 1 and {kind, *linear_kinds} == {nn.Linear} else paths,
-            weights=weights and schemes.arguments(weights, is_weight=True),
-            input_activations=inputs and schemes.arguments(inputs, is_weight=False),
+            targets=["Linear"] if len(groups) == 1 and _can_target_class(shell, paths) else paths,
+            weights=weights and arguments(weights, is_weight=True),
+            input_activations=inputs and arguments(inputs, is_weight=False),
         )
         described.format = infer_module_format(kind, described)
         if weights and described.format == CompressionFormat.pack_quantized and not _loads_packed(shell, paths):
             described.format = CompressionFormat.naive_quantized
-        if weights and weights.dtype.bits < 8 and described.format == CompressionFormat.naive_quantized:
-            warnings.warn(
-                f"qwidget: transformers cannot load {listed(paths)} packed, so each {weights.dtype.name} code "
-                "takes a byte, and the checkpoint is larger than cost() says.",
-                stacklevel=6,
+        if weights and weights.dtype.is_integer and described.format == CompressionFormat.naive_quantized:
+            warn(
+                f"transformers cannot load {listed(paths)} packed, so each {weights.dtype.name} code "
+                "takes a byte. vLLM refuses that form."
             )
         for path in paths:
             vars(present[path]).update(quantization_scheme=described, quantization_status=QuantizationStatus.COMPRESSED)
+
+
+def arguments(scheme: Scheme, *, is_weight: bool) -> QuantizationArgs:
+    dtype = scheme.dtype
+    if dtype.block is not None:
+        preset = preset_name_to_scheme(schemes.BLOCK_PRESETS[dtype.name], [])
+        return preset.weights if is_weight else preset.input_activations
+    return QuantizationArgs(
+        num_bits=dtype.bits,
+        type="int" if dtype.is_integer else "float",
+        symmetric=scheme.symmetric,
+        strategy=scheme.granularity,
+        group_size=scheme.group_size,
+        dynamic=scheme.dynamic,
+    )
+
+
+def _can_target_class(shell: Any, paths: list[str]) -> bool:
+    """Whether the target `Linear`, less the ignored layers, means just these to vLLM too.
+
+    To vLLM the head is no linear layer, while routers, experts and any other matrices are.
+    """
+    if shell.get_output_embeddings() in map(shell.get_submodule, paths):
+        return False
+    holders = [each for each in shell.modules() if any(x.dim() > 1 for x in each.parameters(recurse=False))]
+    others = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    is_plain = all(type(each) is nn.Linear or isinstance(each, others) for each in holders)
+    return is_plain and all(type(shell.get_submodule(path)) is nn.Linear for path in paths)
 
 
 def _loads_packed(shell: Any, paths: list[str]) -> bool:

@@ -4,21 +4,19 @@ from collections.abc import Mapping
 
 import torch
 from safetensors import SafetensorError
-from torch import nn
-from transformers import PreTrainedModel
 
-from qwidget.errors import QwidgetError
+from qwidget.errors import QwidgetError, warn
 from qwidget.export.layers import describe
 from qwidget.export.pretrained.agreement import check
 from qwidget.export.pretrained.folder import filling
-from qwidget.export.pretrained.modules import FORMAT, quantized_modules
+from qwidget.export.pretrained.modules import quantized_modules
 from qwidget.export.pretrained.packing import packed
+from qwidget.export.pretrained.refusals import vllm_objections
 from qwidget.export.pretrained.shell import compressor_for, put_schemes, shell_of
 from qwidget.export.pretrained.state import float_state
 from qwidget.files import PathLike
 from qwidget.jobs import Job, Progress
 from qwidget.model.environment import measuring
-from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe_text import to_document
 from qwidget.simulation.running.simulator import Simulator
@@ -26,7 +24,6 @@ from qwidget.simulation.running.simulator import Simulator
 
 def write(simulator: Simulator, plan: Plan, folder: PathLike) -> Job[None]:
     float_model = simulator.float_model
-    _refuse_other_models(float_model.root, plan)
     with filling(folder, to_document(plan.recipe)) as temporary:
         deployment = describe(simulator, plan)
         with measuring(float_model.device):
@@ -57,16 +54,8 @@ def write(simulator: Simulator, plan: Plan, folder: PathLike) -> Job[None]:
         compressor_for(shell).update_config(temporary)
         del state
         check(simulator, plan, modules, temporary)
-
-
-def _refuse_other_models(model: nn.Module, plan: Plan) -> None:
-    if not isinstance(model, PreTrainedModel):
-        raise QwidgetError(
-            f"export_pretrained writes a transformers model, and {type(model).__name__} is none. Analyse the "
-            "transformers model itself (adapters merged, and forward= for what wraps it), or use export_onnx."
-        )
-    if foreign := next((gap for gap in plan.layout.gaps if gap.op_type == kinds.FAKE_QUANTIZE), None):
-        raise QwidgetError(f"{FORMAT} cannot hold the quantizer {foreign.op_name}, which has no site. Disable it.")
+    if not plan.backend.joint_layers and (found := vllm_objections(plan)):
+        warn(f"this checkpoint is for transformers only, because of {found[0]}")
 
 
 def _is_tied(name: str, state: Mapping[str, torch.Tensor]) -> bool:

@@ -1,0 +1,86 @@
+"""What cannot leave as a checkpoint. It is told from the plan alone, so the dashboard can say it beforehand."""
+
+from collections.abc import Iterable, Mapping
+
+from torch import nn
+
+from qwidget.export.layers import listed
+from qwidget.export.pretrained import schemes
+from qwidget.export.pretrained.modules import FORMAT, LayerCall, layer_calls, stored_scheme
+from qwidget.model.float_model import FloatModel
+from qwidget.ops import kinds
+from qwidget.recipes.partners import describe_split, refused_layers, splits
+from qwidget.recipes.plan import Plan
+from qwidget.sites.layout import Site
+
+
+def refusals(float_model: FloatModel, plan: Plan) -> list[str]:
+    """Each reason in a sentence or two, which name the sites and say what would fit."""
+    model = float_model.root
+    if not any(each.__name__ == "PreTrainedModel" for each in type(model).__mro__):  # the import takes seconds
+        return [
+            f"export_pretrained writes a transformers model, and {type(model).__name__} is none. Analyse the "
+            "transformers model itself (adapters merged, and forward= for what wraps it), or use export_onnx."
+        ]
+    if foreign := next((gap for gap in plan.layout.gaps if gap.op_type == kinds.FAKE_QUANTIZE), None):
+        return [f"{FORMAT} cannot hold the quantizer {foreign.op_name}, which has no site. Disable it."]
+    if found := _by_reason(_beyond_the_format(float_model, plan)):
+        return [f"{FORMAT} cannot hold {each}" for each in found]
+    found = vllm_objections(plan) if plan.backend.joint_layers else []
+    way_out = " For transformers alone, analyse under Backend.preset(name, joint_layers=False)."
+    return [f"A checkpoint for vLLM cannot hold {each}" + way_out * (each is found[-1]) for each in found]
+
+
+def vllm_objections(plan: Plan) -> list[str]:
+    """What vLLM would refuse, or run in another way than the simulation does. Each names its sites first."""
+    quantized = [site for site in plan.layout.sites if plan.dtype(site).scaled]
+    found = _by_reason(refused_layers(plan, quantized).items())
+    if split := splits(plan, quantized):
+        others = f" So do {len(split) - 1} more set{'s' * (len(split) > 2)}." * (len(split) > 1)
+        found.append(f"joint layers that differ: {describe_split(split[0])}{others} Give them the same edits.")
+    return found
+
+
+def _by_reason(reasons: Iterable[tuple[Site, str | None]]) -> list[str]:
+    sites: dict[str, list[str]] = {}
+    for site, reason in reasons:
+        if reason:
+            sites.setdefault(reason, []).append(f"the {site.stub} of {site.name}")
+    return [f"{listed(names)}: {reason}" for reason, names in sites.items()]
+
+
+def _beyond_the_format(float_model: FloatModel, plan: Plan) -> Iterable[tuple[Site, str | None]]:
+    modules = {path: module for module, path in float_model.modules.items()}
+    homes = {site: calls for calls in layer_calls(float_model, plan.layout).values() for call in calls for site in call}
+    for site in plan.layout.sites:
+        if (scheme := stored_scheme(float_model, plan, site)) is None:
+            continue
+        if site not in homes:
+            yield site, _homeless(site, modules)
+        elif site.folds:
+            yield site, "a batch norm is folded into it. What fits is fp32, or a backend with fusions=[]."
+        elif not site.is_weight and _calls_differ(plan, homes[site]):
+            cure = "What fits is dynamic='token' at each of them, or one dtype and range for all."
+            yield site, f"one module runs several times here, and its calls differ. {cure}"
+        else:
+            own_grid = plan.grid(site) if site.own_grid and not site.is_weight else None
+            yield site, schemes.objection(site, scheme, own_grid, float_model.float_dtype)
+
+
+def _calls_differ(plan: Plan, calls: list[LayerCall]) -> bool:
+    if len(calls) == 1:
+        return False
+    quantizers = [call.source and plan.quantizer(call.source) for call in calls]
+    return len({each and each.plain.key for each in quantizers}) > 1
+
+
+def _homeless(site: Site, modules: Mapping[str, nn.Module]) -> str:
+    if site.stub == "output" or (not any(product.flops for product in site.op.products) and not site.is_weight):
+        return (
+            "it quantizes only the weights and inputs of layers. "
+            "What fits is a backend such as w4a16, w8a8 or fp8_dynamic."
+        )
+    kind, module = "this is no module's own weight", modules.get(site.op.module)
+    if module is not None and not isinstance(module, nn.Linear | nn.Embedding):
+        kind = f"this lies in a {type(module).__name__}"
+    return f"it quantizes only nn.Linear and nn.Embedding modules, and {kind}. What fits is fp32."
