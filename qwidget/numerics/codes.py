@@ -55,11 +55,20 @@ class Codes:
     def to(self, device: torch.device) -> Self:
         return replace(self, data=self.data.to(device), levels=None if self.levels is None else self.levels.to(device))
 
+    def narrow_values(self) -> Tensor:
+        """The values, as bytes where that spares an accelerator a pass over floats. Never change them."""
+        if self.levels is not None or not -128 <= self.lowest <= 128 - _NIBBLE:
+            return self.values()
+        return self._unpacked().view(torch.int8).add_(self.lowest) if self.lowest else self._unpacked()
+
+    def _unpacked(self) -> Tensor:
+        if self.data.shape[1] == self.width:
+            return self.data
+        return torch.cat([self.data & _NIBBLE - 1, self.data >> 4], dim=1)[:, : self.width]
+
     def values(self) -> Tensor:
         """A new float32 matrix."""
-        data = self.data
-        if data.shape[1] < self.width:
-            data = torch.cat([data & _NIBBLE - 1, data >> 4], dim=1)[:, : self.width]
+        data = self._unpacked()
         if self.levels is not None:
             return self.levels[self.lowest :].float().index_select(0, data.flatten().int()).view(data.shape)
         values = data.to(torch.float32, copy=True)

@@ -45,6 +45,11 @@ class Cache:
     def size(self) -> int:
         return sum(self._sizes.values())
 
+    def weight_room(self, key: Hashable) -> int:
+        """The most bytes that an entry for a weight may have now."""
+        held = self._entries.get(WEIGHTS, {}).get(key, (None, 0))[1]
+        return self.limit // 2 - self._sizes.get(WEIGHTS, 0) + held
+
     def get(self, kind: str, key: Hashable) -> Any:
         return self._entries.get(kind, {}).get(key, (None,))[0]
 

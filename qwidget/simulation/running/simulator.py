@@ -43,7 +43,7 @@ class Simulator:
         self.float_model, self.graph, self.layout = float_model, graph, layout
         self.examples, self.cache = examples, cache
         self.replayer = Replayer(layout, cache)
-        self.weights = Weights(graph, cache)
+        self.weights = Weights(graph, layout.sites, cache)
         self.baseline: Baseline | None = None
         self._streams = Streams(float_model, examples)
         self._repeated: set[int] = set()  # the tapes that cannot be replayed, once the model has been run again

@@ -1,9 +1,11 @@
 """The weights that sites act on: with their batch norm folded in, and quantized."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from torch import Tensor
 
+from qwidget.numerics.packed import Packed
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.ops import kinds
 from qwidget.simulation.running.cache import WEIGHTS, Cache
@@ -18,9 +20,16 @@ class Layer(NamedTuple):
     folded_bias: Tensor | None  # only where it is not the model's own: a batch norm is folded in, or it is corrected
 
 
+class _Kept(NamedTuple):
+    key: bytes  # of the quantizer
+    weight: Tensor | Packed
+    folded_bias: Tensor | None
+
+
 class Weights:
-    def __init__(self, graph: Graph, cache: Cache) -> None:
+    def __init__(self, graph: Graph, sites: Iterable[Site], cache: Cache) -> None:
         self._graph, self._cache = graph, cache
+        self._code_bytes = {site: _code_bytes(site, site.dtype.bits) for site in sites if site.is_weight}
 
     def tensor(self, site: Site) -> Tensor:
         """The float weight that the site quantizes."""
@@ -56,11 +65,27 @@ class Weights:
 
     def quantized(self, site: Site, quantizer: Quantizer, *, keep: bool) -> Layer:
         """With `keep`, it replaces the site's entry in the cache."""
-        cached: tuple[bytes, Layer] | None = self._cache.get(WEIGHTS, site)
-        if cached is not None and cached[0] == quantizer.key:
-            return cached[1]
+        kept: _Kept | None = self._cache.get(WEIGHTS, site)
+        if kept is not None and kept.key == quantizer.key:
+            return Layer(kept.weight.values() if isinstance(kept.weight, Packed) else kept.weight, kept.folded_bias)
         weight, bias = self.layer(site)
         layer = Layer(quantizer(weight), bias if quantizer.bias_error() is None else self.bias(site, quantizer))
         if keep:
-            self._cache.put(WEIGHTS, site, (quantizer.key, layer), weight.nbytes)
+            form = self._form_to_keep(site, quantizer, weight, layer.weight)
+            self._cache.put(WEIGHTS, site, _Kept(quantizer.key, form, layer.folded_bias), form.nbytes)
         return layer
+
+    def _form_to_keep(self, site: Site, quantizer: Quantizer, weight: Tensor, values: Tensor) -> Tensor | Packed:
+        """The values, as long as that leaves room for the codes of all weights that are still to come."""
+        room = self._cache.weight_room(site)
+        if room < _code_bytes(site, quantizer.dtype.bits) or room >= values.nbytes + sum(self._code_bytes.values()):
+            return values
+        to_come = (each for each in self._code_bytes if each is not site and self._cache.get(WEIGHTS, each) is None)
+        if room >= values.nbytes + sum(self._code_bytes[each] for each in to_come):
+            return values
+        return Packed.of(quantizer, weight, values) or values
+
+
+def _code_bytes(site: Site, bits: int) -> int:
+    """About: codes take half a byte or a whole one, and each group or channel has a float32 scale."""
+    return int(site.elements * ((0.5 if bits <= 4 else 1) + 4 / max(site.group_size or site.width, 1)))
