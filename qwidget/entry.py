@@ -16,6 +16,7 @@ from qwidget.files import PathLike
 from qwidget.jobs import finish
 from qwidget.model.environment import drawing_from, measuring
 from qwidget.model.float_model import FloatModel
+from qwidget.model.onnx import as_module
 from qwidget.numerics.objectives import parse_objective
 from qwidget.numerics.observers import ObserverSpec
 from qwidget.recipes.history import History
@@ -42,7 +43,7 @@ _SYMMETRIC, _MINMAX = _Default("symmetric"), _Default("minmax")
 
 
 def analyze(
-    model: nn.Module,
+    model: nn.Module | PathLike | Any,
     data: Any,
     *,
     calibration: Any = None,
@@ -65,7 +66,8 @@ def analyze(
     """Calibrate an unmodified model on a few batches. The model runs in eval mode and is left as it was.
 
     Args:
-        model: Any eager `torch.nn.Module`. Its tensors are copied, so later training changes no result.
+        model: Any eager `torch.nn.Module`, the path of a float ONNX file, or an `onnx.ModelProto`. Its tensors are
+            copied, so later training changes no result.
         data: One batch (a tensor, an array, a tuple or a mapping), or a list, DataLoader or generator of them.
             It is read once. Tuples are passed by position and mappings by keyword; labels are kept aside.
         calibration: Batches that set the ranges. Without them, `data` does.
@@ -108,7 +110,7 @@ def analyze(
         raise QwidgetError(f"copy_weights is True or False; got {copy_weights!r}.")
     transport = None if executor is None else transport_for(executor)
     with torch.inference_mode(False):
-        float_model = FloatModel(model, forward, device, recipe.expand, bool(copy_weights))
+        float_model = FloatModel(as_module(model), forward, device, recipe.expand, bool(copy_weights))
     limit = parse_memory_limit(memory_limit, float_model.device)
     source = source_for(float_model, recipe.backend, recipe.observer)
     recipe = dataclasses.replace(recipe, backend=source.backend)
@@ -121,7 +123,7 @@ def analyze(
     return Analysis(study, History(Plan(study.layout, study.factory, recipe)))
 
 
-def load(path: PathLike, model: nn.Module | None = None, data: Any = None, **options: Any) -> Analysis:
+def load(path: PathLike, model: Any = None, data: Any = None, **options: Any) -> Analysis:
     """Open a file that `Analysis.save` wrote. Nothing in it is executed.
 
     Without `model` and `data` the analysis is read-only: it shows what was saved. With them, work resumes from the

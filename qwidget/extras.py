@@ -19,8 +19,8 @@ _PACKAGES = {
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
-def require_extra(extra: str) -> None:
-    for package in _PACKAGES[extra]:
+def require_extra(extra: str, *, without: str = "") -> None:
+    for package in (package for package in _PACKAGES[extra] if package != without):
         try:
             with _hidden("openvino_telemetry"):  # importing OpenVINO sends an event if it finds this package
                 module = importlib.import_module(package)

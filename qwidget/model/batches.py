@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from qwidget.errors import QwidgetError
 from qwidget.model.decoders import with_decoder_ids
 from qwidget.model.float_model import FloatModel
+from qwidget.model.onnx import feeds
+from qwidget.model.onnx.module import OnnxModel
 from qwidget.model.samples import Items, items_in
 from qwidget.trees import Hole, Path, map_leaves, printable, put_together, take_apart
 
@@ -105,6 +107,9 @@ def _length(data: Any) -> int | None:
 
 
 def make_batch(float_model: FloatModel, raw: Any, label: str, *, from_loader: bool = False) -> Batch:
+    root = float_model.root
+    if isinstance(root, OnnxModel) and float_model.forward is None:
+        raw = feeds.fitted(root.inputs, raw, label)
     # The user's `forward` expects arrays to stay arrays.
     raw, arrays = (with_tensors(raw, float_model), []) if float_model.forward is None else _copy_arrays(raw)
     raw = with_decoder_ids(float_model, raw) if float_model.forward is None else raw
@@ -125,6 +130,10 @@ def make_batch(float_model: FloatModel, raw: Any, label: str, *, from_loader: bo
         is_pair = isinstance(raw, tuple | list) and raw and not isinstance(raw[0], Mapping)  # such as (inputs, labels)
         items = items_in(raw[:1] if is_pair else [raw])
         return replace(batch, items=items, is_raw=True, has_arrays=bool(arrays), is_counted=bool(sizes))
+    if isinstance(root, OnnxModel):
+        named, left_over = feeds.by_name(root.inputs, skeleton)
+        size = _sample_count(tensors, {name: hole.index for name, hole in named.items()})
+        return replace(bound_batch(float_model, label, tensors, skeleton, (), named, left_over), size=size)
     args, kwargs, left_over = _bind(float_model.signature, skeleton, from_loader)
     return bound_batch(float_model, label, tensors, skeleton, args, kwargs, left_over)
 

@@ -14,6 +14,7 @@ from qwidget.model.aliases import is_dense
 from qwidget.model.compilers import compilers_off
 from qwidget.model.constants import BORROWING, Checksums, Constant, stamp
 from qwidget.model.memory import has_room_for_a_copy
+from qwidget.model.onnx.module import OnnxModel
 from qwidget.model.programs import traceable_forward
 from qwidget.model.states import ModelState, set_training
 from qwidget.trees import printable
@@ -37,9 +38,11 @@ class FloatModel:
     ) -> None:
         if not isinstance(model, nn.Module):
             hint = " Pass program.module()." if type(model).__name__ == "ExportedProgram" else ""
-            raise QwidgetError(f"The model must be a torch.nn.Module; got {type(model).__name__}.{hint}")
+            raise QwidgetError(f"The model must be a torch.nn.Module or ONNX; got {type(model).__name__}.{hint}")
         self.model, self.forward, self.expand = model, forward, expand
         self.root = unwrapped(model)
+        self.onnx = self.root.program if isinstance(self.root, OnnxModel) else None
+        self.name = self.onnx.file.name if self.onnx else type(self.root).__name__
         self.modules = dict(_named_modules(model, "", set()))
         _refuse_unusable(self.modules)
         self.signature = signature_of(self.root)

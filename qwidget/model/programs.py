@@ -2,8 +2,8 @@
 
 import copy
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
@@ -19,6 +19,7 @@ _IN_EVAL_MODE: dict[str, tuple[int, str, Any]] = {
     **dict.fromkeys(kinds.DROPOUTS, (2, "train", False)),
 }
 
+T = TypeVar("T")
 Origin = tuple[str, str, tuple[str, ...]]
 """A module's path, a word for this call of it, and its classes."""
 
@@ -27,6 +28,17 @@ def enter_scope(*scope: Any) -> None:
     """Tell the tracer which module the next calls came from."""
     if torch._C._is_torch_function_mode_enabled():
         handle_torch_function(enter_scope, (), *scope)
+
+
+def name_tensors(tensors: Mapping[str, torch.Tensor]) -> None:
+    """Tell the tracer what an ONNX file calls these tensors."""
+    if torch._C._is_torch_function_mode_enabled():
+        handle_torch_function(name_tensors, (), tensors)
+
+
+def off_tape(work: Callable[[], T]) -> T:
+    """Run `work` where the tracer does not see it. Nothing that it returns may change with quantization."""
+    return handle_torch_function(off_tape, (), work) if torch._C._is_torch_function_mode_enabled() else work()
 
 
 def traceable_forward(module: fx.GraphModule, path: str) -> Callable[..., Any]:

@@ -30,7 +30,7 @@ class ModelState:
         self._training = [(module, getattr(module, "training", False)) for module in modules]
         self._contents: dict[int, tuple[Any, Any]] = {}  # by the id of the container, or of the object that owns it
         self._arrays: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        packages = frozenset(_package(type(module)) for module in modules) - {"torch", "builtins"}
+        packages = frozenset(_package(type(module)) for module in modules) - {"torch", "builtins", "qwidget"}
         pending: list[Any] = []
         for module in modules:
             pending += self._note(module, vars(module))

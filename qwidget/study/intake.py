@@ -127,8 +127,9 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
     ]
     notes += [f"Repairs are fitted on the first {len(kept.examples)} calibration batches only."] * bool(kept.dropped)
     notes += baseline.notes(first, layout) if baseline else []
+    notes += (float_model.onnx and float_model.onnx.notes) or []
     description = Description(
-        type(float_model.root).__name__,
+        float_model.name,
         len(examples),
         sum(examples.sizes),
         first.batch.binding,

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from qwidget.ops import kinds
 from qwidget.ops.kinds import Kind
 from qwidget.tape.tape import Node, Port, Tape
 from qwidget.tape.tracing.recorder import input_name
@@ -39,6 +40,7 @@ class Graph:
     def _name_ops(self, given: Mapping[str, str | None]) -> dict[str, str]:
         ops = [(tape, node) for tape, node in map(self.find, self.keys) if given.get(node.call.key, _is_op(tape, node))]
         per_scope = Counter(node.scope for _, node in ops)
+        principal = {node.scope: node for _, node in sorted(ops, key=_importance) if node.scope.node}
         uses: Counter[str] = Counter()
         names: dict[str, str] = {}
         taken: set[str] = set()
@@ -49,6 +51,9 @@ class Graph:
             elif node.kind is Kind.INPUT:
                 parameter = input_name(node.call.key)
                 base = f"input.{tape.input_names.get(parameter, parameter)}"
+            elif scope.node:
+                is_principal = node.call.op_type == principal[scope].call.op_type
+                base = scope.node if is_principal else f"{scope.node}.{node.call.op_type}"
             elif scope.path and scope.is_leaf and per_scope[scope] == 1:
                 base = scope.path
             else:
@@ -67,6 +72,14 @@ def producer_of(tape: Tape, slot: int) -> Port | None:
         return None
     node = tape.nodes[tape.producer[slot]]
     return Port(node.call.key, node.outputs.index(slot))
+
+
+def _importance(op: tuple[Tape, Node]) -> tuple[bool, bool, int]:
+    """An ONNX node may take several calls. Its name goes to its first layer, or else to the last that computes."""
+    tape, node = op
+    is_layer = node.call.op_type in kinds.GEMMS | kinds.RECURRENT | kinds.NORMS | {kinds.ATTENTION}
+    computes = (node.kind is Kind.COMPUTE or node.call.op_type in kinds.MAX_POOLS) and tape.is_float(node.outputs[0])
+    return is_layer, computes, -node.outputs[0] if is_layer else node.outputs[0]
 
 
 def _is_op(tape: Tape, node: Node) -> bool:

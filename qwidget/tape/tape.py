@@ -33,6 +33,7 @@ class ModuleCall(NamedTuple):
     call: int = 0
     classes: tuple[str, ...] = ()  # its class and the bases
     is_leaf: bool = False
+    node: str = ""  # in an ONNX graph, the name of the node
 
 
 class Port(NamedTuple):
@@ -70,6 +71,7 @@ class Tape:
     input_names: dict[str, str] = field(default_factory=dict)  # under `forward`, the model's own names for them
     outputs: dict[str, int] = field(default_factory=dict)
     callers: dict[tuple[str, int], tuple[str, int]] = field(default_factory=dict)  # of each call of a module
+    names: dict[str, int] = field(default_factory=dict)  # the slots of an ONNX graph's computed tensors
     samples: int = 1
     obstacle: str | None = None  # why it cannot be replayed
 
@@ -89,6 +91,14 @@ class Tape:
     def index(self) -> dict[str, int]:
         """The position of each call, by key."""
         return {node.call.key: position for position, node in enumerate(self.nodes)}
+
+    @cached_property
+    def named(self) -> dict[int, list[str]]:
+        """`names` the other way round."""
+        found: dict[int, list[str]] = {}
+        for name, slot in self.names.items():
+            found.setdefault(slot, []).append(name)
+        return found
 
     @cached_property
     def producer(self) -> dict[int, int]:

@@ -20,7 +20,7 @@ from torch.utils import _python_dispatch
 from qwidget.errors import QwidgetError, is_out_of_memory
 from qwidget.model.batches import Batch, name_arguments
 from qwidget.model.float_model import FloatModel, Forward
-from qwidget.model.programs import enter_scope
+from qwidget.model.programs import enter_scope, name_tensors, off_tape
 from qwidget.model.samples import Items, items_in
 from qwidget.ops import kinds
 from qwidget.ops.decompositions import decompositions, scaled_dot_product_attention
@@ -227,6 +227,12 @@ class Tracer(TorchFunctionMode):
         if func is enter_scope:
             self._recorder.scope = ModuleCall(*args)
             return None
+        if func is name_tensors:
+            self._recorder.tape.names |= {name: self._recorder.slot_of(tensor) for name, tensor in args[0].items()}
+            return None
+        if func is off_tape:
+            with self.unwatched():
+                return args[0]()
         op_type, writes, is_higher_order = _describe(func)
         kwargs = kwargs or {}
         if op_type in self._decompositions and func is not scaled_dot_product_attention:
@@ -252,7 +258,8 @@ class Tracer(TorchFunctionMode):
             caller = _caller()
             if op_type in kinds.TEXTS and is_only_shown(caller):
                 return func(self._recorder.frozen(args[0]), *args[1:], **kwargs)
-            result = self._recorder.record(func, op_type, writes, _place(caller), args, kwargs)
+            place = self._recorder.scope.node or _place(caller)
+            result = self._recorder.record(func, op_type, writes, place, args, kwargs)
         return None if op_type == kinds.SETITEM else result
 
 
