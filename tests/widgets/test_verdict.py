@@ -88,9 +88,10 @@ def test_two_entries_of_the_history_are_compared(show):
         return each.sensitivity().set_index(["op_name", "fake_stub_type"]).current_SQNR["last", "weight"]
 
     assert tick(2) == "Tick two entries to compare them."
-    text, costs = tick(0), (fresh.cost(), analysis.cost())
-    assert f"SQNR{fresh.error().SQNR.item():.1f} dB{analysis.error().SQNR.item():.1f} dB" in text
-    assert f"weights{costs[0].weight_bytes:.0f} B{costs[1].weight_bytes:.0f} B" in text
+    text = tick(0)
+    for letter, each in (("A", fresh), ("B", analysis)):
+        error, top1 = each.error().SQNR.item(), r"([\d.]+%)?"
+        assert re.search(f"{letter}{word(each)}{error:.1f} dB{top1}{each.cost().weight_bytes:.0f} B", text)
     assert "2 sites differ" in text
     assert f"last weightqint8 per channelqint4 per channel{own_error(fresh):.1f}{own_error(analysis):.1f}" in text
     assert "first outputqint8qint16" in tick(1)  # in place of the first tick

@@ -80,7 +80,8 @@ def _gather(study: Study, plan: Plan, method: str) -> Job[_Results]:
     errors, errors_before = (None if each is None else error_table(study, each) for each in (score, before))
     table = sweep.table()
     table.loc[~table.output.isin(study.objective_outputs), table.columns.str.endswith("_KL")] = math.nan
-    found = score and verdict(study, plan, score, causes=[each.cause for each in findings or ()])
+    causes = [each.cause for each in findings or ()]
+    found = None if score is None else verdict(study, plan, score, causes=causes)
     return _Results(errors, errors_before, layers, layers_before, findings, table, found)
 
 

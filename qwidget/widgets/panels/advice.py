@@ -13,8 +13,9 @@ from qwidget.widgets.panels.parts import at_outputs, counted
 from qwidget.widgets.state.results import Advice, Found
 from qwidget.widgets.state.session import Session
 from qwidget.widgets.state.view import SENSITIVITY
+from qwidget.widgets.text.controls import naming_controls
 from qwidget.widgets.text.markup import button, join, tag
-from qwidget.widgets.text.metrics import METRICS
+from qwidget.widgets.text.metrics import gain_text
 from qwidget.widgets.work.agenda import RECIPE, Task, Urgency
 
 
@@ -122,20 +123,19 @@ class AdviceTab:
             findings.link(finding.op_name, finding.fake_stub_type),
             f" {finding.fake_stub_type or ''}",
         )
-        text = tag(
-            "div", heading, tag("p", finding.message), tag("p", tag("b", "Fix: "), finding.fix), self._edits(finding)
-        )
+        message, fix = naming_controls(finding.message), naming_controls(finding.fix)
+        text = tag("div", heading, tag("p", message), tag("p", tag("b", "Fix: "), fix), self._edits(finding))
         gain = Markup()
         if not math.isnan(finding.gain_db):
             outputs = self._session.outputs
             where = "worst output" if len(outputs) > 1 else at_outputs(self._session) or "measured"
-            amount = tag("b", METRICS["SQNR"].text(finding.gain_db, signed=True))
+            amount = tag("b", gain_text(finding.gain_db, self._session.study.objective.name))
             gain = tag(
                 "p.qw-gain",
                 amount,
                 " ",
                 tag("span.qw-note", where),
-                title=f"The whole model's gain in {self._session.study.objective.name}, in dB",
+                title=f"The measured change in the whole model's {self._session.study.objective.name}",
             )
         card = "div.qw-finding" if findings.are_current else "div.qw-finding.qw-stale"
         return tag(card, text, join([gain, findings.apply(finding, "Apply")]))

@@ -21,7 +21,7 @@ from qwidget.widgets.text.numbers import number_text
 
 MOST_SITES = 50
 _REPAIR_NAMES = dict(zip(REPAIR_CHOICES, ("rescale", "gptq", "bias"), strict=True))
-_Row = list[str]
+_Column = list[str]  # its heading, A, B and the change
 
 
 def differing_sites(session: Session, one: Plan, other: Plan) -> list[Site]:
@@ -63,10 +63,12 @@ class Comparison:
             self.widget.show(tag("p.qw-note", hint))
             return
         before, after = (entry.plan for entry in pair)
-        totals = listing(["whole model", "A", "B", "change"], [*self._errors(before, after), *_costs(before, after)])
-        self.widget.show(tag("div.qw-totals", totals), tag("div.qw-scroll.qw-differences", self._sites(before, after)))
+        columns = [["recipe", "A", "B", "change"], *self._errors(before, after), *_costs(before, after)]
+        headings, *rows = zip(*columns, strict=True)
+        totals = tag("div.qw-scroll.qw-totals", listing(headings, rows))
+        self.widget.show(totals, tag("div.qw-scroll.qw-differences", self._sites(before, after)))
 
-    def _errors(self, before: Plan, after: Plan) -> Iterator[_Row]:
+    def _errors(self, before: Plan, after: Plan) -> Iterator[_Column]:
         session, style, study = self._session, self._session.style, self._session.study
         first, second = (study.known(plan.setting.key, [style.metric]) for plan in (before, after))
         if first is None or second is None:
@@ -81,7 +83,7 @@ class Comparison:
             yield [where + style.name, *values, error_change(session, after, before, position)]
             if scores_classes(session.layout, output):
                 shares = (number_text(score.of(TOP1)[position], "percent") for score in (first, second))
-                yield [f"{where}top-1 agreement", *shares, ""]
+                yield [f"{where}top-1", *shares, ""]
         if first.has([TASK]) and second.has([TASK]):
             name = "perplexity" if study.evaluator.is_perplexity else "task metric"
             yield [name, *(number_text(score.of(TASK)[0]) for score in (first, second)), ""]
@@ -119,12 +121,12 @@ class Comparison:
         return [style.digits(score.of(style.metric)[position]).replace("NaN", "fails") for score in scores]
 
 
-def _costs(before: Plan, after: Plan) -> Iterator[_Row]:
+def _costs(before: Plan, after: Plan) -> Iterator[_Column]:
     first, second = cost_of(before), cost_of(after)
     for name, kind, texts in (
         ("weights", "weight_bytes", [number_text(each["weight_bytes"], "bytes") for each in (first, second)]),
         ("compute", "bops", [compute_text(before), compute_text(after)]),
-        ("bits over all sites", "bits", [number_text(each["bits"], "count") for each in (first, second)]),
+        ("all bits", "bits", [number_text(each["bits"], "count") for each in (first, second)]),
     ):
         if first[kind]:
             yield [name, *texts, number_text(second[kind] / first[kind] - 1, "percent", signed=True)]

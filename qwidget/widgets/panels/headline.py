@@ -70,7 +70,8 @@ class Headline:
         self.widget = MarkupView("qw-headline")
 
     def paint(self) -> None:
-        self.widget.show(*map(_tile, figures(self._session)))
+        costs = tag("div.qw-costs", *map(_tile, _cost_figures(self._session.plan)))
+        self.widget.show(*map(_tile, _error_figures(self._session)), costs)
 
 
 def _tile(figure: Figure) -> Markup:
