@@ -419,15 +419,23 @@ class Analysis:
         """
         finish(write_report(self._study, self._plan, path, method, benchmark), "Report")
 
-    def export_onnx(self, path: PathLike, portable: bool = False) -> None:
+    def export_onnx(self, path: PathLike, portable: bool = False, *, signed_weights: bool = False) -> None:
         """Write the recipe as a QDQ ONNX model with a dynamic batch, whole or not at all. Needs `qwidget[onnx]`.
 
-        Every op is first checked against the simulation in ONNX Runtime. What ONNX cannot express is refused by name.
-        `portable=True` is for NPU compilers: the first batch's shapes, and no op but the model's and its quantizers.
+        It is first checked against the simulation in ONNX Runtime. What ONNX cannot express is refused by name. Beyond
+        2 GiB, the weights go to a second file, `<path>.data`.
+
+        Args:
+            portable: For NPU compilers: the first batch's shapes, signed weights, and no op but the model's and its
+                quantizers.
+            signed_weights: Store 8-bit weights as int8, not as uint8 with a zero point. That is faster on x86, but
+                saturates there without VNNI.
 
         >>> analysis.export_onnx("resnet.onnx")
         """
-        finish(onnx.export(self._study, self._plan, path, portable=portable), "Exporting")
+        finish(
+            onnx.export(self._study, self._plan, path, portable=portable, signed_weights=signed_weights), "Exporting"
+        )
 
     def export_pretrained(self, folder: PathLike) -> None:
         """Write a transformers model as a compressed-tensors checkpoint, whole or not at all.
@@ -439,15 +447,17 @@ class Analysis:
         """
         finish(pretrained.export(self._study, self._plan, folder), "Exporting")
 
-    def benchmark(self, runtime: str = "onnxruntime", threads: int = 1) -> pd.Series:
+    def benchmark(self, runtime: str = "onnxruntime", threads: int = 1, *, signed_weights: bool = False) -> pd.Series:
         """Export the float model and the recipe, and run both in turn on `"onnxruntime"` or `"openvino"`.
 
         Gives `float_ms` and `quantized_ms` for an evaluation batch, `speedup`, `float_bytes`, `quantized_bytes`,
         `integer_share` (of multiply-accumulates), and the worst output's `predicted_SQNR` and real `SQNR`.
+        The middle half of the timed rounds lies between `speedup_low` and `speedup_high`. `signed_weights` is as in
+        `export_onnx`.
 
         >>> analysis.benchmark()["speedup"]
         """
-        found = finish(benchmark(self._study, self._plan, runtime, threads), "Benchmark")
+        found = finish(benchmark(self._study, self._plan, runtime, threads, signed_weights=signed_weights), "Benchmark")
         for caveat in found.caveats:
             warnings.warn(f"qwidget: {caveat}", stacklevel=2)
         return found.series()

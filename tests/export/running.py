@@ -2,6 +2,7 @@
 
 import importlib.util
 import tempfile
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -13,11 +14,9 @@ import torch
 from qwidget.extras import require_extra
 
 
-def run(path, *, precise=True, optimized=True, also=None, **inputs):
+def run(path, *, precise=False, optimized=True, **inputs):
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.x64quantprecision", str(int(precise)))
-    if also:
-        options.add_session_config_entry(also, "1")
     if not optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(str(path), options)
@@ -31,6 +30,12 @@ def quiet_openvino():
         pytest.skip("needs OpenVINO")
     require_extra("openvino")
     return importlib.import_module("openvino")
+
+
+def export_and_listen(analysis, path, **options):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        analysis.export_onnx(path, **options)
+    return " ".join(str(each.message) for each in caught if "qwidget" in str(each.message))
 
 
 def kernels(path):
@@ -50,6 +55,10 @@ def float_products(path):
 
 def op_types(path):
     return [node.op_type for node in onnx.load(path).graph.node]
+
+
+def stored(path, name):
+    return next(each for each in onnx.load(path).graph.initializer if each.name == name)
 
 
 def sqnr(x, y):

@@ -2,9 +2,7 @@
 
 import contextlib
 import copy
-import re
 import sys
-import warnings
 
 import numpy as np
 import onnx
@@ -16,10 +14,10 @@ from torch import nn
 import qwidget
 from qwidget.export.onnx.qdq import Writer
 from tests import zoo
-from tests.export.running import op_types, run, sqnr
+from tests.export.running import export_and_listen, op_types, run, sqnr
 from tests.sites import prepared_models
 
-pytestmark = pytest.mark.filterwarnings("error:qwidget", "ignore:qwidget.*saturate")
+pytestmark = pytest.mark.filterwarnings("error:qwidget")
 
 SAMPLE = "tests/samples/qdq-v1.onnx"
 
@@ -77,7 +75,7 @@ def test_the_file_holds_the_recipes_own_grids(mixed, path):
     analysis.set_dtype("project", "qint16")
     analysis.set_dtype("head", "qint4", "weight")
     analysis.configure("add", dtype="quint8", symmetric=False, range=(-1, 3))
-    analysis.export_onnx(path)
+    export_and_listen(analysis, path, signed_weights=True)
     model = onnx.load(path)
     constants = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
     grids = [[constants[name] for name in n.input[1:]] for n in model.graph.node if n.op_type == "DequantizeLinear"]
@@ -173,7 +171,7 @@ def test_nan_passes_a_quantizer_as_it_does_in_the_simulation(path):
 
 
 @pytest.mark.parametrize(("kind", "batch_first", "length"), [(nn.LSTM, True, 7), (nn.GRU, False, 7), (nn.RNN, True, 3)])
-def test_a_recurrent_layer_takes_other_sizes_and_loads_with_the_precise_option(kind, batch_first, length, path):
+def test_a_recurrent_layer_takes_other_sizes(kind, batch_first, length, path):
     if kind is not nn.RNN and torch.__version__ < "2.13":
         pytest.skip("an older exporter may fix the length")
 
@@ -198,8 +196,8 @@ def test_a_shared_table_and_a_linear_at_fixed_sizes_load_with_the_precise_option
 
     torch.manual_seed(0)
     analysis = qwidget.analyze(zoo.Wired(forward, table=nn.Embedding(9, 32), a=nn.Linear(32, 32)), x := zoo.tokens())
-    analysis.export_onnx(path)
-    assert sqnr(analysis.quantized_model()(x), run(path, x=x)["0"]) > 35
+    export_and_listen(analysis, path, signed_weights=True)
+    assert sqnr(analysis.quantized_model()(x), run(path, precise=True, x=x)["0"]) > 35
     assert analysis.compare_per_layer(deployed=True).set_index("op_name").same_in_intbc_qdiff["a"] <= 1
 
 
@@ -215,15 +213,6 @@ def test_a_shortcut_for_an_unpadded_sample_does_not_fix_the_batch_size(path):
     analysis = qwidget.analyze(zoo.Wired(forward, table=nn.Embedding(9, 6)), x)
     analysis.export_onnx(path)
     assert sqnr(analysis.quantized_model()(x[1:]), run(path, optimized=False, x=x[1:])["0"]) > 45
-
-
-def test_a_branch_on_a_free_size_is_reported(path):
-    model = zoo.Wired(lambda m, x: x * (2 if len(x) > 20 or x.shape[1] < 4 else 3))
-    analysis = qwidget.analyze(model, [torch.ones(4, 6), torch.ones(4, 9)])
-    with pytest.warns(UserWarning, match="branches on the size") as caught:
-        analysis.export_onnx(path)
-    said = " ".join(str(each.message) for each in caught)
-    assert re.search("axis 0 of x.*is at most 20.*axis 1 of x.*is at least 4", said)
 
 
 def test_the_model_is_left_as_it_was_and_later_training_is_ignored(path):
@@ -307,49 +296,6 @@ def test_deployed_columns(mixed):
     assert table.same_in_intbc_qdiff[["input.image", "token"]].isna().all()
     assert list(analysis.compare_per_layer("head", batch="worst", deployed=True).op_name) == ["head"]
     assert analysis.compare_per_layer().same_in_qatbc_qdiff.isna().all()
-
-
-def test_a_kernel_that_overflows_is_told_from_the_graph_and_saturation_is_reported(path):
-    model = nn.Sequential(nn.Linear(64, 8), nn.Linear(8, 2))
-    with torch.no_grad():
-        model[0].weight.fill_(1)  # the largest codes on both sides, which saturate without VNNI
-        model[1].weight[0], model[1].bias[0] = 1e-12, 500  # a bias beyond int32
-    analysis = qwidget.analyze(model, x := torch.rand(16, 64, generator=torch.Generator().manual_seed(0)))
-    with pytest.warns(UserWarning, match="shows each kernel"):
-        analysis.export_onnx(path)
-    saturates = not torch.equal(run(path, input=x)["0"], run(path, input=x, precise=False)["0"])
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        table = analysis.compare_per_layer(deployed=True).set_index("op_name")
-    assert table.same_in_qatbc_qdiff.max() <= 1
-    assert table.same_in_intbc_qdiff["0"] <= 1 < 50 < table.same_in_intbc_qdiff["1"]
-    assert any("x64quantprecision" in str(each.message) for each in caught) == saturates
-    assert ("saturates" in str(table.advice["0"])) == saturates
-
-
-def export_and_listen(analysis, path):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        analysis.export_onnx(path)
-    return " ".join(str(each.message) for each in caught)
-
-
-def test_saturation_is_reported_at_an_output_that_is_not_the_poorest(path):
-    torch.manual_seed(0)
-    model, x = zoo.Wired(lambda m, x: (m.a(x), x.sin()), a=nn.Linear(64, 8)), torch.rand(16, 64)
-    nn.init.ones_(model.a.weight)
-    analysis = qwidget.analyze(model, x)
-    analysis.configure("sin", range=1000)
-    said = export_and_listen(analysis, path)
-    assert ("output 0" in said) == (sqnr(model(x)[0], run(path, x=x, precise=False)["0"]) < 30)
-
-
-def test_rounded_activations_of_a_weight_only_model_are_reported_with_their_cure(path):
-    torch.manual_seed(0)
-    model, x = nn.Linear(64, 16), torch.randn(4, 8, 64)
-    x[..., ::8], model.weight.data[:, ::8] = 300, 0
-    said = export_and_listen(qwidget.analyze(model, x, backend="weight_only"), path)
-    option = "session.qdq_matmulnbits_accuracy_level"
-    assert (option in said) == (sqnr(model(x), run(path, input=x)["0"]) < 30)
-    assert sqnr(model(x), run(path, also=option, input=x)["0"]) > 40
 
 
 def test_bad_paths_and_a_missing_extra(mixed, path, monkeypatch):

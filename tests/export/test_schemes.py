@@ -9,9 +9,9 @@ from torch import nn
 
 import qwidget
 from tests import zoo
-from tests.export.running import op_types, run, sqnr
+from tests.export.running import op_types, run, sqnr, stored
 
-pytestmark = pytest.mark.filterwarnings("ignore:qwidget.*(saturate|rounds float)")
+pytestmark = pytest.mark.filterwarnings("error:qwidget")
 
 
 @pytest.fixture(scope="module")
@@ -30,10 +30,6 @@ def shared():
 def layers(shared):
     shared[0].reset()
     return shared
-
-
-def stored(path, name):
-    return next(each for each in onnx.load(path).graph.initializer if each.name == name)
 
 
 @pytest.mark.parametrize(

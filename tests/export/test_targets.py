@@ -11,8 +11,10 @@ from torch import nn
 
 import qwidget
 from qwidget.cli import main
+from qwidget.export.benchmark import benchmark
+from qwidget.jobs import finish
 from tests import zoo
-from tests.export.running import float_products, kernels, op_types, quiet_openvino, run, sqnr
+from tests.export.running import float_products, kernels, op_types, quiet_openvino, run, sqnr, stored
 
 pytestmark = pytest.mark.filterwarnings("error:qwidget")
 
@@ -91,7 +93,7 @@ def test_every_layer_runs_on_integers_with_the_predicted_error(static, path):
     found = kernels(path)
     assert (found["QLinearConv"], found["QGemm"], found["QLinearAdd"], float_products(path)) == (3, 2, 2, 0)
     assert found["QLinearGlobalAveragePool"] == 1
-    assert sqnr(model(x), run(path, precise=False, x=x)["0"]) == pytest.approx(analysis.error().SQNR["0"], abs=0.5)
+    assert sqnr(model(x), run(path, x=x)["0"]) == pytest.approx(analysis.error().SQNR["0"], abs=0.5)
 
 
 def test_an_op_in_float_is_as_simulated_and_leaves_the_others_on_integers(static, path):
@@ -100,7 +102,7 @@ def test_an_op_in_float_is_as_simulated_and_leaves_the_others_on_integers(static
     analysis.set_dtype(["hidden", "head"], "fp32", "output")
     analysis.export_onnx(path)
     assert float_products(path) == 1
-    assert sqnr(analysis.quantized_model()(x), run(path, precise=False, x=x)["0"]) > analysis.error().SQNR["0"] + 6
+    assert sqnr(analysis.quantized_model()(x), run(path, x=x)["0"]) > analysis.error().SQNR["0"] + 6
     column = analysis.compare_per_layer(deployed=True).set_index("op_name").kernel
     assert list(column[["stem", "padded", "add", "head"]]) == [
         *["QLinearConv"] * 2,
@@ -118,7 +120,7 @@ def test_the_dynamic_backend_runs_each_linear_layer_on_integers(path):
     analysis.export_onnx(path)
     assert float_products(path) == 2  # those of attention
     assert not {"Add", "Sum"} & kernels(path).keys()  # each bias is inside its layer's kernel
-    assert sqnr(analysis.quantized_model()(x), run(path, precise=False, x=x)["0"]) > analysis.error().SQNR["0"] + 15
+    assert sqnr(analysis.quantized_model()(x), run(path, x=x)["0"]) > analysis.error().SQNR["0"] + 15
     analysis.set_dtype("mix", "fp32")
     table = analysis.compare_per_layer(deployed=True).set_index("op_name")
     assert set(table.kernel[["query", "key", "head"]]) <= {"DynamicQuantizeMatMul", "MatMulIntegerToFloat"}
@@ -134,15 +136,23 @@ def test_the_benchmarks_figures_are_those_of_the_file(static, path):
     assert found.quantized_bytes == path.stat().st_size
     assert found.float_bytes > 4 * sum(each.numel() for each in model.parameters())
     assert found.predicted_SQNR == pytest.approx(analysis.error().SQNR["0"])
-    assert pytest.approx(sqnr(model(x), run(path, precise=False, x=x)["0"]), abs=1e-3) == found.SQNR
+    assert pytest.approx(sqnr(model(x), run(path, x=x)["0"]), abs=1e-3) == found.SQNR
     stem, others = 36 * 16 * 36, 36 * 16 * (16 + 72) + 16 * 32 + 32 * 64
     assert found.integer_share == pytest.approx(others / (stem + others))
     assert found.speedup == pytest.approx(found.float_ms / found.quantized_ms)
+    assert found.speedup_low <= found.speedup <= found.speedup_high
+    assert found.speedup_low < found.speedup_high
 
 
-def test_a_layer_that_nothing_reads_is_no_work():
-    model = zoo.Wired(lambda m, x: [m.a(x), m.b(x)][0], **zoo.linears())
-    assert qwidget.analyze(model, zoo.rows(), backend="onnxruntime").benchmark().integer_share == 1
+def test_an_unread_layer_is_no_work_and_a_transposed_conv_is_blamed_on_no_site():
+    convs = {"a": nn.Conv2d(4, 4, 1), "b": nn.Conv2d(4, 4, 1), "up": nn.ConvTranspose2d(4, 4, 1)}
+    model = zoo.Wired(lambda m, x: m.a(m.up([x, m.b(x)][0])), **convs)
+    analysis = qwidget.analyze(model, zoo.images(), backend="onnxruntime", copy_weights=False)
+    found = finish(benchmark(analysis._study, analysis._plan, "onnxruntime"))
+    assert found.integer_share == 0.5
+    assert [(each.op_name, each.reason, each.obstacle) for each in found.fallbacks] == [
+        ("up", "the backend leaves it in float", None)
+    ]
 
 
 def test_openvino_agrees_with_the_prediction(static):
@@ -222,6 +232,9 @@ def test_a_portable_file_warns_by_site_of_what_npu_compilers_rule_out(encoder, p
     (said,) = export_portable(analysis, path)
     assert "QNN rules out the factors of matmul, matmul(1):" in said
     assert sqnr(analysis.quantized_model()(x), run(path, optimized=False, x=x)["0"]) > 40
+    assert stored(path, "query/weight/codes").data_type == onnx.TensorProto.INT8
+    analysis.configure("key", stub="weight", dtype="qint4", group_size=16)
+    analysis.configure("query", stub="weight", dtype="qint4", group_size=64)
     analysis.set_dtype("mix", "qint16", "output")
     analysis.configure("softmax", symmetric=False)
     analysis.configure("head", stub="output", dtype="quint8", symmetric=False, dynamic="tensor")
@@ -230,6 +243,7 @@ def test_a_portable_file_warns_by_site_of_what_npu_compilers_rule_out(encoder, p
     assert "TensorRT rules out the output of softmax: it takes signed codes with a zero point of 0" in said
     assert "TensorRT rules out the output of head" in said
     assert "QNN rules out the output of head" in said
+    assert "TensorRT rules out the weight of key: it takes int4 only in blocks of 64 or 128" in said
     assert "query" not in said
 
 

@@ -86,7 +86,8 @@ def test_without_the_runtime_it_names_the_extra(screen, monkeypatch):
     screen.click("qw-notice", "Dismiss")
 
 
-def test_a_kernel_that_is_worse_than_predicted_is_pointed_out(show):
+def test_a_kernel_that_is_worse_than_predicted_is_pointed_out(show, monkeypatch):
+    monkeypatch.setattr("qwidget.export.onnx.optimizer._AMPLE_DB", -999)  # or the export would keep it in float
     torch.manual_seed(0)
     model = nn.Linear(8, 4)
     with torch.no_grad():

@@ -2,28 +2,28 @@
 
 import functools
 import math
-import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import onnx
-import torch
+import numpy as np
 from torch import Tensor
 
 from qwidget.errors import QwidgetError
 from qwidget.export.benchmark.fallbacks import fallbacks
 from qwidget.export.benchmark.result import Benchmark, Errors
 from qwidget.export.onnx.capture import capture
+from qwidget.export.onnx.external import size_of
 from qwidget.export.onnx.kernels import ChosenKernel, onnxruntime_kernels
-from qwidget.export.onnx.lowering import Lowered, lower
-from qwidget.export.onnx.runtime import RuntimeSession, feed_for
+from qwidget.export.onnx.lowered import Lowered, Style
+from qwidget.export.onnx.lowering import lower
+from qwidget.export.onnx.optimizer import output_sums
+from qwidget.export.onnx.runtime import RuntimeSession
 from qwidget.export.onnx.writing import checked_model, described
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics import metrics
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
-from qwidget.simulation.running.examples import Example
 from qwidget.simulation.running.replayer import RECIPE_RUN
 from qwidget.sites.layout import Layout, Op
 from qwidget.study.study import Study
@@ -36,30 +36,31 @@ _ROUNDS = 7
 _SECONDS = 0.5
 
 
-def measure(study: Study, plan: Plan, runtime: str, threads: int) -> Job[Benchmark]:
+def measure(study: Study, plan: Plan, runtime: str, threads: int, *, signed_weights: bool) -> Job[Benchmark]:
     simulator, layout = study.simulator, plan.layout
     yield Progress(0, 10)
-    quantized, extents, _ = yield from part_of(checked_model(simulator, plan), 0, 10, 5)
+    checked = yield from part_of(checked_model(study, plan, Style(signed_weights=signed_weights)), 0, 10, 5)
+    quantized = checked.lowered
     float_plan = plan.start.with_edits(Edit(*site.id, dtype="fp32") for site in layout.sites)
     deployment = described(simulator, float_plan)
-    plain = lower(simulator, float_plan, deployment, capture(simulator, deployment, extents))
+    plain = lower(simulator, float_plan, deployment, capture(simulator, deployment, checked.extents), Style())
     yield Progress(6, 10)
     load, find_kernels, float_precision = _runtime(runtime)
     kernels = find_kernels(quantized, layout)
-    runs = [load(each.model, threads) for each in (plain, quantized)]
-    times: list[list[float]] = []
+    runs = [load(each, threads) for each in (plain, quantized)]
+    times: list[np.ndarray] = []  # for each batch, a row of seconds for each model
     sums: dict[str, list[list[metrics.Sums]]] = {}
     samples, left_out, count = 0, [], len(simulator.examples)
     for index in range(count):
         example = simulator.examples[index]
-        if (feed := feed_for(quantized, example.batch)) is None:
+        if (feed := quantized.feed(example.batch)) is None:
             left_out.append(example.batch.describe())
             continue
         unquantized, real = (run(feed) for run in runs)  # which also warms them up
         predicted = simulator.outputs(index, example, plan.setting, remember=RECIPE_RUN)
         for name in (name for name in layout.main_outputs if name in example.outputs):
             sums.setdefault(name, []).append(
-                [_sums(study, example, name, each) for each in (predicted, real, unquantized)]
+                [output_sums(study, example, name, each) for each in (predicted, real, unquantized)]
             )
         times.append((yield from part_of(_times(runs, feed, 1 / count), 7 + 3 * index / count, 10, 3 / count)))
         samples += example.batch.size
@@ -67,8 +68,12 @@ def measure(study: Study, plan: Plan, runtime: str, threads: int) -> Job[Benchma
         raise QwidgetError("None of the batches fits the ONNX graph. Analyse batches of one shape.")
     more = f" So are {len(left_out) - 1} more." * (len(left_out) > 1)
     products = [op for op in layout.ops if op.flops and op.result in quantized.values]  # less those that nothing reads
-    in_float = fallbacks(plan, products, kernels, simulator.float_model.float_dtype)
-    float_ms, quantized_ms = (1000 * statistics.mean(each) for each in zip(*times, strict=True))
+    in_float = fallbacks(plan, products, kernels, simulator.float_model.float_dtype, checked.in_float)
+    float_ms, quantized_ms = (1000 * np.mean([np.median(each, axis=1) for each in times], axis=0)).tolist()
+    ratios = [
+        *np.quantile(np.concatenate([each[0] / each[1] for each in times]), [0.25, 0.75]),
+        float_ms / quantized_ms,
+    ]
     return Benchmark(
         runtime=runtime,
         threads=threads,
@@ -77,8 +82,10 @@ def measure(study: Study, plan: Plan, runtime: str, threads: int) -> Job[Benchma
         samples=samples,
         float_ms=float_ms,
         quantized_ms=quantized_ms,
-        float_bytes=plain.model.ByteSize(),
-        quantized_bytes=quantized.model.ByteSize(),
+        speedup_low=float(min(ratios)),
+        speedup_high=float(max(ratios)),
+        float_bytes=size_of(plain),
+        quantized_bytes=size_of(quantized),
         errors={
             name: Errors(*(metrics.SQNR.of(metrics.pool(parts)) for parts in zip(*batches, strict=True)))
             for name, batches in sums.items()
@@ -90,7 +97,7 @@ def measure(study: Study, plan: Plan, runtime: str, threads: int) -> Job[Benchma
 
 
 class _Runtime(NamedTuple):
-    load: Callable[[onnx.ModelProto, int], Run]
+    load: Callable[[Lowered, int], Run]
     kernels: Callable[[Lowered, Layout], dict[Op, ChosenKernel]]
     float_precision: str
 
@@ -104,8 +111,8 @@ def _runtime(name: str) -> _Runtime:
     return _Runtime(lambda model, threads: session(model, threads=threads).run, onnxruntime_kernels, "f32")
 
 
-def _times(runs: Sequence[Run], feed: Tensors, share: float) -> Job[list[float]]:
-    """The median seconds of each run. They take turns, so that other load on the machine meets them alike."""
+def _times(runs: Sequence[Run], feed: Tensors, share: float) -> Job[np.ndarray]:
+    """The seconds of each run in each round. They take turns, so that other load on the machine meets them alike."""
     seconds: list[list[float]] = [[] for _ in runs]
     spent = shown = 0.0
     while (done := min(len(seconds[0]) / _ROUNDS, spent / _SECONDS) / share) < 1:
@@ -117,12 +124,4 @@ def _times(runs: Sequence[Run], feed: Tensors, share: float) -> Job[list[float]]
         if spent - shown > _SECONDS / 5:
             shown = spent
             yield Progress(done, 1)
-    return [statistics.median(each) for each in seconds]
-
-
-def _sums(study: Study, example: Example, name: str, outputs: Tensors) -> metrics.Sums:
-    expected, found = example.outputs[name], outputs.get(name)
-    if found is None or found.squeeze().shape != expected.squeeze().shape:
-        return metrics.INCOMPARABLE
-    pair = study.evaluator.pair(example, name, {name: torch.reshape(found, expected.shape).to(expected.device)})
-    return metrics.INCOMPARABLE if pair is None else metrics.compare(*pair)
+    return np.array(seconds)

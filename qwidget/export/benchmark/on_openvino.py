@@ -3,22 +3,22 @@
 from collections.abc import Callable, Mapping
 
 import numpy as np
-import onnx
 import openvino
 import torch
 from torch import Tensor
 
 from qwidget.errors import QwidgetError
+from qwidget.export.onnx.external import loadable
 from qwidget.export.onnx.kernels import ChosenKernel, by_op, tagged
-from qwidget.export.onnx.lowering import Lowered
+from qwidget.export.onnx.lowered import Lowered
 from qwidget.export.onnx.runtime import arrays_for, input_types
 from qwidget.sites.layout import Layout, Op
 
 
-def load(model: onnx.ModelProto, threads: int) -> Callable[[Mapping[str, Tensor]], dict[str, Tensor]]:
-    compiled, types = _compile(model, threads), input_types(model)
+def load(lowered: Lowered, threads: int) -> Callable[[Mapping[str, Tensor]], dict[str, Tensor]]:
+    compiled, types = _compile(lowered, threads), input_types(lowered.model)
     taken = {name: port for port in compiled.inputs for name in port.names if name in types}
-    names = [value.name for value in model.graph.output]
+    names = [value.name for value in lowered.model.graph.output]
 
     def run(feed: Mapping[str, Tensor]) -> dict[str, Tensor]:
         arrays = arrays_for(types, feed)
@@ -47,12 +47,13 @@ def float_precision() -> str:
     return openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
 
 
-def _compile(model: onnx.ModelProto, threads: int) -> openvino.CompiledModel:
+def _compile(lowered: Lowered, threads: int) -> openvino.CompiledModel:
     core = openvino.Core()
-    try:
-        return core.compile_model(core.read_model(model.SerializeToString()), "CPU", {"INFERENCE_NUM_THREADS": threads})
-    except Exception as error:
-        raise _rejected(error) from error
+    with loadable(lowered) as model:
+        try:
+            return core.compile_model(core.read_model(model), "CPU", {"INFERENCE_NUM_THREADS": threads})
+        except Exception as error:
+            raise _rejected(error) from error
 
 
 def _rejected(error: Exception) -> QwidgetError:

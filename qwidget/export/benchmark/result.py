@@ -40,6 +40,8 @@ class Benchmark:
     samples: int
     float_ms: float  # for a batch
     quantized_ms: float
+    speedup_low: float  # the middle half of the timed rounds lies between these two, and so does `speedup`
+    speedup_high: float
     float_bytes: int
     quantized_bytes: int
     errors: Mapping[str, Errors]  # by main output
@@ -64,4 +66,5 @@ class Benchmark:
         names = ("float_ms", "quantized_ms", "speedup", "float_bytes", "quantized_bytes", "integer_share")
         predicted, real, _ = np.min(list(self.errors.values()) or [Errors(*[math.nan] * 3)], axis=0)
         figures = {name: getattr(self, name) for name in names} | {"predicted_SQNR": predicted, "SQNR": real}
+        figures |= {"speedup_low": self.speedup_low, "speedup_high": self.speedup_high}
         return pd.Series(figures, name=self.runtime, dtype=float)

@@ -11,14 +11,22 @@ from qwidget.reports.compare import chosen_batches
 from qwidget.study.study import Study
 
 
-def export(study: Study, plan: Plan, path: PathLike, *, portable: bool) -> Job[None]:
-    if not isinstance(portable, bool):
-        raise QwidgetError(f"portable is True or False; got {portable!r}.")
+def export(
+    study: Study, plan: Plan, path: PathLike, *, portable: bool = False, signed_weights: bool = False
+) -> Job[None]:
+    check_flags(portable=portable, signed_weights=signed_weights)
     require_extra("onnx")
+    from qwidget.export.onnx.lowered import Style
     from qwidget.export.onnx.writing import write
 
     yield from study.fit(plan)
-    yield from write(study.simulator, plan, path, portable=portable)
+    yield from write(study, plan, path, Style(portable, signed_weights or portable))
+
+
+def check_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise QwidgetError(f"{name} is True or False; got {value!r}.")
 
 
 def with_deployed_columns(study: Study, plan: Plan, table: pd.DataFrame, batch: int | str | None) -> Job[pd.DataFrame]:

@@ -5,18 +5,19 @@ given the simulation's own inputs, and then has to agree to within a step.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qwidget.export.onnx.lowering import Lowered
+from qwidget.export.onnx.lowered import Lowered
 from qwidget.export.onnx.runtime import RuntimeSession, cut, has_integer_kernel
 from qwidget.model.batches import Batch
 from qwidget.model.environment import drawing_from, measuring
 from qwidget.model.turns import turn
 from qwidget.numerics.grid import Grid
+from qwidget.numerics.quantizer import Quantizer
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.running.injector import Injector
 from qwidget.simulation.running.simulator import Simulator
@@ -24,6 +25,8 @@ from qwidget.sites.layout import Op
 from qwidget.tape.replay import observing
 from qwidget.tape.tape import Port
 from qwidget.tape.tracing.tracer import trace
+
+_FLOAT_SLACK = 1e-3  # of a tensor's largest value; two libraries' float32 kernels differ by far less
 
 
 class Simulated(NamedTuple):
@@ -62,7 +65,10 @@ class OpByOp:
         names = {port: self._lowered.values[port] for port in simulated.tensors}
         if names.keys() != self._ports:
             model, self._stands_for = cut(self._lowered.model, names.values(), requantize=self._options["optimized"])
-            self._session, self._ports = RuntimeSession(model, **self._options), set(names)
+            self._session, self._ports = (
+                RuntimeSession(self._lowered._replace(model=model), **self._options),
+                set(names),
+            )
         # Where an op does nothing, as dropout does, two ports share a value. The first made it.
         self._makers = {name: port for port, name in reversed(names.items())}
         tensors = {name: simulated.tensors[port] for name, port in self._makers.items()}
@@ -80,6 +86,39 @@ class OpByOp:
         nodes = {name: node for node in self._session.kernels.node for name in node.output}
         made = {port: name for name, port in self._makers.items()}
         return {op for op in ops if op.result in made and has_integer_kernel(nodes, made[op.result], moves=op.moves)}
+
+
+def disagreeing_ports(plan: Plan, expected: Simulated, found: Simulated) -> Iterator[Port]:
+    sites = {site.port: site for site in plan.layout.sites}
+    for port, x in expected.tensors.items():
+        site = sites.get(port)
+        # Indices are fed but not compared: quantization makes ties, which either side may break its own way.
+        if x.is_floating_point() and not _agree(x, found.tensors[port], plan.quantizer(site) if site else None):
+            yield port
+
+
+def disagreements(plan: Plan, expected: Simulated, found: Simulated) -> Iterator[str]:
+    """The tensors that lie more than a step apart, in words."""
+    names = {op.result: f"the result of {op.name}" for op in plan.layout.ops}
+    names |= {site.port: f"the {site.stub} of {site.name}" for site in plan.layout.sites}
+    yield from (names[port] for port in disagreeing_ports(plan, expected, found))
+    for name in dict.fromkeys([*expected.outputs, *found.outputs]):
+        is_in_both = name in expected.outputs and name in found.outputs
+        if not is_in_both or not _agree(expected.outputs[name], found.outputs[name], None):
+            yield f"the output {name!r}"
+
+
+def _agree(expected: Tensor, found: Tensor, quantizer: Quantizer | None) -> bool:
+    if not expected.is_floating_point():
+        return difference(expected, found) == 0
+    largest = magnitude(expected)
+    tolerance = max(_FLOAT_SLACK, 8 * torch.finfo(expected.dtype).eps) * largest + 1e-6
+    if isinstance(grid := quantizer and quantizer.plain, Grid):
+        step = float(grid.scale.max()) if grid.dtype.scaled else 0.0
+        tolerance += step if grid.dtype.cast is None else torch.finfo(grid.dtype.cast).eps * max(largest, step)
+    elif quantizer is not None:  # a dynamic range spans twice the largest value at most
+        tolerance += 2 * largest / (quantizer.dtype.qmax - quantizer.dtype.qmin)
+    return difference(expected, found) <= tolerance
 
 
 def difference(expected: Tensor, found: Tensor, grid: Grid | None = None) -> float:

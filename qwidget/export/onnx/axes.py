@@ -95,9 +95,12 @@ def probes(simulator: Simulator, extents: Sequence[Extent]) -> Iterator[Probe]:
             yield Probe(examples[index].batch)
     for extent in extents:
         sizes = [_other_size(extent), 1] if extent.is_batch and extent.size > 1 else [_other_size(extent)]
-        for size in sizes:
-            part = _resized(first, extent, size)
-            yield Probe(part, _resized(part, extent._replace(size=size), extent.size))
+        yield from (resized_probe(first, extent, size) for size in sizes)
+
+
+def resized_probe(first: Batch, extent: Extent, size: int) -> Probe:
+    part = _resized(first, extent, size)
+    return Probe(part, _resized(part, extent._replace(size=size), extent.size))
 
 
 def _other_size(extent: Extent) -> int:

@@ -11,49 +11,52 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import onnx
 import onnx_ir as ir
 import torch
+from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
-from qwidget.errors import QwidgetError
 from qwidget.export.layers import Deployment, listed
-from qwidget.export.onnx.axes import Axis, Extent, specimen
+from qwidget.export.onnx.axes import Extent, specimen
+from qwidget.export.onnx.conditions import Condition
+from qwidget.export.onnx.lowered import Inexpressible
 from qwidget.export.onnx.marker import ACTIVATION, DOMAIN, OUTPUT, WIDENED, Marker, placeholder
 from qwidget.model.batches import Batch
+from qwidget.model.constants import BORROWING
 from qwidget.model.environment import drawing_from, measuring
 from qwidget.model.float_model import FloatModel
 from qwidget.model.turns import turn
 from qwidget.ops.kinds import Kind
 from qwidget.simulation.running.simulator import Simulator
 from qwidget.tape.tape import Call, Port
-from qwidget.tape.tracing.symbolic import Lost, follow
+from qwidget.tape.tracing.symbolic import Lost, SizeTests, follow
 
+_CPU = torch.device("cpu")
 OPSET = 21  # the first with 4-bit and 16-bit QuantizeLinear
-
-
-class Inexpressible(QwidgetError):
-    """The model has no faithful ONNX form, at least with these axes free."""
 
 
 class Capture(NamedTuple):
     """Each placeholder in `model` has an `index` into `ports`, or into `outputs`."""
 
-    model: onnx.ModelProto
+    model: ir.Model
     ports: list[Port]
     inputs: list[str]  # the batch's names for the graph's inputs
     outputs: list[str]
-    bounds: dict[Axis, tuple[float, float]]  # the sizes of a free axis for which the model's code takes this path
+    conditions: list[Condition]  # what the model's code found true of the free sizes
 
 
 def capture(simulator: Simulator, deployment: Deployment, extents: Sequence[Extent]) -> Capture:
     key = tuple(extents), frozenset(deployment.constants)
     found: Capture | None = simulator.cache.get("onnx", key)
     if found is None:
-        with turn():
+        with turn(), BORROWING, simulator.float_model.unverified():  # a checksum cannot be taken under the exporter
             found = _export(simulator, deployment, extents)
-        simulator.cache.put("onnx", key, found, found.model.ByteSize())
+        simulator.cache.put("onnx", key, found, _size(found.model))
     return found
+
+
+def _size(model: ir.Model) -> int:
+    return sum(each.const_value.nbytes for each in model.graph.initializers.values() if each.const_value)
 
 
 def _export(simulator: Simulator, deployment: Deployment, extents: Sequence[Extent]) -> Capture:
@@ -61,11 +64,11 @@ def _export(simulator: Simulator, deployment: Deployment, extents: Sequence[Exte
     batch = specimen(simulator.examples[0].batch, extents)
     run = _Run(simulator, batch, Marker(simulator, deployment))
     free = {axis for extent in extents for axis in extent.axes}
-    tensors = {name: _widened(batch.tensors[index]).contiguous() for name, index in batch.inputs.items()}
+    tensors = {name: _for_export(batch.tensors[index]).contiguous() for name, index in batch.inputs.items()}
     auto = torch.export.Dim.AUTO
     shapes = [{axis: auto for axis in range(x.dim()) if (name, axis) in free} for name, x in tensors.items()]
     try:
-        with measuring(float_model.device), drawing_from(None, float_model.device), _quietly():
+        with measuring(_CPU), drawing_from(None, float_model.device), _quietly():
             program = torch.onnx.export(
                 _Exportable(float_model, run).eval(),
                 (list(tensors.values()),),
@@ -87,20 +90,11 @@ def _export(simulator: Simulator, deployment: Deployment, extents: Sequence[Exte
             f"{listed([f'the {site.stub} of {site.name}' for site in missed])}. "
             "Analyse only batches that take the path to deploy."
         )
-    bounds = _bounds(program, list(tensors))
-    return Capture(ir.to_proto(program.model), list(run.marker.ports), list(tensors), run.outputs, bounds)
-
-
-def _bounds(program: torch.onnx.ONNXProgram, names: Sequence[str]) -> dict[Axis, tuple[float, float]]:
-    """The exporter notes what a comparison such as `len(x) > 20` assumed, but leaves it out of the graph."""
-    assert program.exported_program is not None
-    ranges = {str(symbol): each for symbol, each in program.exported_program.range_constraints.items()}
-    return {
-        (name, axis): (float(each.lower), float(each.upper))
-        for name, value in zip(names, program.model.graph.inputs, strict=True)
-        for axis, size in enumerate(value.shape or ())
-        if (each := ranges.get(str(size))) is not None
-    }
+    axes = {symbol: axis for axis, symbol in reversed(run.sizes.symbols.items())}
+    tests = (each for each in run.sizes.truths if each.free_symbols and each.free_symbols <= axes.keys())
+    conditions = [Condition.of(each, axes) for each in tests]
+    passes.ClearMetadataAndDocStringPass()(program.model)  # stack traces, with the paths of the user's files
+    return Capture(program.model, list(run.marker.ports), list(tensors), run.outputs, conditions)
 
 
 def _correct_shapes(graph: ir.Graph) -> None:
@@ -116,6 +110,7 @@ class _Run:
     def __init__(self, simulator: Simulator, batch: Batch, marker: Marker) -> None:
         self.marker = marker
         self.outputs: list[str] = []
+        self.sizes = SizeTests(lambda: marker.running is None)
         self.failure: Lost | None = None
         self._float_model, self._batch, self._has_run = simulator.float_model, batch, False
 
@@ -125,7 +120,8 @@ class _Run:
         self._has_run = True
         inputs = dict(zip(self._batch.inputs, tensors, strict=True))
         try:
-            outputs = follow(self._float_model, self._batch, inputs, constants, self.marker)
+            with self.sizes.noting(inputs):
+                outputs = follow(self._float_model, self._batch, inputs, constants, self.marker)
         except Lost as error:
             self.failure = error
             raise
@@ -142,14 +138,15 @@ class _Exportable(nn.Module):
         self._names: dict[int, str] = {}
         for number, (key, held) in enumerate(list(float_model.constants.items())):
             self._names[key] = f"{re.sub(r'[^0-9A-Za-z]', '_', held.name)}_{number}"
-            self.register_buffer(self._names[key], _widened(held.frozen))
+            self.register_buffer(self._names[key], _for_export(held.frozen))
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         return self._run(tensors, {key: getattr(self, name) for key, name in self._names.items()})
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in WIDENED else tensor
+def _for_export(tensor: Tensor) -> Tensor:
+    """On the CPU, where torch makes the placeholders."""
+    return tensor.to("cpu", torch.float32 if tensor.dtype in WIDENED else tensor.dtype)
 
 
 @contextlib.contextmanager

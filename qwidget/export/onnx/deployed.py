@@ -1,24 +1,22 @@
 """The columns of `compare_per_layer` that come from the real runtime."""
 
 import math
-import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import pandas as pd
 from torch import Tensor
 
+from qwidget.errors import warn
 from qwidget.export.onnx.agreement import OpByOp, difference, magnitude, simulate
-from qwidget.export.onnx.capture import Inexpressible, capture
 from qwidget.export.onnx.kernels import onnxruntime_kernels
-from qwidget.export.onnx.lowering import Lowered, lower
-from qwidget.export.onnx.runtime import PRECISE, feed_for
-from qwidget.export.onnx.writing import choices_of_axes, described
+from qwidget.export.onnx.lowered import Inexpressible, Lowered, Style
+from qwidget.export.onnx.writing import Draft, choices_of_axes, described
 from qwidget.jobs import Job, Progress
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.running.simulator import Simulator
 from qwidget.sites.layout import Op
 
-GRAPH, KERNEL, _DEFAULT = "same_in_qatbc_qdiff", "same_in_intbc_qdiff", "default"
+GRAPH, KERNEL = "same_in_qatbc_qdiff", "same_in_intbc_qdiff"
 
 
 def fill(simulator: Simulator, plan: Plan, table: pd.DataFrame, batches: Sequence[int]) -> Job[pd.DataFrame]:
@@ -28,7 +26,7 @@ def fill(simulator: Simulator, plan: Plan, table: pd.DataFrame, batches: Sequenc
     deployment, choices = described(simulator, plan), choices_of_axes(simulator)
     for extents in choices:
         try:
-            lowered = lower(simulator, plan, deployment, capture(simulator, deployment, extents))
+            lowered = Draft(simulator, plan, deployment, extents, Style()).lowered
             steps, left_out = yield from _measure(simulator, plan, lowered, ops, batches)
             break
         except Inexpressible:
@@ -36,18 +34,11 @@ def fill(simulator: Simulator, plan: Plan, table: pd.DataFrame, batches: Sequenc
                 raise
     if left_out:
         more = f" So are {len(left_out) - 1} more." * (len(left_out) > 1)
-        warnings.warn(f"qwidget: {left_out[0]} does not fit the ONNX graph, so it is left out.{more}", stacklevel=5)
-    gaps = {op.name: steps[_DEFAULT].get(op.name, 0) for op in ops}
-    saturated = {name: gap for name, gap in gaps.items() if gap > steps[KERNEL].get(name, 0) + 1}
-    _warn_of_saturation(saturated)
-    advice = [
-        _with_hint(hint, saturated[op.name]) if op.name in saturated else hint
-        for op, hint in zip(ops, table.advice, strict=True)
-    ]
+        warn(f"{left_out[0]} does not fit the ONNX graph, so it is left out.{more}")
     columns = {column: [steps[column].get(op.name, math.nan) for op in ops] for column in (GRAPH, KERNEL)}
     kernels = onnxruntime_kernels(lowered, plan.layout)
     names = [kernels[op].name if op in kernels else None for op in ops]
-    return table.assign(**columns, advice=advice, kernel=names)
+    return table.assign(**columns, kernel=names)
 
 
 def _measure(
@@ -56,14 +47,13 @@ def _measure(
     """The largest difference by column and op, and the batches that the graph does not take."""
     runners = {
         GRAPH: OpByOp(lowered, optimized=False),
-        KERNEL: OpByOp(lowered, optimized=True, inspect=True),
-        _DEFAULT: OpByOp(lowered, optimized=True, precise=False, inspect=True),
+        KERNEL: OpByOp(lowered, optimized=True, precise=False, inspect=True),
     }
     steps: dict[str, dict[str, float]] = {column: {} for column in runners}
     left_out = []
     for done, index in enumerate(batches):
         batch = simulator.examples[index].batch
-        if (feed := feed_for(lowered, batch)) is None:
+        if (feed := lowered.feed(batch)) is None:
             left_out.append(batch.describe())
             continue
         expected = simulate(simulator, plan, lowered, batch)
@@ -86,18 +76,3 @@ def _steps(plan: Plan, op: Op, expected: Tensor, found: Tensor) -> float:
         return math.nan
     gap = difference(expected, found)
     return round(gap / max(magnitude(expected) / 127.5, 1e-37), 3)  # no even steps: those that int8 would have
-
-
-def _with_hint(advice: object, steps: float) -> str:
-    hint = f"On this CPU, ONNX Runtime's default kernel saturates and is off by {steps:.0f} steps. Set {PRECISE}."
-    return f"{advice} {hint}" if isinstance(advice, str) else hint
-
-
-def _warn_of_saturation(names: Collection[str]) -> None:
-    if names:
-        warnings.warn(
-            f"qwidget: the deployed columns were measured with {PRECISE} on. With ONNX Runtime's default settings, "
-            f"8-bit products saturate on this CPU (as on AVX2 without VNNI) in {len(names)} of these ops, first in "
-            f"{next(iter(names))}. Deploy with SessionOptions.add_session_config_entry({PRECISE!r}, '1').",
-            stacklevel=6,
-        )

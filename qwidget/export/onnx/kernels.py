@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import onnx
 
-from qwidget.export.onnx.lowering import Lowered
+from qwidget.export.onnx.lowered import Lowered
 from qwidget.export.onnx.runtime import INTEGER_KERNELS, QUANTIZERS, RuntimeSession
 from qwidget.ops import kinds
 from qwidget.sites.layout import Layout, Op
@@ -25,7 +25,7 @@ class ChosenKernel(NamedTuple):
     is_integer: bool
 
 
-def tagged(lowered: Lowered, layout: Layout) -> onnx.ModelProto:
+def tagged(lowered: Lowered, layout: Layout) -> Lowered:
     """A copy in which each node and inner value bears the number of the op that it belongs to."""
     model = onnx.ModelProto()
     model.CopyFrom(lowered.model)
@@ -46,7 +46,7 @@ def tagged(lowered: Lowered, layout: Layout) -> onnx.ModelProto:
         node.output[:] = [renamed.get(name, name) for name in node.output]
     for value in graph.value_info:
         value.name = renamed.get(value.name, value.name)
-    return model
+    return lowered._replace(model=model)
 
 
 def _read_by_bodies(node: onnx.NodeProto) -> list[str]:

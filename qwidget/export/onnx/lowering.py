@@ -1,22 +1,18 @@
 """From a capture and a plan to a QDQ model."""
 
-import dataclasses
-from typing import NamedTuple
-
-import numpy as np
-import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from qwidget.errors import QwidgetError
-from qwidget.export.layers import Deployment, QuantizedLayer
+from qwidget.export.layers import Deployment
 from qwidget.export.onnx import patterns
 from qwidget.export.onnx.capture import Capture
+from qwidget.export.onnx.external import set_weights_aside
+from qwidget.export.onnx.hazards import Hazards, meets_non_finite
+from qwidget.export.onnx.lowered import Lowered, Style
 from qwidget.export.onnx.marker import ACTIVATION, BEFORE_RELU, CONSTANT, DOMAIN, OUTPUT, WEIGHT
 from qwidget.export.onnx.naming import name_axes, name_inputs, rename
 from qwidget.export.onnx.qdq import Writer
-from qwidget.export.onnx.schemes import BYTES, ISOLATED, storage, stored_codes
-from qwidget.numerics.grid import Grid
+from qwidget.export.onnx.schemes import weight_storage
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
@@ -27,22 +23,12 @@ from qwidget.tape.tape import Port
 FORMAT_VERSION = 1
 _MOVES = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Gather", "Relu")
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
-_LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 
 
-class Lowered(NamedTuple):
-    model: onnx.ModelProto
-    inputs: dict[str, str]  # the graph's name for each of the batch's inputs that it takes
-    values: dict[Port, str]  # and for each activation, after its quantizer
-
-
-def lower(
-    simulator: Simulator, plan: Plan, deployment: Deployment, captured: Capture, *, portable: bool = False
-) -> Lowered:
-    """With `portable`, the graph gets quantizers and no other node."""
-    model = ir.from_proto(captured.model)
+def lower(simulator: Simulator, plan: Plan, deployment: Deployment, captured: Capture, style: Style) -> Lowered:
+    model = captured.model.clone()
     graph = model.graph
-    lowering = _Lowering(simulator, plan, deployment, captured, graph, portable)
+    lowering = _Lowering(simulator, plan, deployment, captured, graph, style)
     for node in list(graph):
         if node.domain == DOMAIN:
             lowering.replace(node)
@@ -54,30 +40,14 @@ def lower(
     passes.RemoveUnusedNodesPass()(model)
     lowering.suit_the_runtime()
     passes.RemoveUnusedNodesPass()(model)
-    passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with the paths of the user's files
-    size = sum(value.const_value.nbytes for value in graph.initializers.values() if value.const_value)
-    if size > _LARGEST_FILE:
-        raise QwidgetError(
-            f"The weights take {size / 2**30:.1f} GiB, and one ONNX file holds 2 GiB. "
-            "Lower their dtypes, or analyse and export the model in parts."
-        )
     inputs = name_inputs(simulator, captured, graph)
     name_axes(graph)
     model.producer_name, model.producer_version = "qwidget", None
     model.metadata_props.update({"qwidget.format": str(FORMAT_VERSION), "qwidget.recipe": plan.recipe.to_json()})
     alive = {value for node in graph for value in node.outputs} | set(graph.inputs)
     values = {port: str(value.name) for port, value in lowering.values.items() if value in alive}
-    return Lowered(ir.to_proto(model), inputs, values)
-
-
-def meets_non_finite(plan: Plan, site: Site) -> bool:
-    """The simulation passes infinities and NaN through, as a mask needs; QuantizeLinear would not."""
-    return bool(site.observes and plan.factory.calibration.statistics(site).non_finite)
-
-
-def _has_several_zero_points(layer: QuantizedLayer) -> bool:
-    zero_point = layer.quantizer.zero_point if isinstance(layer.quantizer, Grid) else layer.encode().zero_point
-    return bool(zero_point.min() != zero_point.max())
+    folder = set_weights_aside(model)
+    return Lowered(ir.to_proto(model), inputs, values, folder)
 
 
 class _Lowering:
@@ -88,11 +58,12 @@ class _Lowering:
         deployment: Deployment,
         captured: Capture,
         graph: ir.Graph,
-        portable: bool,
+        style: Style,
     ) -> None:
         self.values: dict[Port, ir.Value] = {}
         self._plan, self._deployment, self._captured, self._graph = plan, deployment, captured, graph
-        self._names, self._portable = simulator.graph.names, portable
+        self._names, self._style, self._portable = simulator.graph.names, style, style.portable
+        self._hazards = Hazards(plan, deployment, style.fenced)
         self._sites = {site.port: site for site in plan.layout.sites}
         self._grids = {op.result: op.grid for op in plan.layout.ops if op.moves}
         self._owners: dict[ir.Value | None, Site] = {}  # of the quantizers that values come straight from
@@ -120,7 +91,11 @@ class _Lowering:
             source = writer.constant("bias", values, result.dtype or ir.DataType.FLOAT)
         elif site and node.op_type == BEFORE_RELU:
             # The same grid on both sides changes no value, and lets the op before run as an integer kernel.
-            if (grid := self._byte_grid(site)) and grid.zero_point > grid.qmin and not self._would_be_spoilt(site):
+            if (
+                (grid := self._hazards.byte_grid(site))
+                and grid.zero_point > grid.qmin
+                and not self._hazards.would_be_spoilt(site)
+            ):
                 source = writer.activation(source, grid)
         elif site and (quantizer := self._deployment.quantizers.get(site)):
             source = self._activation(writer, site, quantizer, source)
@@ -138,14 +113,19 @@ class _Lowering:
         ONNX Runtime would do this itself, but at this opset it then rejects its own signed nodes.
         """
         site, moved = self._owners.get(node.inputs[0]), node.outputs[0]
-        if site and (grid := self._byte_grid(site)) and moved.dtype == ir.DataType.FLOAT:
+        if site and (grid := self._hazards.byte_grid(site)) and moved.dtype == ir.DataType.FLOAT:
             self._owners[self._writer(site).splice_after(moved, lambda writer, x: writer.activation(x, grid))] = site
 
     def prepare_factors(self, node: ir.Node) -> None:
         """Give a product's factors a quantizer of their own, where it would otherwise run in float or saturate."""
         for position, factor in enumerate(node.inputs[:2]):
             site = self._owners.get(factor) or self._moved.get(factor)
-            if not factor or not site or factor.dtype != ir.DataType.FLOAT or not (grid := self._byte_grid(site)):
+            if (
+                not factor
+                or not site
+                or factor.dtype != ir.DataType.FLOAT
+                or not (grid := self._hazards.byte_grid(site))
+            ):
                 continue
             writer = self._writer(site)
             if factor not in self._owners:  # it came through a pad, a split or the like
@@ -173,19 +153,19 @@ class _Lowering:
 
     def _writer(self, owner: Site | str) -> Writer:
         name = owner if isinstance(owner, str) else f"{owner.name}/{owner.stub}"
-        return Writer(self._graph, name, self._taken, portable=self._portable)
+        return Writer(self._graph, name, self._taken, self._style)
 
     def _site(self, site: SiteId | None) -> Site | None:
         return site and self._plan.layout.by_id[site]
 
     def _activation(self, writer: Writer, site: Site, quantizer: Quantizer, x: ir.Value) -> ir.Value:
-        is_isolated = storage(quantizer.dtype) in ISOLATED
+        is_isolated = self._hazards.is_isolated(site)
         # ONNX Runtime merges two quantizers in a row into a third.
         earlier = self._deployment.quantizers[self._owners[x]] if x in self._owners else None
         is_second = earlier is not None and earlier.key != quantizer.key
-        if is_isolated or (quantizer.dtype.scaled and (is_second or self._would_be_spoilt(site))):
+        if is_isolated or (quantizer.dtype.scaled and (is_second or self._hazards.would_be_spoilt(site))):
             x = writer.fence(x)
-        elif (byte_grid := self._byte_grid(site)) and byte_grid.key != quantizer.key and site.port.is_result:
+        elif (byte_grid := self._hazards.byte_grid(site)) and byte_grid.key != quantizer.key and site.port.is_result:
             x = writer.activation(x, byte_grid)  # an integer kernel first, and the narrower range after it
         x = writer.activation(x, quantizer, keep_non_finite=meets_non_finite(self._plan, site))
         return writer.fence(x) if is_isolated else x
@@ -198,7 +178,8 @@ class _Lowering:
             order, result = list(readers[0].attributes["perm"].as_ints()), readers[0].outputs[0]
         layer = self._deployment.layers[site]
         weight, quantizer = layer.weight, layer.quantizer
-        is_int8 = quantizer is not None and storage(quantizer.dtype) == ir.DataType.INT8
+        stored = quantizer and weight_storage(quantizer.dtype, signed=self._style.signed_weights)
+        is_int8 = stored == ir.DataType.INT8
         # Shared codes would need a fence, which keeps a product from its integer kernel.
         alone = site.folds or (is_int8 and site.op.op_type in kinds.GEMMS)
         shared = site if alone else (site.tie or site, weight.shape, weight.stride())
@@ -208,55 +189,6 @@ class _Lowering:
             self._weights[key] = writer.weight(layer, result.dtype, order)
             if is_int8:
                 self._signed_weights[self._weights[key]] = site
-        # ONNX Runtime's MatMulNBits would round the other factor to 8 bits, whatever the recipe gives it.
-        left = self._site(site.op.products[0].left) if site.op.products else None
-        is_raised = left is not None and not self._has_byte_codes(left)
         is_product = any(reader.op_type in ("MatMul", "Gemm") for reader in result.consumers())
-        is_fused = is_product and quantizer is not None and quantizer.dtype.bits <= 8
-        return result, writer.fence(self._weights[key]) if is_raised and is_fused else self._weights[key]
-
-    def _has_byte_codes(self, site: Site) -> bool:
-        """Whether the site is of the one kind that integer kernels take."""
-        quantizer = self._deployment.quantizers.get(site)
-        if quantizer is None or (isinstance(quantizer, Grid) and quantizer.axis is not None):
-            return False
-        return storage(quantizer.dtype) in BYTES and not meets_non_finite(self._plan, site)
-
-    def _byte_grid(self, site: Site) -> Grid | None:
-        """If that kind is static too, its grid with all 256 codes."""
-        grid = self._deployment.quantizers.get(site)
-        if site.is_weight or not isinstance(grid, Grid) or not self._has_byte_codes(site):
-            return None
-        qmin, qmax = stored_codes(grid.dtype)
-        return dataclasses.replace(grid, qmin=qmin, qmax=qmax)
-
-    def _would_be_spoilt(self, site: Site) -> bool:
-        """Whether ONNX Runtime would change the site's layer if it saw a quantizer right after it.
-
-        It then quantizes a float weight, and rounds the bias to an int32 in steps of input scale x weight scale,
-        which 16-bit scales overflow. An 8-bit layer is left to it, since an integer kernel has no other way.
-        """
-        op = site.op
-        if not site.port.is_result or op.op_type not in kinds.GEMMS or not op.products:
-            return False
-        left = self._site(op.products[0].left)
-        source = left and self._deployment.quantizers.get(left)
-        if source is None or not source.dtype.scaled:
-            return False
-        layer = next((self._deployment.layers[each] for each in self._plan.layout.sites_of[op] if each.is_weight), None)
-        if layer is None:
-            return op.op_type in kinds.AFFINE
-        weights = layer.quantizer
-        is_per_channel = isinstance(source, Grid) and source.axis is not None
-        if weights is None or not weights.dtype.is_integer or not source.dtype.is_integer or is_per_channel:
-            return True
-        if op.op_type in kinds.CONVOLUTIONS and _has_several_zero_points(layer):  # QLinearConv raises as it runs
-            return True
-        if max(weights.dtype.bits, source.dtype.bits) <= 8:
-            return False
-        if layer.bias is None:
-            return op.op_type not in kinds.AFFINE
-        if not isinstance(source, Grid):
-            return True
-        steps = float(source.scale) * np.resize(layer.encode().scale.cpu().double().numpy(), layer.bias.numel())
-        return bool((layer.bias.abs().cpu().double().numpy().reshape(-1) >= 2**31 * steps).any())
+        is_fenced = site in self._style.fenced or (is_product and self._hazards.rounds_the_input(site))
+        return result, writer.fence(self._weights[key]) if is_fenced and quantizer else self._weights[key]

@@ -44,9 +44,9 @@ class Marker:
         self._relus = {op.keys[-1]: op.result for op in ops if op.fused and op.fused_types[-1] in kinds.RELUS}
 
     def __call__(self, call: Call, operands: list[Tensor]) -> Any:
-        self.running = call = _in_float32(self._as_on_the_tape(call))
-        is_autocast = torch.is_autocast_enabled(self._device) and torch.get_autocast_dtype(self._device) in WIDENED
-        with torch.autocast(self._device, enabled=False) if is_autocast else contextlib.nullcontext():
+        self.running = call = _on_the_cpu(_in_float32(self._as_on_the_tape(call)), self._device)
+        is_autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") in WIDENED
+        with torch.autocast("cpu", enabled=False) if is_autocast else contextlib.nullcontext():
             result = self._intercept(call, operands)
         self.running = None
         return result
@@ -137,6 +137,20 @@ def _in_float32(call: Call) -> Call:
         return dataclasses.replace(call, func=Tensor.float)
     given = call.args, call.kwargs
     args, kwargs = map_arguments(given, torch.dtype, lambda dtype: torch.float32 if dtype in WIDENED else dtype)
+    return dataclasses.replace(call, args=args, kwargs=kwargs)
+
+
+def _on_the_cpu(call: Call, device_type: str) -> Call:
+    """The export runs on copies on the CPU, even where the model's code names its device."""
+    if call.func is Tensor.cuda:
+        return dataclasses.replace(call, func=Tensor.cpu, args=call.args[:1], kwargs={})
+
+    def moved(argument: str | torch.device) -> str | torch.device:
+        return "cpu" if str(argument).partition(":")[0] == device_type else argument
+
+    args, kwargs = map_arguments((call.args, call.kwargs), (str, torch.device), moved)
+    if call.func is Tensor.to:  # `map_arguments` passes over the texts in a tuple
+        args = tuple(moved(each) if isinstance(each, str) else each for each in args)
     return dataclasses.replace(call, args=args, kwargs=kwargs)
 
 

@@ -3,7 +3,7 @@
 import functools
 
 from qwidget.export.layers import Deployment, listed
-from qwidget.export.onnx.lowering import meets_non_finite
+from qwidget.export.onnx.hazards import meets_non_finite
 from qwidget.export.onnx.schemes import is_narrow, storage, stored_codes
 from qwidget.numerics.blocks import Blocks
 from qwidget.numerics.grid import Grid
@@ -12,6 +12,7 @@ from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
 from qwidget.sites.layout import Site
 
+_TENSORRT_BLOCKS = (64, 128)
 _QNN_PRODUCTS = {("UINT8", "UINT8"), ("UINT8", "UINT16"), ("UINT16", "UINT8")}
 
 
@@ -56,6 +57,9 @@ def _tensorrt(deployment: Deployment, site: Site, quantizer: Quantizer) -> str |
         return "it takes signed codes with a zero point of 0 only. Use qint8 with symmetric=True."
     if not site.is_weight and dtype.bits <= 4:
         return "its int4 is for weights only. Use qint8."
+    group_size = quantizer.scheme.group_size if isinstance(quantizer, Blocks) else None
+    if dtype.bits <= 4 and group_size not in _TENSORRT_BLOCKS:
+        return "it takes int4 only in blocks of 64 or 128. Use group_size=64 or 128, or qint8."
     if not site.is_weight and isinstance(quantizer, Grid) and quantizer.axis is not None:
         return "its scales per channel are for weights only. Use per_channel=False."
     return None

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from qwidget.export.layers import QuantizedLayer
-from qwidget.export.onnx.schemes import ISOLATED, is_narrow, storage
+from qwidget.export.onnx.lowered import Style
+from qwidget.export.onnx.schemes import ISOLATED, is_narrow, storage, weight_storage
 from qwidget.numerics.blocks import Blocks, from_rows
 from qwidget.numerics.dtypes import DType
 from qwidget.numerics.grid import Grid
@@ -23,9 +24,10 @@ _LARGEST = float(np.finfo(np.float32).max)
 class Writer:
     """Collects in `nodes` what takes the place of one placeholder. Values are named after its site."""
 
-    def __init__(self, graph: ir.Graph, name: str, taken: set[str | None], *, portable: bool) -> None:
+    def __init__(self, graph: ir.Graph, name: str, taken: set[str | None], style: Style) -> None:
         self.nodes: list[ir.Node] = []
-        self._graph, self._name, self._taken, self._portable = graph, name, taken, portable
+        self._graph, self._name, self._taken = graph, name, taken
+        self._portable, self._style = style.portable, style
 
     def activation(self, x: ir.Value, quantizer: Quantizer, *, keep_non_finite: bool = False) -> ir.Value:
         """`x`, quantized and back."""
@@ -55,7 +57,7 @@ class Writer:
             x = self.fence(x) if storage(grid.dtype) in ISOLATED else x
         shape = () if grid.axis is None else (-1,)
         zero_point = np.broadcast_to(grid.zero_point, grid.scale.shape)
-        parameters = self._parameters(grid.scale.reshape(shape), zero_point.reshape(shape), grid.dtype)
+        parameters = self._parameters(grid.scale.reshape(shape), zero_point.reshape(shape), storage(grid.dtype))
         axis = {} if grid.axis is None else {"axis": grid.axis}
         codes = self.op("QuantizeLinear", [x, *parameters], storage(grid.dtype), **axis)
         result = self.op("DequantizeLinear", [codes, *parameters], _FLOAT, **axis)
@@ -80,9 +82,14 @@ class Writer:
         """The weight, stored in its quantizer's own type, with its dimensions in this `order`."""
         quantizer = layer.quantizer
         if quantizer is None or not quantizer.dtype.scaled:
-            values = layer.weight if quantizer is None else quantizer(layer.weight)
             stored = dtype if quantizer is None else storage(quantizer.dtype)
-            return self._cast(self.constant("weight", _array(values.permute(order)), stored), dtype)
+
+            def values() -> ir.Tensor:  # made as it is written, so that a large model is never copied whole
+                weight = layer.weight if quantizer is None else quantizer(layer.weight)
+                return _tensor(_array(weight.permute(order)), stored)
+
+            lazy = ir.LazyTensor(values, stored, ir.Shape([layer.weight.shape[axis] for axis in order]))
+            return self._cast(self._initializer("weight", lazy), dtype)
         if isinstance(quantizer, Blocks):
             return self._cast(self._blocks(layer.encode(), quantizer, tuple(layer.weight.shape), order), dtype)
         assert isinstance(quantizer, Grid)
@@ -100,10 +107,12 @@ class Writer:
         inner = [axis % len(shape) for axis in (range(len(shape)) if blocks.axes is None else blocks.axes)]
         outer = [axis for axis in range(len(shape)) if axis not in inner]
         count = encoded.scale.shape[1]
-        if count == 1 and len(outer) <= 1:
+        # A compiler may take int4 only in blocks, even where one block spans the row.
+        is_block = self._portable and blocks.scheme.group_size is not None
+        if count == 1 and len(outer) <= 1 and not is_block:
             whole = encoded._replace(codes=from_rows(encoded.codes, blocks.axes, shape))
             return self._channels(whole, blocks.dtype, outer[0] if outer else None, order)
-        size = blocks.scheme.group_size if count > 1 else encoded.codes.shape[1]
+        size = blocks.scheme.group_size if count > 1 or is_block else encoded.codes.shape[1]
         if len(inner) == 1:
             parts = (
                 from_rows(rows, blocks.axes, (*shape[: inner[0]], rows.shape[1], *shape[inner[0] + 1 :])).permute(order)
@@ -121,7 +130,10 @@ class Writer:
 
     def _dequantize(self, encoded: Encoded, dtype: DType, **attributes: Any) -> ir.Value:
         codes, scale, zero_point = map(_array, encoded)
-        inputs = [self.constant("codes", codes, storage(dtype)), *self._parameters(scale, zero_point, dtype)]
+        stored = weight_storage(dtype, signed=self._style.signed_weights)
+        if stored != storage(dtype):
+            codes, zero_point = codes + 128, zero_point + 128
+        inputs = [self.constant("codes", codes, stored), *self._parameters(scale, zero_point, stored)]
         return self.op("DequantizeLinear", inputs, _FLOAT, **attributes)
 
     def fence(self, x: ir.Value) -> ir.Value:
@@ -139,8 +151,11 @@ class Writer:
         return result
 
     def constant(self, role: str, array: np.ndarray, dtype: ir.DataType) -> ir.Value:
-        tensor = ir.Tensor(np.asarray(array).astype(dtype.numpy(), order="C"), dtype, name=self._fresh(role))
-        value = ir.Value(name=tensor.name, shape=tensor.shape, type=ir.TensorType(dtype), const_value=tensor)
+        return self._initializer(role, _tensor(array, dtype))
+
+    def _initializer(self, role: str, tensor: ir.TensorProtocol) -> ir.Value:
+        tensor.name = self._fresh(role)
+        value = ir.Value(name=tensor.name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
         self._graph.register_initializer(value)
         return value
 
@@ -151,10 +166,10 @@ class Writer:
         self.nodes.append(ir.node(op_type, inputs, attributes, outputs=[result], name=name))
         return result
 
-    def _parameters(self, scale: np.ndarray, zero_point: np.ndarray, dtype: DType) -> list[ir.Value]:
+    def _parameters(self, scale: np.ndarray, zero_point: np.ndarray, stored: ir.DataType) -> list[ir.Value]:
         return [
             self.constant("scale", scale, _FLOAT),
-            self.constant("zero_point", zero_point.astype(np.float32), storage(dtype)),
+            self.constant("zero_point", zero_point.astype(np.float32), stored),
         ]
 
     def _where(self, condition: ir.Value, if_true: ir.Value, if_false: ir.Value) -> ir.Value:
@@ -177,6 +192,10 @@ class Writer:
             name = f"{self._name}/{role}_{number}"
         self._taken.add(name)
         return name
+
+
+def _tensor(array: np.ndarray, dtype: ir.DataType) -> ir.Tensor:
+    return ir.Tensor(np.asarray(array).astype(dtype.numpy(), order="C"), dtype)
 
 
 def _array(x: Tensor) -> np.ndarray:

@@ -8,14 +8,14 @@ import numpy as np
 import onnx
 import onnxruntime
 import torch
+from google.protobuf.message import DecodeError
 from torch import Tensor
 
-from qwidget.export.onnx.capture import Inexpressible
-from qwidget.export.onnx.lowering import Lowered
-from qwidget.model.batches import Batch
+from qwidget.errors import QwidgetError, is_out_of_memory
+from qwidget.export.onnx.external import disk_fault, loadable, using_the_disk
+from qwidget.export.onnx.lowered import Inexpressible, Lowered
 
 PRECISE = "session.x64quantprecision"
-FLOAT_PRODUCTS = "session.qdq_matmulnbits_accuracy_level"  # at 1, float activations meet integer weights unrounded
 INTEGER_KERNELS = ("QLinear", "QGemm", "MatMulInteger", "ConvInteger", "DynamicQuantizeMatMul", "MatMulNBits")
 DEQUANTIZE = "DequantizeLinear"
 QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", DEQUANTIZE)
@@ -26,11 +26,10 @@ class RuntimeSession:
 
     def __init__(
         self,
-        model: onnx.ModelProto,
+        lowered: Lowered,
         *,
         optimized: bool,
         precise: bool = True,
-        float_products: bool = False,
         inspect: bool = False,
         threads: int | None = None,
     ) -> None:
@@ -41,19 +40,12 @@ class RuntimeSession:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if precise:
             options.add_session_config_entry(PRECISE, "1")
-        if float_products:
-            options.add_session_config_entry(FLOAT_PRODUCTS, "1")
-        with tempfile.TemporaryDirectory(prefix="qwidget-") as folder:
+        with loadable(lowered) as model:
             if inspect:
-                options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
-            try:
-                self._session = onnxruntime.InferenceSession(
-                    model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-                )
-            except Exception as error:
-                raise _rejected(error) from error
-            self.kernels = onnx.load(options.optimized_model_filepath).graph if inspect else model.graph
-        self._inputs = input_types(model)
+                self._session, self.kernels = _inspected(model, options)
+            else:
+                self._session, self.kernels = _session(model, options), lowered.model.graph
+        self._inputs = input_types(lowered.model)
 
     def run(self, feed: Mapping[str, Tensor]) -> dict[str, Tensor]:
         try:
@@ -62,6 +54,28 @@ class RuntimeSession:
             raise _rejected(error) from error
         names = (output.name for output in self._session.get_outputs())
         return {name: torch.from_numpy(np.asarray(x)) for name, x in zip(names, results, strict=True)}
+
+
+def _session(model: bytes | str, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+    try:
+        return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        raise _rejected(error) from error
+
+
+def _inspected(
+    model: bytes | str, options: onnxruntime.SessionOptions
+) -> tuple[onnxruntime.InferenceSession, onnx.GraphProto]:
+    """The runtime tells which kernels it chose only by writing its optimized graph to a file."""
+    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+    with using_the_disk(), tempfile.TemporaryDirectory(prefix="qwidget-") as folder:
+        path = options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
+        try:
+            return _session(model, options), onnx.load(path, load_external_data=False).graph
+        except (Inexpressible, DecodeError) as error:
+            options.optimized_model_filepath = ""
+            _session(model, options)  # this raises too, if the graph is at fault
+            raise disk_fault(f"ONNX Runtime could not save its graph in {tempfile.gettempdir()}") from error
 
 
 def input_types(model: onnx.ModelProto) -> dict[str, int]:
@@ -75,25 +89,13 @@ def arrays_for(types: Mapping[str, int], feed: Mapping[str, Tensor]) -> dict[str
     return {name: x.detach().cpu().contiguous().numpy() for name, x in tensors.items()}
 
 
-def _rejected(error: Exception) -> Inexpressible:
+def _rejected(error: Exception) -> QwidgetError:
+    if is_out_of_memory(RuntimeError(error)) or "Failed to allocate memory" in str(error):
+        return QwidgetError("ONNX Runtime ran out of memory on the exported graph. Free some, or pass smaller batches.")
     return Inexpressible(
         f"ONNX Runtime cannot run the exported graph: {str(error).strip()[:600]}\n"
         "Give the site at that node another dtype, or rewrite the op."
     )
-
-
-def feed_for(lowered: Lowered, batch: Batch) -> dict[str, Tensor] | None:
-    """The batch under the graph's names; None if it does not fit the graph's fixed sizes."""
-    if not lowered.inputs.keys() <= batch.inputs.keys():
-        return None
-    feed = {name: batch.tensors[batch.inputs[given]] for given, name in lowered.inputs.items()}
-    for value in lowered.model.graph.input:
-        dims, shape = value.type.tensor_type.shape.dim, feed[value.name].shape
-        if len(dims) != len(shape) or any(
-            dim.HasField("dim_value") and dim.dim_value != size for dim, size in zip(dims, shape, strict=True)
-        ):
-            return None
-    return feed
 
 
 def cut(model: onnx.ModelProto, names: Collection[str], *, requantize: bool) -> tuple[onnx.ModelProto, dict[str, str]]:

@@ -24,6 +24,15 @@ def storage(dtype: DType) -> ir.DataType:
     return ir.DataType[f"{'INT' if dtype.qmin < 0 else 'UINT'}{_stored_bits(dtype)}"]
 
 
+def weight_storage(dtype: DType, *, signed: bool) -> ir.DataType:
+    """Without VNNI, x86 adds two products of uint8 and int8 in 16 bits, which weights of 8 bits overflow.
+
+    So those are shifted by 128 into uint8, unless they are to stay `signed`. No CPU saturates two uint8 factors.
+    """
+    stored = storage(dtype)
+    return ir.DataType.UINT8 if stored == ir.DataType.INT8 and dtype.bits == 8 and not signed else stored
+
+
 def stored_codes(dtype: DType) -> tuple[float, float]:
     """The ends of that type, at which QuantizeLinear saturates."""
     if not dtype.is_integer:

@@ -1,53 +1,43 @@
 """Writing a plan as a QDQ model, once ONNX Runtime has shown that it computes what the simulation does."""
 
 import functools
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from qwidget.export.layers import Deployment, describe
-from qwidget.export.onnx import npu, schemes
-from qwidget.export.onnx.agreement import OpByOp, Simulated, difference, magnitude, simulate
-from qwidget.export.onnx.axes import Extent, free_extents, probes
-from qwidget.export.onnx.capture import Inexpressible, capture
-from qwidget.export.onnx.caveats import bounded_sizes, fixed_sizes, optimizer_losses
-from qwidget.export.onnx.lowering import Lowered, lower
-from qwidget.export.onnx.runtime import feed_for
-from qwidget.files import PathLike, replacing
+from qwidget.errors import warn
+from qwidget.export.layers import Deployment, describe, listed
+from qwidget.export.onnx import arguments, external, npu, schemes
+from qwidget.export.onnx.agreement import OpByOp, disagreements, simulate
+from qwidget.export.onnx.axes import Extent, Probe, free_extents, probes
+from qwidget.export.onnx.branches import deciding
+from qwidget.export.onnx.capture import capture
+from qwidget.export.onnx.conditions import Condition, enforced
+from qwidget.export.onnx.lowered import Inexpressible, Lowered, Style
+from qwidget.export.onnx.lowering import lower
+from qwidget.export.onnx.optimizer import verified
+from qwidget.files import PathLike, parse_target
 from qwidget.jobs import Job, Progress, part_of
-from qwidget.numerics.grid import Grid
-from qwidget.numerics.quantizer import Quantizer
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.running.simulator import Simulator
+from qwidget.sites.layout import Op
+from qwidget.study.study import Study
 from qwidget.tape.tracing.tracer import ModelFailed
-
-_FLOAT_SLACK = 1e-3  # of a tensor's largest value; two libraries' float32 kernels differ by far less
 
 
 class Checked(NamedTuple):
     lowered: Lowered
     extents: list[Extent]  # those that are free
+    in_float: frozenset[Op]  # the ops that were kept from their integer kernels
     caveats: list[str]
 
 
-def write(simulator: Simulator, plan: Plan, path: PathLike, *, portable: bool) -> Job[None]:
-    with replacing(path) as temporary:
-        temporary.touch()  # a bad path should fail before the work, not after it
-        yield Progress(0, 3)
-        lowered, _, caveats = yield from part_of(checked_model(simulator, plan, portable=portable), 0, 3, 2)
-        if not portable:
-            caveats += yield from part_of(optimizer_losses(simulator, plan, lowered), 2, 3)
-        if simulator.examples[0].place is not None:
-            caveats.append(
-                "the model keeps state between calls, and the file does not: each of its runs is a first call. "
-                "Make the state an input and an output of the model."
-            )
-        temporary.write_bytes(lowered.model.SerializeToString())
-        for caveat in caveats:  # before the file takes its place, since a filter may make a warning an error
-            warnings.warn(f"qwidget: {caveat}", stacklevel=5)
+def write(study: Study, plan: Plan, path: PathLike, style: Style) -> Job[None]:
+    parse_target(path)
+    yield Progress(0, 1)
+    checked = yield from checked_model(study, plan, style)
+    for caveat in checked.caveats:  # before the file takes its place, since a filter may make a warning an error
+        warn(caveat)
+    external.save(checked.lowered, path)
 
 
 def described(simulator: Simulator, plan: Plan) -> Deployment:
@@ -65,71 +55,108 @@ def choices_of_axes(simulator: Simulator) -> list[list[Extent]]:
     return [choice for position, choice in enumerate(choices) if choice not in choices[:position]]
 
 
-def checked_model(simulator: Simulator, plan: Plan, *, portable: bool = False) -> Job[Checked]:
+def checked_model(study: Study, plan: Plan, style: Style) -> Job[Checked]:
+    simulator = study.simulator
+    arguments.refuse_state(study)
+    arguments.refuse_varying_values(study)
     deployment = described(simulator, plan)
-    if portable:
+    if style.portable:
         deployment.require("A portable ONNX file", functools.partial(npu.needs_another_op, plan))
-    choices, reason = [[]] if portable else choices_of_axes(simulator), "The model's code fixes that size."
+    choices, reason = [[]] if style.portable else choices_of_axes(simulator), "The model's code fixes that size."
     for extents in choices:
         try:
-            captured = capture(simulator, deployment, extents)
-            lowered = lower(simulator, plan, deployment, captured, portable=portable)
-            yield from _check(simulator, plan, lowered, extents)
+            draft = Draft(simulator, plan, deployment, extents, style)
+            yield from part_of(draft.check(), 0, 3, 2)
             break
         except Inexpressible as error:
             if extents is choices[-1]:
                 raise
             reason = f"With free sizes: {error}"
-    if portable:
-        return Checked(lowered, extents, npu.caveats(plan, deployment))
-    sizes = [*fixed_sizes(lowered, choices[0], reason), *bounded_sizes(simulator, captured, lowered, extents)]
-    return Checked(lowered, extents, sizes)
+    lowered, conditions, caveats = draft.lowered, draft.conditions, list(arguments.fixed_numbers(study))
+    if style.portable:
+        return Checked(lowered, extents, frozenset(), caveats + npu.caveats(plan, deployment))
+    caveats += _fixed_sizes(lowered, choices[0], reason)
+    if conditions:
+        needs = " and ".join(each.words(lowered.inputs) for each in conditions)
+        caveats.append(f"the model's code branches on the size of its input, so the file runs only where {needs}.")
+    draft.release()
+    final = yield from part_of(verified(study, plan, lowered, style, draft.in_style), 2, 3)
+    return Checked(enforced(final.lowered, conditions), extents, final.in_float, caveats + final.caveats)
 
 
-def _check(simulator: Simulator, plan: Plan, lowered: Lowered, extents: Sequence[Extent]) -> Job[None]:
-    graph = OpByOp(lowered, optimized=False)
-    fed = [(each, feed) for each in probes(simulator, extents) if (feed := feed_for(lowered, each.batch)) is not None]
-    checked = 0
-    for probe, feed in fed:
+class Draft:
+    """The graph with these extents free, and the conditions on its sizes under which it is the model."""
+
+    def __init__(
+        self, simulator: Simulator, plan: Plan, deployment: Deployment, extents: Sequence[Extent], style: Style
+    ) -> None:
+        self._simulator, self._plan, self._extents = simulator, plan, extents
+        captured = capture(simulator, deployment, extents)
+        self._lower = functools.partial(lower, simulator, plan, deployment, captured)
+        self.lowered = self._lower(style)
+        self._graph = OpByOp(self.lowered, optimized=False)
+        self.conditions: tuple[Condition, ...] = deciding(
+            simulator, self.lowered, captured.conditions, extents, self._agrees
+        )
+        self.lowered = self.lowered._replace(conditions=self.conditions)
+
+    def in_style(self, style: Style) -> Lowered:
+        return self._lower(style)._replace(conditions=self.conditions)
+
+    def release(self) -> None:
+        """Close the session that the checks ran in, which holds a copy of the weights."""
+        self._graph = OpByOp(self.lowered, optimized=False)
+
+    def check(self) -> Job[None]:
+        fitting = [each for each in probes(self._simulator, self._extents) if self.lowered.feed(each.batch) is not None]
+        checked = 0
+        for probe in fitting:
+            try:
+                where = self._disagreement(probe)
+            except ModelFailed:  # a size that the model does not take either
+                continue
+            if where:
+                raise self._refusal(where, probe)
+            checked += 1
+            yield Progress(checked, len(fitting))
+        if not checked:
+            raise Inexpressible("The quantized model runs on none of the batches, so an ONNX file cannot be checked.")
+
+    def _agrees(self, probe: Probe) -> bool:
+        """A size that the model refuses needs no answer from the file."""
         try:
-            expected = simulate(simulator, plan, lowered, probe.batch)
-        except ModelFailed:  # a size that the model does not take either
-            continue
-        where = next(_disagreements(plan, expected, graph.run(feed, expected)), None)
-        if where and not probe.leaves_path(simulator):
-            raise Inexpressible(
-                f"In ONNX Runtime, {where} differs from the simulation on {probe.batch.describe()}, given the same "
-                "inputs. compare_per_layer(deployed=True) shows every op; rewrite this one, or set it to fp32 if its "
-                "quantizer is the cause."
+            return self._disagreement(probe) is None
+        except ModelFailed:
+            return True
+        except Inexpressible:
+            return False
+
+    def _disagreement(self, probe: Probe) -> str | None:
+        if (feed := self.lowered.feed(probe.batch)) is None:
+            return None
+        expected = simulate(self._simulator, self._plan, self.lowered, probe.batch)
+        where = next(disagreements(self._plan, expected, self._graph.run(feed, expected)), None)
+        return None if where is None or probe.leaves_path(self._simulator) else where
+
+    def _refusal(self, where: str, probe: Probe) -> Inexpressible:
+        first = self._simulator.examples[0].batch
+        if extra := [name for name in probe.batch.inputs if name not in first.inputs]:
+            return Inexpressible(
+                f"An ONNX file has the inputs of {first.label}, and {probe.batch.label} also gives the model "
+                f"{listed(extra)}. Analyse batches that all have the inputs to deploy with."
             )
-        checked += 1
-        yield Progress(checked, len(fed))
-    if not checked:
-        raise Inexpressible("The quantized model runs on none of the batches, so an ONNX file cannot be checked.")
+        return Inexpressible(
+            f"In ONNX Runtime, {where} differs from the simulation on {probe.batch.describe()}, given the same "
+            "inputs. compare_per_layer(deployed=True) shows every op; rewrite this one, or set it to fp32 if its "
+            "quantizer is the cause."
+        )
 
 
-def _disagreements(plan: Plan, expected: Simulated, found: Simulated) -> Iterator[str]:
-    sites = {site.port: site for site in plan.layout.sites}
-    ops = {op.result: op for op in plan.layout.ops}
-    for port, x in expected.tensors.items():
-        site = sites.get(port)
-        # Indices are fed but not compared: quantization makes ties, which either side may break its own way.
-        if x.is_floating_point() and not _agree(x, found.tensors[port], plan.quantizer(site) if site else None):
-            yield f"the {site.stub} of {site.name}" if site else f"the result of {ops[port].name}"
-    for name in dict.fromkeys([*expected.outputs, *found.outputs]):
-        is_in_both = name in expected.outputs and name in found.outputs
-        if not is_in_both or not _agree(expected.outputs[name], found.outputs[name], None):
-            yield f"the output {name!r}"
-
-
-def _agree(expected: Tensor, found: Tensor, quantizer: Quantizer | None) -> bool:
-    if not expected.is_floating_point():
-        return difference(expected, found) == 0
-    largest = magnitude(expected)
-    tolerance = max(_FLOAT_SLACK, 8 * torch.finfo(expected.dtype).eps) * largest + 1e-6
-    if isinstance(grid := quantizer, Grid):
-        step = float(grid.scale.max()) if grid.dtype.scaled else 0.0
-        tolerance += step if grid.dtype.cast is None else torch.finfo(grid.dtype.cast).eps * max(largest, step)
-    elif quantizer is not None:  # a dynamic range spans twice the largest value at most
-        tolerance += 2 * largest / (quantizer.dtype.qmax - quantizer.dtype.qmin)
-    return difference(expected, found) <= tolerance
+def _fixed_sizes(lowered: Lowered, wanted: Sequence[Extent], reason: str) -> Iterator[str]:
+    """A caveat, if the batch or an axis that varies in the data is not free."""
+    shapes = {value.name: value.type.tensor_type.shape.dim for value in lowered.model.graph.input}
+    needed = [axis for extent in wanted if extent.is_needed for axis in extent.axes if axis[0] in lowered.inputs]
+    fixed = any(shapes[lowered.inputs[name]][axis].HasField("dim_value") for name, axis in needed)
+    if fixed or (any(shapes.values()) and not any(extent.is_batch for extent in wanted)):
+        sizes = (f"{name} {tuple(dim.dim_param or dim.dim_value for dim in dims)}" for name, dims in shapes.items())
+        yield f"the ONNX file takes only these shapes: {', '.join(sizes)}. {reason}"

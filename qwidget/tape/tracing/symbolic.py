@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import sympy
+import torch
 from torch import Tensor
 
 from qwidget.model.batches import Batch
@@ -44,6 +46,38 @@ def follow(
         raise Lost(tracer.failed_in) from error
     _, paths, results = take_apart(result)
     return {name: constants.get(id(x), x) for name, x in zip(names_of(paths), results, strict=True)}
+
+
+class SizeTests:
+    """Notes what the model's code finds true of symbolic sizes, as in `if len(x) > 20`. An exporter leaves it out.
+
+    `is_own_code` tells the model's tests from those that torch makes within a call, to choose a kernel.
+    """
+
+    def __init__(self, is_own_code: Callable[[], bool]) -> None:
+        self.symbols: dict[tuple[str, int], sympy.Expr] = {}  # by the input's name and axis
+        self.truths: dict[sympy.Basic, None] = {}
+        self._is_own_code = is_own_code
+
+    @contextlib.contextmanager
+    def noting(self, inputs: Mapping[str, Tensor]) -> Iterator[None]:
+        sizes: dict[tuple[str, int], Any] = {
+            (name, axis): n for name, x in inputs.items() for axis, n in enumerate(x.shape)
+        }
+        self.symbols = {axis: size.node.expr for axis, size in sizes.items() if isinstance(size, torch.SymInt)}
+        thread, decide = threading.get_ident(), torch.SymBool.__bool__
+
+        def note(test: torch.SymBool) -> bool:
+            expression, answer = test.node.expr, decide(test)
+            if threading.get_ident() == thread and self._is_own_code():
+                self.truths[expression if answer else sympy.Not(expression)] = None
+            return bool(answer)
+
+        try:
+            torch.SymBool.__bool__ = note  # type: ignore[method-assign, assignment]
+            yield
+        finally:
+            torch.SymBool.__bool__ = decide  # type: ignore[method-assign]
 
 
 class _SymbolicTracer(Tracer):
