@@ -24,6 +24,7 @@ from qwidget.export.benchmark.result import RUNTIMES
 from qwidget.files import parse_target
 from qwidget.jobs import finish
 from qwidget.numerics.metrics import TASK, parse_metric
+from qwidget.numerics.objectives import OBJECTIVES
 from qwidget.numerics.observers import OBSERVERS
 from qwidget.recipes.recipe import Recipe
 from qwidget.reports.error import whole_model
@@ -76,6 +77,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--recipe", metavar="FILE", help="a recipe to apply; it brings its own backend and observer")
     add("--backend", choices=BACKENDS, type=str.lower)
     add("--observer", choices=OBSERVERS, type=str.lower)
+    add("--objective", choices=OBJECTIVES, type=str.upper, help="by default KL for a vocabulary's logits, else SQNR")
+    add(
+        "--count-padding", action="store_true", help="count padded positions in the error, which are left out otherwise"
+    )
     add("--method", choices=METHODS, type=str.lower, default="exact", help="for the sweep; auto is much quicker")
     add(
         "--benchmark",
@@ -147,11 +152,13 @@ def _show(arguments: argparse.Namespace) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    flags = {"backend": arguments.backend, "observer": arguments.observer}
+    flags = {"backend": arguments.backend, "observer": arguments.observer, "objective": arguments.objective}
     flags["recipe"] = None if arguments.recipe is None else Recipe.load(arguments.recipe)
     files = _files(arguments)
     runtime = arguments.benchmark and parse_runtime(arguments.benchmark)
     options = _analyze_arguments(arguments.function) | {name: value for name, value in flags.items() if value}
+    if arguments.count_padding:
+        options["padding_mask"] = False
     analysis = analyze(**options)
     goals = [goal for target in arguments.fail_under for goal in parse_request(analysis._study, target).goals]
     analysis.to_html(files["-o"], method=arguments.method, benchmark=runtime)

@@ -34,6 +34,16 @@ def keywords():
     return {"model": model, "data": data, "task_metric": lambda outputs, batch: 0.75}
 
 
+def padded():
+    model, data = pair()
+    batch = {"x": data.view(2, 8, 4), "attention_mask": torch.arange(8) < torch.tensor([[8], [3]])}
+    return {"model": model, "data": batch, "forward": lambda model, batch: model(batch["x"])}
+
+
+def overflows():
+    return keywords() | {"forward": lambda model, x: (model(x).abs() + 1e3).exp()}
+
+
 def wanders():
     os.mkdir("weights")
     os.chdir("weights")
@@ -131,6 +141,19 @@ def test_the_function_may_bring_calibration_and_keywords(run):
     assert run("report subjects:triple --fail-under SQNR=20")[0] == 1
     status, text = run("report subjects:keywords --backend PyTorch --observer mse --fail-under task_metric=0.75")
     assert (status, "pytorch backend, mse observer" in text) == (0, True)
+
+
+def test_the_defaults_have_their_ways_back(run):
+    text = run("report subjects:padded")[1]
+    assert ("Padding is left out" in text, "KL" in text) == (True, False)
+    text = run("report subjects:padded --count-padding --objective kl")[1]
+    assert ("Padding is left out" in text, "KL" in text) == (False, True)
+
+
+def test_a_float_model_that_overflows_misses_every_limit(run):
+    status, text = run("report subjects:overflows --fail-under SQNR=0 --fail-under KL=9")
+    assert (status, "PASS" in text) == (1, False)
+    assert "gives NaN or infinity" in Path("report.html").read_text()
 
 
 def test_files_go_where_the_command_ran_and_a_task_metric_gets_one_line(run, tmp_path):

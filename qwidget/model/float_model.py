@@ -207,6 +207,11 @@ def _refuse_unusable(modules: dict[nn.Module, str]) -> None:
                 f"The model is already converted to integer kernels, at {where}. "
                 "Pass the float model, or the prepared model from before convert()."
             )
+        if any(tensor.is_meta for tensor in tensors) and any(hasattr(each, "_hf_hook") for each in modules):
+            raise QwidgetError(
+                f"The weights of {where} are offloaded, so they are not in memory to be analysed. Load the model "
+                "whole, with no device_map or with device_map='cpu'. With device=, it can still run on a GPU."
+            )
         if any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in tensors):
             raise QwidgetError(
                 f"The weights of {where} have no values yet. Load them, or run a lazy model once, first."

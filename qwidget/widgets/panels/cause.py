@@ -69,7 +69,7 @@ class Cause:
         worst = session.layout.sites[ranking.rows[ranking.order[0]]] if ranking.known else None
         if finding := self._main_finding(worst, ranking):
             self.widget.show(*self._from_advice(finding))
-        elif session.study.broken_outputs:
+        elif any(each.kind == "non_finite" for each in session.study.caveats.of(session.plan.setting.key)):
             self.widget.show(tag("p", "The float model itself gives ", tag("b", _PHRASES["non_finite"]), "."))
         elif worst:
             self.widget.show(*self._from_sweep(worst, ranking))
