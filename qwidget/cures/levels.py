@@ -13,10 +13,11 @@ from qwidget.sites.layout import Site
 
 def fewer_levels(site: Site) -> int | None:
     """How many codes a prepared model's quantizer uses, if that is at most half of its dtype's."""
-    if site.preset is None or not site.preset.dtype.is_integer:
+    grid = site.own_grid
+    if grid is None or not grid.dtype.is_integer:
         return None
-    levels = int(site.preset.qmax - site.preset.qmin + 1)
-    return levels if levels <= 2 ** (site.preset.dtype.bits - 1) else None
+    levels = int(grid.qmax - grid.qmin + 1)
+    return levels if levels <= 2 ** (grid.dtype.bits - 1) else None
 
 
 def can_fill_8_bits(site: Site) -> bool:
@@ -44,7 +45,7 @@ def to_8_bits(plan: Plan, site: Site) -> Edit:
     """`qint8` with all its levels, over the range that the site has."""
     if not keeps_few_levels(plan, site):
         return Edit(*site.id, dtype=QINT8.name)
-    grid = plan.grid(site) if plan.dtype(site).is_integer and plan.dtype(site).bits == 8 else site.preset
+    grid = plan.grid(site) if plan.dtype(site).is_integer and plan.dtype(site).bits == 8 else site.own_grid
     assert grid is not None
     return Edit(*site.id, dtype=QINT8.name, range=(float(grid.low), float(grid.high)))
 

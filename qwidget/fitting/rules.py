@@ -36,6 +36,8 @@ class RepairRules:
         touched = dict.fromkeys(each for port in region.divided for each in self._sites_at.get(port, ()))
         if fixed := next((each for each in touched if each.own_grid is not None), None):
             raise Unfit(f"the {fixed.stub} of {fixed.name} has a fixed grid")
+        if moved := next((each for each in (*readers, *touched) if each.is_moved), None):
+            raise Unfit(f"the tool that quantized the model has already moved factors into {moved.name}")
         return RescaleGroup(tuple(each.id for each in readers), tuple(each.id for each in (*readers, *touched)))
 
     @functools.cached_property

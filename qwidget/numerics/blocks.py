@@ -72,6 +72,7 @@ class Blocks(Quantizer):
         numbers = (*(self.limits or ()), self.min_scale, self.tensor_peak, self.stretch)
         words = scheme.dtype.name, scheme.symmetric, scheme.granularity, scheme.group_size, self.axes, self.part
         text = " ".join(["blocks", *map(str, words), *(float(each).hex() for each in numbers)])
+        text += f" tiles {scheme.tile_rows}" * (scheme.tile_rows > 1)
         return hashlib.blake2b(text.encode(), digest_size=16).digest()
 
     def only(self, part: Part) -> Self:
@@ -81,7 +82,7 @@ class Blocks(Quantizer):
         return replace(self, stretch=self.stretch * (1 + share))
 
     def for_rows(self, index: Tensor) -> Self | None:
-        return self if self.axes in ((1,), (-1,)) else None
+        return self if self.axes in ((1,), (-1,)) and self.scheme.tile_rows == 1 else None
 
     def __call__(self, x: Tensor) -> Tensor:
         result = torch.empty_like(x)  # in the memory layout of `x`, on which the next kernel's bits depend
@@ -90,7 +91,7 @@ class Blocks(Quantizer):
         rows = to_rows(x, self.axes)
         is_direct = x.is_contiguous() and rows.is_contiguous() and rows.data_ptr() == x.data_ptr()
         target = result.view(rows.shape) if is_direct else rows.new_empty(rows.shape)
-        for part, out in zip(_chunks(rows), _chunks(target), strict=True):
+        for part, out in zip(*(_chunks(each, self.scheme.tile_rows) for each in (rows, target)), strict=True):
             blocks = self._split(part)
             fits = blocks.dtype == out.dtype and blocks.numel() == out.numel()
             values = self._quantize(blocks, x.dtype, out.view(blocks.shape) if fits else None)
@@ -149,6 +150,8 @@ class Blocks(Quantizer):
 
     def _extremes(self, blocks: Tensor) -> _Extremes:
         low, high = blocks.amin(2, keepdim=True), blocks.amax(2, keepdim=True)
+        if (tile := self.scheme.tile_rows) > 1:
+            low, high = -_over_tiles(-low, tile), _over_tiles(high, tile)
         if self.limits is not None:
             low, high = (torch.where(each.isfinite(), each.clamp(*self.limits), each) for each in (low, high))
         if self.scheme.symmetric:
@@ -228,5 +231,13 @@ def _joined(blocks: Tensor, rows: Tensor) -> Tensor:
     return blocks.flatten(1)[:, : rows.shape[1]]
 
 
-def _chunks(rows: Tensor) -> Sequence[Tensor]:
-    return rows.split(max(_CHUNK // rows.shape[1], 1)) if rows.is_cpu and rows.numel() > _CHUNK else [rows]
+def _over_tiles(peaks: Tensor, tile: int) -> Tensor:
+    """For each row, the largest among the rows of its tile."""
+    padded = F.pad(peaks, (0, 0, 0, 0, 0, -len(peaks) % tile), value=-math.inf)
+    return padded.unflatten(0, (-1, tile)).amax(1).repeat_interleave(tile, 0)[: len(peaks)]
+
+
+def _chunks(rows: Tensor, tile: int) -> Sequence[Tensor]:
+    return (
+        rows.split(max(_CHUNK // rows.shape[1] // tile, 1) * tile) if rows.is_cpu and rows.numel() > _CHUNK else [rows]
+    )

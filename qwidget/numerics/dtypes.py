@@ -4,6 +4,7 @@ import torch
 
 from qwidget.errors import QwidgetError, unknown
 from qwidget.numerics.elements import E4M3, DType
+from qwidget.numerics.formats.fp4 import FP4
 from qwidget.numerics.formats.mx import MXFP4, MXFP8
 from qwidget.numerics.formats.nf4 import NF4
 from qwidget.numerics.formats.nvfp4 import NVFP4
@@ -25,7 +26,7 @@ FP16 = _plain_float("fp16", torch.float16)
 BF16 = _plain_float("bf16", torch.bfloat16)
 FP32 = _plain_float("fp32", torch.float32)
 
-DTYPES = {dtype.name: dtype for dtype in (*_INTEGERS, FP8, MXFP8, MXFP4, NVFP4, NF4, FP16, BF16, FP32)}
+DTYPES = {dtype.name: dtype for dtype in (*_INTEGERS, FP8, MXFP8, MXFP4, NVFP4, NF4, FP4, FP16, BF16, FP32)}
 QINT4, QINT8, QUINT8, QINT16 = (DTYPES[name] for name in ("qint4", "qint8", "quint8", "qint16"))
 
 CHOICES = ", ".join(

@@ -25,6 +25,7 @@ class Scheme:
     granularity: Granularity = "tensor"  # what shares a scale; a block is a group
     group_size: int | None = None
     dynamic: bool = False  # an activation's scales come from the tensor as the model runs
+    tile_rows: int = 1  # the output channels that share each group's scale
 
     def bits(self, elements: float, width: int) -> float:
         """To store `elements` values in rows of `width`. The scales of tensors, channels and tokens do not count."""
@@ -34,11 +35,14 @@ class Scheme:
             per_group = self.dtype.block.scale_bits
         else:
             per_group = _GROUP_SCALE_BITS + (0 if self.symmetric else self.dtype.bits)
-        return elements * self.dtype.bits + elements / width * math.ceil(width / self.group_size) * per_group
+        groups = elements / width / self.tile_rows * math.ceil(width / self.group_size)
+        return elements * self.dtype.bits + groups * per_group
 
     def __str__(self) -> str:
         if not self.dtype.scaled or self.dtype.block is not None:
             return self.dtype.name
+        if self.tile_rows > 1:
+            return f"{self.dtype.name} in tiles of {self.tile_rows} x {self.group_size}"
         if self.group_size is not None:
             return f"{self.dtype.name} in groups of {self.group_size}"
         return f"{self.dtype.name}{', dynamic' * self.dynamic} per {self.granularity}"

@@ -37,6 +37,7 @@ class Stored(Quantizer):
     tile_rows: int = 1
     groups: Tensor | None = None  # the group of each column, where those of a group are not neighbours
     global_scale: float = 1.0
+    bias_shift: Tensor | None = None  # the float model's bias less the one that goes with these codes
     part: Part = "both"
 
     @classmethod
@@ -70,9 +71,31 @@ class Stored(Quantizer):
         return sum(each.nbytes for each in self._tensors)
 
     def to(self, device: torch.device) -> Self:
-        codes, groups = (None if each is None else each.to(device) for each in (self.codes, self.groups))
-        moved: dict[str, Any] = {"codes": codes, "groups": groups}
-        return replace(self, scale=self.scale.to(device), zero_point=self.zero_point.to(device), **moved)
+        held = {name: getattr(self, name) for name in ("codes", "scale", "zero_point", "groups", "bias_shift")}
+        return replace(self, **{name: each.to(device) for name, each in held.items() if each is not None})
+
+    def with_bias_shift(self, shift: Tensor | None) -> Self:
+        shifted = replace(self, bias_shift=shift)
+        return self if shift is None else replace(shifted, digest=shifted._content_digest())
+
+    def bias_error(self) -> Tensor | None:
+        return self.bias_shift
+
+    def regridded(self, dtype: DType, *, symmetric: bool) -> Self:
+        """Nearest rounding in another dtype, over the ranges that these scales hold without clipping."""
+        old, digest = self.dtype, self.digest + f" regridded {symmetric}".encode()
+        if not self.scale.numel():
+            return replace(self, dtype=dtype, digest=digest)
+        slack = old.top_step / 2 * old.is_integer
+        low, high = old.qmin - slack - self.zero_point.float(), old.qmax + slack - self.zero_point.float()
+        if symmetric or not dtype.is_integer:
+            step = torch.maximum(-low - slack, high + slack) / ((dtype.qmax - dtype.qmin) / 2)
+            zero_point = torch.full_like(step[:1, :1], (dtype.qmin + dtype.qmax + 1) // 2 if dtype.qmin >= 0 else 0)
+        else:
+            step = (high - low) / (dtype.qmax - dtype.qmin)
+            zero_point = (dtype.qmin - low / step).round()
+        scale = self.scale.float() * step
+        return replace(self, dtype=dtype, digest=digest, codes=None, scale=scale, zero_point=_narrowed(zero_point))
 
     def only(self, part: Part) -> Self:
         return replace(self, part=part)
@@ -175,7 +198,9 @@ class Stored(Quantizer):
     @property
     def _tensors(self) -> list[Tensor]:
         codes = () if self.codes is None else (self.codes.data, self.codes.levels)
-        return [each for each in (*codes, self.scale, self.zero_point, self.groups) if each is not None]
+        return [
+            each for each in (*codes, self.scale, self.zero_point, self.groups, self.bias_shift) if each is not None
+        ]
 
     def _content_digest(self) -> bytes:
         words = self.codes and self.codes.lowest, self.axes, self.group_size, self.tile_rows, self.global_scale

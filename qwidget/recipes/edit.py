@@ -51,6 +51,7 @@ class Edit:
     rounding: str | None = None
     correct_bias: bool | None = None
     rescale: float | Literal[False] | None = None
+    given: bool | None = None  # False quantizes another tool's site anew, as any edit does; True gives it back
     op_type: str | None = field(default=None, compare=False)  # exposes a recipe made for another model
 
     def __post_init__(self) -> None:
@@ -64,6 +65,10 @@ class Edit:
         if self.dynamic and (self.per_channel or self.changes.keys() & RANGE_CHOICES):
             raise QwidgetError(
                 "dynamic takes the range as the model runs, so it goes with no range, scale, observer or per_channel."
+            )
+        if self.given and len(self.changes) > 1:
+            raise QwidgetError(
+                "given=True brings back the other tool's own quantizer, so it goes with no other choice."
             )
         if self.group_size and (self.scale is not None or self.per_channel is False):
             raise QwidgetError("group_size gives every group a scale, so it goes with no scale or per_channel=False.")
@@ -91,6 +96,8 @@ class Edit:
 
     def with_choices(self, later: "Edit") -> "Edit":
         """This edit with the choices of `later` laid over it, less those of its own that they contradict."""
+        if later.given:
+            return Edit(self.op, self.stub, op_type=self.op_type)
         changes = later.changes
         stated = [name for name in changes if changes[name] is not False or name == "per_channel"]
         replaced: dict[str, Any] = dict.fromkeys(each for name in stated for each in _REPLACES.get(name, ()))
@@ -157,6 +164,7 @@ _PARSERS = {
     "min_scale": _scale,
     "rounding": _rounding,
     "correct_bias": _flag,
+    "given": _flag,
     "rescale": _exponent,
     "group_size": lambda _, value: parse_group_size(value),
     "dynamic": lambda _, value: parse_dynamic(value),
@@ -170,12 +178,14 @@ def describe_edits(edits: Sequence[Edit]) -> str:
     target = (
         f"{edits[0].op} {edits[0].stub}" if len(edits) == 1 else names[0] if len(names) == 1 else f"{len(edits)} sites"
     )
-    words = (
-        str(value) if name in ("dtype", "observer") else f"{name} {_short(value)}"
-        for edit in edits
-        for name, value in edit.changes.items()
-    )
+    words = (_in_words(name, value) for edit in edits for name, value in edit.changes.items())
     return f"{target}: {', '.join(list(dict.fromkeys(words))[:3])}"
+
+
+def _in_words(name: str, value: Any) -> str:
+    if name == "given":
+        return "as given" if value else "quantized anew"
+    return str(value) if name in ("dtype", "observer") else f"{name} {_short(value)}"
 
 
 def _short(value: Any) -> str:

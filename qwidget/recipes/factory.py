@@ -7,15 +7,18 @@ import numpy as np
 
 from qwidget.errors import QwidgetError
 from qwidget.numerics.blocks import Blocks
+from qwidget.numerics.borrowed import Borrowed
 from qwidget.numerics.dtypes import DTYPES, FP32, DType
 from qwidget.numerics.fitted import Fitted, Rescales
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.observers import Observer
 from qwidget.numerics.quantizer import Part, Quantizer
 from qwidget.numerics.scheme import Scheme
+from qwidget.numerics.stored import Stored
 from qwidget.numerics.transforms import Transformed
 from qwidget.recipes.calibration import Calibration
 from qwidget.recipes.edit import REPAIR_CHOICES, Edit
+from qwidget.recipes.fits import MOVED
 from qwidget.recipes.schemes import scheme_of
 from qwidget.sites.layout import Site
 
@@ -34,6 +37,8 @@ class QuantizerFactory:
     def quantizer(
         self, site: Site, edit: Edit | None, dtype: DType, part: Part = "both", rescales: Rescales = ()
     ) -> Quantizer | None:
+        if site.is_given and edit is None and rescales not in ((), (MOVED,)):  # its scales do not suit our factors
+            edit = Edit(*site.id, given=False)
         if not rescales and not (edit and edit.repairs):
             return self._plain(site, edit, dtype, part)
         key = site, edit, dtype.name, part, rescales
@@ -62,9 +67,10 @@ class QuantizerFactory:
             return None
         key = site, edit, dtype.name, part
         if key not in self._made:
-            whole = (
-                self._make(site, edit or Edit(*site.id), dtype) if part == "both" else self._plain(site, edit, dtype)
-            )
+            if part != "both":
+                whole = self._plain(site, edit, dtype)
+            else:
+                whole = (None if edit else _as_given(site, dtype)) or self._make(site, edit or Edit(*site.id), dtype)
             assert whole is not None
             self._made[key] = whole.only(part)
         return self._made[key]
@@ -81,19 +87,19 @@ class QuantizerFactory:
     def _make(self, site: Site, edit: Edit, dtype: DType) -> Quantizer:
         if not dtype.scaled:
             return Grid(dtype, dtype.qmin, dtype.qmax)
-        if site.borrowed and site.borrowed.dtype == dtype and edit.changes.keys() <= {"dtype", *REPAIR_CHOICES}:
-            return site.borrowed
+        own, grid = site.own_quantizer, site.own_grid
+        is_only_flipped = edit.changes.keys() <= {"dtype", *REPAIR_CHOICES}
+        if isinstance(own, Borrowed) and own.dtype == dtype and is_only_flipped:
+            return own
         scheme, min_scale = scheme_of(site, edit, dtype), max(site.min_scale, edit.min_scale or 0.0)
         if scheme.group_size or scheme.dynamic or (scheme.granularity == "channel" and site.joint_channels):
             return self._blocks(site, edit, scheme, min_scale)
         symmetric = site.symmetric if edit.symmetric is None else edit.symmetric
         if edit.scale is not None:
             return _regrid(self._with_scale(site, edit, symmetric), dtype, symmetric)
-        if site.preset is not None and edit.changes.keys() <= {"dtype", *REPAIR_CHOICES}:
-            return _regrid(site.preset, dtype, symmetric)
-        codes = None
-        if site.preset is not None and site.preset.dtype == dtype:
-            codes = site.preset.qmin, site.preset.qmax
+        if grid is not None and is_only_flipped:
+            return _regrid(grid, dtype, symmetric)
+        codes = (grid.qmin, grid.qmax) if grid is not None and grid.dtype == dtype else None
         low, high, axis = self._range(site, edit, symmetric, per_channel=scheme.granularity == "channel")
         return Grid.from_range(dtype, low, high, symmetric=symmetric, axis=axis, min_scale=min_scale, codes=codes)
 
@@ -142,6 +148,18 @@ class QuantizerFactory:
         if not symmetric and dtype.is_integer:
             zero_point = np.clip(plain.qmin - np.rint(plain.low.min() / scale), plain.qmin, plain.qmax)
         return Grid(dtype, plain.qmin, plain.qmax, scale, np.asarray(zero_point, np.int64))
+
+
+def _as_given(site: Site, dtype: DType) -> Quantizer | None:
+    """Another tool's quantizer, or its ranges in another dtype. None where it has nothing to say."""
+    theirs = site.given.quantizer if site.given and site.is_given else None
+    if theirs is None or theirs.dtype == dtype:
+        return theirs
+    if not dtype.scaled or dtype.block:
+        return None
+    if isinstance(theirs, Stored):
+        return theirs.regridded(dtype, symmetric=site.symmetric)
+    return _regrid(theirs, dtype, site.symmetric) if isinstance(theirs, Grid) else None
 
 
 def _regrid(grid: Grid, dtype: DType, symmetric: bool) -> Grid:

@@ -1,7 +1,7 @@
 """The results of fitting jobs, as plain values. A plan reads them, and never starts a job."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +10,9 @@ from qwidget.numerics.fitted import Fit, NotFitted, Rescales
 from qwidget.numerics.transforms import Transform, Unchanged
 from qwidget.sites.layout import Site, SiteId
 from qwidget.tape.tape import Port
+
+MOVED = ("(given)", 0.0)
+"""Stands among a site's rescalings for the factors that another tool moved into its tensor. No edit ends those."""
 
 
 class InputMoments(NamedTuple):
@@ -41,6 +44,9 @@ class Fits:
     moments: dict[SiteId, InputMoments] | None = None  # once read, of every layer that calibration reaches
     transforms: dict[tuple[str, float], Mapping[Port, Transform]] = field(default_factory=dict)
     weights: dict[bytes, Fit] = field(default_factory=dict)  # by the key of the `Fitted` quantizer
+
+    def take_moved(self, transforms: Mapping[Port, Transform]) -> None:
+        self.transforms[MOVED] = {port: replace(each, name=rescale_name(*MOVED)) for port, each in transforms.items()}
 
     def obstacle(self, site: Site, choice: str) -> str | None:
         return None if self.rules is None else self.rules.obstacle(site, choice)

@@ -19,7 +19,7 @@ from qwidget.numerics.transforms import Transform, transformed
 from qwidget.ops import kinds
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.factory import QuantizerFactory
-from qwidget.recipes.fits import Fits, RescaleGroup
+from qwidget.recipes.fits import MOVED, Fits, RescaleGroup
 from qwidget.recipes.recipe import Recipe
 from qwidget.recipes.resolution import site_of, tidied, with_rescale
 from qwidget.recipes.schemes import check_choices, check_site, dtype_of, scheme_of
@@ -108,6 +108,13 @@ class Plan:
                 edit = edit.with_choices(Edit(*site.id, range=(-peak, peak)))
         return self.factory.quantizer(site, edit, dtype, part, self.rescales(site))
 
+    def is_given(self, site: Site) -> bool:
+        """Whether the site still has another tool's own quantizer."""
+        return site.is_given and site not in self.edits and not self._is_rescaled(site)
+
+    def _is_rescaled(self, site: Site) -> bool:
+        return self.rescales(site) not in ((), (MOVED,))
+
     def rescales(self, site: Site) -> Rescales:
         return self.rescaled.get(site, ())
 
@@ -125,7 +132,7 @@ class Plan:
     def repairs(self, site: Site) -> list[str]:
         """A few words for each repair that reaches the site."""
         edit = self.edits.get(site) or Edit(*site.id)
-        words = [f"rescale {edit.rescale:g}"] if edit.rescale else ["rescaled"] * bool(self.rescales(site))
+        words = [f"rescale {edit.rescale:g}"] if edit.rescale else ["rescaled"] * self._is_rescaled(site)
         if self.dtype(site) != FP32:
             words += ["gptq"] * (edit.rounding == "gptq" and self.dtype(site).scaled) + ["bias"] * bool(
                 edit.correct_bias
@@ -148,7 +155,7 @@ class Plan:
     @cached_property
     def rescaled(self) -> dict[Site, Rescales]:
         """The sites that a rescaling reaches."""
-        found: dict[Site, Rescales] = {}
+        found: dict[Site, Rescales] = {site: (MOVED,) for site in self.layout.sites if site.is_moved}
         for group, exponent in self.groups.items():
             for site in map(self.layout.by_id.__getitem__, dict.fromkeys(group.sites)):
                 found[site] = (*found.get(site, ()), (group.readers[0].name, exponent))
@@ -157,7 +164,7 @@ class Plan:
     @cached_property
     def transforms(self) -> dict[Port, list[Transform]]:
         """What the rescalings do to each tensor: activations, weights, biases and gains."""
-        found: dict[Port, list[Transform]] = {}
+        found = {port: [transform] for port, transform in self.fits.transforms.get(MOVED, {}).items()}
         for group, exponent in self.groups.items():
             for port, transform in self.fits.of((group.readers[0].name, exponent)).items():
                 found.setdefault(port, []).append(transform)
@@ -254,7 +261,7 @@ class Plan:
         for choice in tidy.repairs:
             if obstacle := self.fits.obstacle(site, choice):
                 raise QwidgetError(f"{site.name} cannot take {choice}={tidy.changes[choice]!r}: {obstacle}.")
-        if tidy.changes.keys() - {"dtype"}:  # an edit that gives no grid is refused now, not in a later report
+        if tidy.changes.keys() - {"dtype", "given"}:  # an edit that gives no grid is refused now, not in a later report
             self.factory.quantizer(site, tidy, DTYPES["qint8"])
         return tidy
 

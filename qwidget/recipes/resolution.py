@@ -52,6 +52,7 @@ def tidied(site: Site, edit: Edit) -> Edit:
     return dataclasses.replace(
         edit,
         op=site.name,
+        given=False if site.is_given and edit.changes and not edit.given else None,
         op_type=site.op.op_type,
         dtype=None if dtype == site.dtype.name and edit.scale is None else dtype,  # a scale needs its dtype
         scale_dtype=None if edit.scale is None else edit.scale_dtype or dtype,

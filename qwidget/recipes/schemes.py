@@ -16,13 +16,17 @@ def scheme_of(site: Site, edit: Edit | None, dtype: DType) -> Scheme:
     if not dtype.scaled:
         return Scheme(dtype)
     if dtype.block is not None:
-        return Scheme(dtype, True, "group", dtype.block.size, dynamic=not site.is_weight)
+        size = site.group_size if site.is_given and dtype == site.dtype else None
+        return Scheme(dtype, True, "group", size or dtype.block.size, dynamic=not site.is_weight)
     edit = edit or Edit(*site.id)
     symmetric = not dtype.is_integer or (site.symmetric if edit.symmetric is None else edit.symmetric)
     has_range = edit.range is not None or edit.scale is not None
-    if edit.group_size or (site.group_size and edit.group_size is None and edit.per_channel is None and not has_range):
-        return Scheme(dtype, symmetric, "group", edit.group_size or site.group_size)
     is_static = has_range or edit.observer or edit.per_channel or edit.dynamic is False
+    if edit.group_size:
+        return Scheme(dtype, symmetric, "group", edit.group_size)
+    is_regrouped = edit.group_size is not None or edit.per_channel is not None or has_range
+    if site.group_size and not (is_regrouped if site.is_weight else is_static or edit.dynamic):
+        return Scheme(dtype, symmetric, "group", site.group_size, not site.is_weight, site.tile_rows)
     if not is_static and (dynamic := edit.dynamic or site.dynamic):
         return Scheme(dtype, symmetric, dynamic, dynamic=True)
     per_channel = site.per_channel and not has_range if edit.per_channel is None else edit.per_channel
@@ -38,6 +42,11 @@ def check_site(site: Site, edit: Edit) -> None:
     where = f"the {site.stub} of {site.name}"
     if not takes(site, dtype := dtype_of(site, edit)):
         raise QwidgetError(f"{dtype.name} is a format for weights, so {where} cannot take it. Pass stub='weight'.")
+    if edit.given is not None and not site.is_given:
+        raise QwidgetError(
+            f"`given` is for the sites of another tool's model, and {where} is none. "
+            "Was the recipe made with analyze(..., quantized=...)?"
+        )
     if edit.group_size and not site.is_weight:
         raise QwidgetError(
             f"group_size is for weights, so {where} cannot take it. "
@@ -56,7 +65,7 @@ def check_choices(site: Site, chosen: Edit, dtype: DType) -> None:
     if (block := dtype.block) is None:
         return
     fixed = {"dtype": dtype.name, "group_size": block.size, "symmetric": True}
-    free = (*REPAIR_CHOICES, *("range", "observer") * block.has_tensor_scale)
+    free = ("given", *REPAIR_CHOICES, *("range", "observer") * block.has_tensor_scale)
     for name, value in chosen.changes.items():
         if name not in free and fixed.get(name) != value:
             raise QwidgetError(

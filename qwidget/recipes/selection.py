@@ -135,6 +135,8 @@ def _named_sites(layout: Layout, pattern: object) -> tuple[list[list[Site]], boo
 
 
 def _is_meant(site: Site, siblings: list[Site], stub: str | None, change: str) -> bool:
+    if change == "given":
+        return site.is_given and stub in (None, site.stub)
     if stub is not None or change == "dtype":
         return stub in (None, site.stub)
     present = {sibling.stub for sibling in siblings}
@@ -148,6 +150,8 @@ def _is_meant(site: Site, siblings: list[Site], stub: str | None, change: str) -
 def _nothing_to_edit(
     layout: Layout, pattern: str, stub: str | None, groups: list[list[Site]], is_glob: bool, changes: Container[str]
 ) -> QwidgetError:
+    if "given" in changes:
+        return QwidgetError(f"given is for the sites that another tool quantized, and {pattern!r} has none.")
     if present := sorted({site.stub for sites in groups for site in sites}):
         if stub is None and "dynamic" in changes:
             return QwidgetError(

@@ -1,5 +1,7 @@
 """Python that makes an analysis again, with its recipe."""
 
+import re
+
 from qwidget.recipes.plan import Plan
 from qwidget.study.study import Study
 
@@ -7,6 +9,8 @@ from qwidget.study.study import Study
 def python_code(study: Study, plan: Plan) -> str:
     """The recipe's own code, with the other arguments of `analyze` that its numbers depend on."""
     call, _, edits = plan.recipe.to_python().partition("\n")
+    if study.description.provenance is not None:  # which brings its own backend
+        call = re.sub(r"backend=.*, (?=observer=)", "quantized=quantized, ", call, count=1)
     options = study.evaluator.as_options()
     if options.get("task_metric") is None or options.get("higher_is_better"):
         options.pop("higher_is_better", None)

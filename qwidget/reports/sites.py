@@ -16,7 +16,7 @@ from qwidget.study.study import Study
 SITE_COLUMNS = ["op_name", "op_type", "fake_stub_type", "dtype"]
 _TABLE_COLUMNS = [
     *("op_name", "op_type", "fake_stub_type", "fused", "dtype", "scale", "zero_point", "shape", "flops"),
-    *("granularity", "group_size", "dynamic", "repairs"),
+    *("granularity", "group_size", "dynamic", "repairs", "given"),
 ]
 COSTS = ("weight_bytes", "bops", "bits")
 
@@ -35,7 +35,7 @@ def sites_table(plan: Plan) -> pd.DataFrame:
                 *(site.name, site.op.op_type, site.stub, site.op.fused, scheme.dtype.name),
                 *(*_scale_and_zero_point(plan, site), site.shape, site.op.flops),
                 *(scheme.granularity, scheme.group_size or math.nan, scheme.dynamic),
-                ", ".join(plan.repairs(site)),
+                *(", ".join(plan.repairs(site)), plan.is_given(site)),
             ]
         )
     return pd.DataFrame(rows, columns=_TABLE_COLUMNS)

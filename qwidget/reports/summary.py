@@ -9,6 +9,7 @@ from qwidget.numerics.metrics import NSR
 from qwidget.numerics.observers import parse_observer
 from qwidget.recipes.plan import Plan
 from qwidget.reports.error import error_table, scores_classes
+from qwidget.reports.given import check_notes, provenance_lines
 from qwidget.reports.sites import coverage, scheme_notes
 from qwidget.reports.sweep import Sweep
 from qwidget.reports.verdict import verdict
@@ -42,11 +43,14 @@ def summary(study: Study, plan: Plan) -> str:
     scheme = f"{recipe.backend.name} backend, {parse_observer(recipe.observer)} observer"
     if description.is_prepared:
         scheme = "prepared, with its own quantizers"
+    if description.provenance is not None:
+        scheme = f"against {description.provenance.name}"
     lines = [
         f"{description.model}: {scheme}, {_count(len(plan.layout.sites), 'site')}"
         f"{f' ({dtypes})' if dtypes else ''}, {_count(len(recipe.edits), 'edit')}",
         f"{_count(description.batches, 'batch', 'batches')}, {_count(description.samples, 'sample')}, "
         f"called as {description.binding}",
+        *provenance_lines(study),
         *_error_lines(study, plan),
         *_worst_site_lines(study, plan),
     ]
@@ -57,7 +61,7 @@ def summary(study: Study, plan: Plan) -> str:
 
 def notes(study: Study, plan: Plan) -> list[str]:
     """What a reader must know to trust the numbers."""
-    found = list(study.description.notes)
+    found = [*check_notes(study), *study.description.notes]
     if gaps := study.layout.gaps:
         names = ", ".join(gap.op_name for gap in gaps[:_GAPS_NAMED]) + ", ..." * (len(gaps) > _GAPS_NAMED)
         found.append(f"Partly or wholly in float: {_count(len(gaps), 'op')} ({names}). See coverage().")

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from qwidget.numerics.borrowed import Borrowed
 from qwidget.numerics.dtypes import DType
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Quantizer
@@ -93,6 +92,8 @@ class Site:
     group_size: int | None = None
     dynamic: Dynamic | None = None
     inner_axes: tuple[int, ...] | None = None  # what `block_axes` gives, where that is not the usual
+    tile_rows: int = 1  # the output channels that share each group's scale
+    is_moved: bool = False  # another tool moved factors into its tensor, as SmoothQuant does
     joint_channels: bool = False  # a weight whose output channels run over several axes, of which `axis` is the last
 
     @cached_property
@@ -108,23 +109,18 @@ class Site:
         return self.given.origin if self.given else None
 
     @property
+    def is_given(self) -> bool:
+        """Whether another tool quantized it. `Plan.is_given` tells whether that still holds after the edits."""
+        return self.origin is Origin.TOOL
+
+    @property
     def own_quantizer(self) -> Quantizer | None:
         """That of a kernel or a prepared model, which outlasts a flip. Another tool's does not."""
-        return self.given.quantizer if self.given and self.origin is not Origin.TOOL else None
+        return self.given.quantizer if self.given and not self.is_given else None
 
     @property
     def own_grid(self) -> Grid | None:
         return self.own_quantizer if isinstance(self.own_quantizer, Grid) else None
-
-    preset = own_grid
-
-    @property
-    def borrowed(self) -> Borrowed | None:
-        return self.own_quantizer if isinstance(self.own_quantizer, Borrowed) else None
-
-    @property
-    def holder(self) -> str | None:
-        return self.given.holder if self.given else None
 
     @property
     def block_axes(self) -> tuple[int, ...]:
@@ -197,7 +193,13 @@ class Layout:
     @cached_property
     def tied(self) -> dict[Site, list[Site]]:
         """For each site, those that flip and are measured with it, itself included."""
-        return self._grouped(lambda site: site.tie)
+
+        def kind(site: Site) -> object:
+            """Another tool may treat the uses of one weight apart, as when it quantizes a tied head alone."""
+            theirs = site.given.quantizer if site.given and site.is_given else None
+            return site.tie and (site.tie, theirs and theirs.key, site.is_moved and site.name)
+
+        return self._grouped(kind)
 
     @cached_property
     def joint(self) -> dict[Site, list[Site]]:

@@ -31,6 +31,7 @@ from qwidget.simulation.scoring.perplexity import PERPLEXITY
 from qwidget.simulation.scoring.scores import Caveat, Caveats, Score, ScoreStore
 from qwidget.simulation.scoring.watch import Watch
 from qwidget.simulation.workers import Workers
+from qwidget.sites.given.source import Check, Provenance, Source
 from qwidget.sites.layout import Layout
 from qwidget.study.results import Reports
 from qwidget.tape.graph import Graph
@@ -49,6 +50,8 @@ class Description:
     notes: tuple[str, ...] = ()
     is_prepared: bool = False  # its own quantizers stand in for a backend
     has_baseline: bool = False  # another model gives the float numbers
+    provenance: Provenance | None = None  # of another tool's model, whose quantizers stand in for a backend
+    check: Check | None = None  # of the simulation against that model
 
 
 @dataclass(eq=False)
@@ -61,6 +64,7 @@ class Study:
     description: Description
     live: Simulator | None  # None for an analysis that was opened without its model
     fitter: Fitter | None = None  # likewise
+    source: Source | None = None  # likewise
     scores: ScoreStore = field(default_factory=ScoreStore)  # by `Setting.key`
     estimates: ScoreStore = field(default_factory=ScoreStore)  # likewise; NaN for outputs not estimated
     doubtful: set[int] = field(default_factory=set)  # the keys of estimates that may be far off

@@ -14,6 +14,7 @@ from qwidget.numerics.grid import Grid
 from qwidget.numerics.statistics import Statistics
 from qwidget.ops import kinds
 from qwidget.recipes.edit import Edit
+from qwidget.recipes.plan import Plan
 from qwidget.reports import patterns
 from qwidget.sites.layout import Layout, Op, Site
 
@@ -31,7 +32,7 @@ def calibration_mismatch(evidence: Evidence) -> Iterator[Candidate]:
     calibrated = {
         site: (seen, known)
         for site, _, seen in evidence.activations()
-        if (known := ranges.calibrated(plan, site)) and site.preset is None and not has_own_range(evidence.plan, site)
+        if (known := ranges.calibrated(plan, site)) and _has_calibrated_range(plan, site)
     }
     found = {site: text for site, pair in calibrated.items() if site in entries and (text := _mismatch(site, *pair))}
     if not found:
@@ -58,11 +59,15 @@ def calibration_mismatch(evidence: Evidence) -> Iterator[Candidate]:
     )
 
 
+def _has_calibrated_range(plan: Plan, site: Site) -> bool:
+    return site.own_grid is None and not plan.is_given(site) and not has_own_range(plan, site)
+
+
 def zero_input(evidence: Evidence) -> Iterator[Candidate]:
     plan = evidence.plan
     found: dict[Op, tuple[Site, Grid]] = {}
     for site in evidence.sites():
-        grid = None if site.is_weight or site.preset or has_own_range(plan, site) else plan.grid(site)
+        grid = None if site.is_weight or not _has_calibrated_range(plan, site) else plan.grid(site)
         known = ranges.calibrated(plan, site) if grid and grid.dtype.scaled else None
         is_zero = known and known.low == known.high == 0 and not known.non_finite
         if grid and is_zero and (source := _input_behind(evidence, site)):

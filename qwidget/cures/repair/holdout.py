@@ -28,6 +28,7 @@ def held_out(study: Study, plan: Plan) -> Job[tuple[Study, Plan] | None]:
         padding_mask=evaluator.padding_mask,
         baseline=simulator.baseline.float_model.model if simulator.baseline else None,
         objective=evaluator.objective,
+        source=study.source,
     )
 
     @contextlib.contextmanager

@@ -16,7 +16,7 @@ from qwidget.recipes.plan import Plan
 from qwidget.recipes.selection import several
 from qwidget.recipes.setting import Setting
 from qwidget.reports.estimate import estimate
-from qwidget.sites.layout import Site
+from qwidget.sites.layout import Origin, Site
 from qwidget.study.study import Study
 
 EXPONENTS = (0.5, 0.8)
@@ -132,7 +132,7 @@ def _ranges(scope: Scope) -> Job[list[Edits]]:
         site: list(_range_options(plan, site, window(scope.study.graph, site, {})))
         for site in scope.sites
         if site.observes and not is_chosen(plan, site, RANGE_CHOICES) and (grid := plan.grid(site))
-        if grid.dtype.scaled and grid.dtype.bits < 16 and (site.preset is None or site.holder is not None)
+        if grid.dtype.scaled and grid.dtype.bits < 16 and site.origin is not Origin.KERNEL
     }
     # Joint layers have one input scale, so they get the same options, and their harms are added up.
     joint = {site: plan.layout.joint[site] if plan.backend.joint_layers else [site] for site in options}

@@ -21,6 +21,7 @@ from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.edit import RANGE_CHOICES, Edit
 from qwidget.recipes.partners import moving_together
 from qwidget.recipes.plan import Plan
+from qwidget.reports.given import anew
 from qwidget.reports.patterns import clips
 from qwidget.reports.sites import site_bits
 from qwidget.sites.layout import Site
@@ -118,13 +119,15 @@ def _edits(study: Study, plan: Plan, site: Site, request: Request, survey: Surve
     """A mended range comes before the one it has, and so wins a tie."""
     now, seen = plan.dtype(site), survey.statistics.get(site)
     dtypes = list(allowed_dtypes(plan, site, request))
+    if site.is_weight and plan.is_given(site):
+        yield anew(site)
     for dtype in dict.fromkeys([now, *dtypes]):
         name = None if dtype == now else dtype.name
         if mend := _mend(plan, site, dtype, seen):
             yield Edit(*site.id, dtype=name, **mend)
         if name is not None:
             yield Edit(*site.id, dtype=name)
-    if seen is not None and site.preset is None and not has_own_range(plan, site) and plan.grid(site) is not None:
+    if seen is not None and site.own_grid is None and not has_own_range(plan, site) and plan.grid(site) is not None:
         felt = window(study.graph, site, survey.softmax_floors)
         if narrow := felt and useful_range(plan, site, seen, felt):
             yield Edit(*site.id, range=narrow)
@@ -138,7 +141,7 @@ def _mend(plan: Plan, site: Site, dtype: DType, seen: Statistics | None) -> dict
     if grid is None or not dtype.scaled:
         return {}
     if site.is_weight:
-        is_chosen = site in plan.edits or site.preset is not None  # any other weight has its whole range
+        is_chosen = site in plan.edits or site.given is not None  # any other weight has its whole range
         is_cut = is_chosen and clips(grid, *plan.statistics(site).range)
         return {"observer": Observer()} if is_cut else {}
     if seen is None:

@@ -34,7 +34,7 @@ def _round(x: Tensor) -> Tensor:
     return levels.index_select(0, cells.mul_(2).add_(is_above)).view(x.shape)
 
 
-def _scales(peak: Tensor, _: DType, __: float) -> tuple[Tensor, Tensor]:
+def peak_scales(peak: Tensor, _: DType, __: float) -> tuple[Tensor, Tensor]:
     scale = peak.clamp_min(torch.finfo(torch.float32).tiny)
     return scale, 1 / scale
 
@@ -46,5 +46,5 @@ NF4 = DType(
     1,
     round_=_round,
     top_step=_LEVELS[-1] - _LEVELS[-2],
-    block=BlockFormat(64, 32, _scales, weights_only=True),
+    block=BlockFormat(64, 32, peak_scales, weights_only=True),
 )

@@ -1,19 +1,25 @@
 """Where an analysis gets its sites: from a backend's rules, or from quantizers that exist already."""
 
 import abc
+import math
 from collections.abc import Collection, Container, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from torch import Tensor
 
 from qwidget.model.batches import Batch
 from qwidget.model.float_model import FloatModel
+from qwidget.numerics.transforms import Transform
 from qwidget.sites.backend import Backend
 from qwidget.sites.heads import declared_heads
 from qwidget.sites.layout import Layout
 from qwidget.sites.placement import place
 from qwidget.tape.graph import Graph
 from qwidget.tape.tape import Port
+
+GAP_DB = 3.0
+_FAULTLESS_DB = 80.0  # float kernels differ by as much
 
 
 class Provenance(NamedTuple):
@@ -22,6 +28,21 @@ class Provenance(NamedTuple):
     name: str  # of its file or folder, or of its class if it was passed as an object
     format: str  # such as "compressed-tensors"
     scheme: str  # such as "qint4 weights in groups of 32"
+
+
+class Check(NamedTuple):
+    """How the simulation and the real quantized model compare on the first batch. The figures are SQNRs."""
+
+    output: str = ""
+    simulated_db: float = math.nan  # against float
+    real_db: float = math.nan  # likewise
+    apart_db: float = math.nan  # the one against the other
+    op: str | None = None  # where the real model first falls short, if it does
+    failure: str | None = None  # why the two could not be compared
+
+    @property
+    def has_gap(self) -> bool:
+        return self.real_db < min(self.simulated_db - GAP_DB, _FAULTLESS_DB)
 
 
 class RealRun(NamedTuple):
@@ -38,6 +59,9 @@ class Source(abc.ABC):
     """What the target can run. The recipe names it, and advice, repairs and tuning stay within it."""
 
     provenance: Provenance | None = None
+
+    transforms: Mapping[Port, Transform] = MappingProxyType({})
+    """Known after `layout`: how their model holds the tensors into which the tool moved factors."""
 
     @property
     def calibrates_as(self) -> Backend | None:

@@ -4,13 +4,20 @@ from qwidget.errors import QwidgetError
 from qwidget.model.float_model import FloatModel
 from qwidget.numerics.observers import ObserverSpec
 from qwidget.sites.backend import BACKENDS, PREPARED, Backend
+from qwidget.sites.given.checkpoints.source import CheckpointSource
 from qwidget.sites.given.prepared.preparation import Preparation
 from qwidget.sites.given.prepared.source import Prepared
 from qwidget.sites.given.source import Placed, Source
 
 
-def source_for(float_model: FloatModel, backend: Backend, observer: ObserverSpec) -> Source:
+def source_for(float_model: FloatModel, backend: Backend, observer: ObserverSpec, quantized: object = None) -> Source:
     preparation = Preparation(float_model)
+    if quantized is not None:
+        if preparation.quantizers:
+            raise QwidgetError(
+                "With quantized=, the model is the float original. This one holds quantizers of its own."
+            )
+        return CheckpointSource(float_model, quantized)
     if preparation.quantizers:
         return Prepared(preparation, overrules=backend not in (BACKENDS["symmetric"], PREPARED) or observer != "minmax")
     if backend == PREPARED:

@@ -22,7 +22,9 @@ from qwidget.simulation.fingerprint import PARTS, Fingerprint, take_fingerprint
 from qwidget.simulation.running.padding import ByShape, PaddingMask
 from qwidget.simulation.scoring.evaluator import Evaluator
 from qwidget.simulation.scoring.scores import Caveat
+from qwidget.sites.given.source import Provenance
 from qwidget.storage.saved import archive, schema
+from qwidget.storage.saved.given import check_record, read_check
 from qwidget.storage.saved.layout import op_record, output_record, read_factory, read_layout, site_records
 from qwidget.storage.saved.repairs import read_repairs, repairs_record
 from qwidget.storage.saved.results import read_results, results_record
@@ -84,6 +86,8 @@ def _subject_record(study: Study) -> schema.Subject:
         calibration_digests=fingerprint.calibration,
         notes=description.notes,
         is_prepared=description.is_prepared,
+        provenance=description.provenance,
+        check=check_record(description.check),
         has_baseline=description.has_baseline,
         padding_mask=str(mask) if mask else None,
         padding_rule="counted" if mask is False else "by_shape" if isinstance(mask, ByShape) else "followed",
@@ -128,6 +132,8 @@ def open_saved(document: schema.Document) -> tuple[Study, History]:
             binding=subject.binding,
             notes=subject.notes,
             is_prepared=subject.is_prepared,
+            provenance=Provenance(*subject.provenance) if subject.provenance else None,
+            check=read_check(subject.check),
             has_baseline=subject.has_baseline,
         ),
         live=None,

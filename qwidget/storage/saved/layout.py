@@ -1,21 +1,21 @@
 """A layout and its calibration, to and from their records."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
 from qwidget.errors import QwidgetError
-from qwidget.numerics.borrowed import Borrowed
 from qwidget.numerics.dtypes import DTYPES
-from qwidget.numerics.grid import Grid
 from qwidget.numerics.observers import Observer, parse_observer
 from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.calibration import Calibration, WeightOf
 from qwidget.recipes.factory import QuantizerFactory
 from qwidget.recipes.plan import Plan
-from qwidget.sites.layout import Gap, Given, Layout, Op, Origin, Output, Product, Site, SiteId
+from qwidget.sites.layout import Gap, Layout, Op, Output, Product, Site, SiteId
 from qwidget.storage.saved import schema
+from qwidget.storage.saved.given import given_fields, read_given
 from qwidget.tape.tape import Port
 
 # A tape's keys hold line numbers, so they are never stored. Resuming traces the model again.
@@ -68,10 +68,8 @@ def site_records(plans: Sequence[Plan]) -> list[schema.Site]:
             per_channel=site.per_channel,
             axis=site.axis,
             min_scale=site.min_scale,
-            preset=_grid_record(site.own_grid) if site.own_grid else None,
             tied_to=layout.tied[site][0].name if len(layout.tied[site]) > 1 else None,
             folded=site.folds is not None,
-            holder=site.given.holder if site.given else None,
             statistics=statistics_record(factory.calibration, site),
             ranges=tuple(ranges[site]),
             group_size=site.group_size,
@@ -79,7 +77,9 @@ def site_records(plans: Sequence[Plan]) -> list[schema.Site]:
             inner_axes=site.inner_axes,
             joint_channels=site.joint_channels,
             block_scales=tuple(block_scales[site].values()),
-            borrowed=_borrowed_record(site.own_quantizer) if isinstance(site.own_quantizer, Borrowed) else None,
+            tile_rows=site.tile_rows,
+            is_moved=site.is_moved,
+            **given_fields(site),
         )
         for site in layout.sites
     ]
@@ -101,14 +101,6 @@ def _block_scale_records(plans: Sequence[Plan]) -> dict[Site, dict[bytes, schema
                 records[site][quantizer.key] = schema.BlockScales(quantizer.key.hex(), scale, zero_point)
                 room -= scale.nbytes + zero_point.nbytes
     return records
-
-
-def _grid_record(grid: Grid) -> schema.Grid:
-    return schema.Grid(grid.dtype.name, grid.qmin, grid.qmax, grid.scale, grid.zero_point, grid.axis)
-
-
-def _borrowed_record(borrowed: Borrowed) -> schema.Borrowed:
-    return schema.Borrowed(borrowed.dtype.name, borrowed.digest.hex())
 
 
 def statistics_record(calibration: Calibration, site: Site) -> schema.Statistics | None:
@@ -141,7 +133,7 @@ def read_layout(document: schema.Document) -> Layout:
     named_sites |= {side for op in layout.ops for each in op.products for side in (each.left, each.right)}
     if named_ops - {None, *ops} or named_sites - {None, *layout.by_id} or not layout.float_outputs:
         raise ValueError("an op, a site or an output is missing")
-    if any(site.statistics is None and site.preset is None for site in document.sites):
+    if any(site.statistics is None and site.preset is None and site.given is None for site in document.sites):
         raise ValueError("a site has neither statistics nor a grid")
     if any(not -len(site.shape) <= axis < len(site.shape) for site in layout.sites for axis in site.inner_axes or ()):
         raise ValueError("a site lacks the axes that its blocks run along")
@@ -174,7 +166,7 @@ def _read_op(record: schema.Op) -> Op:
 
 
 def _read_site(record: schema.Site, op: Op, subject: schema.Subject) -> Site:
-    return Site(
+    site = Site(
         name=record.name,
         stub=record.stub,
         op=op,
@@ -185,7 +177,8 @@ def _read_site(record: schema.Site, op: Op, subject: schema.Subject) -> Site:
         per_channel=record.per_channel,
         axis=record.axis,
         min_scale=record.min_scale,
-        given=_read_given(record, subject),
+        tile_rows=record.tile_rows,
+        is_moved=record.is_moved,
         tie=record.tied_to,
         folds="batch_norm" if record.folded else None,
         group_size=record.group_size,
@@ -193,21 +186,7 @@ def _read_site(record: schema.Site, op: Op, subject: schema.Subject) -> Site:
         inner_axes=record.inner_axes,
         joint_channels=record.joint_channels,
     )
-
-
-def _read_given(record: schema.Site, subject: schema.Subject) -> Given | None:
-    grid = _read_grid(record.preset) if record.preset else None
-    if subject.is_prepared:
-        return Given(Origin.PREPARED, _read_borrowed(record.borrowed) if record.borrowed else grid, record.holder)
-    return Given(Origin.KERNEL, grid) if grid else None
-
-
-def _read_grid(record: schema.Grid) -> Grid:
-    return Grid(DTYPES[record.dtype], record.qmin, record.qmax, record.scale, record.zero_point, record.axis)
-
-
-def _read_borrowed(record: schema.Borrowed) -> Borrowed:
-    return Borrowed(DTYPES[record.dtype], bytes.fromhex(record.digest))
+    return dataclasses.replace(site, given=read_given(record, site, is_prepared=subject.is_prepared))
 
 
 def read_factory(

@@ -74,7 +74,7 @@ def _ops(layout: Layout) -> Iterable[tuple[Any, ...]]:
 
 def _sites(layout: Layout) -> Iterable[tuple[Any, ...]]:
     for site in layout.sites:
-        grid = site.dtype, site.symmetric, site.per_channel, site.axis, site.min_scale, site.preset and site.preset.key
+        grid = site.dtype, site.symmetric, site.per_channel, site.axis, site.min_scale
         yield (
             *site.id,
             tuple(site.shape),
@@ -83,7 +83,9 @@ def _sites(layout: Layout) -> Iterable[tuple[Any, ...]]:
             site.folds is not None,
             site.group_size,
             site.dynamic,
-            site.borrowed and site.borrowed.key,
+            site.given and site.given.quantizer and site.given.quantizer.key,
+            site.is_given,
+            site.is_moved,
         )
 
 
@@ -95,6 +97,8 @@ def _other_layout(saved: Layout, fresh: Layout) -> str | None:
     parts: dict[str, Callable[[Layout], Iterable[tuple[Any, ...]]]] = {"op": _ops, "site": _sites, "output": _outputs}
     for kind, describe in parts.items():
         for old, new in itertools.zip_longest(describe(saved), describe(fresh)):
+            if old != new and kind == "site" and any(site.is_given for site in (*saved.sites, *fresh.sites)):
+                return f"it was made with another quantized model, or with none. They differ at {(old or new)[0]!r}."
             if old != new:
                 return (
                     f"the model differs at the {kind} {(old or new)[0]!r}. Pass the same forward=, if there was one, "

@@ -92,6 +92,23 @@ class Borrowed(Record):
     digest: Key
 
 
+class Blocks(Record):
+    """A given quantizer that takes its scales from the tensor, in the site's own scheme."""
+
+    axes: tuple[int, ...] | None
+    min_scale: float = 0.0
+    tensor_peak: float = 0.0
+
+
+class Given(Record):
+    """Another tool's quantizer: one of these, or none where the site's scheme says it all."""
+
+    grid: Grid | None = None
+    stored: Borrowed | None = None  # its codes are not saved, so its results too are found by a digest
+    borrowed: Borrowed | None = None
+    blocks: Blocks | None = None
+
+
 class Site(Record):
     name: str
     stub: Stub
@@ -113,6 +130,9 @@ class Site(Record):
     inner_axes: tuple[int, ...] | None = None
     joint_channels: bool = False
     block_scales: tuple[BlockScales, ...] = ()
+    given: Given | None = None
+    tile_rows: Annotated[int, Meta(ge=1)] = 1
+    is_moved: bool = False
     borrowed: Borrowed | None = None
 
 
@@ -123,6 +143,15 @@ class Output(Record):
     is_main: bool
     is_logits: bool
     is_vocabulary: bool = False
+
+
+class Check(Record):
+    """The simulation of another tool's model against that model."""
+
+    output: str
+    decibels: np.ndarray  # the simulation and the real model against float, and the one against the other
+    op: str | None = None
+    failure: str | None = None
 
 
 class Subject(Record):
@@ -137,6 +166,8 @@ class Subject(Record):
     answers: np.ndarray
     notes: tuple[str, ...] = ()
     is_prepared: bool = False
+    provenance: tuple[str, str, str] | None = None  # the name, format and scheme of another tool's model
+    check: Check | None = None
     has_baseline: bool = False
     padding_mask: str | None = None
     # Before version 3 there was no rule: padding counted, unless `padding_mask` named a mask to apply by shape.

@@ -75,7 +75,7 @@ class SiteRange:
     def _observer(self, site: Site) -> Markup:
         plan = self._session.plan
         edit = plan.edits.get(site) or Edit(*site.id)
-        usual = "preset" if site.preset else str(parse_observer("minmax" if site.is_weight else plan.recipe.observer))
+        usual = "preset" if site.own_grid else str(parse_observer("minmax" if site.is_weight else plan.recipe.observer))
         current = "by hand" if edit.has_fixed_range else _picked(edit.observer, usual) if edit.observer else usual
         help = "The rule that chooses the range. Repair may change the first one, and keeps any other"
         options = {usual: None} | {_picked(parse_observer(name), usual): name for name in OBSERVERS}

@@ -1,0 +1,172 @@
+"""Recovering the factors that SmoothQuant or AWQ moved between layers, of which a checkpoint keeps no record.
+
+Such a tool multiplies the columns of a layer by s, and divides by s whatever makes that layer's input. Where that is a
+norm, the two models' gains give s exactly. Where it is another layer, s is fitted to the two quantized weights, and
+counts only if both show it: a wrong scale in one of them is a fault, and must stay one. In either case the columns'
+factors are worked out from those of the maker, so that the two cancel and the simulation is their model.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from qwidget.sites.given.checkpoints.carrying import Change, carry, made_up
+from qwidget.sites.given.checkpoints.pairing import Pairing
+from qwidget.sites.given.checkpoints.weights import Comparison, Estimate, LayerPair, compare
+from qwidget.tape.graph import Graph
+from qwidget.tape.tape import Tape
+
+_BEYOND_NOISE = 3.0  # a spread of factors this many times their variance is worth following
+_DISAGREEMENT = 0.3  # the most that the two sides may differ, as a share of their energy; unrelated ones have 1
+_OFFSET = 0.15  # in logarithms: clipping and rounding shrink a weight by less than this
+_STRAY = 25.0  # times their variance, beyond which the two sides contradict each other in a channel
+
+
+@dataclass
+class Factors:
+    """Their weight is ours times `rows` and `columns`, apart from rounding. Most layers have neither."""
+
+    rows: dict[LayerPair, Tensor] = field(default_factory=dict)
+    columns: dict[LayerPair, Tensor] = field(default_factory=dict)
+    likeness: dict[LayerPair, float] = field(default_factory=dict)
+
+
+class Recovery:
+    def __init__(self, graph: Graph, pairs: Sequence[LayerPair], pairing: Pairing, caches: Collection[str]) -> None:
+        """`caches` names the outputs that may hold a tensor with a factor in it."""
+        self._graph, self._pairs, self._pairing, self._caches = graph, pairs, pairing, caches
+        self._at = {pair.site.port.key: pair for pair in pairs}
+        self._gains = [self._changed_constants(tape) for tape in graph.tapes]
+
+    def factors(self) -> Factors:
+        found = Factors(columns=self._columns({}))
+        compared = {pair: self._compare(pair, found) for pair in self._pairs if pair.differs}
+        is_open = {pair for pair, each in compared.items() if pair.is_linear and _is_spread(each.columns)}
+        for maker in (pair for pair in compared if pair.is_linear and is_open):
+            if not _is_spread(compared[maker].rows):
+                continue
+            channels = {reader: each for reader, each in self._channels_from(maker).items() if reader in is_open}
+            readers = [(compared[reader].columns, each) for reader, each in channels.items()]
+            if readers and (rows := _agreed(compared[maker].rows, readers)) is not None:
+                found.rows[maker] = rows.to(maker.tape.values[maker.node.outputs[0]].device)
+                for reader, each in channels.items():  # it may be the maker for a later layer
+                    found.columns[reader] = found.columns.get(reader, 1) / found.rows[maker][each]
+                    compared[reader] = self._compare(reader, found)
+        if found.rows:
+            found.columns = self._columns(found.rows)
+        found.likeness = {pair: each.likeness for pair, each in compared.items()}
+        return found
+
+    def _compare(self, pair: LayerPair, found: Factors) -> Comparison:
+        return compare(pair.ours(), pair.theirs(), found.columns.get(pair))
+
+    def _changed_constants(self, tape: Tape) -> dict[int, Callable[[], Change]]:
+        """The float tensors that they have changed, but for the weights and biases of layers."""
+        of_layers = set()
+        for pair in (each for each in self._pairs if each.site.port.key in tape.index):
+            slot = tape.slot(pair.site.port)
+            of_layers.update(tape.parameters.get(slot, ()) if slot is not None else ())
+            of_layers.update([pair.tape.constants[pair.bias_slot].name] if pair.bias_slot is not None else ())
+        found: dict[int, Callable[[], Change]] = {}
+        for slot, held in tape.constants.items():
+            name = self._pairing.name_of(held)
+            if held.name not in of_layers and (theirs := self._pairing.changed(name, held.frozen)) is not None:
+                if not theirs.is_floating_point() or not tape.is_float(slot):
+                    raise self._pairing.mismatch(f"they differ in {held.name}")
+                found[slot] = functools.partial(Change, held.frozen.float(), theirs.float(), held.name)
+        return found
+
+    def _columns(self, rows: Mapping[LayerPair, Tensor]) -> dict[LayerPair, Tensor]:
+        """What undoes the changed gains and these rows' factors, in the layers that they reach."""
+        found: dict[LayerPair, Tensor] = {}
+        for tape, gains in zip(self._graph.tapes, self._gains, strict=True):
+            starts = dict(gains)
+            for pair, factors in rows.items():
+                if pair.site.port.key in tape.index:
+                    slot = tape.nodes[tape.index[pair.site.port.key]].outputs[0]
+                    starts[slot] = functools.partial(_scaled, tape, slot, factors, pair.site.name)
+            answers = {slot for name, slot in tape.outputs.items() if name not in self._caches}
+            for change, slot, node in carry(tape, starts, self._at):
+                if node is None and slot in tape.outputs.values() and slot not in answers:
+                    continue
+                reader = None if node is None else self._at[node.call.key]
+                is_input = node and reader and reader.is_linear and node.inputs[reader.input_position] == slot
+                if reader is None or not is_input or (moved := change.factors()) is None:
+                    raise self._pairing.mismatch(
+                        f"they differ in {change.origin}, and not by a factor that the next layers take back"
+                    )
+                if change.plain.numel() and not torch.allclose(moved, torch.ones_like(moved), rtol=1e-6):
+                    found.setdefault(reader, 1 / moved)
+        for pair in self._pairs:
+            if (own := pair.layer.input_factor) is not None:
+                found[pair] = found.get(pair, 1) / own.to(pair.tape.values[pair.node.outputs[0]].device)
+        return found
+
+    def _channels_from(self, maker: LayerPair) -> dict[LayerPair, Tensor]:
+        """The layers that a factor on the maker's rows reaches as a factor, each with the row behind each column."""
+        tape, slot = maker.tape, maker.node.outputs[0]
+        count = tape.values[slot].shape[-1]
+        marks = 1 + torch.arange(count, dtype=torch.float32, device=tape.values[slot].device) / count
+
+        def rows_in(ratio: Tensor) -> Tensor | None:
+            rows = (ratio - 1) * count
+            whole = rows.round().clamp(0, count - 1)
+            is_marked = rows.numel() and ((rows - whole).abs().nan_to_num(0) < max(count * 4e-6, 1e-3)).all()
+            return whole.long() if is_marked else None
+
+        starts = {slot: functools.partial(_scaled, tape, slot, marks, maker.site.name)}
+        found = {}
+        for change, _, node in carry(tape, starts, self._at, lambda c: rows_in(c.changed / c.plain) is not None):
+            moved = None if node is None else change.factors()
+            if node is not None and moved is not None and (rows := rows_in(moved)) is not None:
+                found[self._at[node.call.key]] = rows.cpu()
+        return found
+
+
+def _scaled(tape: Tape, slot: int, factors: Tensor, origin: str) -> Change:
+    values = made_up(tape, slot)
+    return Change(values, values * factors, origin)
+
+
+def _is_spread(estimate: Estimate) -> bool:
+    log, variance = (each[estimate.variance.isfinite()] for each in estimate)
+    return len(log) > 1 and bool(log.var() > _BEYOND_NOISE * variance.mean() or log.mean().abs() > _OFFSET)
+
+
+def _agreed(made: Estimate, readers: Sequence[tuple[Estimate, Tensor]]) -> Tensor | None:
+    """The factors of a layer's rows, if the columns that read those rows have the inverse ones."""
+    weights, sums = torch.zeros_like(made.log), torch.zeros_like(made.log)
+    is_read = torch.zeros_like(made.log, dtype=torch.bool)
+    for columns, rows in readers:
+        weights.index_add_(0, rows, 1 / columns.variance)
+        sums.index_add_(0, rows, -columns.log / columns.variance)
+        is_read[rows] = True
+    read = Estimate((sums / weights).nan_to_num(0), 1 / weights)
+    is_known = made.variance.isfinite() & read.variance.isfinite()
+    a, b = made.log[is_known], read.log[is_known]
+    if len(a) < is_read.sum() / 2 or not (
+        _are_alike(a, b) or (len(a) >= 16 and _are_alike(a - a.mean(), b - b.mean()))
+    ):
+        return None
+    # Where the sides contradict each other, one has a wrong scale. Either can be mended, but it must be only one.
+    first, second = made.log, read.log
+    if (offset := (a - b).median()).abs() > _OFFSET:  # AWQ centres its factors on 1
+        is_first_sound = (a.max() + a.min()).abs() < (b.max() + b.min()).abs()
+        first, second = (first, second + offset) if is_first_sound else (first - offset, second)
+    mean = ((first / made.variance + second / read.variance) / (1 / made.variance + 1 / read.variance)).nan_to_num(0)
+    is_stray = (first - second).square() > (_STRAY * (made.variance + read.variance)).clamp_min(_OFFSET**2)
+    middle = mean[is_known].median()
+    milder = torch.where((first - middle).abs() < (second - middle).abs(), first, second)
+    return torch.where(is_read, torch.where(is_stray, milder, mean), 0).exp().float()
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    """A few channels with a wrong scale must not hide the agreement of the rest."""
+    kept = (a - b).abs().argsort()[: len(a) - len(a) // 16]
+    return any(
+        bool((x - y).square().sum() < _DISAGREEMENT * (x.square() + y.square()).sum())
+        for x, y in ((a, b), (a[kept], b[kept]))
+    )
