@@ -25,9 +25,14 @@ class _Scale(NamedTuple):
     def judge(self, value: float, output: str | None) -> "Verdict":
         higher_is_better = self.limits[0] > self.limits[1]
         missed = sum(value < limit if higher_is_better else value > limit for limit in self.limits)
-        sign = ("<>" if missed else "≥≤")[not higher_is_better]
-        limit = self.form.format(self.limits[max(missed - 1, 0)]).replace(".0%", "%")
-        return Verdict(GRADES[missed], f"{self.name} {sign} {limit}", output if missed else None)
+        if missed <= GRADES.index("Good"):  # Praise names the limit that is met, and blame the one that is missed.
+            return Verdict(GRADES[missed], f"{self.name} {'≥' if higher_is_better else '≤'} {self.texts[missed]}")
+        reason = f"{self.name} {'<' if higher_is_better else '>'} {self.texts[missed - 1]}"
+        return Verdict(GRADES[missed], reason, output)
+
+    @property
+    def texts(self) -> list[str]:
+        return [self.form.format(limit).replace(".0%", "%") for limit in self.limits]
 
 
 # Advice looks for a cause wherever SQNR or KL is less than good.
@@ -35,11 +40,9 @@ _SQNR = _Scale("SQNR", (40, 25, 18, 10), "{:g} dB")
 _KL = _Scale("KL", (0.001, 0.01, 0.1, 1), "{:g}")
 _TOP1 = _Scale("top-1", (0.99, 0.95, 0.8, 0.5), "{:.1%}")
 _TASK = _Scale("task loss", (0.001, 0.01, 0.1, 0.5), "{:.1%}")
-RULE = "A rule of thumb, in which the worst figure decides. The limits of Excellent, Good, Fair and Poor are: " + (
-    "; ".join(
-        f"{scale.name} {', '.join(map(scale.form.format, scale.limits)).replace('.0%', '%')}"
-        for scale in (_SQNR, _KL, _TOP1, _TASK)
-    )
+RULE = (
+    "A rule of thumb, in which the worst figure decides. The limits of Excellent, Good, Fair and Poor are: "
+    + "; ".join(f"{scale.name} {', '.join(scale.texts)}" for scale in (_SQNR, _KL, _TOP1, _TASK))
     + ". Task loss is the share by which the task metric is worse than float's."
 )
 

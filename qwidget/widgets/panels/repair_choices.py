@@ -97,7 +97,7 @@ class RepairChoices:
         channels = plan.statistics(source).channel_range if source else None
         set_visible(self._inputs.widget, channels is not None)
         if channels is not None:
-            self._inputs.name("Its input's channel ranges, in calibration")
+            self._inputs.name("Input channels, as calibrated")
             self._chart.show(*channels, None)
 
     def _paint_controls(self, site: Site) -> None:
