@@ -51,7 +51,7 @@ def _choices(edit: Edit, names: Iterable[str]) -> dict[str, Any]:
 
 
 def _other_halves(plan: Plan, chosen: dict[Site, Edit]) -> Iterator[tuple[Site, Edit]]:
-    """No kernel takes a quantized input on float weights, so the layer's other site follows where that would result."""
+    """No kernel takes a quantized input on float weights, so an input goes to float with them, and comes back."""
     for op in dict.fromkeys(site.op for site, edit in chosen.items() if edit.dtype):
         weight, source = operands(plan.layout, op)
         if weight is None or source is None:
@@ -62,6 +62,8 @@ def _other_halves(plan: Plan, chosen: dict[Site, Edit]) -> Iterator[tuple[Site, 
                 yield source, Edit(*source.id, dtype=FP32.name)
             elif weight not in chosen:
                 yield weight, Edit(*weight.id, dtype=plan.backend.weights)
+        elif DTYPES[after[weight]].scaled and not plan.dtype(weight).scaled and source not in chosen:
+            yield source, Edit(*source.id, dtype=source.dtype.name)
 
 
 def moving_together(plan: Plan) -> dict[Site, list[Site]]:

@@ -1,5 +1,6 @@
 """Under the serving presets, what is simulated and offered is what vLLM loads."""
 
+import itertools
 import json
 
 import pytest
@@ -11,8 +12,8 @@ from torch import nn
 import qwidget
 from qwidget import Backend, QwidgetError, Recipe
 from qwidget.export.pretrained import obstacles
-from qwidget.recipes.edit import Edit
-from qwidget.recipes.partners import what_ifs, with_partners
+from qwidget.recipes.partners import what_ifs
+from qwidget.widgets.panels.dtypes import quick_dtypes
 from tests.export.test_pretrained import BATCH, IDS, SIZES, gpt2, llama, loaded_logits, logits
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -134,11 +135,18 @@ def static():
     return qwidget.analyze(llama(), BATCH, backend=STATIC)
 
 
-def test_a_float_weight_takes_its_input_and_its_partners_along(static):
-    plan = static._plan.start
-    plan = plan.with_edits(with_partners(plan, [Edit(JOINTS[1][0], "weight", dtype="fp32")]))
-    assert {site.id for site in plan.edits} == {(name, stub) for name in JOINTS[1] for stub in ("weight", "input")}
-    assert not plan.with_edits(with_partners(plan, [Edit(JOINTS[1][1], "input", dtype="qint8")])).edits
+def test_a_click_takes_the_partners_along_and_a_split_by_hand_is_marked(static):
+    dashboard = static.widget(background=False)
+    session, (gate, up) = dashboard._session, JOINTS[1]
+    for stub in ("weight", "input"):
+        session.flip([(gate, "weight")], "fp32")
+        assert {edit.site for edit in static.recipe.edits} == {*itertools.product(JOINTS[1], ("weight", "input"))}
+        session.flip([(up, stub)], "qint8")
+        assert not static.recipe.edits
+    assert [each.dtype for each in quick_dtypes(static._plan, static._plan.layout.sites[0])] == ["fp32"]  # the table
+    static.set_dtype(gate, "fp32")
+    assert {site.name for site in what_ifs(static._plan)} == {gate, up}
+    dashboard.close()
 
 
 BY_HAND = {

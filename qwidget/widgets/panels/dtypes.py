@@ -27,6 +27,8 @@ _EACH_ITS_OWN = QuickDtype(OWN, "own", "the dtype that each starts with", is_own
 def quick_dtypes(plan: Plan, site: Site) -> tuple[QuickDtype, ...]:
     """The site's own dtype, float, and what the backend can run between them; or else the usual widths."""
     listed = plan.backend.weight_dtypes if site.is_weight else plan.backend.activation_dtypes
+    if listed is not None:
+        listed = [name for name in listed if plan.can_run(site, plan.start.scheme(site, DTYPES[name]))]
     own = _button(site.dtype.name)
     if levels := fewer_levels(site):
         own = QuickDtype(own.dtype, str((levels - 1).bit_length()), f"{levels} levels, as the model was prepared")

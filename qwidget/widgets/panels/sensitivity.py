@@ -6,6 +6,7 @@ import ipywidgets
 import numpy as np
 
 from qwidget.numerics.dtypes import DTYPES
+from qwidget.recipes.partners import what_ifs
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.schemes import takes
 from qwidget.widgets.controls.markup import MarkupView
@@ -95,7 +96,8 @@ class SensitivityTab:
             self._repairs = [
                 ", ".join(plan.repairs(site)) if site in plan.edits or site in plan.rescaled else "" for site in sites
             ]
-            self._what_if = np.array([site in plan.edits and not plan.can_run(site) for site in sites], float)
+            beyond = what_ifs(plan)
+            self._what_if = np.array([site in beyond for site in sites], float)
             self._edited = np.array([site in plan.edits for site in sites], float)
         values = {variant: ranking.values(variant) for variant in _VARIANTS}
         states = {variant: ranking.states(variant) for variant in _VARIANTS}

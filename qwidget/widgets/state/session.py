@@ -13,6 +13,7 @@ from qwidget.jobs import finish
 from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.edit import Edit, describe_edits
 from qwidget.recipes.history import History
+from qwidget.recipes.partners import with_partners
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.selection import select_ops, select_outputs, select_sites
 from qwidget.reports.detail import evaluation_statistics
@@ -158,7 +159,8 @@ class Session:
             self.edit([flip_edit(self.history.plan, site, dtype) for site in self.sites_of(keys)])
 
     def edit(self, edits: Sequence[Edit]) -> None:
-        if edits:
+        """A click also moves the sites that the server runs as one with those it names."""
+        if edits := with_partners(self.history.plan, edits):
             self.revise(lambda plan: plan.with_edits(edits), describe_edits(edits))
 
     def revise(self, change: Callable[[Plan], Plan], label: str) -> None:
