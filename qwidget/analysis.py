@@ -214,6 +214,7 @@ class Analysis:
         rounding: str | None = None,
         correct_bias: bool | None = None,
         rescale: float | None = None,
+        given: bool | None = None,
     ) -> None:
         """Change how an op (a name, a glob or a list) is quantized, as one undo step.
 
@@ -229,12 +230,13 @@ class Analysis:
             correct_bias: Takes the layer's mean error off its bias.
             rescale: An exponent such as 0.5, or False. It moves the spread of the input's channels into the weights,
                 for all layers that read that tensor.
+            given: For another tool's sites. False quantizes them anew, as any edit does; True gives theirs back.
 
         >>> analysis.configure("fc", range=(-12, 12))
         >>> analysis.configure("layer4.*", observer=("percentile", 99.9))
         >>> analysis.configure("*.down_proj", stub="weight", dtype="qint4", group_size=32)
         """
-        given = {
+        choices = {
             "dtype": dtype,
             "range": range,
             "scale": scale,
@@ -247,10 +249,11 @@ class Analysis:
             "rounding": rounding,
             "correct_bias": correct_bias,
             "rescale": rescale,
+            "given": given,
         }
-        changes = {name: value for name, value in given.items() if value is not None}
+        changes = {name: value for name, value in choices.items() if value is not None}
         if not changes:
-            raise QwidgetError(f"Nothing to change. Give one of: {', '.join(given)}.")
+            raise QwidgetError(f"Nothing to change. Give one of: {', '.join(choices)}.")
         edits = make_edits(self._study.layout, op, stub, changes)
         if any(edit.repairs for edit in edits) and self._study.live is not None:  # a fit that fails makes no edit
             finish(self._study.fit(self._plan.with_edits(edits)), "Fitting")

@@ -21,7 +21,7 @@ from qwidget.entry import analyze, load
 from qwidget.errors import QwidgetError, unknown
 from qwidget.export.benchmark import parse_runtime
 from qwidget.export.benchmark.result import RUNTIMES
-from qwidget.files import parse_target
+from qwidget.files import parse_path, parse_target
 from qwidget.jobs import finish
 from qwidget.numerics.metrics import TASK, parse_metric
 from qwidget.numerics.objectives import OBJECTIVES
@@ -75,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     add("function", metavar="module:function", help=f"a module or a .py file, and a function that returns {_RETURNS}")
     add("-o", "--output", default="report.html", metavar="FILE", help="the report (default: %(default)s)")
     add("--recipe", metavar="FILE", help="a recipe to apply; it brings its own backend and observer")
+    add("--quantized", metavar="PATH", help="a checkpoint that another tool made of the model, to analyse as it is")
     add("--backend", choices=BACKENDS, type=str.lower)
     add("--observer", choices=OBSERVERS, type=str.lower)
     add("--objective", choices=OBJECTIVES, type=str.upper, help="by default KL for a vocabulary's logits, else SQNR")
@@ -154,6 +155,8 @@ def _show(arguments: argparse.Namespace) -> int:
 def _report(arguments: argparse.Namespace) -> int:
     flags = {"backend": arguments.backend, "observer": arguments.observer, "objective": arguments.objective}
     flags["recipe"] = None if arguments.recipe is None else Recipe.load(arguments.recipe)
+    # The user's function may change the working folder.
+    flags["quantized"] = None if arguments.quantized is None else parse_path(arguments.quantized).absolute()
     files = _files(arguments)
     runtime = arguments.benchmark and parse_runtime(arguments.benchmark)
     options = _analyze_arguments(arguments.function) | {name: value for name, value in flags.items() if value}

@@ -30,6 +30,7 @@ from qwidget.sites.given.sources import source_for
 from qwidget.storage.saved import archive
 from qwidget.storage.saved.document import open_saved
 from qwidget.storage.saved.resume import resume
+from qwidget.study.checking import check_against_real
 from qwidget.study.intake import Options, open_study
 from qwidget.study.remote.dispatch import Remote
 from qwidget.study.remote.transport import transport_for
@@ -46,6 +47,7 @@ def analyze(
     model: nn.Module | PathLike | Any,
     data: Any,
     *,
+    quantized: nn.Module | PathLike | None = None,
     calibration: Any = None,
     backend: str | Backend = _SYMMETRIC,
     observer: ObserverSpec = _MINMAX,
@@ -70,6 +72,9 @@ def analyze(
             copied, so later training changes no result.
         data: One batch (a tensor, an array, a tuple or a mapping), or a list, DataLoader or generator of them.
             It is read once. Tuples are passed by position and mappings by keyword; labels are kept aside.
+        quantized: What another tool made of `model`, to be analysed with its own codes and scales: the folder of a
+            compressed-tensors, GPTQ, AWQ, fp8 or bitsandbytes checkpoint, or a model under compressed-tensors,
+            bitsandbytes or torchao. It takes the place of `backend`.
         calibration: Batches that set the ranges. Without them, `data` does.
         backend: `"symmetric"`, `"pytorch"`, `"matmul"`, `"weight_only"`, `"onnxruntime"`, `"onnxruntime_dynamic"`,
             `"w4a16"`, `"w8a8"`, `"fp8_dynamic"`, or a `Backend`.
@@ -106,21 +111,30 @@ def analyze(
         raise QwidgetError(
             f"padding_mask is the name of an input, or False to count padding; got a {type(padding_mask).__name__}."
         )
+    if quantized is not None and baseline is not None:
+        raise QwidgetError("With quantized=, the model itself is the float one, so there is no use for baseline=.")
     if not isinstance(copy_weights, bool | np.bool_):
         raise QwidgetError(f"copy_weights is True or False; got {copy_weights!r}.")
     transport = None if executor is None else transport_for(executor)
     with torch.inference_mode(False):
         float_model = FloatModel(as_module(model), forward, device, recipe.expand, bool(copy_weights))
     limit = parse_memory_limit(memory_limit, float_model.device)
-    source = source_for(float_model, recipe.backend, recipe.observer)
+    with measuring(float_model.device):
+        source = source_for(float_model, recipe.backend, recipe.observer, quantized)
     recipe = dataclasses.replace(recipe, backend=source.backend)
     options = Options(recipe, limit, max_batches, task_metric, padding_mask, baseline, higher_is_better, goal, source)
     with measuring(float_model.device), drawing_from(None, float_model.device):
         study = finish(open_study(float_model, data, calibration, options), "Calibrating")
+    plan = Plan(study.layout, study.factory, recipe)
+    if source.provenance is not None:
+        check = check_against_real(study, source, plan.start.setting)
+        overruled = ("The quantized model brings its own sites and schemes, so backend= does not set them.",)
+        notes = study.description.notes + overruled * (backend is not _SYMMETRIC)
+        study.description = dataclasses.replace(study.description, check=check, notes=notes)
     if transport is not None and study.fitter is not None:
         study.remote = remote = Remote(study, transport)
         study.fitter.spread = weakref.WeakMethod(remote.map_apart)
-    return Analysis(study, History(Plan(study.layout, study.factory, recipe)))
+    return Analysis(study, History(plan))
 
 
 def load(path: PathLike, model: Any = None, data: Any = None, **options: Any) -> Analysis:
@@ -130,8 +144,8 @@ def load(path: PathLike, model: Any = None, data: Any = None, **options: Any) ->
     finished rows, under the saved calibration. Other weights or other data than before are refused.
 
     Args:
-        options: Keywords of `analyze` that a file cannot hold, such as `forward`, `task_metric`, `baseline` and
-            `device`. `calibration` is only needed to fit a repair, or if its batches took other branches of the
+        options: Keywords of `analyze` that a file cannot hold, such as `quantized`, `forward`, `task_metric` and
+            `baseline`. `calibration` is only needed to fit a repair, or if its batches took other branches of the
             model than `data`.
 
     >>> qwidget.load("resnet.qwidget").error()
@@ -148,6 +162,8 @@ def load(path: PathLike, model: Any = None, data: Any = None, **options: Any) ->
         saved, history = open_saved(document)
     if model is None:
         return Analysis(saved, history)
+    if (theirs := saved.description.provenance) and options.get("quantized") is None:
+        raise QwidgetError(f"This is an analysis of {theirs.name}. To resume it, pass that too, as quantized=.")
     batches = max(saved.batches, len(document.subject.calibration_digests or ()))
     kept = saved.evaluator.as_options()
     for name in ("padding_mask", "objective"):  # the default is the saved choice, in the meaning that it had

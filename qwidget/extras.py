@@ -10,6 +10,7 @@ from qwidget.errors import QwidgetError
 
 _ONNX = ("onnx", "onnx_ir", "onnxruntime", "onnxscript")
 _PACKAGES = {
+    "checkpoints": ("safetensors",),
     "onnx": _ONNX,
     "openvino": ("openvino", *_ONNX),
     "pretrained": ("transformers", "compressed_tensors"),

@@ -16,6 +16,7 @@ from qwidget.model.constants import BORROWING, Checksums, Constant, stamp
 from qwidget.model.memory import has_room_for_a_copy
 from qwidget.model.onnx.module import OnnxModel
 from qwidget.model.programs import traceable_forward
+from qwidget.model.quantized import refusal_as_quantized
 from qwidget.model.states import ModelState, set_training
 from qwidget.trees import printable
 
@@ -192,21 +193,8 @@ def _refuse_unusable(modules: dict[nn.Module, str]) -> None:
     for module, path in modules.items():
         where = f"{path or 'the model'} ({type(module).__name__})"
         tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        packages = type(module).__module__.split(".")
-        targets = [str(node.target) for node in module.graph.nodes] if isinstance(module, torch.fx.GraphModule) else []
-        if (
-            (
-                packages[0] == "torch"
-                and "quantized" in packages
-                and not type(module).__name__.endswith("FloatFunctional")
-            )
-            or any(t.is_quantized or type(t).__module__.startswith("torchao") for t in tensors)
-            or any("quantize_per_" in target and "fake" not in target for target in targets)
-        ):
-            raise QwidgetError(
-                f"The model is already converted to integer kernels, at {where}. "
-                "Pass the float model, or the prepared model from before convert()."
-            )
+        if refusal := refusal_as_quantized(module, where):
+            raise QwidgetError(refusal)
         if any(tensor.is_meta for tensor in tensors) and any(hasattr(each, "_hf_hook") for each in modules):
             raise QwidgetError(
                 f"The weights of {where} are offloaded, so they are not in memory to be analysed. Load the model "

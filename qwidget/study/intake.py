@@ -1,6 +1,6 @@
 """The one pass over the data: trace each batch, calibrate, and set up the study."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -8,7 +8,7 @@ from torch import nn
 from qwidget.errors import QwidgetError, unknown
 from qwidget.fitting.batches import CalibrationBatches
 from qwidget.fitting.fitter import Fitter
-from qwidget.jobs import Job, Progress
+from qwidget.jobs import Job, Progress, part_of
 from qwidget.model.batches import BatchReader
 from qwidget.model.float_model import FloatModel
 from qwidget.numerics import objectives
@@ -16,6 +16,7 @@ from qwidget.numerics.objectives import Objective
 from qwidget.numerics.observers import parse_observer
 from qwidget.recipes.calibration import Calibration
 from qwidget.recipes.factory import QuantizerFactory
+from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe import Recipe
 from qwidget.simulation.running.baseline import Baseline
 from qwidget.simulation.running.cache import LAYER_RESULTS, Cache
@@ -136,8 +137,13 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
         tuple(notes),
         is_prepared=source.backend == PREPARED,
         has_baseline=baseline is not None,
+        provenance=source.provenance,
     )
-    return Study(layout, factory, evaluator, description, simulator, fitter)
+    study = Study(layout, factory, evaluator, description, simulator, fitter, source)
+    if source.transforms:
+        fitter.fits.take_moved(source.transforms)
+        yield from part_of(study.fit_transforms(Plan(layout, factory, replace(recipe, edits=()))), total, total, 0)
+    return study
 
 
 def on_other_data(simulator: Simulator, reader: BatchReader, padding_mask: PaddingMask = None) -> Job[Simulator]:

@@ -11,7 +11,7 @@ from qwidget.cures.advice.candidates import Candidate, Evidence, Fix, Severity
 from qwidget.cures.advice.findings import Finding
 from qwidget.cures.advice.fixes import runnable
 from qwidget.cures.advice.wording import called, named, number
-from qwidget.cures.harm import Meter
+from qwidget.cures.harm import Meter, gain
 from qwidget.jobs import Job, part_of
 from qwidget.model.environment import measuring
 from qwidget.numerics.dtypes import FP32
@@ -26,6 +26,7 @@ from qwidget.study.study import Study
 _WORSE = 10 ** (GAP_DB / 10)
 _SUSPECT = 1.4  # an estimate that is this much worse gets measured
 _NEGLIGIBLE = 0.003  # of the loss of all given weights
+_HELPS_DB = 0.25
 _ALIKE = 0.5  # a cosine
 _OFF_SCALE = 1.2
 
@@ -45,14 +46,22 @@ def bad_codes(meter: Meter, evidence: Evidence) -> Job[list[Candidate]]:
     bad = [site for site, ratio in ratios.items() if ratio >= _WORSE]
     found = []
     for site in bad:
+        with measuring(evidence.study.device):
+            symptom = _symptom(evidence, site, bad)
+        if not symptom and not (yield from part_of(_helps(meter, plan, site), 2, 2, 0)):
+            continue
         is_ruined = measured[site][0].max() >= RUINED or math.isinf(ratios[site])
         by = "far" if is_ruined else f"{10 * math.log10(ratios[site]):.1f} dB"
         text = f"The given codes of {called(site)} do {by} more harm than nearest rounding in the same scheme would."
-        with measuring(evidence.study.device):
-            text += _symptom(evidence, site, bad)
         fix = Fix(f"Quantize {called(site)} again from the float weight.", (anew(site),))
-        found.append(Candidate.at(site, "bad_codes", text, [fix], severity=Severity.BLEMISH))
+        found.append(Candidate.at(site, "bad_codes", text + symptom, [fix], severity=Severity.BLEMISH))
     return found
+
+
+def _helps(meter: Meter, plan: Plan, site: Site) -> Job[bool]:
+    """A tool that tunes whole blocks, as AutoRound does, lets one layer's error make up for another's."""
+    before = yield from meter.measure(plan.setting)
+    return bool(gain(before, (yield from meter.measure(plan.with_edits([anew(site)]).setting))).max() >= _HELPS_DB)
 
 
 def _worst_ratio(theirs: np.ndarray, nearest: np.ndarray) -> float:
