@@ -5,6 +5,10 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_collected: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
 
 
 class QwidgetError(Exception):
@@ -30,11 +34,24 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> QwidgetError:
 
 def warn(text: str) -> None:
     """A warning that points to the user's own line, however deep inside qwidget it arises."""
+    if (collected := _collected.get()) is not None:
+        collected.append(text)
+        return
     packages = (
         frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_stack(sys._getframe())
     )
     outside = (level for level, package in enumerate(packages, 1) if package not in ("qwidget", "contextlib"))
     warnings.warn(f"qwidget: {text}", stacklevel=next(outside, 1))
+
+
+@contextmanager
+def collecting_warnings(texts: list[str]) -> Iterator[None]:
+    """For the dashboard, which shows them itself. Unlike `warnings.catch_warnings`, it leaves other threads alone."""
+    token = _collected.set(texts)
+    try:
+        yield
+    finally:
+        _collected.reset(token)
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

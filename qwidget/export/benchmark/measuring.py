@@ -50,6 +50,7 @@ def measure(study: Study, plan: Plan, runtime: str, threads: int, *, signed_weig
     runs = [load(each, threads) for each in (plain, quantized)]
     times: list[np.ndarray] = []  # for each batch, a row of seconds for each model
     sums: dict[str, list[list[metrics.Sums]]] = {}
+    with_kl = study.objective_outputs if study.objective.metric == metrics.KL else []
     samples, left_out, count = 0, [], len(simulator.examples)
     for index in range(count):
         example = simulator.examples[index]
@@ -60,7 +61,7 @@ def measure(study: Study, plan: Plan, runtime: str, threads: int, *, signed_weig
         predicted = simulator.outputs(index, example, plan.setting, remember=RECIPE_RUN)
         for name in (name for name in layout.main_outputs if name in example.outputs):
             sums.setdefault(name, []).append(
-                [output_sums(study, example, name, each) for each in (predicted, real, unquantized)]
+                [output_sums(study, example, name, each, kl=name in with_kl) for each in (predicted, real, unquantized)]
             )
         times.append((yield from part_of(_times(runs, feed, 1 / count), 7 + 3 * index / count, 10, 3 / count)))
         samples += example.batch.size
@@ -86,14 +87,16 @@ def measure(study: Study, plan: Plan, runtime: str, threads: int, *, signed_weig
         speedup_high=float(max(ratios)),
         float_bytes=size_of(plain),
         quantized_bytes=size_of(quantized),
-        errors={
-            name: Errors(*(metrics.SQNR.of(metrics.pool(parts)) for parts in zip(*batches, strict=True)))
-            for name, batches in sums.items()
-        },
+        errors={name: _errors(metrics.SQNR, batches) for name, batches in sums.items()},
+        divergences={name: _errors(metrics.KL, batches) for name, batches in sums.items() if name in with_kl},
         integer_share=max(1 - math.fsum(each.share for each in in_float), 0) if products else math.nan,
         fallbacks=in_float,
         caveats=tuple(f"{first} does not fit the ONNX graph, so it is left out.{more}" for first in left_out[:1]),
     )
+
+
+def _errors(metric: metrics.Metric, batches: Sequence[Sequence[metrics.Sums]]) -> Errors:
+    return Errors(*(metric.of(metrics.pool(parts)) for parts in zip(*batches, strict=True)))
 
 
 class _Runtime(NamedTuple):

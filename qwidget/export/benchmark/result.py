@@ -14,7 +14,7 @@ RUNTIMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 
 
 class Errors(NamedTuple):
-    """The SQNR of one output against the float model in torch."""
+    """The error of one output against the float model in torch."""
 
     predicted: float
     real: float
@@ -44,7 +44,8 @@ class Benchmark:
     speedup_high: float
     float_bytes: int
     quantized_bytes: int
-    errors: Mapping[str, Errors]  # by main output
+    errors: Mapping[str, Errors]  # as SQNR, by main output
+    divergences: Mapping[str, Errors]  # as KL, at the outputs where that is the objective
     integer_share: float
     fallbacks: tuple[Fallback, ...]  # the most work first
     caveats: tuple[str, ...]
@@ -67,4 +68,7 @@ class Benchmark:
         predicted, real, _ = np.min(list(self.errors.values()) or [Errors(*[math.nan] * 3)], axis=0)
         figures = {name: getattr(self, name) for name in names} | {"predicted_SQNR": predicted, "SQNR": real}
         figures |= {"speedup_low": self.speedup_low, "speedup_high": self.speedup_high}
+        if self.divergences:
+            predicted, real, _ = np.max(list(self.divergences.values()), axis=0)
+            figures |= {"predicted_KL": predicted, "KL": real}
         return pd.Series(figures, name=self.runtime, dtype=float)

@@ -87,13 +87,15 @@ def verified(
     return found
 
 
-def output_sums(study: Study, example: Example, name: str, outputs: Mapping[str, Tensor]) -> metrics.Sums:
+def output_sums(
+    study: Study, example: Example, name: str, outputs: Mapping[str, Tensor], *, kl: bool = False
+) -> metrics.Sums:
     """One output of a runtime against the float model's, less padding."""
     expected, found = example.outputs[name], outputs.get(name)
     if found is None or found.squeeze().shape != expected.squeeze().shape:
         return metrics.INCOMPARABLE
     pair = study.evaluator.pair(example, name, {name: torch.reshape(found, expected.shape).to(expected.device)})
-    return metrics.INCOMPARABLE if pair is None else metrics.compare(*pair)
+    return metrics.INCOMPARABLE if pair is None else metrics.compare(*pair, kl=kl)
 
 
 def _faulty_kernels(study: Study, plan: Plan, lowered: Lowered, feed: dict[str, Tensor], *, precise: bool) -> list[Op]:

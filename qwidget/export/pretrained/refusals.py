@@ -14,10 +14,14 @@ from qwidget.recipes.plan import Plan
 from qwidget.sites.layout import Site
 
 
+def is_transformers_model(model: nn.Module) -> bool:
+    return any(each.__name__ == "PreTrainedModel" for each in type(model).__mro__)  # the import takes seconds
+
+
 def refusals(float_model: FloatModel, plan: Plan) -> list[str]:
     """Each reason in a sentence or two, which name the sites and say what would fit."""
     model = float_model.root
-    if not any(each.__name__ == "PreTrainedModel" for each in type(model).__mro__):  # the import takes seconds
+    if not is_transformers_model(model):
         return [
             f"export_pretrained writes a transformers model, and {type(model).__name__} is none. Analyse the "
             "transformers model itself (adapters merged, and forward= for what wraps it), or use export_onnx."
