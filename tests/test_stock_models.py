@@ -55,7 +55,8 @@ def test_stock_architectures_replay_and_keep_their_function(name, expand):
     assert analysis.sensitivity(output_names=main, variants=[], method="auto").exact[:10].all()
     assert "Fallback" not in repr(analysis)
     expected = model.eval()(**batch)[main]
-    error = (analysis.quantized_model()(**batch)[main] - expected).abs().mean().item()
+    error = (analysis.quantized_model()(**batch)[main] - expected).abs()
+    error = (error[batch["attention_mask"] == 1] if name in ("gpt2", "bert") else error).mean().item()
     assert analysis.error().L1[main] == pytest.approx(error, rel=1e-3)
     analysis.set_dtype("*", "fp32")
     torch.testing.assert_close(analysis.quantized_model()(**batch)[main], expected)
@@ -90,7 +91,8 @@ def test_a_mixture_of_experts_has_weight_sites_and_its_routing_counts_stay_whole
         expected, weight = model(**batch).logits, model.model.layers[0].mlp.experts.down_proj
         scales = weight.abs().amax((0, 2)) / 7.5
         weight.copy_(torch.fake_quantize_per_channel_affine(weight, scales, torch.zeros(16).int(), 1, -8, 7))
-        assert row.qint4_L1 == pytest.approx((model(**batch).logits - expected).abs().mean().item(), rel=1e-2)
+        error = (model(**batch).logits - expected)[batch["attention_mask"] == 1]
+        assert row.qint4_L1 == pytest.approx(error.abs().mean().item(), rel=1e-2)
 
 
 def test_the_summary_ranks_each_output_by_what_is_known_of_it():

@@ -113,7 +113,10 @@ def _open(graph: Any, data: Any, collate_fn: Any, device: Any, steps: Any) -> tu
     own = graph._study.simulator
     with measuring(own.float_model.device), drawing_from(None, own.float_model.device):
         return graph, finish(
-            on_other_data(own, BatchReader(own.float_model, data, "dataloader", int(steps))), "Reading"
+            on_other_data(
+                own, BatchReader(own.float_model, data, "dataloader", int(steps)), graph._study.evaluator.padding_mask
+            ),
+            "Reading",
         )
 
 

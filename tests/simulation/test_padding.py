@@ -117,6 +117,19 @@ def test_the_mask_is_found_however_the_model_gets_it(batch, forward):
     assert qwidget.analyze(Tokens(), batch, forward=forward).error().equals(expected)
 
 
+def test_a_language_model_s_labels_mark_its_padding_but_not_its_prompt():
+    model = nn.Sequential(nn.Embedding(40, 8), nn.Linear(8, 40))
+
+    def error(**batch):
+        return qwidget.analyze(model, batch, forward=lambda model, batch: model(batch["input_ids"])).error()
+
+    tokens = ids(0) * RIGHT
+    assert error(input_ids=tokens, labels=tokens.masked_fill(RIGHT == 0, -100)).equals(
+        error(input_ids=tokens, attention_mask=RIGHT)
+    )
+    assert error(input_ids=ids(0), labels=ids(0).masked_fill(LEFT == 0, -100)).equals(error(input_ids=ids(0)))
+
+
 def test_what_lies_in_the_padding_changes_no_table_and_no_fit():
     tables = []
     for garbage in (1.0, 30.0):

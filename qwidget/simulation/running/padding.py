@@ -79,7 +79,7 @@ def batch_call(batch: Batch, tape: Tape) -> SequenceCall:
     map_leaves(batch.skeleton, Hole, lambda path, hole: values.setdefault(".".join(path), batch.tensors[hole.index]))
     values |= {name: batch.tensors[index] for name, index in batch.inputs.items()}
     slots = {name: slot for name in batch.inputs if (slot := tape.slot(Port(input_key(name)))) is not None}
-    return SequenceCall(slots, values, any(name.startswith(_DECODER + "input") for name in slots))
+    return SequenceCall(slots, values, any(name.startswith((_DECODER + "input", "tgt")) for name in slots))
 
 
 def decoder_targets(batch: Batch, tape: Tape, calls: Sequence[SequenceCall]) -> Tensor | None:
@@ -103,6 +103,8 @@ def _seeds(tape: Tape, call: SequenceCall, named: Tensor | None) -> Iterator[tup
     masks |= {} if named is None else {"": named}
     if call.has_decoder and _DECODER not in masks and (labels := call.values.get(LABELS)) is not None:
         masks[_DECODER] = labels.cpu() != IGNORED
+    if not masks and (told := _told_by_labels(call.values)) is not None:
+        masks[""] = told
     for name, slot in call.slots.items():
         if call.has_decoder and name.startswith(_DECODER_NAMES):
             prefix = _DECODER
@@ -118,6 +120,15 @@ def _seeds(tape: Tape, call: SequenceCall, named: Tensor | None) -> Iterator[tup
             yield slot, rows.reshape(*rows.shape, *[1] * (len(shape) - 2))
         elif is_read and len(shape) == 3 and shape[::2] == mask.shape:  # Whisper takes such a mask and ignores it
             yield slot, mask[:, None]
+
+
+def _told_by_labels(values: Mapping[str, Tensor]) -> Tensor | None:
+    """A language model's labels of -100 mark padding if they all hide one token, which a prompt's do not."""
+    ids, labels = values.get("input_ids"), values.get(LABELS)
+    if ids is None or labels is None or ids.shape != labels.shape:
+        return None
+    real = labels != IGNORED
+    return real.cpu() if bool((ids == labels)[real].all()) and len(ids[~real].unique()) == 1 else None
 
 
 def _is_mask(name: str, x: Tensor) -> bool:
