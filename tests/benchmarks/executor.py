@@ -60,7 +60,7 @@ def large():
         analysis = qwidget.analyze(model, torch.randn(2, 8192), **options)
         first, _ = wall(lambda: analysis.sensitivity("16", variants=[]))
         second, _ = wall(lambda: analysis.sensitivity("15", variants=[]))
-        held = client.run(eval, "len(__import__('qwidget').simulation.remote.worker._copies)")
+        held = client.run(eval, "len(__import__('qwidget').study.remote.worker._copies)")
         assert list(held.values()) == [1, 1]
         size = sum(parameter.nbytes for parameter in model.parameters()) / 2**30
         print(f"{size:.2f} GiB: first cell {first:.1f} s with shipping, the next {second:.1f} s")

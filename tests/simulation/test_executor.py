@@ -4,6 +4,7 @@ import concurrent.futures
 import functools
 import gc
 import multiprocessing
+import io
 import os
 import threading
 import time
@@ -112,10 +113,12 @@ def test_a_spawned_pool_needs_no_model_class_reads_the_study_once_and_lets_go_of
         analysis = qwidget.analyze(model, data, task_metric=accuracy, executor=executor)
         nn.init.zeros_(model.layer.weight)  # the workers must see the weights as they were
         analysis.sensitivity(variants="clip")
-        with open(analysis._study.remote._transport.handle.path, "wb") as file:
+        path = analysis._study.remote._transport.handle.path
+        with open(f"{path}.new", "wb") as file:
             file.write(b"a second reading would fail")
+        os.replace(file.name, path)  # the worker has mapped the old one
         assert_same(analysis.sensitivity(**options), expected)
-        held = "len(__import__('qwidget').simulation.remote.worker._copies)"
+        held = "len(__import__('qwidget').study.remote.worker._copies)"
         assert executor.submit(eval, held).result() == 1
         del analysis
         gc.collect()
@@ -239,7 +242,7 @@ def test_dask_gets_the_study_once_per_worker_and_lets_go_of_it(client, expected,
     assert sorted(sent) == sorted(client.nthreads())
 
     def held():
-        return list(client.run(eval, "len(__import__('qwidget').simulation.remote.worker._copies)").values())
+        return list(client.run(eval, "len(__import__('qwidget').study.remote.worker._copies)").values())
 
     assert held() == [1, 1]
     del analysis
@@ -309,6 +312,17 @@ def test_a_full_disk_leaves_the_sweep_to_this_process(forked, expected, monkeypa
     monkeypatch.setattr(shipment, "pack", pack)
     with pytest.warns(UserWarning, match="temporary folder .No space"):
         assert_same(analyze(executor=forked).sensitivity(), expected)
+
+
+def test_a_disk_that_fills_is_not_blamed_on_the_model():
+    class Small(io.BytesIO):
+        def write(self, data):
+            if self.tell() > 2000:
+                raise OSError(28, "No space left on device")
+            return super().write(data)
+
+    with pytest.raises(OSError, match="No space"):
+        shipment.pack(qwidget.analyze(*wide_layers())._study, Small())
 
 
 def test_workers_round_the_layers_of_a_repair(forked, monkeypatch):

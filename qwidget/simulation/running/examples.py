@@ -80,10 +80,15 @@ class Examples:
             raise QwidgetError(f"A batch kept in {self._folder} is gone ({error}). Call analyze again.") from error
         if zlib.crc32(content) != self._spilled[index]:
             raise QwidgetError(f"A batch kept in {self._folder} was cut short or changed. Call analyze again.")
-        tensors, outputs, own = torch.load(io.BytesIO(content), weights_only=True)
-        return dataclasses.replace(
-            example, batch=dataclasses.replace(example.batch, tensors=tensors), outputs=outputs, own=own
-        )
+        return with_spilled(example, content)
+
+    def as_kept(self, index: int) -> tuple[Example, Tensor | None]:
+        """The example without reading it in. If it is on disk, it lacks its tensors, and its file comes mapped."""
+        if index not in self._spilled:
+            return self._examples[index], None
+        self[index]  # which checks the file
+        path = self._path(index)
+        return self._examples[index], torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8)
 
     def tape(self, index: int) -> Tape:
         return self._examples[index].tape
@@ -128,6 +133,13 @@ class Examples:
             self._folder = Path(tempfile.mkdtemp(prefix="qwidget-"))
             weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         return self._folder / f"{index}.pt"
+
+
+def with_spilled(example: Example, content: bytes) -> Example:
+    """The example with the tensors that were written to disk in its place."""
+    tensors, outputs, own = torch.load(io.BytesIO(content), weights_only=True)
+    batch = dataclasses.replace(example.batch, tensors=tensors)
+    return dataclasses.replace(example, batch=batch, outputs=outputs, own=own)
 
 
 def _bytes(tensor: Tensor) -> int:

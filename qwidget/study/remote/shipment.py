@@ -12,49 +12,45 @@ from qwidget.numerics.observers import Observer
 from qwidget.recipes.calibration import Calibration
 from qwidget.recipes.factory import QuantizerFactory
 from qwidget.simulation.running.cache import Cache
-from qwidget.simulation.running.examples import Example, Examples
+from qwidget.simulation.running.examples import Examples, with_spilled
 from qwidget.simulation.running.simulator import Simulator
-from qwidget.study.remote.pickles import BundleWriter, dumps, read_bundle
+from qwidget.study.remote.pickles import dumps, load, save
 from qwidget.study.study import Study
 
 
 def pack(study: Study, file: IO[bytes]) -> QwidgetError | None:
-    """Write a batch at a time, since they need not fit in memory together.
+    """Batches that are on disk go from there, since they need not fit in memory together.
 
     Only a task metric needs the user's own classes and code. If those cannot go, the error is returned for later.
     """
     simulator, evaluator = study.simulator, study.evaluator
-    examples, tapes = simulator.examples, simulator.graph.tapes
+    examples = simulator.examples
+    kept = [examples.as_kept(index) for index in range(len(examples))]
     task, refusal = None, None
     if evaluator.task_metric is not None:
         try:
-            skeletons = [(examples[i].batch.skeleton, examples[i].skeleton) for i in range(len(examples))]
+            skeletons = [(example.batch.skeleton, example.skeleton) for example, _ in kept]
             task = dumps((evaluator.task_metric, skeletons), "task_metric")
         except QwidgetError as error:
             refusal = error
     device, limit = simulator.float_model.device, simulator.cache.limit + examples.size
     head = simulator.graph, dataclasses.replace(evaluator, task_metric=None), study.description, device, limit, task
-    bundle = BundleWriter(file)
-    bundle.add(head, "An op of the model")
-    for index in range(len(examples)):
-        example = examples[index]
+    batches = []
+    for example, spilled in kept:
         batch = dataclasses.replace(example.batch, skeleton=None, args=(), kwargs={})
-        number = next(number for number, tape in enumerate(tapes) if tape is example.tape)
-        known = {"padding": example.padding, "non_finite": example.non_finite, "targets": example.targets}
-        bundle.add((batch, number, example.outputs, example.own, known), batch.label)
-    bundle.close()
+        batches.append((dataclasses.replace(example, batch=batch, skeleton=None), spilled))
+    save((head, batches), "An op of the model", file)
     return refusal
 
 
 def unpack(path: str) -> Study:
-    records = read_bundle(path)
-    graph, evaluator, description, device, limit, task = next(records)
+    (graph, evaluator, description, device, limit, task), batches = load(path)
     task_metric, skeletons = pickle.loads(task) if task else (None, [(None, None)] * description.batches)
     examples = Examples(limit // 2)
-    for given, returned in skeletons:
-        batch, number, outputs, own, known = next(records)
-        batch = dataclasses.replace(batch, skeleton=given)
-        examples.append(Example(batch, graph.tapes[number], outputs, returned, own=own, **known))
+    for (example, spilled), (given, returned) in zip(batches, skeletons, strict=True):
+        example = example if spilled is None else with_spilled(example, spilled.numpy().tobytes())
+        batch = dataclasses.replace(example.batch, skeleton=given)
+        examples.append(dataclasses.replace(example, batch=batch, skeleton=returned))
     float_model = FloatModel(nn.Identity(), device=device)  # never run: a worker declines what needs the real model
     simulator = Simulator(float_model, graph, evaluator.layout, examples, Cache(limit - examples.size))
     factory = QuantizerFactory(Calibration({}, None), Observer())  # every task brings its own quantizers
