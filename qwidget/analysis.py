@@ -1,7 +1,6 @@
 """The public face of an analysis. It holds the recipe's history and delegates everything else."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,7 @@ from torch import nn
 from qwidget.cures.advice import advice, advice_table, finding_of
 from qwidget.cures.repair import RepairResult, RepairSearch, parse_methods
 from qwidget.cures.tune import Tuner, TuneResult, parse_request
-from qwidget.errors import QwidgetError
+from qwidget.errors import QwidgetError, warn
 from qwidget.export import onnx, pretrained
 from qwidget.export.benchmark import benchmark
 from qwidget.files import PathLike
@@ -29,6 +28,7 @@ from qwidget.reports.sweep import Sweep, default_outputs
 from qwidget.simulation.stand_in.quantized_model import quantized_model
 from qwidget.storage.html.report import write_report
 from qwidget.storage.saved import document
+from qwidget.study.public_calls import public_calls
 from qwidget.study.study import Study
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ Names = str | Iterable[str] | None
 Types = str | type | Iterable[str | type] | None
 
 
+@public_calls
 class Analysis:
     """A calibrated model, its data and its recipe. Get one from `analyze`, `demo` or `load`.
 
@@ -462,7 +463,7 @@ class Analysis:
         """
         found = finish(benchmark(self._study, self._plan, runtime, threads, signed_weights=signed_weights), "Benchmark")
         for caveat in found.caveats:
-            warnings.warn(f"qwidget: {caveat}", stacklevel=2)
+            warn(caveat)
         return found.series()
 
     def widget(self, **filters: Any) -> "Dashboard":

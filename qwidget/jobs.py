@@ -1,9 +1,9 @@
 """Long computations as generators, so that whoever drives one can show progress, pause it or drop it."""
 
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -43,15 +43,14 @@ def part_of(job: Job[T], done: float, total: float, size: float = 1) -> Job[T]:
     return map_steps(job, lambda step: Progress(done + size * step.done / max(step.total, 1), total))
 
 
-def stepwise(job: Job[T], context: Callable[[], AbstractContextManager[object]]) -> Job[T]:
+def stepwise(job: Iterator[S], context: Callable[[], AbstractContextManager[object]]) -> Generator[S, None, Any]:
     """Run each step of `job` inside a context that must not be held between steps."""
     while True:
         try:
             with context():
                 step = next(job)
         except StopIteration as stop:
-            result: T = stop.value
-            return result
+            return stop.value
         yield step
 
 

@@ -1,7 +1,5 @@
 """All that is known about one model and its data, whatever the recipe."""
 
-import contextlib
-import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qwidget.errors import QwidgetError, is_out_of_memory
+from qwidget.errors import QwidgetError
 from qwidget.fitting.batches import CalibrationBatches
 from qwidget.fitting.fitter import Fitter
 from qwidget.jobs import Job, Progress, finish, part_of
@@ -29,7 +27,6 @@ from qwidget.simulation.running.weights import Weights
 from qwidget.simulation.scoring.evaluator import Evaluator, ScoreAccumulator
 from qwidget.simulation.scoring.perplexity import PERPLEXITY
 from qwidget.simulation.scoring.scores import Caveat, Caveats, Score, ScoreStore
-from qwidget.simulation.scoring.watch import Watch
 from qwidget.simulation.workers import Workers
 from qwidget.sites.given.source import Check, Provenance, Source
 from qwidget.sites.layout import Layout
@@ -73,10 +70,6 @@ class Study:
     saved_fallbacks: tuple[str, ...] = ()  # those known when it was saved
     fingerprint: Fingerprint | None = None  # taken when it is first saved
     remote: "Workers[Study] | None" = None  # the executor that sweeps are spread over
-
-    def __post_init__(self) -> None:
-        forget = functools.partial(_forget_task, self.scores, self.caveats)
-        self._watch = Watch(self.evaluator.task_metric, forget) if callable(self.evaluator.task_metric) else None
 
     def without_results(self) -> "Study":
         """The same model and data, with nothing measured yet."""
@@ -161,11 +154,7 @@ class Study:
     def metric(self, spec: object) -> Metric:
         """The metric that a name or a function stands for. The task metric has this study's direction."""
         metric = TASK if self.evaluator.is_perplexity and str(spec).lower() == PERPLEXITY else parse_metric(spec)
-        if metric != TASK:
-            return metric
-        if self._watch is not None:
-            self._watch.check()
-        return self.evaluator.task_as_metric
+        return self.evaluator.task_as_metric if metric == TASK else metric
 
     @property
     def batches(self) -> int:
@@ -208,6 +197,9 @@ class Study:
         return self.simulator.run_model(example, intercept)
 
     def known(self, key: int, metrics: Sequence[Metric] = ()) -> Score | None:
+        is_function = callable(self.evaluator.task_metric) and self.has_model
+        if is_function and TASK in metrics and self.scores.is_task_outdated(key):
+            return None
         score = self.scores.get(key)
         return score if score is not None and score.has(metrics) else None
 
@@ -237,7 +229,7 @@ class Study:
             return score
         examples = self.simulator.examples
         yield from part_of(self.fit_weights([setting]), 0, 1, 0)
-        accumulator = self._accumulator(metrics)
+        accumulator = ScoreAccumulator(self.evaluator, metrics)
         for index in range(len(examples)):
             example = examples[index]
             try:
@@ -261,7 +253,7 @@ class Study:
         simulator = self.simulator
         yield from part_of(self.fit_weights(missing.values()), 0, 1, 0)
         injectors = [Injector(simulator.weights, setting, passing=True) for setting in missing.values()]
-        accumulators = [self._accumulator(metrics) for _ in missing]
+        accumulators = [ScoreAccumulator(self.evaluator, metrics) for _ in missing]
         steps = len(simulator.examples) * len(accumulators)
         for index in range(len(simulator.examples)):
             example = simulator.examples[index]
@@ -277,18 +269,19 @@ class Study:
                     self._store(setting, accumulator)
                 yield Progress(index * len(accumulators) + position + 1, steps)
 
-    def _accumulator(self, metrics: Sequence[Metric]) -> ScoreAccumulator:
-        return ScoreAccumulator(self.evaluator, metrics, self._watch.calling if self._watch else contextlib.nullcontext)
-
     def _store(self, setting: Setting, accumulator: ScoreAccumulator) -> Score:
         detours = [Caveat("fallback", why) for why in self.simulator.replayer.detours.pop(setting.key, ())]
-        self.caveats.add(setting.key, [*accumulator.caveats.values(), *detours])
-        return self.scores.merge(setting.key, accumulator.score())
+        return self.keep(setting.key, accumulator.score(), [*accumulator.caveats.values(), *detours])
+
+    def keep(self, key: int, score: Score, caveats: Iterable[Caveat]) -> Score:
+        """Add a measurement to what is known of its setting."""
+        if TASK in score.metrics:
+            self.caveats.forget(key, "task")
+        self.caveats.add(key, caveats)
+        return self.scores.merge(key, score)
 
     def _failed(self, setting: Setting, error: ModelFailed) -> Outputs:
         """Quantization can break a model outright. That cell has no number; the rest of the work goes on."""
-        if error.__cause__ is not None and is_out_of_memory(error.__cause__):  # that is not the setting's doing
-            raise error.__cause__
         self.caveats.add(setting.key, [Caveat("failure", f"{type(error.__cause__).__name__}: {error.__cause__}")])
         return {}
 
@@ -297,8 +290,3 @@ def _without_model() -> QwidgetError:
     return QwidgetError(
         "This needs the model, and the analysis was opened without it. Use qwidget.load(path, model, data)."
     )
-
-
-def _forget_task(scores: ScoreStore, caveats: Caveats) -> None:
-    scores.forget(TASK)
-    caveats.forget("task")

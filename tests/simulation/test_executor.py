@@ -3,8 +3,8 @@
 import concurrent.futures
 import functools
 import gc
-import multiprocessing
 import io
+import multiprocessing
 import os
 import threading
 import time

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import qwidget
-from qwidget.numerics.metrics import Metric
+from qwidget.numerics.metrics import TASK, Metric
 from qwidget.simulation.scoring.scores import Score, ScoreStore
 
 LEVEL = 1.0
@@ -77,12 +77,24 @@ def test_a_function_whose_state_changed_is_not_served_stale(model, data, how, mo
         change()
 
 
-def test_a_task_metric_that_only_changes_itself_stays_cached(model, data):
+def test_a_task_metric_is_called_once_for_each_setting_of_each_call(model, data):
     calls = []
     analysis = qwidget.analyze(model, data, task_metric=lambda outputs, batch: calls.append(1) or outputs.mean())
-    first, count = analysis.sensitivity(variants=[], metrics="task_metric"), len(calls)
-    assert analysis.sensitivity(variants=[], metrics="task_metric").equals(first)
-    assert len(calls) == count
+    for _ in range(2):
+        calls.clear()
+        analysis.error()
+        assert len(calls) == 2 * len(data)  # in float, and quantized
+
+
+def test_a_flip_in_the_dashboard_sees_a_changed_task_metric(model, data):
+    level = [1.0]
+    analysis = qwidget.analyze(model, data, task_metric=lambda outputs, batch: level[0])
+    dashboard, study = analysis.widget(background=False), analysis._study
+    level[0] = 2.0
+    analysis.set_dtype("0", "qint16")
+    dashboard.wait()
+    assert study.scores[study.reference.key].of(TASK)[0] == 2
+    dashboard.close()
 
 
 def test_lower_is_better_in_rankings_reductions_and_files(model, data, tmp_path):

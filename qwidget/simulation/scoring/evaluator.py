@@ -1,10 +1,8 @@
 """Turning the outputs of a run over all batches into metrics."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qwidget.errors import QwidgetError
+from qwidget.errors import QwidgetError, is_out_of_memory
 from qwidget.numerics import metrics, objectives
 from qwidget.numerics.metrics import Metric
 from qwidget.numerics.objectives import Objective
@@ -133,18 +131,13 @@ class Evaluator:
 
 
 class ScoreAccumulator:
-    """Collects one setting's outputs, batch by batch. The user's task metric is called inside `calling_task()`."""
+    """Collects one setting's outputs, batch by batch."""
 
-    def __init__(
-        self,
-        evaluator: Evaluator,
-        wanted: Sequence[Metric] = (),
-        calling_task: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
-    ) -> None:
+    def __init__(self, evaluator: Evaluator, wanted: Sequence[Metric] = ()) -> None:
         if metrics.TASK in wanted and evaluator.task_metric is None:
             raise QwidgetError(NO_TASK)
         self.caveats: dict[object, Caveat] = {}  # the first of each sort
-        self._evaluator, self._calling_task = evaluator, calling_task
+        self._evaluator = evaluator
         self._summed = (*STANDARD, *([metrics.KL] if metrics.KL in (*wanted, evaluator.objective.loss) else []))
         self._sums: list[list[Sums]] = [[] for _ in evaluator.layout.outputs]
         self._called = [metric for metric in dict.fromkeys(wanted) if metric.function]
@@ -171,9 +164,10 @@ class ScoreAccumulator:
             self._sums[position].append(sums)
         if self._task is not None:
             try:
-                with self._calling_task():
-                    self._task.append(self._evaluator.task(example, outputs))
+                self._task.append(self._evaluator.task(example, outputs))
             except QwidgetError as error:
+                if is_out_of_memory(error):  # which says nothing of the metric
+                    raise
                 self._task.append((math.nan, 1))
                 self.caveats.setdefault("task", Caveat("task", str(error)))
 

@@ -1,15 +1,33 @@
 """Results by the key of their setting: the numbers, and what a reader of them must be told."""
 
+import contextlib
 import math
 import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from qwidget.numerics import metrics
-from qwidget.numerics.metrics import REDUCTIONS, Metric, Sums
+from qwidget.numerics.metrics import REDUCTIONS, TASK, Metric
+from qwidget.numerics.sums import Sums, pool
+
+_ASKED_AT = ContextVar("asked_at", default=0)
+
+
+@contextlib.contextmanager
+def asked_at(moment: int) -> Iterator[None]:
+    """Within it, a task metric's values from before `moment` are outdated: what its function reads may have changed.
+
+    They are not deleted, since a dashboard on another thread may be showing them.
+    """
+    token = _ASKED_AT.set(moment)
+    try:
+        yield
+    finally:
+        _ASKED_AT.reset(token)
 
 
 @dataclass(frozen=True)
@@ -30,7 +48,7 @@ class Score:
         """The numbers of both, and this one's where both have one."""
         rows = dict(zip(earlier.metrics, earlier.values, strict=True))
         for metric, values in zip(self.metrics, self.values, strict=True):
-            rows[metric] = np.where(np.isnan(values), rows.get(metric, values), values)
+            rows[metric] = values if metric == TASK else np.where(np.isnan(values), rows.get(metric, values), values)
         return Score(tuple(rows), np.stack(list(rows.values())))
 
     @classmethod
@@ -39,7 +57,7 @@ class Score:
         values = np.full((len(wanted), len(sums), len(REDUCTIONS)), math.nan)
         for output, parts in enumerate(sums):
             if parts:
-                pooled = metrics.pool(parts)
+                pooled = pool(parts)
                 filled = [part for part in parts if part.elements != 0] if len(parts) > 1 else []
                 values[:, output] = [m.reduce(m.of(pooled), [m.of(part) for part in filled]) for m in wanted]
         return cls(tuple(wanted), values)
@@ -50,6 +68,7 @@ class ScoreStore(Mapping[int, Score]):
 
     def __init__(self) -> None:
         self._scores: dict[int, Score] = {}
+        self._task_times: dict[int, int] = {}
         self._lock = threading.Lock()
 
     def __getitem__(self, key: int) -> Score:
@@ -65,14 +84,12 @@ class ScoreStore(Mapping[int, Score]):
         with self._lock:
             earlier = self._scores.get(key)
             merged = self._scores[key] = score if earlier is None else score.over(earlier)
+            if TASK in score.metrics:
+                self._task_times[key] = time.perf_counter_ns()
         return merged
 
-    def forget(self, metric: Metric) -> None:
-        with self._lock:
-            for key, score in self._scores.items():
-                if metric in score.metrics:
-                    kept = [row for row, each in enumerate(score.metrics) if each != metric]
-                    self._scores[key] = Score(tuple(score.metrics[row] for row in kept), score.values[kept])
+    def is_task_outdated(self, key: int) -> bool:
+        return self._task_times.get(key, 0) < _ASKED_AT.get()
 
 
 CaveatKind = Literal["failure", "fallback", "shape", "task", "non_finite"]
@@ -115,7 +132,7 @@ class Caveats:
     def items(self) -> list[tuple[int, tuple[Caveat, ...]]]:
         return list(self._found.copy().items())
 
-    def forget(self, kind: CaveatKind) -> None:
+    def forget(self, key: int, kind: CaveatKind) -> None:
         with self._lock:
-            kept = ((key, tuple(each for each in found if each.kind != kind)) for key, found in self._found.items())
-            self._found = {key: found for key, found in kept if found}
+            if kept := tuple(each for each in self._found.pop(key, ()) if each.kind != kind):
+                self._found[key] = kept

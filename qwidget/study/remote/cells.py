@@ -43,5 +43,5 @@ class Cells:
 
     def store(self, study: Study, cells: list[Measured]) -> None:
         for key, names, values, caveats in cells:
-            study.caveats.add(key, caveats)
-            study.scores.merge(key, Score(tuple(self.metrics[n] if isinstance(n, int) else n for n in names), values))
+            metrics = tuple(self.metrics[name] if isinstance(name, int) else name for name in names)
+            study.keep(key, Score(metrics, values), caveats)

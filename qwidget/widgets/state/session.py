@@ -61,7 +61,7 @@ class Session:
         self._pace = Pace()
         self._background = background
         self.worker = Worker[Task](self._stepped, self._job_failed, background=background, on_delay=self.paint)
-        self.agenda = Agenda(self, self.worker, view.tab, has_model=self.editable)
+        self.agenda = Agenda(self, study, self.worker, view.tab)
         history.listen(self._recipe_changed)
 
     @property

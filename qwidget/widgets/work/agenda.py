@@ -1,11 +1,16 @@
 """Which tasks the worker is given, and when. Panels declare the tasks; the agenda knows none of them."""
 
+import functools
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
 from qwidget.errors import QwidgetError
+from qwidget.jobs import stepwise
+from qwidget.study.public_calls import answering
+from qwidget.study.study import Study
 from qwidget.widgets.work.worker import Worker
 
 RECIPE = "recipe"
@@ -49,8 +54,8 @@ class Task:
 class Agenda:
     """Call it under the session's lock. A task that is queued again starts over, and finds its results cached."""
 
-    def __init__(self, session: object, worker: Worker[Task], tab: str, *, has_model: bool) -> None:
-        self._session, self._worker, self._tab, self._has_model = session, worker, tab, has_model
+    def __init__(self, session: object, study: Study, worker: Worker[Task], tab: str) -> None:
+        self._session, self._study, self._worker, self._tab = session, study, worker, tab
         self._tasks: set[Task] = set()
         self.stopped = False
         self.closed = False
@@ -88,8 +93,9 @@ class Agenda:
     def queue(self, *tasks: Task) -> None:
         for task in () if self.closed or self._unseen else tasks:
             if task.tab in (None, self._tab) and not (self.stopped and task.urgency > Urgency.REQUEST):
-                steps = task.steps(self._session)
-                self._worker.submit(task, steps if self._has_model else _if_cached(steps))
+                request = functools.partial(answering, self._study, time.perf_counter_ns())
+                steps = stepwise(task.steps(self._session), request)
+                self._worker.submit(task, steps if self._study.has_model else _if_cached(steps))
 
 
 def _if_cached(steps: Iterator[object]) -> Iterator[object]:
