@@ -16,6 +16,7 @@ from qwidget.files import PathLike
 from qwidget.jobs import finish
 from qwidget.model.environment import drawing_from, measuring
 from qwidget.model.float_model import FloatModel
+from qwidget.model.memory import explaining_memory
 from qwidget.model.onnx import as_module
 from qwidget.numerics.objectives import parse_objective
 from qwidget.numerics.observers import ObserverSpec
@@ -43,6 +44,7 @@ class _Default(str):
 _SYMMETRIC, _MINMAX = _Default("symmetric"), _Default("minmax")
 
 
+@explaining_memory()
 def analyze(
     model: nn.Module | PathLike | Any,
     data: Any,
@@ -63,13 +65,12 @@ def analyze(
     memory_limit: int | str | None = None,
     executor: Any = None,
     padding_mask: PaddingMask = None,
-    copy_weights: bool = True,
+    copy_weights: bool | None = None,
 ) -> Analysis:
     """Calibrate an unmodified model on a few batches. The model runs in eval mode and is left as it was.
 
     Args:
-        model: Any eager `torch.nn.Module`, the path of a float ONNX file, or an `onnx.ModelProto`. Its tensors are
-            copied, so later training changes no result.
+        model: Any eager `torch.nn.Module`, the path of a float ONNX file, or an `onnx.ModelProto`.
         data: One batch (a tensor, an array, a tuple or a mapping), or a list, DataLoader or generator of them.
             It is read once. Tuples are passed by position and mappings by keyword; labels are kept aside.
         quantized: What another tool made of `model`, to be analysed with its own codes and scales: the folder of a
@@ -94,7 +95,8 @@ def analyze(
         padding_mask: The name of an input whose zeros mark padding, which errors and fits leave out. By default it is
             `attention_mask`, and for a decoder `decoder_attention_mask` or else labels of -100. False counts padding.
         copy_weights: False reads the model's own tensors, which halves the memory. They must then stay as they are:
-            after a change, the next call that needs them raises.
+            after a change, the next call that needs them raises. By default they are copied unless they take more
+            than a tenth of the device's memory, or a third of what is free. Later training does not affect a copy.
 
     >>> analysis = qwidget.analyze(model, test_batches, calibration=train_batches)
     """
@@ -113,11 +115,11 @@ def analyze(
         )
     if quantized is not None and baseline is not None:
         raise QwidgetError("With quantized=, the model itself is the float one, so there is no use for baseline=.")
-    if not isinstance(copy_weights, bool | np.bool_):
-        raise QwidgetError(f"copy_weights is True or False; got {copy_weights!r}.")
+    if not isinstance(copy_weights, bool | np.bool_ | None):
+        raise QwidgetError(f"copy_weights is True, False or None; got {copy_weights!r}.")
     transport = None if executor is None else transport_for(executor)
     with torch.inference_mode(False):
-        float_model = FloatModel(as_module(model), forward, device, recipe.expand, bool(copy_weights))
+        float_model = FloatModel(as_module(model), forward, device, recipe.expand, copy_weights)
     limit = parse_memory_limit(memory_limit, float_model.device)
     with measuring(float_model.device):
         source = source_for(float_model, recipe.backend, recipe.observer, quantized)
@@ -137,6 +139,7 @@ def analyze(
     return Analysis(study, History(plan))
 
 
+@explaining_memory()
 def load(path: PathLike, model: Any = None, data: Any = None, **options: Any) -> Analysis:
     """Open a file that `Analysis.save` wrote. Nothing in it is executed.
 

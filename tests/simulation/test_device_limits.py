@@ -1,11 +1,16 @@
 """What accelerators lack or run out of, acted out on the CPU."""
 
+import weakref
+from types import SimpleNamespace
+
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import qwidget
 from qwidget.numerics.metrics import compare
@@ -37,12 +42,78 @@ def test_running_out_of_memory_is_raised_and_leaves_no_mark(error, method, is_ch
     if is_checked:
         analysis.coverage()
     function = torch.autograd.grad if method == "estimate" else nn.functional.linear
-    with Failing(function, error), pytest.raises(RuntimeError, match="memory"):
+    with Failing(function, error), pytest.raises(qwidget.QwidgetError, match=r"ran out of memory.*memory_limit"):
         analysis.sensitivity(method=method)
     table = analysis.sensitivity(variants=[], method=method)
     assert set(table.exact) == {method == "exact"}
     assert table.current_L1.notna().all()
     assert analysis.coverage().empty
+
+
+class Exhausted(TorchDispatchMode):
+    """Every matrix product fails, in a frame that holds a tensor."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket in (torch.ops.aten.addmm, torch.ops.aten.mm):
+            held = torch.ones(4)
+            self.held = weakref.ref(held)
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity")
+        return func(*args, **(kwargs or {}))
+
+
+def small():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(8, 4)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda analysis, _: analysis.error(),
+        lambda analysis, _: analysis.compare_per_layer(),
+        lambda analysis, _: analysis.worst_inputs(),
+        lambda analysis, _: analysis.advice(),
+        lambda analysis, _: analysis.repair(),
+        lambda analysis, _: analysis.tune({"SQNR": 60}),
+        lambda analysis, path: analysis.save(path / "a"),
+        lambda analysis, path: analysis.to_html(path / "a.html"),
+        lambda analysis, _: qwidget.analyze(*small()),
+    ],
+)
+def test_every_call_says_what_to_change_and_frees_what_it_held(call, tmp_path):
+    analysis, untouched = (qwidget.analyze(*small()) for _ in range(2))
+    analysis.coverage()
+    with (
+        Exhausted() as mode,
+        pytest.raises(qwidget.QwidgetError, match=r"allocate 2.00 GiB\).*smaller batches") as kept,
+    ):
+        call(analysis, tmp_path)
+    assert kept.value.__traceback__ is not None
+    assert mode.held() is None
+    assert not list(tmp_path.iterdir())
+    assert analysis.error().equals(untouched.error())
+    assert analysis.summary() == untouched.summary()
+
+
+def test_the_dashboard_says_so_too_and_the_caches_shrink():
+    analysis = qwidget.analyze(*small())
+    analysis.coverage()
+    cache = analysis._study.simulator.cache
+    held = cache.size
+    with Exhausted():
+        dashboard = analysis.widget(background=False)
+    assert "ran out of memory" in str(dashboard._session.failure[1])
+    assert cache.limit <= held
+    dashboard.close()
+
+
+@pytest.mark.parametrize(("total", "is_copied"), [(10_000, True), (1000, False)])
+def test_a_model_that_takes_much_of_the_device_is_not_copied(total, is_copied, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=total, available=total))
+    model, x = small()
+    for choice, expected in ((None, is_copied), (True, True)):
+        frozen = qwidget.analyze(model, x, copy_weights=choice)._study.simulator.float_model.frozen(model[0].weight)
+        assert (frozen.data_ptr() != model[0].weight.data_ptr()) == expected
 
 
 class Recurrent(nn.Module):
