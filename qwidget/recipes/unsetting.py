@@ -24,9 +24,10 @@ def without_repair(plan: Plan, site: Site, choice: str) -> Plan:
 
 
 def without_range(plan: Plan, site: Site) -> Plan:
-    """`plan` with the site's range left to the recipe's observer. A site that was made static stays so."""
-    unset = _without(plan, [site], [*RANGE_CHOICES, "scale_dtype"])
-    return unset.with_edits([Edit(*site.id, dynamic=False)]) if site.dynamic and plan.grid(site) else unset
+    """`plan` with the site's range left to the recipe's observer, like those that share it. Static sites stay so."""
+    sites = plan.layout.joint[site] if plan.backend.joint_layers and not site.is_weight else [site]
+    static = [Edit(*each.id, dynamic=False) for each in sites if each.dynamic and plan.grid(each)]
+    return _without(plan, sites, [*RANGE_CHOICES, "scale_dtype"]).with_edits(static)
 
 
 def _without(plan: Plan, sites: Iterable[Site], choices: Iterable[str]) -> Plan:
