@@ -7,20 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from qwidget.errors import QwidgetError, unknown
-from qwidget.numerics.chunks import with_float64 as with_float64
 from qwidget.numerics.sums import INCOMPARABLE as INCOMPARABLE
 from qwidget.numerics.sums import Sums, compare
 from qwidget.numerics.sums import pool as pool
 
 REDUCTIONS = ("pooled", "mean", "worst")
-
-
-def compare_on_device(x: Tensor, y: Tensor, *, top1: bool = False, kl: bool = False) -> Tensor:
-    return torch.tensor(compare(x, y, top1=top1, kl=kl), dtype=torch.float64)
 
 
 def _ratio(numerator: float, denominator: float) -> float:

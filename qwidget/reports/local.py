@@ -4,19 +4,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics import metrics
-from qwidget.numerics.metrics import Sums
 from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.sums import Sums, compare, pool
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.setting import FLOAT, token
 from qwidget.reports.sites import SITE_COLUMNS, identify
-from qwidget.reports.tally import Tally
 from qwidget.sites.layout import Site
 from qwidget.study.study import Study
 
@@ -27,7 +25,9 @@ LOCAL_COLUMNS = [*(metric.name for metric in _SHOWN), "clipped_share", "zeroed_s
 @dataclass
 class _Reading:
     quantizer: Quantizer | None
-    parts: Tally = field(default_factory=Tally)
+    parts: list[Sums] = field(default_factory=list)
+    clipped: int = 0
+    zeroed: int = 0
 
     def add(self, x: Tensor, real: Tensor | None = None) -> None:
         """Padding is quantized with the rest, as it may set a dynamic range, but only what `real` picks counts."""
@@ -37,15 +37,16 @@ class _Reading:
             y, clipped = deployed(x), deployed.clipped(x)
         if real is not None:
             x, y, clipped = x[real], y[real], clipped.expand_as(x)[real]
-        counts = metrics.with_float64(torch.stack([clipped.sum(), ((y == 0) & (x != 0)).sum()])).double()
-        self.parts.append(torch.cat([metrics.compare_on_device(x, y), counts]))
+        self.clipped += int(clipped.count_nonzero())
+        self.zeroed += int(((y == 0) & (x != 0)).count_nonzero())
+        self.parts.append(compare(x, y))
 
     def values(self) -> list[float]:
         if not self.parts:  # no evaluation batch reaches the site
             return [math.nan] * len(LOCAL_COLUMNS)
-        table = np.array(self.parts.rows())
-        sums = metrics.pool([Sums(*row) for row in table[:, :-2].tolist()])
-        return [*(metric.of(sums) for metric in _SHOWN), *(table[:, -2:].sum(0) / max(sums.elements, 1)).tolist()]
+        sums = pool(self.parts)
+        shares = (count / max(sums.elements, 1) for count in (self.clipped, self.zeroed))
+        return [*(metric.of(sums) for metric in _SHOWN), *shares]
 
 
 def local_error(study: Study, plan: Plan, sites: Sequence[Site]) -> Job[pd.DataFrame]:
