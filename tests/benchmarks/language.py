@@ -16,7 +16,7 @@ import transformers
 from scipy.stats import spearmanr
 
 import qwidget
-from tests.benchmarks.timing import forward_time, timed
+from tests.benchmarks.timing import forward_time, in_passes, timed
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LIMIT_MB = 200
@@ -51,6 +51,19 @@ def ranking():
     print(
         f"  on {len(both)} weights: rank correlation {correlation:.3f}, rms miss {np.sqrt((misses**2).mean()):.1f} dB"
     )
+
+
+def cell():
+    """Scoring outweighs everything else in a cell of a small model with a large vocabulary."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64000, **sizes)).eval()
+    batch = {"input_ids": torch.randint(64000, (1, 512))}
+    analysis = analyze(model, batch)
+    analysis.error()
+    print("A 2-layer Llama of width 256, with a vocabulary of 64,000, on 512 tokens")
+    for layer in ("model.layers.0.", "model.layers.1."):
+        in_passes(model, batch, f"a cell in {layer}", lambda at=layer: analysis.sensitivity(at, variants=[]), 7)
 
 
 def resident_mb(field="VmRSS"):
@@ -120,7 +133,7 @@ def billion(tokens=64):
     peaks(model, batch, "model.layers.15.mlp.down_proj", with_step=False)
 
 
-CASES = {"ranking": ranking, "memory": memory, "billion": billion}
+CASES = {"ranking": ranking, "cell": cell, "memory": memory, "billion": billion}
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
