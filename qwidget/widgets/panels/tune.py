@@ -154,7 +154,7 @@ class TuneTab:
 
     def _tune(self) -> None:
         session = self._session
-        with session.editing(), session.changing():
+        with session.editing("Tune could not start"), session.changing():
             shown = {session.layout.sites[row] for row in session.rows}
             if not shown:
                 raise QwidgetError("No site passes the filters, so Tune has nothing to change. Lift a filter.")

@@ -169,12 +169,12 @@ class Session:
         self.history.edit(change, label)
 
     @contextmanager
-    def editing(self) -> Iterator[None]:
+    def editing(self, refusal: str = "The edit was refused") -> Iterator[None]:
         """For a click that changes the recipe. Its error shows in the dashboard, since no cell would show it."""
         try:
             yield
         except Exception as error:
-            self.fail("The edit was refused", error)
+            self.fail(refusal, error)
         else:
             self.paint()
 
