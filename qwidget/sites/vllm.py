@@ -91,6 +91,8 @@ def _has_kernel(weights: Scheme, inputs: Scheme | None) -> bool:
         return inputs is None or inputs.dtype == dtype
     if dtype.block is not None or dtype.bits > 8:
         return False
+    if weights.tile_rows > 1:
+        return not dtype.is_integer and (inputs is None or (inputs.dtype == dtype and inputs.granularity == "group"))
     if inputs is None:
         return weights.granularity != "tensor" if dtype.is_integer else not is_grouped
     is_per_token = inputs.granularity == "token"

@@ -1,5 +1,6 @@
 """Holding the simulation of another tool's model to that model itself, on the first batch."""
 
+import functools
 import math
 
 from torch import Tensor
@@ -36,8 +37,8 @@ def check_against_real(study: Study, source: Source, setting: Setting) -> Check 
             and theirs is not None
             and floats.shape == ours.shape == theirs.shape
         ):
-            pairs = (floats, ours), (floats, theirs), (theirs, ours)
-            checks.append(Check(name, *(_decibels(study, name, x, y) for x, y in pairs)))
+            between = functools.partial(_decibels, study, name)
+            checks.append(Check(name, between(floats, ours), between(floats, theirs), between(theirs, ours)))
     if not checks:
         return Check(failure=f"it returns {', '.join(real.outputs) or 'no tensor'}, which the float model does not")
     worst = max(checks, key=lambda each: (each.has_gap, -each.apart_db))

@@ -6,12 +6,13 @@ from qwidget.extras import require_extra
 from qwidget.files import PathLike
 from qwidget.jobs import Job
 from qwidget.recipes.plan import Plan
+from qwidget.sites.given.checkpoints.source import CheckpointSource
 from qwidget.study.study import Study
 
 
 def obstacles(study: Study, plan: Plan) -> list[str]:
     """Why `export` would refuse the plan, as sentences. It runs nothing, writes nothing and imports no extra."""
-    return refusals(study.simulator.float_model, plan)
+    return refusals(study.simulator.float_model, plan, _checkpoint(study))
 
 
 def export(study: Study, plan: Plan, folder: PathLike) -> Job[None]:
@@ -21,4 +22,8 @@ def export(study: Study, plan: Plan, folder: PathLike) -> Job[None]:
     if found := obstacles(study, plan):
         raise QwidgetError("\n".join(found))
     yield from study.fit(plan)
-    yield from write(study.simulator, plan, folder)
+    yield from write(study.simulator, plan, folder, _checkpoint(study))
+
+
+def _checkpoint(study: Study) -> CheckpointSource | None:
+    return study.source if isinstance(study.source, CheckpointSource) else None

@@ -22,7 +22,14 @@ _FLOAT_SLACK = 1e-3  # of an output's norm
 _ROUNDINGS = 8  # of a 16-bit float, which add up over the layers
 
 
-def check(simulator: Simulator, plan: Plan, modules: Mapping[str, QuantizedModule], folder: Path) -> None:
+def check(
+    simulator: Simulator,
+    plan: Plan,
+    modules: Mapping[str, QuantizedModule],
+    folder: Path,
+    cast: torch.dtype | None = None,
+) -> None:
+    """`cast` is the dtype to which another tool rounded the float tensors, which the simulation leaves out."""
     example, device = simulator.examples[0], simulator.float_model.device
     simulated = simulator.outputs(0, example, plan.setting)
     draws = drawing_from(example.draws, device) if example.draws else contextlib.nullcontext()
@@ -40,7 +47,11 @@ def check(simulator: Simulator, plan: Plan, modules: Mapping[str, QuantizedModul
         cure = "Set the layers that it names to fp32; or this model cannot be stored compressed."
         raise _refusal(f"it fails ({type(error).__name__}: {error})", cure) from error
     # Rounding an input is chaotic, so one code that falls the other way soon gives noise as large as the recipe's own.
-    is_exact = simulator.float_model.float_dtype.itemsize > 2 and not any(each.inputs for each in modules.values())
+    is_exact = (
+        simulator.float_model.float_dtype.itemsize > 2
+        and not cast
+        and not any(each.inputs for each in modules.values())
+    )
     for name in plan.layout.main_outputs:
         if name in simulated and not _agree(
             simulated[name], found.get(name), None if is_exact else example.unquantized[name]
@@ -79,7 +90,10 @@ def _outputs(simulator: Simulator, model: Any) -> list[Tensor]:
 def _holds(weight: Tensor, module: QuantizedModule) -> bool:
     """To within the rounding of a scale, and of a product, to the model's dtype."""
     codes, scale, zero_point = encoded_rows(module)
-    expected, info = (codes - spread(zero_point, codes)) * spread(scale, codes), torch.finfo(weight.dtype)
+    expected, info = (
+        (codes - spread(zero_point, codes, module)) * spread(scale, codes, module),
+        torch.finfo(weight.dtype),
+    )
     return weight.shape == expected.shape and torch.allclose(weight.float(), expected, 2 * info.eps, info.tiny)
 
 

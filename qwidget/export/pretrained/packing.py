@@ -12,6 +12,7 @@ from qwidget.numerics.dtypes import DType
 from qwidget.numerics.formats.nvfp4 import tensor_scale
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Encoded, Quantizer
+from qwidget.numerics.stored import Stored
 
 
 def encoded_rows(module: QuantizedModule) -> Encoded:
@@ -19,11 +20,15 @@ def encoded_rows(module: QuantizedModule) -> Encoded:
     codes, scale, zero_point = (each.cpu() for each in module.layer.encode())
     if isinstance(module.layer.quantizer, Grid):
         return Encoded(to_rows(codes, module.site.block_axes), scale.reshape(-1, 1), zero_point.reshape(-1, 1))
+    if len(scale) == len(codes) and module.weights is not None:  # a tile's scale may stand in each of its rows
+        scale, zero_point = (each[:: module.weights.tile_rows].contiguous() for each in (scale, zero_point))
     return Encoded(codes.view(-1, module.site.width), scale, zero_point)
 
 
-def spread(parameter: Tensor, codes: Tensor) -> Tensor:
+def spread(parameter: Tensor, codes: Tensor, module: QuantizedModule) -> Tensor:
     """A scale or a zero point for each code."""
+    if module.weights is not None and module.weights.tile_rows > 1:
+        parameter = parameter.repeat_interleave(module.weights.tile_rows, dim=0)[: len(codes)]
     return parameter.repeat_interleave(codes.shape[1] // parameter.shape[1], dim=1)
 
 
@@ -34,7 +39,7 @@ def packed(module: QuantizedModule, described: QuantizationScheme, float_dtype: 
         return tensors
     dtype = module.weights.dtype
     codes, scale, zero_point = encoded_rows(module)
-    steps = codes - spread(zero_point, codes)
+    steps = codes - spread(zero_point, codes, module)
     if module.weights.granularity == "tensor":
         scale, zero_point = scale.view(1), zero_point.view(1)
     # The library rounds as it packs. Under a scale of one, that leaves our codes as they are.
@@ -43,7 +48,8 @@ def packed(module: QuantizedModule, described: QuantizationScheme, float_dtype: 
         unit["weight_zero_point"] = _signed(zero_point, dtype)
     tensors |= BaseCompressor.get_value_from_registry(described.format).compress(unit, described)
     if dtype.block is None:
-        tensors["weight_scale"] = scale.to(float_dtype)
+        theirs = module.layer.quantizer
+        tensors["weight_scale"] = scale.to(theirs.scale.dtype if isinstance(theirs, Stored) else float_dtype)
     elif dtype.block.has_tensor_scale:
         whole = _tensor_scale(module.layer.quantizer)
         tensors |= {"weight_scale": (scale / whole).to(torch.float8_e4m3fn), "weight_global_scale": 1 / whole}
@@ -71,5 +77,7 @@ def _signed(zero_point: Tensor, dtype: DType) -> Tensor:
 
 
 def _tensor_scale(quantizer: Quantizer | None) -> Tensor:
+    if isinstance(quantizer, Stored):
+        return 1 / torch.tensor([quantizer.global_scale], dtype=torch.float32)
     assert isinstance(quantizer, Blocks)
     return tensor_scale(torch.tensor([quantizer.tensor_peak], dtype=torch.float32))

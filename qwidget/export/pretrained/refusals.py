@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping
 from torch import nn
 
 from qwidget.export.layers import listed
-from qwidget.export.pretrained import schemes
+from qwidget.export.pretrained import given, schemes
 from qwidget.export.pretrained.modules import FORMAT, LayerCall, layer_calls, stored_scheme
 from qwidget.model.float_model import FloatModel
 from qwidget.ops import kinds
 from qwidget.recipes.partners import describe_split, refused_layers, splits
 from qwidget.recipes.plan import Plan
+from qwidget.sites.given.checkpoints.source import CheckpointSource
 from qwidget.sites.layout import Site
 
 
@@ -18,7 +19,7 @@ def is_transformers_model(model: nn.Module) -> bool:
     return any(each.__name__ == "PreTrainedModel" for each in type(model).__mro__)  # the import takes seconds
 
 
-def refusals(float_model: FloatModel, plan: Plan) -> list[str]:
+def refusals(float_model: FloatModel, plan: Plan, theirs: CheckpointSource | None = None) -> list[str]:
     """Each reason in a sentence or two, which name the sites and say what would fit."""
     model = float_model.root
     if not is_transformers_model(model):
@@ -28,7 +29,10 @@ def refusals(float_model: FloatModel, plan: Plan) -> list[str]:
         ]
     if foreign := next((gap for gap in plan.layout.gaps if gap.op_type == kinds.FAKE_QUANTIZE), None):
         return [f"{FORMAT} cannot hold the quantizer {foreign.op_name}, which has no site. Disable it."]
-    if found := _by_reason(_beyond_the_format(float_model, plan)):
+    if theirs is not None and theirs.unreached:
+        return [f"The data does not reach {listed(theirs.unreached)}, so the export would lose their quantization."]
+    as_given = given.objections(theirs, plan) if theirs else ()
+    if found := _by_reason(_beyond_the_format(float_model, plan)) or _by_reason(as_given):
         return [f"{FORMAT} cannot hold {each}" for each in found]
     found = vllm_objections(plan) if plan.backend.joint_layers else []
     way_out = " For transformers alone, analyse under Backend.preset(name, joint_layers=False)."
@@ -37,9 +41,12 @@ def refusals(float_model: FloatModel, plan: Plan) -> list[str]:
 
 def vllm_objections(plan: Plan) -> list[str]:
     """What vLLM would refuse, or run in another way than the simulation does. Each names its sites first."""
-    quantized = [site for site in plan.layout.sites if plan.dtype(site).scaled]
-    found = _by_reason(refused_layers(plan, quantized).items())
-    if split := splits(plan, quantized):
+    quantized = {site for site in plan.layout.sites if site.is_given or plan.dtype(site).scaled}
+    # What another tool wrote is no fault of the edits.
+    edited = {site.op for site in plan.layout.sites if site in quantized and not plan.is_given(site)}
+    among = [site for site in plan.layout.sites if site in quantized and site.op in edited]
+    found = _by_reason(refused_layers(plan, among).items())
+    if split := splits(plan, among):
         others = f" So do {len(split) - 1} more set{'s' * (len(split) > 2)}." * (len(split) > 1)
         found.append(f"joint layers that differ: {describe_split(split[0])}{others} Give them the same edits.")
     return found

@@ -69,12 +69,14 @@ def arguments(scheme: Scheme, *, is_weight: bool) -> QuantizationArgs:
     if dtype.block is not None:
         preset = preset_name_to_scheme(schemes.BLOCK_PRESETS[dtype.name], [])
         return preset.weights if is_weight else preset.input_activations
+    is_tiled = scheme.tile_rows > 1
     return QuantizationArgs(
         num_bits=dtype.bits,
         type="int" if dtype.is_integer else "float",
         symmetric=scheme.symmetric,
-        strategy=scheme.granularity,
-        group_size=scheme.group_size,
+        strategy="block" if is_tiled else scheme.granularity,
+        group_size=None if is_tiled else scheme.group_size,
+        block_structure=[scheme.tile_rows, scheme.group_size] if is_tiled else None,
         dynamic=scheme.dynamic,
     )
 

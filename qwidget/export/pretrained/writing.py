@@ -9,6 +9,7 @@ from qwidget.errors import QwidgetError, warn
 from qwidget.export.layers import describe
 from qwidget.export.pretrained.agreement import check
 from qwidget.export.pretrained.folder import filling
+from qwidget.export.pretrained.given import with_their_tensors
 from qwidget.export.pretrained.modules import quantized_modules
 from qwidget.export.pretrained.packing import packed
 from qwidget.export.pretrained.refusals import vllm_objections
@@ -20,9 +21,10 @@ from qwidget.model.environment import measuring
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe_text import to_document
 from qwidget.simulation.running.simulator import Simulator
+from qwidget.sites.given.checkpoints.source import CheckpointSource
 
 
-def write(simulator: Simulator, plan: Plan, folder: PathLike) -> Job[None]:
+def write(simulator: Simulator, plan: Plan, folder: PathLike, theirs: CheckpointSource | None = None) -> Job[None]:
     float_model = simulator.float_model
     with filling(folder, to_document(plan.recipe)) as temporary:
         deployment = describe(simulator, plan)
@@ -43,6 +45,8 @@ def write(simulator: Simulator, plan: Plan, folder: PathLike) -> Job[None]:
             with measuring(float_model.device):
                 tensors = packed(module, shell.get_submodule(path).quantization_scheme, float_model.float_dtype)
             state |= {f"{path}.{name}": tensor for name, tensor in tensors.items()}
+        if theirs is not None:
+            state = with_their_tensors(state, theirs, float_model, plan)
         # Split into their original layout, float experts would be taken for packed ones when they are loaded.
         has_experts = any(".experts." in name and tensor.dim() == 3 for name, tensor in state.items())
         try:
@@ -53,7 +57,7 @@ def write(simulator: Simulator, plan: Plan, folder: PathLike) -> Job[None]:
             raise QwidgetError(f"transformers cannot save this model: {error}") from error
         compressor_for(shell).update_config(temporary)
         del state
-        check(simulator, plan, modules, temporary)
+        check(simulator, plan, modules, temporary, theirs.other_dtype if theirs else None)
     if not plan.backend.joint_layers and (found := vllm_objections(plan)):
         warn(f"this checkpoint is for transformers only, because of {found[0]}")
 

@@ -17,7 +17,7 @@ def source_for(float_model: FloatModel, backend: Backend, observer: ObserverSpec
             raise QwidgetError(
                 "With quantized=, the model is the float original. This one holds quantizers of its own."
             )
-        return CheckpointSource(float_model, quantized)
+        return CheckpointSource(float_model, quantized, backend)
     if preparation.quantizers:
         return Prepared(preparation, overrules=backend not in (BACKENDS["symmetric"], PREPARED) or observer != "minmax")
     if backend == PREPARED:

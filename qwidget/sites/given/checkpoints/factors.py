@@ -65,7 +65,7 @@ class Recovery:
 
     def _changed_constants(self, tape: Tape) -> dict[int, Callable[[], Change]]:
         """The float tensors that they have changed, but for the weights and biases of layers."""
-        of_layers = set()
+        of_layers: set[str] = set()
         for pair in (each for each in self._pairs if each.site.port.key in tape.index):
             slot = tape.slot(pair.site.port)
             of_layers.update(tape.parameters.get(slot, ()) if slot is not None else ())

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from qwidget.errors import QwidgetError
@@ -14,6 +15,7 @@ from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.scheme import Scheme
 from qwidget.numerics.transforms import Scaling, Transform
 from qwidget.ops import kinds
+from qwidget.sites.backend import Backend
 from qwidget.sites.given.checkpoints import belonging, targets
 from qwidget.sites.given.checkpoints.contents import Contents, open_contents
 from qwidget.sites.given.checkpoints.factors import Factors, Recovery
@@ -32,14 +34,20 @@ _MOVED = "moved"
 
 
 class CheckpointSource(Source):
-    def __init__(self, float_model: FloatModel, quantized: object) -> None:
+    def __init__(self, float_model: FloatModel, quantized: object, asked: Backend) -> None:
+        """Of the backend that was `asked` for, all that counts is a serving preset's `joint_layers=False`."""
         self.contents = open_contents(quantized, float_model)
         self.checkpoint = _read(self.contents)
         self.pairing = Pairing(self.contents, dict(self.checkpoint.layers))
         modules = self.contents.float_modules(self.checkpoint.layers).values()
         is_linear = all(getattr(module, "weight").dim() == 2 for _, module in modules)  # noqa: B009
-        self.backend = targets.target_of(self.checkpoint, linear_only=is_linear)
+        self.backend = targets.target_of(
+            self.checkpoint, linear_only=is_linear, joint_layers=asked.joint_layers or not asked.float_head
+        )
         self.provenance = Provenance(self.contents.name, self.checkpoint.format, targets.describe(self.checkpoint))
+        self.prescaled: set[str] = set()  # the layers that multiply their own input by factors
+        self.unreached: list[str] = []  # the quantized layers that no batch runs
+        self.other_dtype: torch.dtype | None = None  # of their float tensors, if that is not the float model's
         self._results: dict[Port, tuple[str, Tensor | None]] = {}  # of each layer: their module, and its rows' factors
 
     def layout(self, graph: Graph, calibrated: Container[Port]) -> tuple[Layout, list[str]]:
@@ -57,6 +65,7 @@ class CheckpointSource(Source):
             for pair in reversed(pairs)  # a module that runs several times is watched in its first call
             if pair.name is not None and pair.site.name == pair.site.op.module
         }
+        self.prescaled = {pair.site.op.name for pair in pairs if pair.layer.input_factor is not None}
         pair_of = {pair.site.op: pair for pair in pairs}
         sites = [self._site(site, pair_of.get(site.op), factors) for site in layout.sites]
         return replace(layout, sites=tuple(sites)), self._notes(pairs, layout)
@@ -96,12 +105,17 @@ class CheckpointSource(Source):
                 f"No calibration batch reaches {lacking[0]}, whose input is quantized. Leave calibration= out, "
                 "or add a batch that takes this path."
             )
-        if unreached := len(self.pairing.layers.keys() - {pair.name for pair in pairs}):
-            notes.append(f"The data does not reach {unreached} of the quantized layers, so those have no sites.")
+        reached = {pair.name for pair in pairs}
+        self.unreached = [name for name in self.pairing.layers if name not in reached]
+        if self.unreached:
+            notes.append(
+                f"The data does not reach {len(self.unreached)} of the quantized layers, so those have no sites."
+            )
         ours = self.contents.float_model.float_dtype
         plain = (name for name in self.pairing.theirs.values() if not self.pairing.is_quantized(name))
         theirs = next((x.dtype for name in plain if (x := self.contents.tensors[name]).is_floating_point()), ours)
         if theirs != ours:
+            self.other_dtype = theirs
             mine, other = (str(each).removeprefix("torch.") for each in (ours, theirs))
             notes.append(
                 f"What is not quantized is {other} in {self.contents.name}, and the simulation runs in the float "

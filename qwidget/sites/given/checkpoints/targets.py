@@ -8,7 +8,7 @@ from qwidget.sites.backend import Backend
 from qwidget.sites.given.checkpoints.layers import Checkpoint
 
 
-def target_of(checkpoint: Checkpoint, *, linear_only: bool) -> Backend:
+def target_of(checkpoint: Checkpoint, *, linear_only: bool, joint_layers: bool) -> Backend:
     """Its starting dtypes are the commonest ones, which a layer in float takes when it is flipped."""
     weights, inputs = _schemes(checkpoint)
     main, source = next(iter(weights), Scheme(FP32)), next(iter(inputs), None)
@@ -21,7 +21,7 @@ def target_of(checkpoint: Checkpoint, *, linear_only: bool) -> Backend:
     is_per_token = source is not None and source.dtype.block is None and source.group_size is None
     return Backend(
         checkpoint.format,
-        activations=source and source.dtype.name,
+        activations=source.dtype.name if source else None,
         weights=main.dtype.name,
         symmetric=source is None or source.symmetric,
         symmetric_weights=main.symmetric,
@@ -32,7 +32,7 @@ def target_of(checkpoint: Checkpoint, *, linear_only: bool) -> Backend:
         dynamic="token" if source else None,
         linear_only=linear_only,
         float_head=True,
-        joint_layers=checkpoint.is_served,
+        joint_layers=joint_layers and checkpoint.is_served,
         activation_dtypes=[*(scheme.dtype.name for scheme in inputs), FP32.name],
         weight_dtypes=[dtype.name for dtype in (*dtypes, FP32)],
         granularities=[*granularities, *["tensor", "token"] * is_per_token],

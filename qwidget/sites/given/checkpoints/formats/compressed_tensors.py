@@ -119,7 +119,7 @@ def _layer(contents: Contents, path: str, group: Arguments) -> Layer | None:
 
 def _scheme(arguments: Arguments, *, is_weight: bool) -> Scheme:
     bits, kind, size = arguments.get("num_bits", 8), arguments.get("type", "int"), arguments.get("group_size") or 0
-    strategy = arguments.get("strategy") or ("group" if size > 0 else "channel" if size else "tensor")
+    strategy: Any = arguments.get("strategy") or ("group" if size > 0 else "channel" if size else "tensor")
     dynamic, is_mx = bool(arguments.get("dynamic")), size == 32 and "uint8" in str(arguments.get("scale_dtype"))
     if kind == "float" and (bits, size, strategy) == (4, 16, "tensor_group"):
         return Scheme(NVFP4, True, "group", size, dynamic)

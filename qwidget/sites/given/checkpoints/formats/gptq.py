@@ -41,5 +41,5 @@ def unsigned_layer(
     """Codes and zero points become signed, as in compressed-tensors. `size` counts only if the scales agree with it."""
     width, count = codes.shape[1], scale.shape[1]
     size = size if isinstance(size, int) and size > 0 and -(-width // size) == count else width // count
-    scheme = Scheme(DTYPES[f"qint{bits}"], symmetric, *(("group", size) if count > 1 else ("channel", None)))  # type: ignore[arg-type]
+    scheme = Scheme(DTYPES[f"qint{bits}"], symmetric, *(("group", size) if count > 1 else ("channel", None)))
     return Layer(weight_of(signed(codes, bits), scale, signed(zero_point, bits), scheme, groups=order))
