@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qwidget.numerics.chunks import chunk_size
 from qwidget.numerics.dtypes import DType
 from qwidget.numerics.grid import EPSILON
 from qwidget.numerics.quantizer import Encoded, Part, Quantizer
@@ -238,6 +239,5 @@ def _over_tiles(peaks: Tensor, tile: int) -> Tensor:
 
 
 def _chunks(rows: Tensor, tile: int) -> Sequence[Tensor]:
-    return (
-        rows.split(max(_CHUNK // rows.shape[1] // tile, 1) * tile) if rows.is_cpu and rows.numel() > _CHUNK else [rows]
-    )
+    chunk = chunk_size(rows, _CHUNK)
+    return rows.split(max(chunk // rows.shape[1] // tile, 1) * tile) if rows.numel() > chunk else [rows]

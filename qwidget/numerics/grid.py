@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from qwidget.numerics.chunks import with_float64
+from qwidget.numerics.chunks import chunk_size, with_float64
 from qwidget.numerics.dtypes import DType
 from qwidget.numerics.quantizer import Encoded, Part, Quantizer
 
@@ -123,8 +123,8 @@ class Grid(Quantizer):
             return x.to(self.dtype.cast).to(x.dtype, copy=x.dtype == self.dtype.cast)
         wide = x if x.dtype == torch.float64 else x.float()
         result, factors = torch.empty_like(wide), self._factors(wide)
-        if x.is_cpu and x.numel() > _CHUNK and wide.is_contiguous():
-            step = max(_CHUNK * len(x) // x.numel(), 1)
+        if x.numel() > (chunk := chunk_size(x, _CHUNK)) and wide.is_contiguous():
+            step = max(chunk * len(x) // x.numel(), 1)
             for rows in (slice(start, start + step) for start in range(0, len(x), step)):
                 self._quantize(wide[rows], factors.for_part(rows), x.dtype, result[rows])
         else:

@@ -7,10 +7,12 @@ from functools import cached_property
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qwidget.errors import QwidgetError
 from qwidget.numerics.blocks import Axes, from_rows, to_rows
+from qwidget.numerics.chunks import chunk_size
 from qwidget.numerics.codes import Codes
 from qwidget.numerics.dtypes import DType
 from qwidget.numerics.quantizer import Encoded, Part, Quantizer
@@ -113,11 +115,11 @@ class Stored(Quantizer):
         is_direct = x.is_contiguous() and rows.is_contiguous() and rows.data_ptr() == x.data_ptr()
         target = result.view(rows.shape) if is_direct else rows.new_empty(rows.shape)
         for span, part in self._chunks(rows):
-            target[span] = part._values(rows[span])
+            # The second term is zero, but for infinities and NaN. So they pass, with no wait to ask for them.
+            torch.add(part._values(rows[span]), F.hardshrink(rows[span], torch.finfo(x.dtype).max), out=target[span])
         if not is_direct:
             result.copy_(self.shaped(target, x))
-        # On an accelerator, asking whether there is an infinity costs more than handling one.
-        return result if x.is_cpu and x.sum().isfinite() else torch.where(x.isfinite(), result, x, out=result)
+        return result
 
     def clipped(self, x: Tensor) -> Tensor:
         dtype, steps = self.dtype, self._steps(self.arranged(x))
@@ -183,10 +185,10 @@ class Stored(Quantizer):
         return codes.sub_(self.spread(zero_point, codes)).mul_(self.spread(scale, codes))
 
     def _chunks(self, rows: Tensor) -> Iterator[tuple[slice, "Stored"]]:
-        if not rows.is_cpu or rows.numel() <= _CHUNK:
+        if rows.numel() <= (chunk := chunk_size(rows, _CHUNK)):
             yield from [(slice(None), self)] * bool(rows.numel())
             return
-        tiles = max(_CHUNK // (rows.shape[1] * self.tile_rows), 1)
+        tiles = max(chunk // (rows.shape[1] * self.tile_rows), 1)
         for first in range(0, -(-len(rows) // self.tile_rows), tiles):
             span = slice(first * self.tile_rows, (first + tiles) * self.tile_rows)
             yield span, self._rows(span, slice(first, first + tiles))
