@@ -2,14 +2,13 @@
 
 import math
 import re
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from qwidget.errors import QwidgetError
+from qwidget.errors import QwidgetError, warn
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.model.batches import sample_axis
 from qwidget.numerics import metrics
@@ -58,7 +57,7 @@ def warn_of_task_failure(study: Study, plan: Plan) -> None:
     """A table has no room to say why its task metric is NaN."""
     for key in (study.reference.key, plan.setting.key):
         if caveat := next((each for each in study.caveats.of(key) if each.kind == "task"), None):
-            warnings.warn(f"qwidget: {caveat.text} Those cells are NaN.", stacklevel=3)
+            warn(f"{caveat.text} Those cells are NaN.")
             return
 
 

@@ -1,11 +1,9 @@
 """The three ways to fill a sweep: measure all of it, estimate it, or estimate and measure what matters."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 
-from qwidget.errors import QwidgetError, unknown
+from qwidget.errors import QwidgetError, unknown, warn
 from qwidget.jobs import Job, part_of
 from qwidget.numerics.metrics import ATOL, COSINE, KL, L1, NSR, SQNR, Metric
 from qwidget.reports.doubts import Rows, settle_doubts
@@ -54,8 +52,7 @@ def _as_saved(sweep: Sweep, method: str, variants_asked: bool) -> pd.DataFrame:
     if sweep.sites and not finished[variant]:
         raise QwidgetError(f"The sweep was not saved with these options (`{variant}` has no row), {cure}")
     if finished[variant] < len(sweep.sites):
-        message = f"qwidget: only {finished[variant]} of these {len(sweep.sites)} sites were swept, {cure}"
-        warnings.warn(message, stacklevel=5)
+        warn(f"only {finished[variant]} of these {len(sweep.sites)} sites were swept, {cure}")
     estimates = method == "estimate"
     return sweep.table(prefer_estimates=estimates, blank=WHOLE_MODEL if estimates and not variants_asked else ())
 

@@ -118,8 +118,9 @@ def test_a_task_metric_that_raises_blocks_nothing_and_is_told(model, data, tmp_p
     broken = [True]
     data[2] = data[2][:1]
     analysis = qwidget.analyze(model, data, task_metric=lambda outputs, batch: 1 / (len(outputs) - broken[0]))
-    with pytest.warns(UserWarning, match="batch 2: ZeroDivisionError"):
+    with pytest.warns(UserWarning, match="batch 2: ZeroDivisionError") as told:
         row = analysis.error().iloc[0]
+    assert told[0].filename == __file__
     assert np.isnan(row.task_metric)
     assert row.SQNR > 20
     analysis.advice()

@@ -1,13 +1,13 @@
 """Running the model under a setting: by replay from cached values where that is safe, for real otherwise."""
 
 import contextlib
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from qwidget.errors import warn
 from qwidget.model.environment import drawing_from, measuring
 from qwidget.model.float_model import FloatModel
 from qwidget.model.turns import turn
@@ -182,7 +182,7 @@ class Simulator:
         with measuring(self.float_model.device):
             if not agree(example.unquantized, self.run_model(example, run_plainly, FLOAT)):
                 self.replayer.fallbacks[_UNREPEATABLE] = None
-                warnings.warn(f"qwidget: {_UNREPEATABLE}.", stacklevel=3)
+                warn(f"{_UNREPEATABLE}.")
 
     def _source(self, tape: Tape, site: Site, values: Values) -> Tensor | None:
         """The float tensor that a site quantizes, where it is at hand."""

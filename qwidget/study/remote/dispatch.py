@@ -5,12 +5,11 @@ import contextlib
 import dataclasses
 import threading
 import time
-import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import IO, Any
 
-from qwidget.errors import QwidgetError
+from qwidget.errors import QwidgetError, warn
 from qwidget.jobs import finish
 from qwidget.numerics.metrics import TASK, Metric
 from qwidget.simulation.workers import R, Request, T, Work, silently
@@ -182,7 +181,7 @@ class Remote:
     def _tell(self, message: str) -> None:
         if (kind := message.partition("(")[0]) not in self._told:
             self._told.add(kind)
-            warnings.warn(f"qwidget: {message}", stacklevel=2)
+            warn(message)
 
 
 def _first_done(pending: Sequence[_Pending]) -> _Pending | None:
