@@ -1,6 +1,9 @@
-"""The one description of a quantized model that every export reads, and how an export refuses a part of it."""
+"""The one description of a quantized model that every export reads, and how an export refuses a part of it.
 
-from collections.abc import Callable, Mapping
+An `Outline` has the schemes and needs no model. A `Deployment` has the tensors too.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +12,9 @@ from torch import Tensor
 
 from qwidget.errors import QwidgetError
 from qwidget.model.environment import measuring
+from qwidget.numerics.dtypes import FP32
 from qwidget.numerics.quantizer import Encoded, Quantizer
+from qwidget.numerics.scheme import Scheme
 from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.running.simulator import Simulator
@@ -18,6 +23,28 @@ from qwidget.tape.replay import replay
 from qwidget.tape.tape import Port
 
 _NAMED = 5
+
+
+class LayerSites(NamedTuple):
+    """The sites around one weight."""
+
+    weight: Site
+    source: Site | None  # the one on whose grid the layer's input lies, which may be an earlier op's
+
+
+class Outline(NamedTuple):
+    schemes: Mapping[Site, Scheme]  # of the sites that are not float
+    layers: list[LayerSites]
+
+
+def outline(plan: Plan) -> Outline:
+    layout, layers = plan.layout, []
+    for site in (site for site in layout.sites if site.is_weight):
+        factors = (each for product in site.op.products[:1] for each in (product.left, product.right))
+        layers.append(
+            LayerSites(site, next((layout.by_id[each] for each in factors if each and each != site.id), None))
+        )
+    return Outline({site: plan.scheme(site) for site in layout.sites if plan.dtype(site) != FP32}, layers)
 
 
 class QuantizedLayer(NamedTuple):
@@ -46,16 +73,25 @@ class Deployment:
 
     def require(self, format_name: str, objection: Callable[[Site, Quantizer], str | None]) -> None:
         """Refuse the sites that a format cannot hold. An objection says why, and what would fit."""
-        if found := self.objections(objection):
-            raise QwidgetError(f"{format_name} cannot hold " + "\nNor can it hold ".join(found))
+        refuse(f"{format_name} cannot hold", self.objections(objection))
 
     def objections(self, objection: Callable[[Site, Quantizer], str | None]) -> list[str]:
-        """Each different objection, after the sites that it applies to."""
-        sites: dict[str, list[str]] = {}
-        for site, quantizer in self.quantizers.items():
-            if reason := objection(site, quantizer):
-                sites.setdefault(reason, []).append(f"the {site.stub} of {site.name}")
-        return [f"{listed(names)}: {reason}" for reason, names in sites.items()]
+        return by_reason((site, objection(site, quantizer)) for site, quantizer in self.quantizers.items())
+
+
+def by_reason(reasons: Iterable[tuple[Site, str | None]]) -> list[str]:
+    """Each different reason, after the sites that it applies to."""
+    sites: dict[str, dict[str, None]] = {}
+    for site, reason in reasons:
+        if reason:
+            sites.setdefault(reason, {})[f"the {site.stub} of {site.name}"] = None
+    return [f"{listed(list(names))}: {reason}" for reason, names in sites.items()]
+
+
+def refuse(opening: str, objections: Iterable[str]) -> None:
+    """Raise with a line for each objection, if there is any."""
+    if lines := [f"{opening} {each}" for each in objections]:
+        raise QwidgetError("\n".join(lines))
 
 
 def listed(names: list[str]) -> str:
@@ -70,7 +106,7 @@ def describe(simulator: Simulator, plan: Plan) -> Deployment:
     folded = {site.folds for site in layout.sites if site.folds}
     with measuring(simulator.float_model.device):
         constants = _transformed_constants(simulator, plan)
-        for site in (site for site in layout.sites if site.is_weight):
+        for site, source in outline(plan).layers:
             weight, bias = simulator.weights.tensor(site), simulator.weights.bias(site, simulated.get(site))
             if site.folds is None and (steps := _trained_fold(simulator, site.op)):
                 folded.update(steps.keys)
@@ -78,13 +114,11 @@ def describe(simulator: Simulator, plan: Plan) -> Deployment:
             if bias is not None:
                 port = Port(site.port.key, kinds.bias_position(site.op.op_type) or 0, False)
                 bias = constants[port] = plan.as_deployed(port, bias)
-            factors = (each for product in site.op.products[:1] for each in (product.left, product.right))
-            source = next((quantizers.get(layout.by_id[each]) for each in factors if each and each != site.id), None)
             layers[site] = QuantizedLayer(
                 plan.as_deployed(site.port, weight),
                 quantizers.get(site),
                 bias,
-                source,
+                source and quantizers.get(source),
                 simulated[site].deployed if site in simulated else None,
             )
     return Deployment(layers, quantizers, constants, frozenset(folded))

@@ -12,6 +12,7 @@ from qwidget.numerics.blocks import from_rows, to_rows
 from qwidget.numerics.borrowed import Borrowed
 from qwidget.numerics.transforms import Transform
 from qwidget.ops import kinds
+from qwidget.ops.kinds import Kind
 from qwidget.sites.layout import Layout, Site
 from qwidget.tape.graph import Graph
 from qwidget.tape.tape import Node, Tape
@@ -130,6 +131,9 @@ def check_bias(graph: Graph, layer: MatrixLayer) -> None:
 
 def check_own(tape: Tape, slot: int, what: str) -> None:
     """Refuse a tensor that an export could not simply store with other values."""
+    step = tape.nodes[tape.producer[slot]] if slot in tape.producer else None
+    if step and step.scope.node and step.kind is Kind.MOVE and not tape.named.get(slot):
+        slot = step.inputs[0]  # an ONNX node holds it in another layout, as MatMul holds a linear layer's weight
     if slot not in tape.constants:
         raise Unfit(f"{what} is computed as the model runs")
     if sum(reader < 0 or slot in tape.data_inputs(tape.nodes[reader]) for reader in tape.readers[slot]) > 1:

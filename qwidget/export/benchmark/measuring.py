@@ -12,17 +12,14 @@ from torch import Tensor
 from qwidget.errors import QwidgetError
 from qwidget.export.benchmark.fallbacks import fallbacks
 from qwidget.export.benchmark.result import Benchmark, Errors
-from qwidget.export.onnx.capture import capture
 from qwidget.export.onnx.external import size_of
 from qwidget.export.onnx.kernels import ChosenKernel, onnxruntime_kernels
 from qwidget.export.onnx.lowered import Lowered, Style
-from qwidget.export.onnx.lowering import lower
 from qwidget.export.onnx.optimizer import output_sums
 from qwidget.export.onnx.runtime import RuntimeSession
-from qwidget.export.onnx.writing import checked_model, described
+from qwidget.export.onnx.writing import checked_model, float_file
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.numerics import metrics
-from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.running.replayer import RECIPE_RUN
 from qwidget.sites.layout import Layout, Op
@@ -41,9 +38,7 @@ def measure(study: Study, plan: Plan, runtime: str, threads: int, *, signed_weig
     yield Progress(0, 10)
     checked = yield from part_of(checked_model(study, plan, Style(signed_weights=signed_weights)), 0, 10, 5)
     quantized = checked.lowered
-    float_plan = plan.start.with_edits(Edit(*site.id, dtype="fp32") for site in layout.sites)
-    deployment = described(simulator, float_plan)
-    plain = lower(simulator, float_plan, deployment, capture(simulator, deployment, checked.extents), Style())
+    plain = float_file(simulator, plan, checked.extents)
     yield Progress(6, 10)
     load, find_kernels, float_precision = _runtime(runtime)
     kernels = find_kernels(quantized, layout)

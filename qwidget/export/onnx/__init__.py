@@ -3,12 +3,18 @@
 import pandas as pd
 
 from qwidget.errors import QwidgetError
+from qwidget.export.onnx.refusals import STATE, refused_schemes
 from qwidget.extras import require_extra
 from qwidget.files import PathLike
 from qwidget.jobs import Job
 from qwidget.recipes.plan import Plan
 from qwidget.reports.compare import chosen_batches
 from qwidget.study.study import Study
+
+
+def obstacles(study: Study, plan: Plan) -> list[str]:
+    """Why `export` would refuse the plan, as sentences. It runs nothing, writes nothing and imports no extra."""
+    return [STATE] * study.is_stream + refused_schemes(plan)
 
 
 def export(

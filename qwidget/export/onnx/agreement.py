@@ -18,6 +18,7 @@ from qwidget.model.environment import drawing_from, measuring
 from qwidget.model.turns import turn
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Quantizer
+from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.running.injector import Injector
 from qwidget.simulation.running.simulator import Simulator
@@ -41,7 +42,7 @@ def simulate(simulator: Simulator, plan: Plan, lowered: Lowered, batch: Batch) -
     tensors: dict[Port, Tensor] = {}
 
     def note(port: Port, x: Tensor) -> None:
-        if port in lowered.values:
+        if port in lowered.values and port not in lowered.unchecked:
             tensors[port] = plan.as_deployed(port, on_operands[port](x) if port in on_operands else x).to(
                 "cpu", copy=True
             )
@@ -78,7 +79,10 @@ class OpByOp:
                 given[value.name] = given[value.name].reshape([dim.dim_value or 1 for dim in dims])
         results = {**feed, **self._session.run({**feed, **given})}
         outputs = {value.name: results[value.name] for value in self._lowered.model.graph.output}
-        found = {port: (results if self._makers[name] == port else tensors)[name] for port, name in names.items()}
+        found = {
+            port: (results if self._makers[name] == port and name in results else tensors)[name]
+            for port, name in names.items()
+        }
         return Simulated(found, outputs)
 
     def integer_kernels(self, ops: Iterable[Op]) -> set[Op]:
@@ -89,11 +93,16 @@ class OpByOp:
 
 
 def disagreeing_ports(plan: Plan, expected: Simulated, found: Simulated) -> Iterator[Port]:
-    sites = {site.port: site for site in plan.layout.sites}
+    layout = plan.layout
+    sites = {site.port: site for site in layout.sites}
+    # A site inside a node of the file is seen only after the moves that follow it there.
+    owners = ((op.result, layout.by_id[op.grid]) for op in layout.ops if op.result and op.grid and op.moves)
+    sites = {port: site for port, site in owners if site.port not in expected.tensors} | sites
+    noise = {op.result for op in layout.ops if op.op_type in kinds._RANDOM}
     for port, x in expected.tensors.items():
-        site = sites.get(port)
+        quantizer = plan.quantizer(sites[port]) if port in sites else None
         # Indices are fed but not compared: quantization makes ties, which either side may break its own way.
-        if x.is_floating_point() and not _agree(x, found.tensors[port], plan.quantizer(site) if site else None):
+        if x.is_floating_point() and port not in noise and not _agree(x, found.tensors[port], quantizer):
             yield port
 
 

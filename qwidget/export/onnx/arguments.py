@@ -21,14 +21,6 @@ _PLAIN = (Number, str, bytes, type(None), np.ndarray, np.generic)
 _MOST_TRIALS = 32
 
 
-def refuse_state(study: Study) -> None:
-    if study.is_stream:
-        raise QwidgetError(
-            "The model keeps state between calls, and an ONNX file cannot: each of its runs would be a first call. "
-            "Make the state an input and an output of the model, or reset it in forward= if batches are independent."
-        )
-
-
 def refuse_varying_values(study: Study) -> None:
     """The graph holds the first batch's Python values as constants, so no other batch may need others."""
     simulator, first = study.simulator, study.examples[0]

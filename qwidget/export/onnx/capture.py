@@ -4,12 +4,12 @@ The result does not depend on dtypes or ranges and holds no quantizable weight, 
 """
 
 import contextlib
+import functools
 import io
 import logging
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import onnx_ir as ir
 import torch
@@ -19,8 +19,9 @@ from torch import Tensor, nn
 from qwidget.export.layers import Deployment, listed
 from qwidget.export.onnx.axes import Extent, specimen
 from qwidget.export.onnx.conditions import Condition
-from qwidget.export.onnx.lowered import Inexpressible
-from qwidget.export.onnx.marker import ACTIVATION, DOMAIN, OUTPUT, WIDENED, Marker, placeholder
+from qwidget.export.onnx.lowered import ACTIVATION, DOMAIN, OUTPUT, Capture, Inexpressible
+from qwidget.export.onnx.marker import WIDENED, Marker, placeholder
+from qwidget.export.onnx.naming import name_exported
 from qwidget.model.batches import Batch
 from qwidget.model.constants import BORROWING
 from qwidget.model.environment import drawing_from, measuring
@@ -28,21 +29,11 @@ from qwidget.model.float_model import FloatModel
 from qwidget.model.turns import turn
 from qwidget.ops.kinds import Kind
 from qwidget.simulation.running.simulator import Simulator
-from qwidget.tape.tape import Call, Port
+from qwidget.tape.tape import Call
 from qwidget.tape.tracing.symbolic import Lost, SizeTests, follow
 
 _CPU = torch.device("cpu")
 OPSET = 21  # the first with 4-bit and 16-bit QuantizeLinear
-
-
-class Capture(NamedTuple):
-    """Each placeholder in `model` has an `index` into `ports`, or into `outputs`."""
-
-    model: ir.Model
-    ports: list[Port]
-    inputs: list[str]  # the batch's names for the graph's inputs
-    outputs: list[str]
-    conditions: list[Condition]  # what the model's code found true of the free sizes
 
 
 def capture(simulator: Simulator, deployment: Deployment, extents: Sequence[Extent]) -> Capture:
@@ -68,7 +59,7 @@ def _export(simulator: Simulator, deployment: Deployment, extents: Sequence[Exte
     auto = torch.export.Dim.AUTO
     shapes = [{axis: auto for axis in range(x.dim()) if (name, axis) in free} for name, x in tensors.items()]
     try:
-        with measuring(_CPU), drawing_from(None, float_model.device), _quietly():
+        with measuring(_CPU), drawing_from(None, float_model.device), quietly():
             program = torch.onnx.export(
                 _Exportable(float_model, run).eval(),
                 (list(tensors.values()),),
@@ -94,7 +85,9 @@ def _export(simulator: Simulator, deployment: Deployment, extents: Sequence[Exte
     tests = (each for each in run.sizes.truths if each.free_symbols and each.free_symbols <= axes.keys())
     conditions = [Condition.of(each, axes) for each in tests]
     passes.ClearMetadataAndDocStringPass()(program.model)  # stack traces, with the paths of the user's files
-    return Capture(program.model, list(run.marker.ports), list(tensors), run.outputs, conditions)
+    ports = list(run.marker.ports)
+    name = functools.partial(name_exported, simulator, ports, list(tensors), run.outputs)
+    return Capture(program.model, ports, run.outputs, name, conditions=conditions)
 
 
 def _correct_shapes(graph: ir.Graph) -> None:
@@ -150,7 +143,7 @@ def _for_export(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """The exporter warns of its own internals, and prints a whole graph when it fails."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)

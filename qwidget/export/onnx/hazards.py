@@ -40,6 +40,12 @@ class Hazards:
             return False
         return source is None or not self._has_byte_codes(source)
 
+    def stays_signed(self, weight: Site) -> bool:
+        """Another tool's int8 codes are kept bit for bit, unless a kernel could saturate on them."""
+        if not self._plan.is_given(weight) or weight not in self._deployment.quantizers:
+            return False
+        return self.rounds_the_input(weight) or float(self._deployment.layers[weight].encode().codes.abs().max()) <= 64
+
     def would_be_spoilt(self, site: Site) -> bool:
         """Whether ONNX Runtime would change the site's layer if it saw a quantizer right after it.
 

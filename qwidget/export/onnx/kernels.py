@@ -11,7 +11,7 @@ from typing import NamedTuple
 import onnx
 
 from qwidget.export.onnx.lowered import Lowered
-from qwidget.export.onnx.runtime import INTEGER_KERNELS, QUANTIZERS, RuntimeSession
+from qwidget.export.onnx.runtime import INTEGER_KERNELS, QUANTIZERS, RuntimeSession, nested
 from qwidget.ops import kinds
 from qwidget.sites.layout import Layout, Op
 
@@ -30,8 +30,10 @@ def tagged(lowered: Lowered, layout: Layout) -> Lowered:
     model = onnx.ModelProto()
     model.CopyFrom(lowered.model)
     graph = model.graph
-    makers = {name: node for node in graph.node for name in node.output if name}
-    fixed = {value.name for value in graph.output} | {name for node in graph.node for name in _read_by_bodies(node)}
+    nodes = list(nested(graph.node))
+    graphs = [graph, *(attribute.g for node in nodes for attribute in node.attribute)]
+    makers = {name: node for node in nodes for name in node.output if name}
+    fixed = {value.name for each in graphs for value in each.output}
     renamed: dict[str, str] = {}
     for number, op in enumerate(layout.ops):  # in execution order, so what is left behind a result is that op's
         pending = [lowered.values[op.result]] if op.result in lowered.values else []
@@ -41,17 +43,12 @@ def tagged(lowered: Lowered, layout: Layout) -> Lowered:
                 node.name = f"@op{number}@{node.name}"
                 renamed |= {each: each if each in fixed else f"@op{number}@{each}" for each in node.output if each}
                 pending += node.input
-    for node in graph.node:
+    for node in nodes:
         node.input[:] = [renamed.get(name, name) for name in node.input]
         node.output[:] = [renamed.get(name, name) for name in node.output]
-    for value in graph.value_info:
+    for value in (value for each in graphs for value in each.value_info):
         value.name = renamed.get(value.name, value.name)
     return lowered._replace(model=model)
-
-
-def _read_by_bodies(node: onnx.NodeProto) -> list[str]:
-    inner = (each for attribute in node.attribute for each in attribute.g.node)
-    return [name for each in inner for name in (*each.input, *_read_by_bodies(each))]
 
 
 def by_op(layout: Layout, kernels: Iterable[tuple[ChosenKernel, str]]) -> dict[Op, ChosenKernel]:
@@ -87,6 +84,6 @@ def onnxruntime_kernels(lowered: Lowered, layout: Layout) -> dict[Op, ChosenKern
     graph = RuntimeSession(tagged(lowered, layout), optimized=True, precise=False, inspect=True).kernels
     kernels = (
         (ChosenKernel(node.op_type, node.op_type.startswith(INTEGER_KERNELS)), " ".join([node.name, *node.output]))
-        for node in graph.node
+        for node in nested(graph.node)
     )
     return by_op(layout, kernels)

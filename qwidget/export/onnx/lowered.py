@@ -1,10 +1,11 @@
-"""A QDQ model that is ready to run, and the choices that it was written with."""
+"""The two stages of an export: a graph with placeholders, and the QDQ model that is made from it."""
 
 import tempfile
-from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import onnx
+import onnx_ir as ir
 from torch import Tensor
 
 from qwidget.errors import QwidgetError
@@ -12,9 +13,23 @@ from qwidget.model.batches import Batch
 from qwidget.sites.layout import Site
 from qwidget.tape.tape import Port
 
+DOMAIN = "qwidget"
+ACTIVATION, BEFORE_RELU, WEIGHT, CONSTANT, OUTPUT = "Activation", "BeforeRelu", "Weight", "Constant", "Output"
+
 
 class Inexpressible(QwidgetError):
     """The model has no faithful ONNX form, at least with these axes free."""
+
+
+class Capture(NamedTuple):
+    """Each placeholder in `model` is a node of `DOMAIN`, with an `index` into `ports` or into `outputs`."""
+
+    model: ir.Model
+    ports: Sequence[Port]
+    outputs: Sequence[str]
+    name: Callable[[ir.Model], Mapping[str, str]]  # gives a lowered copy its final names, and returns `Lowered.inputs`
+    unchecked: Collection[Port] = ()  # where the graph's tensor is arranged otherwise than the simulation's
+    conditions: Sequence[Any] = ()  # each `Condition` that the model's code found true of the free sizes
 
 
 class Style(NamedTuple):
@@ -31,6 +46,7 @@ class Lowered(NamedTuple):
     model: onnx.ModelProto
     inputs: Mapping[str, str]  # the graph's name for each of the batch's inputs that it takes
     values: Mapping[Port, str]  # and for each activation, after its quantizer
+    unchecked: Collection[Port] = ()
     folder: tempfile.TemporaryDirectory[str] | None = None  # where the weights of a large model lie, as external data
     conditions: tuple[SizeCondition, ...] = ()  # under which the model's code takes the path that the graph holds
 

@@ -5,12 +5,20 @@ from onnx_ir.passes import common as passes
 
 from qwidget.export.layers import Deployment
 from qwidget.export.onnx import patterns
-from qwidget.export.onnx.capture import Capture
 from qwidget.export.onnx.external import set_weights_aside
 from qwidget.export.onnx.hazards import Hazards, meets_non_finite
-from qwidget.export.onnx.lowered import Lowered, Style
-from qwidget.export.onnx.marker import ACTIVATION, BEFORE_RELU, CONSTANT, DOMAIN, OUTPUT, WEIGHT
-from qwidget.export.onnx.naming import name_axes, name_inputs, rename
+from qwidget.export.onnx.lowered import (
+    ACTIVATION,
+    BEFORE_RELU,
+    CONSTANT,
+    DOMAIN,
+    OUTPUT,
+    WEIGHT,
+    Capture,
+    Lowered,
+    Style,
+)
+from qwidget.export.onnx.naming import rename
 from qwidget.export.onnx.qdq import Writer
 from qwidget.export.onnx.schemes import weight_storage
 from qwidget.numerics.quantizer import Quantizer
@@ -29,7 +37,7 @@ def lower(simulator: Simulator, plan: Plan, deployment: Deployment, captured: Ca
     model = captured.model.clone()
     graph = model.graph
     lowering = _Lowering(simulator, plan, deployment, captured, graph, style)
-    for node in list(graph):
+    for node in list(graph.all_nodes()):
         if node.domain == DOMAIN:
             lowering.replace(node)
         elif node.op_type in _MOVES:
@@ -40,14 +48,12 @@ def lower(simulator: Simulator, plan: Plan, deployment: Deployment, captured: Ca
     passes.RemoveUnusedNodesPass()(model)
     lowering.suit_the_runtime()
     passes.RemoveUnusedNodesPass()(model)
-    inputs = name_inputs(simulator, captured, graph)
-    name_axes(graph)
-    model.producer_name, model.producer_version = "qwidget", None
+    inputs = captured.name(model)
     model.metadata_props.update({"qwidget.format": str(FORMAT_VERSION), "qwidget.recipe": plan.recipe.to_json()})
-    alive = {value for node in graph for value in node.outputs} | set(graph.inputs)
+    alive = {value for node in graph.all_nodes() for value in node.outputs} | set(graph.inputs)
     values = {port: str(value.name) for port, value in lowering.values.items() if value in alive}
     folder = set_weights_aside(model)
-    return Lowered(ir.to_proto(model), inputs, values, folder)
+    return Lowered(ir.to_proto(model), inputs, values, captured.unchecked, folder)
 
 
 class _Lowering:
@@ -68,13 +74,14 @@ class _Lowering:
         self._grids = {op.result: op.grid for op in plan.layout.ops if op.moves}
         self._owners: dict[ir.Value | None, Site] = {}  # of the quantizers that values come straight from
         self._moved: dict[ir.Value | None, Site] = {}  # and of the grids that moved values still lie on
-        self._taken = {value.name for node in graph for value in node.outputs} | set(graph.initializers)
+        self._taken = {each.name for node in graph.all_nodes() for each in (node, *node.outputs)}
+        self._taken |= {*graph.initializers, *(value.name for value in graph.inputs)}
         self._weights: dict[object, ir.Value] = {}
         self._signed_weights: dict[ir.Value, Site] = {}
 
     def replace(self, node: ir.Node) -> None:
-        index, source, result = node.attributes["index"].as_int(), node.inputs[0], node.outputs[0]
-        assert source is not None
+        index, result = node.attributes["index"].as_int(), node.outputs[0]
+        source = (node.inputs[0] if node.inputs else None) or result
         source.type, source.shape = source.type or result.type, source.shape or result.shape
         if node.op_type == OUTPUT:
             node.domain, node.op_type, node.version = "", "Identity", None
@@ -85,9 +92,10 @@ class _Lowering:
         site = self._sites.get(port)
         writer = self._writer(site or self._names.get(port.key, ""))
         if site and node.op_type == WEIGHT:
-            result, source = self._weight(writer, site, result)
+            result, source = self._weight(writer, site, result, node.graph)
         elif node.op_type == CONSTANT:
             values = self._deployment.constants[port].detach().cpu().double().numpy()
+            values = values if result.shape is None else values.reshape(result.shape.numpy())
             source = writer.constant("bias", values, result.dtype or ir.DataType.FLOAT)
         elif site and node.op_type == BEFORE_RELU:
             # The same grid on both sides changes no value, and lets the op before run as an integer kernel.
@@ -102,8 +110,8 @@ class _Lowering:
             self._owners[source] = site
         elif owner := self._site(self._grids.get(port)):
             self._moved[source] = owner
-        self._graph.insert_before(node, writer.nodes)
-        ir.convenience.replace_all_uses_with(result, source)
+        node.prepend(writer.nodes)
+        ir.convenience.replace_all_uses_with(result, source, replace_graph_outputs=True)
         if node.op_type == ACTIVATION:
             self.values[port] = source
 
@@ -128,22 +136,24 @@ class _Lowering:
             ):
                 continue
             writer = self._writer(site)
-            if factor not in self._owners:  # it came through a pad, a split or the like
+            if factor not in self._owners or factor.graph is not node.graph:  # as after a pad, or inside a branch
                 node.replace_input_with(position, writer.activation(factor, grid))
             elif (node.op_type, position) == ("MatMul", 1) and grid.qmin < 0 and len(factor.uses()) > 1:
                 # ONNX Runtime leaves an int8 value signed if it has several readers.
                 node.replace_input_with(1, factor if self._portable else writer.activation(writer.fence(factor), grid))
-            self._graph.insert_before(node, writer.nodes)
+            node.prepend(writer.nodes)
 
     def suit_the_runtime(self) -> None:
         has_activation_sites = any(not site.is_weight for site in self._deployment.quantizers)
-        for node in list(self._graph):
-            writer = self._writer(str(node.name))
+        for node in list(self._graph.all_nodes()):
+            writer = self._writer(str(node.name or node.outputs[0].name))
             if node.op_type == "MatMul" and has_activation_sites:
                 if self._portable or not patterns.multiply_codes(node, writer):
                     patterns.keep_bias_apart(node, writer)
             elif node.op_type == "Gemm" and not self._portable:
                 patterns.split_gemm(node, writer)
+            elif node.op_type == "Gather" and not self._portable:
+                patterns.look_up_codes(node, writer)
             elif node.op_type == "ReduceMean" and not self._portable:
                 patterns.pool_globally(node)
         # With x64quantprecision on, ONNX Runtime cannot load int8 codes that have several readers.
@@ -153,7 +163,7 @@ class _Lowering:
 
     def _writer(self, owner: Site | str) -> Writer:
         name = owner if isinstance(owner, str) else f"{owner.name}/{owner.stub}"
-        return Writer(self._graph, name, self._taken, self._style)
+        return Writer(self._graph, name, self._taken, portable=self._portable)
 
     def _site(self, site: SiteId | None) -> Site | None:
         return site and self._plan.layout.by_id[site]
@@ -170,7 +180,7 @@ class _Lowering:
         x = writer.activation(x, quantizer, keep_non_finite=meets_non_finite(self._plan, site))
         return writer.fence(x) if is_isolated else x
 
-    def _weight(self, writer: Writer, site: Site, result: ir.Value) -> tuple[ir.Value, ir.Value]:
+    def _weight(self, writer: Writer, site: Site, result: ir.Value, home: object) -> tuple[ir.Value, ir.Value]:
         """The value to replace and its replacement. A transposition is done now, not in every run."""
         order = list(range(len(site.shape)))
         readers = result.consumers()
@@ -178,15 +188,16 @@ class _Lowering:
             order, result = list(readers[0].attributes["perm"].as_ints()), readers[0].outputs[0]
         layer = self._deployment.layers[site]
         weight, quantizer = layer.weight, layer.quantizer
-        stored = quantizer and weight_storage(quantizer.dtype, signed=self._style.signed_weights)
+        is_signed = self._style.signed_weights or self._hazards.stays_signed(site)
+        stored = quantizer and weight_storage(quantizer.dtype, signed=is_signed)
         is_int8 = stored == ir.DataType.INT8
         # Shared codes would need a fence, which keeps a product from its integer kernel.
         alone = site.folds or (is_int8 and site.op.op_type in kinds.GEMMS)
         shared = site if alone else (site.tie or site, weight.shape, weight.stride())
-        key = shared, quantizer and quantizer.key, tuple(order)
+        key = shared, quantizer and quantizer.key, tuple(order), is_signed, home
         if key not in self._weights:
             assert result.dtype is not None
-            self._weights[key] = writer.weight(layer, result.dtype, order)
+            self._weights[key] = writer.weight(layer, result.dtype, order, is_signed)
             if is_int8:
                 self._signed_weights[self._weights[key]] = site
         is_product = any(reader.op_type in ("MatMul", "Gemm") for reader in result.consumers())

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from qwidget.export.layers import Deployment
+from qwidget.export.onnx.lowered import ACTIVATION, BEFORE_RELU, CONSTANT, DOMAIN, WEIGHT
 from qwidget.ops import kinds
 from qwidget.ops.kinds import Kind
 from qwidget.simulation.running.simulator import Simulator
 from qwidget.sites.layout import Site
 from qwidget.tape.tape import Call, Port, Tape, map_arguments
 
-DOMAIN = "qwidget"
-ACTIVATION, BEFORE_RELU, WEIGHT, CONSTANT, OUTPUT = "Activation", "BeforeRelu", "Weight", "Constant", "Output"
 WIDENED = (torch.bfloat16, torch.float64)  # to float32, since ONNX Runtime has few kernels for these two
 
 

@@ -72,6 +72,22 @@ def multiply_codes(matmul: ir.Node, writer: Writer) -> bool:
     return True
 
 
+def look_up_codes(gather: ir.Node, writer: Writer) -> None:
+    """Look up a table's codes and dequantize only those, where the graph would dequantize all of it in every run."""
+    table, ids = gather.inputs
+    weights = _dequantizer(table)
+    if weights is None or ids is None or gather.attributes.get_int("axis", 0):
+        return
+    codes, scale, zero_point = (each for each in weights.inputs if each is not None)
+    if codes.const_value is None or codes.dtype is None or "axis" in weights.attributes:
+        return
+    rows = writer.op("Gather", [codes, ids], codes.dtype)
+    rows.shape, name = gather.outputs[0].shape, gather.name
+    gather.name, writer.nodes[0].name = writer.nodes[0].name, name
+    gather.prepend(writer.nodes)
+    _become(gather, "DequantizeLinear", [rows, scale, zero_point])
+
+
 def pool_globally(mean: ir.Node) -> None:
     """The exporter writes a global average pool as a ReduceMean, which has no integer kernel."""
     x, axes = (*mean.inputs, None)[:2]

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from qwidget.export.layers import QuantizedLayer
-from qwidget.export.onnx.lowered import Style
 from qwidget.export.onnx.schemes import ISOLATED, is_narrow, storage, weight_storage
-from qwidget.numerics.blocks import Blocks, from_rows
-from qwidget.numerics.dtypes import DType
+from qwidget.numerics.blocks import Axes, Blocks, from_rows
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Encoded, Quantizer
+from qwidget.numerics.stored import Stored
 
 _FLOAT = ir.DataType.FLOAT
 _LARGEST = float(np.finfo(np.float32).max)
@@ -24,10 +23,9 @@ _LARGEST = float(np.finfo(np.float32).max)
 class Writer:
     """Collects in `nodes` what takes the place of one placeholder. Values are named after its site."""
 
-    def __init__(self, graph: ir.Graph, name: str, taken: set[str | None], style: Style) -> None:
+    def __init__(self, graph: ir.Graph, name: str, taken: set[str | None], *, portable: bool) -> None:
         self.nodes: list[ir.Node] = []
-        self._graph, self._name, self._taken = graph, name, taken
-        self._portable, self._style = style.portable, style
+        self._graph, self._name, self._taken, self._portable = graph, name, taken, portable
 
     def activation(self, x: ir.Value, quantizer: Quantizer, *, keep_non_finite: bool = False) -> ir.Value:
         """`x`, quantized and back."""
@@ -78,7 +76,7 @@ class Writer:
         self.nodes.append(ir.node("DynamicQuantizeLinear", [x], outputs=results, name=self._fresh("range")))
         return self.op("DequantizeLinear", results, _FLOAT)
 
-    def weight(self, layer: QuantizedLayer, dtype: ir.DataType, order: list[int]) -> ir.Value:
+    def weight(self, layer: QuantizedLayer, dtype: ir.DataType, order: list[int], signed: bool) -> ir.Value:
         """The weight, stored in its quantizer's own type, with its dimensions in this `order`."""
         quantizer = layer.quantizer
         if quantizer is None or not quantizer.dtype.scaled:
@@ -90,50 +88,67 @@ class Writer:
 
             lazy = ir.LazyTensor(values, stored, ir.Shape([layer.weight.shape[axis] for axis in order]))
             return self._cast(self._initializer("weight", lazy), dtype)
+        codes, scale, zero_point = layer.encode()
+        kind = weight_storage(quantizer.dtype, signed=signed)
+        shift = 0 if kind == storage(quantizer.dtype) else 128
+        encoded, shape = Encoded(codes + shift, scale, zero_point + shift), tuple(layer.weight.shape)
+        if isinstance(quantizer, Grid):
+            return self._cast(self._channels(encoded, kind, quantizer.axis, order), dtype)
+        assert isinstance(quantizer, Blocks | Stored)
         if isinstance(quantizer, Blocks):
-            return self._cast(self._blocks(layer.encode(), quantizer, tuple(layer.weight.shape), order), dtype)
-        assert isinstance(quantizer, Grid)
-        return self._cast(self._channels(layer.encode(), quantizer.dtype, quantizer.axis, order), dtype)
+            return self._cast(
+                self._blocks(encoded, kind, quantizer.axes, quantizer.scheme.group_size, shape, order), dtype
+            )
+        if scale.numel() == 1:
+            whole = encoded._replace(codes=from_rows(encoded.codes, quantizer.axes, shape))
+            return self._cast(self._channels(whole, kind, None, order), dtype)
+        tile = quantizer.tile_rows if len(scale) > 1 else len(codes)
+        by_row = Encoded(encoded.codes, *(each.repeat_interleave(tile, 0)[: len(codes)] for each in encoded[1:]))
+        return self._cast(self._blocks(by_row, kind, quantizer.axes, quantizer.group_size, shape, order), dtype)
 
-    def _channels(self, encoded: Encoded, dtype: DType, axis: int | None, order: list[int]) -> ir.Value:
+    def _channels(self, encoded: Encoded, kind: ir.DataType, axis: int | None, order: list[int]) -> ir.Value:
         """From codes of the weight's shape, with one scale or one for each entry of `axis`."""
         shape = () if axis is None else (-1,)
         codes, scale, zero_point = encoded
         stored = Encoded(codes.permute(order), scale.reshape(shape), zero_point.expand(scale.shape).reshape(shape))
-        return self._dequantize(stored, dtype, **({} if axis is None else {"axis": order.index(axis % len(order))}))
+        return self._dequantize(stored, kind, **({} if axis is None else {"axis": order.index(axis % len(order))}))
 
-    def _blocks(self, encoded: Encoded, blocks: Blocks, shape: tuple[int, ...], order: list[int]) -> ir.Value:
+    def _blocks(
+        self,
+        encoded: Encoded,
+        kind: ir.DataType,
+        axes: Axes | None,
+        group_size: int | None,
+        shape: tuple[int, ...],
+        order: list[int],
+    ) -> ir.Value:
         """From codes in rows. ONNX's blocks run along one axis, so those of a conv are reshaped afterwards."""
-        inner = [axis % len(shape) for axis in (range(len(shape)) if blocks.axes is None else blocks.axes)]
+        inner = [axis % len(shape) for axis in (range(len(shape)) if axes is None else axes)]
         outer = [axis for axis in range(len(shape)) if axis not in inner]
-        count = encoded.scale.shape[1]
         # A compiler may take int4 only in blocks, even where one block spans the row.
-        is_block = self._portable and blocks.scheme.group_size is not None
-        if count == 1 and len(outer) <= 1 and not is_block:
-            whole = encoded._replace(codes=from_rows(encoded.codes, blocks.axes, shape))
-            return self._channels(whole, blocks.dtype, outer[0] if outer else None, order)
-        size = blocks.scheme.group_size if count > 1 or is_block else encoded.codes.shape[1]
+        has_blocks = encoded.scale.shape[1] > 1 or (self._portable and group_size is not None)
+        if len(outer) <= 1 and not has_blocks:
+            whole = encoded._replace(codes=from_rows(encoded.codes, axes, shape))
+            return self._channels(whole, kind, outer[0] if outer else None, order)
+        size = group_size if has_blocks else encoded.codes.shape[1]
         if len(inner) == 1:
             parts = (
-                from_rows(rows, blocks.axes, (*shape[: inner[0]], rows.shape[1], *shape[inner[0] + 1 :])).permute(order)
+                from_rows(rows, axes, (*shape[: inner[0]], rows.shape[1], *shape[inner[0] + 1 :])).permute(order)
                 for rows in encoded
             )
-            return self._dequantize(Encoded(*parts), blocks.dtype, axis=order.index(inner[0]), block_size=size)
+            return self._dequantize(Encoded(*parts), kind, axis=order.index(inner[0]), block_size=size)
         moved = [*outer, *inner]
         sizes = self.constant("shape", np.array([shape[axis] for axis in moved]), ir.DataType.INT64)
-        result = self.op("Reshape", [self._dequantize(encoded, blocks.dtype, axis=1, block_size=size), sizes], _FLOAT)
+        result = self.op("Reshape", [self._dequantize(encoded, kind, axis=1, block_size=size), sizes], _FLOAT)
         result.shape = ir.Shape([shape[axis] for axis in moved])
         if moved != order:
             result = self.op("Transpose", [result], _FLOAT, perm=[moved.index(axis) for axis in order])
             result.shape = ir.Shape([shape[axis] for axis in order])
         return result
 
-    def _dequantize(self, encoded: Encoded, dtype: DType, **attributes: Any) -> ir.Value:
+    def _dequantize(self, encoded: Encoded, kind: ir.DataType, **attributes: Any) -> ir.Value:
         codes, scale, zero_point = map(_array, encoded)
-        stored = weight_storage(dtype, signed=self._style.signed_weights)
-        if stored != storage(dtype):
-            codes, zero_point = codes + 128, zero_point + 128
-        inputs = [self.constant("codes", codes, stored), *self._parameters(scale, zero_point, stored)]
+        inputs = [self.constant("codes", codes, kind), *self._parameters(scale, zero_point, kind)]
         return self.op("DequantizeLinear", inputs, _FLOAT, **attributes)
 
     def fence(self, x: ir.Value) -> ir.Value:
@@ -145,7 +160,7 @@ class Writer:
         readers, maker = list(x.uses()), x.producer()
         assert maker is not None
         result = step(self, x)
-        self._graph.insert_after(maker, self.nodes)
+        maker.append(self.nodes)
         for reader, position in readers:
             reader.replace_input_with(position, result)
         return result

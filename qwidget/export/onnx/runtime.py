@@ -1,7 +1,7 @@
 """Running a QDQ model in ONNX Runtime, whole or with every op cut off from the ops before it."""
 
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -106,13 +106,17 @@ def cut(model: onnx.ModelProto, names: Collection[str], *, requantize: bool) -> 
     """
     result = onnx.ModelProto()
     result.CopyFrom(model)
-    graph = result.graph
+    graph, wanted = result.graph, set(names)
     del graph.node[:]
-    types = {value.name: value.type for value in model.graph.value_info}
-    makers = {name: node for node in model.graph.node for name in node.output}
+    nodes = list(_with_branches_taken(model.graph, wanted, graph))
+    types = {value.name: value.type for value in (*graph.value_info, *graph.output)}
+    makers = {name: node for node in nodes for name in node.output}
     cuts = dict.fromkeys(name for name in names if name in makers)
+    outputs = {value.name for value in graph.output}
     graph.output.extend(
-        onnx.helper.make_tensor_value_info(name, types[name].tensor_type.elem_type, None) for name in cuts
+        onnx.helper.make_tensor_value_info(name, types[name].tensor_type.elem_type, None)
+        for name in cuts
+        if name not in outputs
     )
     stands_for: dict[str, str] = {}
 
@@ -120,9 +124,9 @@ def cut(model: onnx.ModelProto, names: Collection[str], *, requantize: bool) -> 
         value = f"{name}/fed_{len(stands_for)}"
         stands_for[value] = name
         graph.input.append(onnx.helper.make_value_info(value, types[name]))
-        if not requantize or makers[name].op_type != DEQUANTIZE:
+        quantize = makers.get(makers[name].input[0]) if makers[name].op_type == DEQUANTIZE else None
+        if not requantize or quantize is None or quantize.op_type not in QUANTIZERS:
             return value
-        quantize = makers[makers[name].input[0]]
         renamed = {each: f"{value}/{each}" for each in (*quantize.output, name)} | {quantize.input[0]: value}
         for maker in (quantize, makers[name]):
             graph.node.append(maker)
@@ -132,11 +136,37 @@ def cut(model: onnx.ModelProto, names: Collection[str], *, requantize: bool) -> 
             twin.name = twin.output[0]
         return renamed[name]
 
-    for node in model.graph.node:
-        inputs = [stand_in(name) if name in cuts else name for name in node.input]
+    for node in nodes:
+        reads = [[stand_in(name) if name in cuts else name for name in each.input] for each in nested([node])]
         graph.node.append(node)
-        graph.node[-1].input[:] = inputs
+        for each, inputs in zip(nested([graph.node[-1]]), reads, strict=True):
+            each.input[:] = inputs
     return result, stands_for
+
+
+def nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """These nodes, and those of their branches and bodies."""
+    for node in nodes:
+        yield node
+        yield from nested(each for attribute in node.attribute for each in attribute.g.node)
+
+
+def _with_branches_taken(graph: onnx.GraphProto, wanted: set[str], outer: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """The nodes, with each `If` replaced by the one branch that makes a wanted value. `outer` gets its tensors."""
+    for node in graph.node:
+        branches = [each.g for each in node.attribute if node.op_type == "If"]
+        made = [
+            wanted.intersection(name for each in nested(branch.node) for name in each.output) for branch in branches
+        ]
+        taken = [branch for branch, own, other in zip(branches, made, made[::-1], strict=True) if own - other]
+        if len(taken) != 1:
+            yield node
+            continue
+        outer.initializer.extend(taken[0].initializer)
+        outer.value_info.extend([*taken[0].value_info, *taken[0].output])
+        yield from _with_branches_taken(taken[0], wanted, outer)
+        for inner, name in zip(taken[0].output, node.output, strict=True):
+            yield onnx.helper.make_node("Identity", [inner.name], [name])
 
 
 def has_integer_kernel(makers: Mapping[str, onnx.NodeProto], name: str, *, moves: bool) -> bool:

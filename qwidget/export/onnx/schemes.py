@@ -2,19 +2,17 @@
 
 import onnx_ir as ir
 
-from qwidget.numerics.blocks import Blocks
 from qwidget.numerics.borrowed import Borrowed
-from qwidget.numerics.dtypes import QUINT8, DType
+from qwidget.numerics.dtypes import DType
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Quantizer
-from qwidget.numerics.scheme import Scheme
+from qwidget.numerics.stored import Stored
 from qwidget.sites.layout import Site
 
 BYTES = (ir.DataType.INT8, ir.DataType.UINT8)  # the codes that integer kernels take
 # ONNX Runtime fuses their quantizers into kernels that do not exist, and drops a relu or fails on a Clip before one.
 ISOLATED = (ir.DataType.INT4, ir.DataType.UINT4, ir.DataType.FLOAT8E4M3FN)
 _FLOATS = {"fp8": ir.DataType.FLOAT8E4M3FN, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
-_DYNAMIC = Scheme(QUINT8, symmetric=False, granularity="tensor", dynamic=True)
 
 
 def storage(dtype: DType) -> ir.DataType:
@@ -51,22 +49,13 @@ def _stored_bits(dtype: DType) -> int:
 
 
 def objection(site: Site, quantizer: Quantizer) -> str | None:
-    """Why opset 21 has no form for this site, and what would fit."""
+    """Why ONNX has no form for this quantizer, though it has one for its scheme."""
     if isinstance(quantizer, Borrowed):
         fit = "observer='minmax'" if site.is_weight else "dynamic=False"
         return (
             f"it runs torchao's own arithmetic. What fits is a plain grid: configure it with {fit}, or another dtype."
         )
-    if not isinstance(quantizer, Blocks):
-        return None
-    dtype = quantizer.dtype
-    if dtype.block is not None:
-        element = "fp8" if dtype.bits == 8 else "qint4"
-        fit = f"{element} with group_size={quantizer.scheme.group_size}" if site.is_weight else "qint8 or fp8"
-        return f"opset 21 has no {dtype.name}. What fits is {fit}."
-    if site.is_weight or (quantizer.scheme == _DYNAMIC and quantizer.limits is None):
-        return None
-    return (
-        f"DynamicQuantizeLinear has no form for {quantizer.scheme}. What fits is dtype='quint8' with symmetric=False "
-        "and dynamic='tensor', as in the onnxruntime_dynamic backend, or a calibrated range with dynamic=False."
-    )
+    if isinstance(quantizer, Stored) and (quantizer.groups is not None or quantizer.zero_point.is_floating_point()):
+        lacks = "its zero points are not whole" if quantizer.groups is None else "its groups are not neighbours"
+        return f"{lacks}. What fits is any edit, which quantizes it anew."
+    return None

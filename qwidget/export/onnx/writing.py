@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from qwidget.errors import warn
+from qwidget.errors import QwidgetError, warn
 from qwidget.export.layers import Deployment, describe, listed
 from qwidget.export.onnx import arguments, external, npu, schemes
 from qwidget.export.onnx.agreement import OpByOp, disagreements, simulate
@@ -12,11 +12,14 @@ from qwidget.export.onnx.axes import Extent, Probe, free_extents, probes
 from qwidget.export.onnx.branches import deciding
 from qwidget.export.onnx.capture import capture
 from qwidget.export.onnx.conditions import Condition, enforced
-from qwidget.export.onnx.lowered import Inexpressible, Lowered, Style
+from qwidget.export.onnx.editing import marked
+from qwidget.export.onnx.lowered import Capture, Inexpressible, Lowered, Style
 from qwidget.export.onnx.lowering import lower
 from qwidget.export.onnx.optimizer import verified
+from qwidget.export.onnx.refusals import STATE, refused_schemes
 from qwidget.files import PathLike, parse_target
 from qwidget.jobs import Job, Progress, part_of
+from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.running.simulator import Simulator
 from qwidget.sites.layout import Op
@@ -42,13 +45,17 @@ def write(study: Study, plan: Plan, path: PathLike, style: Style) -> Job[None]:
 
 def described(simulator: Simulator, plan: Plan) -> Deployment:
     """Refuses the sites that ONNX has no form for."""
+    if refused := refused_schemes(plan):
+        raise QwidgetError("\n".join(refused))
     deployment = describe(simulator, plan)
     deployment.require("ONNX", schemes.objection)
     return deployment
 
 
 def choices_of_axes(simulator: Simulator) -> list[list[Extent]]:
-    """The extents to leave free, from the most wanted choice to none."""
+    """The extents to leave free, from the most wanted choice to none. An ONNX file has settled its own."""
+    if simulator.float_model.onnx:
+        return [[]]
     extents = free_extents(simulator)
     needed = [extent for extent in extents if extent.is_needed]
     choices = [extents, needed, [extent for extent in needed if extent.is_batch], []]
@@ -57,7 +64,8 @@ def choices_of_axes(simulator: Simulator) -> list[list[Extent]]:
 
 def checked_model(study: Study, plan: Plan, style: Style) -> Job[Checked]:
     simulator = study.simulator
-    arguments.refuse_state(study)
+    if study.is_stream:
+        raise QwidgetError(STATE)
     arguments.refuse_varying_values(study)
     deployment = described(simulator, plan)
     if style.portable:
@@ -75,13 +83,29 @@ def checked_model(study: Study, plan: Plan, style: Style) -> Job[Checked]:
     lowered, conditions, caveats = draft.lowered, draft.conditions, list(arguments.fixed_numbers(study))
     if style.portable:
         return Checked(lowered, extents, frozenset(), caveats + npu.caveats(plan, deployment))
-    caveats += _fixed_sizes(lowered, choices[0], reason)
+    if not simulator.float_model.onnx:
+        caveats += _fixed_sizes(lowered, choices[0], reason)
     if conditions:
         needs = " and ".join(each.words(lowered.inputs) for each in conditions)
         caveats.append(f"the model's code branches on the size of its input, so the file runs only where {needs}.")
     draft.release()
     final = yield from part_of(verified(study, plan, lowered, style, draft.in_style), 2, 3)
     return Checked(enforced(final.lowered, conditions), extents, final.in_float, caveats + final.caveats)
+
+
+def float_file(simulator: Simulator, plan: Plan, extents: Sequence[Extent]) -> Lowered:
+    """The model with nothing quantized. It is not checked."""
+    plain = plan.start.with_edits(Edit(*site.id, dtype="fp32") for site in plan.layout.sites)
+    deployment = described(simulator, plain)
+    return lower(simulator, plain, deployment, _captured(simulator, plain, deployment, extents, Style()), Style())
+
+
+def _captured(
+    simulator: Simulator, plan: Plan, deployment: Deployment, extents: Sequence[Extent], style: Style
+) -> Capture:
+    if program := simulator.float_model.onnx:
+        return marked(simulator, program, plan, deployment, portable=style.portable)
+    return capture(simulator, deployment, extents)
 
 
 class Draft:
@@ -91,7 +115,7 @@ class Draft:
         self, simulator: Simulator, plan: Plan, deployment: Deployment, extents: Sequence[Extent], style: Style
     ) -> None:
         self._simulator, self._plan, self._extents = simulator, plan, extents
-        captured = capture(simulator, deployment, extents)
+        captured = _captured(simulator, plan, deployment, extents, style)
         self._lower = functools.partial(lower, simulator, plan, deployment, captured)
         self.lowered = self._lower(style)
         self._graph = OpByOp(self.lowered, optimized=False)

@@ -1,0 +1,33 @@
+"""What cannot leave as an ONNX file. It is told from the plan alone, so the dashboard can say it beforehand."""
+
+from qwidget.export.layers import by_reason, outline
+from qwidget.numerics.dtypes import QUINT8
+from qwidget.numerics.scheme import Scheme
+from qwidget.recipes.plan import Plan
+from qwidget.sites.layout import Site
+
+STATE = (
+    "The model keeps state between calls, and an ONNX file cannot: each of its runs would be a first call. "
+    "Make the state an input and an output of the model, or reset it in forward= if the batches are independent."
+)
+DYNAMIC = Scheme(QUINT8, symmetric=False, granularity="tensor", dynamic=True)
+
+
+def refused_schemes(plan: Plan) -> list[str]:
+    reasons = ((site, _objection(site, scheme)) for site, scheme in outline(plan).schemes.items())
+    return [f"ONNX cannot hold {each}" for each in by_reason(reasons)]
+
+
+def _objection(site: Site, scheme: Scheme) -> str | None:
+    """Why opset 21 has no form for this site, and what would fit."""
+    dtype = scheme.dtype
+    if dtype.block is not None:
+        element = "fp8" if dtype.bits == 8 else "qint4"
+        fit = f"{element} with group_size={scheme.group_size}" if site.is_weight else "qint8 or fp8"
+        return f"opset 21 has no {dtype.name}. What fits is {fit}."
+    if site.is_weight or not dtype.scaled or scheme == DYNAMIC or not (scheme.dynamic or scheme.group_size):
+        return None
+    return (
+        f"DynamicQuantizeLinear has no form for {scheme}. What fits is dtype='quint8' with symmetric=False "
+        "and dynamic='tensor', as in the onnxruntime_dynamic backend, or a calibrated range with dynamic=False."
+    )
