@@ -119,11 +119,13 @@ def analyze(
         raise QwidgetError(f"copy_weights is True, False or None; got {copy_weights!r}.")
     transport = None if executor is None else transport_for(executor)
     with torch.inference_mode(False):
-        float_model = FloatModel(as_module(model), forward, device, recipe.expand, copy_weights)
+        float_model = FloatModel(
+            as_module(model), forward, device, recipe.expand, copy_weights, stacked_experts=recipe.stacked_experts
+        )
     limit = parse_memory_limit(memory_limit, float_model.device)
     with measuring(float_model.device):
         source = source_for(float_model, recipe.backend, recipe.observer, quantized)
-    recipe = dataclasses.replace(recipe, backend=source.backend)
+    recipe = dataclasses.replace(recipe, backend=source.backend, stacked_experts=float_model.stacked_experts)
     options = Options(recipe, limit, max_batches, task_metric, padding_mask, baseline, higher_is_better, goal, source)
     with measuring(float_model.device), drawing_from(None, float_model.device):
         study = finish(open_study(float_model, data, calibration, options), "Calibrating")

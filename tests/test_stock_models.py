@@ -75,13 +75,13 @@ def test_caches_stay_out_of_the_way_and_padding_can_be_left_out():
 
 
 @pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_mm"), reason="this torch has no grouped matmul")
-def test_a_mixture_of_experts_has_weight_sites_and_its_routing_counts_stay_whole():
+def test_a_stack_of_experts_can_be_one_weight_and_its_routing_counts_stay_whole():
     torch.manual_seed(0)
     config = hub.MixtralConfig(
         vocab_size=50, num_key_value_heads=2, num_local_experts=4, experts_implementation="grouped_mm", **ENCODER
     )
     model, batch = hub.MixtralForCausalLM(config).eval(), text()
-    analysis = qwidget.analyze(model, batch)
+    analysis = qwidget.analyze(model, batch, recipe=qwidget.Recipe(stacked_experts=True))
     assert "histc" not in set(analysis.sites().op_type)
     assert not analysis.sensitivity(types="grouped_mm", output_names="logits", method="estimate").exact.any()
     table = analysis.sensitivity(types="grouped_mm", output_names="logits", variants=["qint4"])

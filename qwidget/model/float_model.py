@@ -13,6 +13,7 @@ from qwidget.errors import QwidgetError
 from qwidget.model.aliases import is_dense
 from qwidget.model.compilers import compilers_off
 from qwidget.model.constants import BORROWING, Checksums, Constant, stamp
+from qwidget.model.experts import has_experts, is_stack, one_by_one
 from qwidget.model.memory import has_room_for_a_copy
 from qwidget.model.onnx.module import OnnxModel
 from qwidget.model.programs import traceable_forward
@@ -36,6 +37,8 @@ class FloatModel:
         device: torch.device | str | None = None,
         expand: tuple[str, ...] = (),
         copy_weights: bool | None = True,
+        *,
+        stacked_experts: bool = False,
     ) -> None:
         if not isinstance(model, nn.Module):
             hint = " Pass program.module()." if type(model).__name__ == "ExportedProgram" else ""
@@ -46,6 +49,7 @@ class FloatModel:
         self.name = self.onnx.file.name if self.onnx else type(self.root).__name__
         self.modules = dict(_named_modules(model, "", set()))
         _refuse_unusable(self.modules)
+        self.stacked_experts = stacked_experts and has_experts(self.modules)
         self.signature = signature_of(self.root)
         tensors = [*model.parameters(), *model.buffers()]
         self.device = _usable_device((tensors[0].device if tensors else "cpu") if device is None else device)
@@ -60,6 +64,8 @@ class FloatModel:
         for module, path in self.modules.items():
             if isinstance(module, torch.fx.GraphModule) and "forward" not in vars(module):
                 self.stand_ins[module] = traceable_forward(module, path)
+            elif is_stack(module) and not stacked_experts:
+                self.stand_ins[module] = functools.partial(one_by_one, module, path)
             held = {**dict(module._parameters.items()), **dict(module._buffers.items()), **vars(module)}
             for name, tensor in held.items():
                 if isinstance(tensor, Tensor):

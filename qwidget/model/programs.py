@@ -24,10 +24,9 @@ Origin = tuple[str, str, tuple[str, ...]]
 """A module's path, a word for this call of it, and its classes."""
 
 
-def enter_scope(*scope: Any) -> None:
-    """Tell the tracer which module the next calls came from."""
-    if torch._C._is_torch_function_mode_enabled():
-        handle_torch_function(enter_scope, (), *scope)
+def enter_scope(*scope: Any) -> Any:
+    """Tell the tracer which module the next calls came from. It gives the scope until now, if there is a tracer."""
+    return handle_torch_function(enter_scope, (), *scope) if torch._C._is_torch_function_mode_enabled() else None
 
 
 def name_tensors(tensors: Mapping[str, torch.Tensor]) -> None:

@@ -32,11 +32,9 @@ class Calibration:
 
     @classmethod
     def of(cls, layout: Layout, seen: Mapping[Port, Statistics], weights: WeightOf, fits: Fits) -> "Calibration":
-        known = {
-            site.id: functools.reduce(Statistics.merge, (seen[port] for port in site.observes))
-            for site in layout.sites
-            if site.observes
-        }
+        shared = {site.observes for site in layout.sites if site.observes}
+        merged = {ports: functools.reduce(Statistics.merge, (seen[port] for port in ports)) for ports in shared}
+        known = {site.id: merged[site.observes] for site in layout.sites if site.observes}
         return cls(known, weights, fits)
 
     def under(self, rescales: Rescales) -> "Calibration":

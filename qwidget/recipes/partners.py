@@ -1,14 +1,16 @@
 """Sites that a server runs as one: how to edit them together, and what it could not run as it is set.
 
 Joint layers, such as query, key and value, are one matrix to vLLM. Their sites are partners: they need one scheme,
-and where that scheme has a scale for the whole tensor, one scale.
+and where that scheme has a scale for the whole tensor, one scale. The experts of a layer are partners too, but each
+keeps its own scales. transformers loads all stacks of experts under one scheme, so the quantized stacks are one set.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from qwidget.numerics.dtypes import DTYPES, FP32
+from qwidget.numerics.dtypes import DTYPES, FP32, DType
 from qwidget.numerics.observers import Observer, parse_observer
+from qwidget.ops import kinds
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.resolution import site_of
@@ -30,10 +32,12 @@ def with_partners(plan: Plan, edits: Iterable[Edit]) -> list[Edit]:
         chosen[site] = chosen[site].with_choices(edit) if site in chosen else edit
     followers = dict(_other_halves(plan, chosen))
     chosen |= followers
+    dtypes = {site: DTYPES[edit.dtype] for site, edit in chosen.items() if edit.dtype}
+    sets = _partners(plan, dtypes)
     # The last edit in a set of partners decides for all of them.
-    schemes = {layout.partners[site][0]: site for site in chosen if _choices(chosen[site], _SCHEME_CHOICES)}
+    schemes = {sets[site][0]: site for site in chosen if _choices(chosen[site], _SCHEME_CHOICES)}
     scales = {layout.joint[site][0]: site for site in chosen if _choices(chosen[site], _SCALE_CHOICES)}
-    copies = [(site, layout.partners[site], _SCHEME_CHOICES) for site in schemes.values()]
+    copies = [(site, sets[site], _SCHEME_CHOICES) for site in schemes.values()]
     copies += [(site, layout.joint[site], _SCALE_CHOICES) for site in scales.values() if not site.is_weight]
     for leader, partners, names in copies:
         choices = _choices(chosen[leader], names)
@@ -44,6 +48,20 @@ def with_partners(plan: Plan, edits: Iterable[Edit]) -> list[Edit]:
                 edit = Edit(*site.id, **choices)
                 followers[site] = followers[site].with_choices(edit) if site in followers else edit
     return [*edits, *followers.values()]
+
+
+def _partners(plan: Plan, coming: Mapping[Site, DType] | None = None) -> Mapping[Site, list[Site]]:
+    """For each site, those that need its scheme, once some sites have been given the dtypes that are `coming`."""
+    layout = plan.layout
+    stacked = [site for site in layout.sites if site.op.is_stacked_expert and site.op.op_type == kinds.LINEAR]
+    is_quantized = dict.fromkeys((site.op.siblings for site in stacked), False)
+    is_quantized |= {site.op.siblings: True for site in stacked if site.is_weight and plan.dtype(site).scaled}
+    is_quantized |= {site.op.siblings: dtype.scaled for site, dtype in (coming or {}).items() if site.is_weight}
+    by_stub: dict[str, list[Site]] = {}
+    for site in stacked:
+        if is_quantized[site.op.siblings]:
+            by_stub.setdefault(site.stub, []).append(site)
+    return layout.partners | {site: sites for sites in by_stub.values() for site in sites}
 
 
 def _choices(edit: Edit, names: Iterable[str]) -> dict[str, Any]:
@@ -71,15 +89,15 @@ def moving_together(plan: Plan) -> dict[Site, list[Site]]:
     layout, found = plan.layout, dict[Site, list[Site]]()
     if not plan.backend.joint_layers:
         return layout.tied
+    sets = _partners(plan)
+    unread = {sites[0]: sites for sites in sets.values()}
     for site in layout.sites:
         if site not in found:
             group = found[site] = [site]
             for member in group:  # it grows as it is read
-                added = dict.fromkeys(
-                    each for each in (*layout.tied[member], *layout.partners[member]) if each not in found
-                )
+                added = [each for each in (*layout.tied[member], *unread.pop(sets[member][0], ())) if each not in found]
                 found |= dict.fromkeys(added, group)
-                group += added
+                group += dict.fromkeys(added)
     return found
 
 
@@ -101,7 +119,7 @@ def what_ifs(plan: Plan) -> dict[Site, str]:
         for site, reason in refused_layers(plan, plan.edits).items():
             found.setdefault(site, f"at {site.name}, {reason}")
         for partners in splits(plan, plan.edits):
-            found |= {site: describe_split(partners) for site in partners if site not in found}
+            found |= dict.fromkeys((site for site in partners if site not in found), describe_split(partners))
     return found
 
 
@@ -118,10 +136,10 @@ def refused_layers(plan: Plan, among: Iterable[Site]) -> dict[Site, str]:
 def splits(plan: Plan, among: Iterable[Site]) -> list[list[Site]]:
     """The sets of partners that hold one of the sites, and that differ in scheme or in a shared scale."""
     layout, among, found = plan.layout, list(among), []
-    for first in dict.fromkeys(layout.partners[site][0] for site in among):
-        schemes = {plan.scheme(site) if plan.dtype(site).scaled else None for site in layout.partners[first]}
-        if len(schemes) > 1:
-            found.append(layout.partners[first])
+    sets = _partners(plan)
+    for first in dict.fromkeys(sets[site][0] for site in among):
+        if len({plan.scheme(site) if plan.dtype(site).scaled else None for site in sets[first]}) > 1:
+            found.append(sets[first])
     split = {site for partners in found for site in partners}
     for first in dict.fromkeys(layout.joint[site][0] for site in among if site not in split):
         if len({_source_of_scale(plan, site) for site in layout.joint[first]}) > 1:
@@ -146,4 +164,6 @@ def _source_of_scale(plan: Plan, site: Site) -> object:
 def describe_split(partners: list[Site]) -> str:
     names = list(dict.fromkeys(site.name for site in partners))
     listed = f"{', '.join(names[:-1])} and {names[-1]}" if len(names) < 5 else f"{names[0]} to {names[-1]}"
+    if len({site.op.expert for site in partners}) > 1:
+        return f"the {partners[0].stub}s of the experts, {listed}, are loaded under one scheme, and they differ."
     return f"vLLM runs {listed} as one, so their {partners[0].stub}s need one scheme and one scale, and they differ."

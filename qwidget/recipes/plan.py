@@ -221,7 +221,8 @@ class Plan:
         return list(dict.fromkeys([*self.changed_sites(other), *rescaled]))
 
     def with_recipe(self, recipe: Recipe) -> "Plan":
-        return Plan(self.layout, self.factory, recipe)
+        as_traced = dataclasses.replace(recipe, stacked_experts=self._unedited.stacked_experts)
+        return Plan(self.layout, self.factory, as_traced)
 
     def with_edits(self, edits: Iterable[Edit]) -> "Plan":
         """This plan with the choices of `edits` laid over its own. It is the one path by which recipes change."""

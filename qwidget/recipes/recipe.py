@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from qwidget.errors import QwidgetError, unknown
 from qwidget.files import PathLike, parse_path, replacing
@@ -40,6 +40,7 @@ class Recipe:
     """How to quantize a model: a backend, an observer and edits on top. Immutable; equal when they say the same.
 
     Take one from `analysis.recipe`, and apply it to fresh data with `analyze(..., recipe=recipe)`.
+    With `stacked_experts`, a stack of experts is one weight, and its router is quantized like any layer.
 
     >>> analysis.recipe.save("recipe.json")
     >>> again = qwidget.analyze(model, new_batches, recipe=qwidget.Recipe.load("recipe.json"))
@@ -49,6 +50,7 @@ class Recipe:
     observer: ObserverSpec
     expand: tuple[str, ...]
     edits: tuple[Edit, ...]
+    stacked_experts: bool = field(compare=False)  # it means nothing for a model without experts
 
     def __init__(
         self,
@@ -56,7 +58,11 @@ class Recipe:
         observer: ObserverSpec = "minmax",
         expand: str | Iterable[str] = (),
         edits: Iterable[Edit] = (),
+        stacked_experts: bool = False,
     ) -> None:
+        if not isinstance(stacked_experts, bool):
+            raise QwidgetError(f"stacked_experts is true or false; got {stacked_experts!r}.")
+        object.__setattr__(self, "stacked_experts", stacked_experts)
         is_prepared = isinstance(backend, str) and backend.strip().lower() == PREPARED.name
         object.__setattr__(self, "backend", PREPARED if is_prepared else parse_backend(backend))
         object.__setattr__(self, "observer", parse_observer(observer).spec)

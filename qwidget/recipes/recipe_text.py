@@ -15,7 +15,7 @@ from qwidget.sites.layout import STUBS
 FORMAT = "qwidget-recipe"
 VERSION = 3
 
-_KEYS = ("format", "version", "backend", "observer", "expand", "edits")
+_KEYS = ("format", "version", "backend", "observer", "expand", "stacked_experts", "edits")
 
 _FIRST_BACKENDS = ("symmetric", "pytorch", "matmul", "weight_only")  # all that version 1 had built in
 # What a built-in backend's name stood for in versions 1 and 2, where that differs from today.
@@ -37,6 +37,8 @@ class Recipe(Protocol):
     def expand(self) -> tuple[str, ...]: ...
     @property
     def edits(self) -> tuple[Edit, ...]: ...
+    @property
+    def stacked_experts(self) -> bool: ...
 
 
 class Parts(NamedTuple):
@@ -46,6 +48,7 @@ class Parts(NamedTuple):
     observer: Any
     expand: Any
     edits: list[Edit]
+    stacked_experts: Any
 
 
 def _plain_changes(edit: Edit) -> dict[str, Any]:
@@ -69,6 +72,7 @@ def to_document(recipe: Recipe) -> dict[str, Any]:
         "backend": backend.name if _is_built_in(backend) else dataclasses.asdict(backend),
         "observer": recipe.observer,
         "expand": recipe.expand,
+        **({"stacked_experts": True} if recipe.stacked_experts else {}),
         "edits": [to_entry(edit) for edit in recipe.edits],
     }
 
@@ -121,7 +125,8 @@ def from_document(document: Any) -> Parts:
                 f"Edits {edits[edit.site][0]} and {number} both set the {edit.stub} of {edit.op!r}. Merge them."
             )
         edits[edit.site] = number, edit
-    return Parts(backend, document.get("observer", "minmax"), expand, [edit for _, edit in edits.values()])
+    observer, is_stacked = document.get("observer", "minmax"), document.get("stacked_experts", version < 3)
+    return Parts(backend, observer, expand, [edit for _, edit in edits.values()], is_stacked)
 
 
 def _backend_of(given: Any, version: float) -> Any:
@@ -192,6 +197,8 @@ def write_python(recipe: Recipe) -> str:
     options.append(f"observer={recipe.observer!r}")
     if recipe.expand:
         options.append(f"expand={recipe.expand!r}")
+    if recipe.stacked_experts and backend != PREPARED:
+        options[2:] = [f"recipe=qwidget.Recipe({', '.join(options[2:])}, stacked_experts=True)"]
     lines = [f"# analysis = qwidget.analyze({', '.join(options)})"]
     for edit in recipe.edits:
         changes = _plain_changes(edit)

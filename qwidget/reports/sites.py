@@ -10,6 +10,7 @@ from qwidget.numerics.scheme import Scheme
 from qwidget.ops import kinds
 from qwidget.recipes.partners import what_ifs
 from qwidget.recipes.plan import Plan
+from qwidget.sites.experts import FEW_TOKENS, rare_experts
 from qwidget.sites.layout import Gap, Site, SiteId
 from qwidget.study.study import Study
 
@@ -18,6 +19,7 @@ _TABLE_COLUMNS = [
     *("op_name", "op_type", "fake_stub_type", "fused", "dtype", "scale", "zero_point", "shape", "flops"),
     *("granularity", "group_size", "dynamic", "repairs", "given"),
 ]
+_EXPERTS_NAMED = 4
 COSTS = ("weight_bytes", "bops", "bits")
 
 
@@ -98,10 +100,32 @@ def _uneven_groups(plan: Plan) -> list[str]:
     ]
 
 
+def expert_notes(study: Study, plan: Plan) -> list[str]:
+    tokens = study.description.expert_tokens
+    if not (rare := rare_experts(tokens)):
+        return []
+    each = [f"{name} ({count} token{'s' * (count != 1)})" for name, count in rare.items()]
+    names = ", ".join(each[:_EXPERTS_NAMED]) + ", and others that coverage() lists" * (len(each) > _EXPERTS_NAMED)
+    static = [site.op for site in plan.layout.sites if site.op.expert in rare and site.observes and not site.dynamic]
+    ranges = ""
+    if static and static[0].is_stacked_expert:
+        ranges = " Each takes the ranges that all the experts of its layer saw."
+    elif static:
+        ranges = " Their ranges may clip, which advice() would find."
+    return [
+        f"Calibration sent under {FEW_TOKENS} tokens to {len(rare)} of {len(tokens)} experts: {names}."
+        f"{ranges} repair() passes over them. Calibrate on more data, or more varied data."
+    ]
+
+
 def coverage(study: Study, plan: Plan) -> list[Gap]:
     caused = (each.text for each in study.caveats.of(plan.setting.key) if each.kind == "fallback")
     fallbacks = [
         Gap("(model)", "fallback", f"the real model runs in place of a replay: {why}")
         for why in dict.fromkeys([*study.fallbacks, *caused])
     ]
-    return [*study.layout.gaps, *fallbacks]
+    rare = rare_experts(study.description.expert_tokens)
+    experts = [
+        Gap(name, "expert", f"calibration sent it {count} token{'s' * (count != 1)}") for name, count in rare.items()
+    ]
+    return [*study.layout.gaps, *experts, *fallbacks]

@@ -10,7 +10,7 @@ from qwidget.numerics.observers import parse_observer
 from qwidget.recipes.plan import Plan
 from qwidget.reports.error import error_table, scores_classes
 from qwidget.reports.given import check_notes, provenance_lines
-from qwidget.reports.sites import coverage, scheme_notes
+from qwidget.reports.sites import coverage, expert_notes, scheme_notes
 from qwidget.reports.sweep import Sweep
 from qwidget.reports.verdict import verdict
 from qwidget.sites.layout import Output
@@ -65,7 +65,8 @@ def notes(study: Study, plan: Plan) -> list[str]:
     if gaps := study.layout.gaps:
         names = ", ".join(gap.op_name for gap in gaps[:_GAPS_NAMED]) + ", ..." * (len(gaps) > _GAPS_NAMED)
         found.append(f"Partly or wholly in float: {_count(len(gaps), 'op')} ({names}). See coverage().")
-    found += [f"Fallback: {gap.reason}." for gap in coverage(study, plan)[len(gaps) :]]
+    found += [f"Fallback: {gap.reason}." for gap in coverage(study, plan) if gap.op_type == "fallback"]
+    found += expert_notes(study, plan)
     found += scheme_notes(plan)
     found += caveat_notes(study, plan)
     if study.live is not None and study.live.float_model.has_changed:

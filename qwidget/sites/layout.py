@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from qwidget.model.experts import STACKED_EXPERT, expert_of
 from qwidget.numerics.dtypes import DType
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.scheme import Dynamic
-from qwidget.ops.kinds import Shape
+from qwidget.ops.kinds import LINEAR, Shape
 from qwidget.tape.tape import Port
 
 STUBS = ("output", "weight", "input")
@@ -54,6 +55,20 @@ class Op:
     @property
     def flops(self) -> int:
         return sum(product.flops for product in self.products)
+
+    @cached_property
+    def expert(self) -> str | None:
+        """The path of the expert that it is part of."""
+        return expert_of(self.module)
+
+    @property
+    def siblings(self) -> str | None:
+        """The path of the module that holds its expert, and the other experts of that layer."""
+        return self.expert and self.expert.rpartition(".")[0]
+
+    @property
+    def is_stacked_expert(self) -> bool:
+        return STACKED_EXPERT in self.classes and self.expert is not None
 
 
 class Origin(enum.Enum):
@@ -209,7 +224,12 @@ class Layout:
     @cached_property
     def partners(self) -> dict[Site, list[Site]]:
         """For each site, those that share its scheme in vLLM, itself included."""
-        return self.joint
+
+        def key(site: Site) -> object:
+            owner = (site.op.op_type == LINEAR and site.op.siblings) or site.op.joint
+            return owner and (owner, site.stub)
+
+        return self._grouped(key)
 
     def _grouped(self, key: Callable[[Site], object]) -> dict[Site, list[Site]]:
         groups: dict[object, list[Site]] = {}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from qwidget.numerics.grid import Grid
 from qwidget.ops import kinds
 from qwidget.sites.assembly import assemble, describe_ops, grid_owner, weight_identity, weight_operands
 from qwidget.sites.backend import Backend
+from qwidget.sites.experts import routers
 from qwidget.sites.fusion import fuse
 from qwidget.sites.heads import with_float_ends
 from qwidget.sites.layout import Gap, Given, Layout, Op, Origin, Site
@@ -19,7 +20,14 @@ from qwidget.tape.graph import Graph
 from qwidget.tape.tape import Port
 
 
-def place(graph: Graph, backend: Backend, calibrated: Container[Port], heads: Container[str] = ()) -> Layout:
+def place(
+    graph: Graph,
+    backend: Backend,
+    calibrated: Container[Port],
+    heads: Collection[str] = (),
+    *,
+    float_routers: bool = True,
+) -> Layout:
     """The layout of `graph` under `backend`. An activation that is not among `calibrated` stays float.
 
     `heads` are the paths of the modules that the model names as its language-model head.
@@ -52,7 +60,7 @@ def place(graph: Graph, backend: Backend, calibrated: Container[Port], heads: Co
         if reason := _what_stays_float(graph, op, backend, wanted, placed):
             gaps.append(Gap(op.name, op.op_type, reason))
     if backend.float_head:
-        sites = with_float_ends(sites, heads)
+        sites = with_float_ends(sites, {*heads, *(routers(ops) if float_routers else ())})
     return _with_groups(assemble(graph, ops, _share_ranges(graph, sites, backend), gaps), backend)
 
 

@@ -1,5 +1,7 @@
 """Reading the statistics of activations while the calibration batches run."""
 
+import math
+from collections import Counter
 from typing import Any
 
 from torch import Tensor
@@ -32,6 +34,7 @@ class Collector:
         self._channels_first = False
         self._fusions = backend.fusions if backend else ()
         self._skipped: set[str] = set()
+        self.rows: Counter[str] = Counter()  # that each linear layer's call got, by its key
 
     def skip_insides(self, graph: Graph) -> bool:
         """Do not read inside the ops that fuse on `graph`. Whether there are any: a new path may then unfuse one."""
@@ -49,6 +52,8 @@ class Collector:
                 if id(operands[position]) not in self._weights:
                     self._read(Port(call.key, position, False), operands[position])
         result = call.run(operands)
+        if call.op_type in kinds.LINEAR_LAYERS and is_dense(result):
+            self.rows[call.key] += math.prod(result.shape[:-1])
         if kind is Kind.MARKER and id(operands[0]) not in self._weights:
             self._read(Port(call.key), result)
         if call.key in self._skipped:

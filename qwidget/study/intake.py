@@ -26,6 +26,7 @@ from qwidget.simulation.running.simulator import Simulator
 from qwidget.simulation.running.streams import state_notes
 from qwidget.simulation.scoring.evaluator import Evaluator, TaskMetric
 from qwidget.sites.backend import PREPARED
+from qwidget.sites.experts import count_tokens, with_pooled_ranges
 from qwidget.sites.given.source import Placed, Source
 from qwidget.sites.given.sources import source_for
 from qwidget.sites.heads import declared_heads
@@ -99,6 +100,8 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
     graph = Graph(first_run.tapes)
     layout, notes = source.layout(graph, collector.statistics)
     layout = with_vocabularies(layout, graph, declared_heads(float_model.modules))
+    tokens = count_tokens(layout, collector.rows, float_model.modules.values())
+    layout = with_pooled_ranges(layout, tokens)
     if not layout.float_outputs:
         raise QwidgetError(
             "The model returns no float tensor, so there is no error to measure. "
@@ -137,6 +140,7 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
         tuple(notes),
         is_prepared=source.backend == PREPARED,
         has_baseline=baseline is not None,
+        expert_tokens=tokens,
         provenance=source.provenance,
     )
     study = Study(layout, factory, evaluator, description, simulator, fitter, source)

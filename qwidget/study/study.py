@@ -49,6 +49,7 @@ class Description:
     has_baseline: bool = False  # another model gives the float numbers
     provenance: Provenance | None = None  # of another tool's model, whose quantizers stand in for a backend
     check: Check | None = None  # of the simulation against that model
+    expert_tokens: Mapping[str, int] = field(default_factory=dict)  # that calibration sent to each expert
 
 
 @dataclass(eq=False)

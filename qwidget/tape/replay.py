@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qwidget.model.experts import STACKED_EXPERT
 from qwidget.ops.kinds import Kind
 from qwidget.tape.tape import Call, Interceptor, Node, Port, Tape, tensors_in
 
@@ -138,6 +139,8 @@ def _checked(tape: Tape, node: Node, result: Any) -> list[Tensor]:
             raise Diverged(node.call.op_type)
         return []
     tensors = tensors_in(result)
+    if STACKED_EXPERT in node.scope.classes:  # Python never reads how many rows an expert has
+        return tensors
     if [tensor.shape for tensor in tensors] != [tape.values[slot].shape for slot in node.outputs]:
         raise Diverged(node.call.op_type)
     return tensors

@@ -198,7 +198,7 @@ def test_other_architectures_load(name, tmp_path):
     analysis = qwidget.analyze(model, batch, backend=GROUPS, forward=lambda model, batch: model(**batch).logits)
     analysis.configure(analysis.sites().query("dtype == 'qint4'").op_name.iloc[1], dtype="qint8", group_size=False)
     if name == "mixtral":
-        with pytest.raises(QwidgetError, match=r"grouped_mm.*MixtralExperts"):
+        with pytest.raises(QwidgetError, match=r"experts"):
             analysis.export_pretrained(tmp_path / "out")
         analysis.set_dtype("*.mlp.*", "fp32")
     analysis.export_pretrained(tmp_path / "out")

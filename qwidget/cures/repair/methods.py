@@ -16,6 +16,7 @@ from qwidget.recipes.plan import Plan
 from qwidget.recipes.selection import several
 from qwidget.recipes.setting import Setting
 from qwidget.reports.estimate import estimate
+from qwidget.sites.experts import FEW_TOKENS
 from qwidget.sites.layout import Origin, Site
 from qwidget.study.study import Study
 
@@ -50,10 +51,14 @@ class Scope(NamedTuple):
                 if choice not in self.plan.edits[site].repairs:
                     self.skipped[Skip(site.name, method, "the recipe rules it out")] = None
             elif site.is_weight:
-                if obstacle := fitter.obstacle(site, choice):
+                if obstacle := self.too_few_tokens(site) or fitter.obstacle(site, choice):
                     self.skipped[Skip(site.name, method, obstacle)] = None
                 else:
                     yield site
+
+    def too_few_tokens(self, site: Site) -> str | None:
+        tokens = self.study.description.expert_tokens.get(site.op.expert or "", FEW_TOKENS)
+        return f"calibration sent only {tokens} tokens to its expert" if tokens < FEW_TOKENS else None
 
     def harms(self, cells: dict[Site, list[Setting]]) -> Job[dict[Site, np.ndarray]]:
         """The estimated loss under each setting of each site; NaN where gradients cannot tell."""
@@ -131,6 +136,7 @@ def _ranges(scope: Scope) -> Job[list[Edits]]:
     options = {
         site: list(_range_options(plan, site, window(scope.study.graph, site, {})))
         for site in scope.sites
+        if not scope.too_few_tokens(site)
         if site.observes and not is_chosen(plan, site, RANGE_CHOICES) and (grid := plan.grid(site))
         if grid.dtype.scaled and grid.dtype.bits < 16 and site.origin is not Origin.KERNEL
     }

@@ -82,6 +82,7 @@ class Placed(Source):
 
     def __init__(self, float_model: FloatModel, backend: Backend) -> None:
         self.backend, self._heads = backend, declared_heads(float_model.modules)
+        self._float_routers = not float_model.stacked_experts
 
     def layout(self, graph: Graph, calibrated: Container[Port]) -> tuple[Layout, list[str]]:
-        return place(graph, self.backend, calibrated, self._heads), []
+        return place(graph, self.backend, calibrated, self._heads, float_routers=self._float_routers), []

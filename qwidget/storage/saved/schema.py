@@ -179,6 +179,7 @@ class Subject(Record):
     objective: Literal["SQNR", "KL"] = "SQNR"
     higher_is_better: bool = True  # of the task metric
     task_metric: Literal["perplexity"] | None = None  # a built-in one
+    expert_tokens: dict[str, Count] = field(default_factory=dict)  # that calibration sent to each expert
 
 
 class Step(Record):

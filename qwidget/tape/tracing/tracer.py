@@ -225,8 +225,8 @@ class Tracer(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.interrupt.release()
         if func is enter_scope:
-            self._recorder.scope = ModuleCall(*args)
-            return None
+            before, self._recorder.scope = self._recorder.scope, ModuleCall(*args)
+            return before
         if func is name_tensors:
             self._recorder.tape.names |= {name: self._recorder.slot_of(tensor) for name, tensor in args[0].items()}
             return None

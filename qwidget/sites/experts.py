@@ -1,0 +1,63 @@
+"""Mixtures of experts: their routers, and the experts that calibration hardly reached."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from qwidget.model.experts import block_of, expert_of
+from qwidget.ops import kinds
+from qwidget.sites.layout import Layout, Op, Site
+from qwidget.tape.tape import Port
+
+FEW_TOKENS = 32
+"""Below this, an expert's own tokens say too little for a range or a repair."""
+
+
+def routers(ops: Sequence[Op]) -> set[str]:
+    """The modules of the layers that choose among experts, and of those that weigh a shared expert by one number."""
+    blocks = tuple({block for op in ops if (block := block_of(op.module)) is not None})
+    inside = {op.name: op for op in ops if f"{op.module}.".startswith(blocks) and not op.expert}
+    layers = {op for op in inside.values() if op.op_type in kinds.LINEAR_LAYERS and op.shape[-1:] == (1,)}
+    deciding = {op.name for op in inside.values() if op.op_type in kinds.ORDERINGS}
+    for op in reversed(inside.values()):
+        if op.name in deciding and op.op_type in kinds.GEMMS:
+            layers.add(op)
+        elif op.name in deciding:
+            deciding.update(op.sources)
+    return {op.module for op in layers}
+
+
+def count_tokens(layout: Layout, rows: Mapping[str, int], modules: Iterable[str]) -> dict[str, int]:
+    """By expert, from the `rows` that each call got. `modules` tells of the experts that never ran."""
+    by_layer: Counter[str] = Counter()
+    for op in layout.ops:
+        if op.expert:
+            by_layer[op.module] += rows.get(op.keys[0], 0)
+    tokens = {expert: 0 for path in modules if (expert := expert_of(path))}
+    for module, count in by_layer.items():
+        expert = expert_of(module) or module
+        tokens[expert] = max(tokens.get(expert, 0), count)
+    return tokens
+
+
+def rare_experts(tokens: Mapping[str, int]) -> dict[str, int]:
+    """Those with too few tokens, the rarest first."""
+    return dict(sorted(((name, n) for name, n in tokens.items() if n < FEW_TOKENS), key=lambda each: each[1]))
+
+
+def with_pooled_ranges(layout: Layout, tokens: Mapping[str, int]) -> Layout:
+    """In a stack, a rare expert's ranges cover what all the experts saw at the same step."""
+
+    def step(site: Site) -> object:
+        return site.op.siblings, site.name.removeprefix(site.op.expert or ""), site.stub
+
+    rare = rare_experts(tokens)
+    calibrated = [site for site in layout.sites if site.op.is_stacked_expert and site.observes and not site.given]
+    ports: dict[object, dict[Port, None]] = {}
+    for site in calibrated:
+        ports.setdefault(step(site), {}).update(dict.fromkeys(site.observes))
+    pools = {key: tuple(each) for key, each in ports.items()}
+    pooled = {
+        site: dataclasses.replace(site, observes=pools[step(site)]) for site in calibrated if site.op.expert in rare
+    }
+    return dataclasses.replace(layout, sites=tuple(pooled.get(site, site) for site in layout.sites))
