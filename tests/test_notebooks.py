@@ -139,6 +139,7 @@ for site in two_worst:
     screen.flip(*site, "qint16")
 for site in two_worst:
     assert abs(analysis.error().SQNR["0"] - at_int8) < 0.2
+    assert " 1 activations" not in screen.text("qw-cause")
     screen.drag(site, 3)
 assert analysis.error().SQNR["0"] > at_int8 + 40
 assert "the weight of conv1d" in screen.text("qw-cause") and "will not help" not in screen.text("qw-cause")
@@ -148,6 +149,7 @@ screen.click("qw-cause", "Try int16")
 assert analysis.error().SQNR["0"] > 90
 """,
     "3-digits-accuracy": """
+assert screen.text("qw-grade").endswith("Ruined") and "to int8" in screen.text("qw-cause")
 screen.drag("input.input", 3)
 assert analysis.error().task_metric["0"] > 0.9
 analysis.reset()
@@ -156,6 +158,7 @@ screen.click("qw-bulk", "8")
 assert analysis.error().task_metric["0"] > start.task_metric_float - 0.015
 """,
     "4-detector-concat": """
+assert screen.text("qw-grade").endswith(("Suspect", "Ruined"))
 assert screen.text("qw-cause").startswith("The figures above hide a fault: a concat")
 screen.click("qw-cause", "Apply fix")
 assert abs(detections(analysis.quantized_model()) - in_float) <= 5
@@ -170,7 +173,8 @@ screen.click("qw-findings", "Apply")
 assert len(analysis.recipe.edits) == 6 and analysis.error().SQNR["0"] > healthy
 """,
     "6-after-qat": """
-assert screen.table().current.idxmin() == ("input.input", "output") and "clipping" in screen.text("qw-cause")
+assert screen.table().current.idxmin() == ("input.input", "output") and "to int8" in screen.text("qw-cause")
+assert screen.table()["clip"]["input.input", "output"] < screen.table()["round"]["input.input", "output"]
 assert screen.pressed("input.input", "output") == "4" and screen.pressed("hidden", "weight") == "8"
 at_4 = screen.table().loc["input.input", "output"]
 screen.flip("input.input", "output", "qint8")

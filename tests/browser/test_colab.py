@@ -1,5 +1,6 @@
 """The dashboard on the versions that Colab ships, in a front end of their generation."""
 
+import subprocess
 import tomllib
 
 import pytest
@@ -29,6 +30,13 @@ def test_installing_on_colab_upgrades_none_of_its_widget_libraries():
     wanted = map(Requirement, tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"])
     admitted = {each.name for each in wanted if each.name in VERSIONS and VERSIONS[each.name] in each.specifier}
     assert admitted == {"anywidget", "bqplot", "ipywidgets", "traitlets"}
+
+
+@pytest.mark.skipif(not PYTHON.exists(), reason="Run `make colab` first.")
+def test_python_exits_quietly_with_a_dashboard_open():
+    code = "import qwidget, torch; d = qwidget.analyze(torch.nn.ReLU(), torch.ones(2)).widget(); d.wait()"
+    done = subprocess.run([PYTHON, "-c", code], cwd=REPOSITORY, capture_output=True, text=True, check=True)
+    assert "Exception ignored" not in done.stderr
 
 
 @pytest.mark.browser
@@ -70,7 +78,7 @@ def test_it_appears_first_fills_in_and_works(tmp_path):
         expect(page.locator(".qw-layers [data-op]")).to_have_count(3)
         expect(page.locator(".qw-trends .curve path.line:visible")).to_have_count(6)  # with and without the edit
         open_tab("History")
-        expect(page.locator(".qw-list:visible")).to_contain_text("class_head.hidden")
+        expect(page.locator(".qw-history .qw-list")).to_contain_text("class_head.hidden")
         page.get_by_role("button", name="Undo", exact=True).click()
         expect(page.locator(".qw-headline")).to_contain_text("10.7 dB")
         for title in ("Advice", "Tune"):

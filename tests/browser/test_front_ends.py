@@ -133,6 +133,10 @@ def test_filters_charts_and_the_table_share_one_selection(tab):
     expect(page.locator(".qw-charts .selection").first).to_be_hidden()
     page.keyboard.press("Escape")
     kernel.until("dashboard.selected == []")
+    drag(page, point(trend, 0.3), point(trend, 0.999))
+    expect(page.locator(".qw-bulk")).to_contain_text("3 selected")
+    page.keyboard.press("Escape")
+    kernel.until("dashboard.selected == []")
 
 
 def test_a_double_click_on_a_fix_is_one_edit(tab):
@@ -164,7 +168,7 @@ def test_the_first_screen_holds_the_headline_the_table_and_the_inspector(tab):
     page.set_viewport_size({"width": 1280, "height": 720})
     try:
         page.locator(".qw-dashboard").evaluate("(root) => root.scrollIntoView()")
-        for part in (".qw-headline", ".qw-cause", ".qw-sites [data-op]", ".qw-plot", ".qw-facts"):
+        for part in (".qw-grade", ".qw-headline", ".qw-cause", ".qw-sites [data-op]", ".qw-plot", ".qw-facts"):
             expect(page.locator(part).first).to_be_in_viewport(ratio=0.9)
     finally:
         page.set_viewport_size(size)

@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -6,6 +7,7 @@ from markupsafe import escape
 from torch import nn
 
 import qwidget
+from qwidget.widgets.panels.deploy import speed_text
 from tests.export.running import quiet_openvino
 from tests.widgets.screen import HOSTILE_NAME
 
@@ -98,3 +100,20 @@ def test_a_kernel_that_is_worse_than_predicted_is_pointed_out(show, monkeypatch)
     measure(screen)
     found = analysis.benchmark()
     assert f"is {found.predicted_SQNR - found.SQNR:.1f} dB below the prediction" in screen.text("qw-deploy-verdict")
+
+
+def test_under_kl_it_is_measured_on_the_runtime_too(show):
+    torch.manual_seed(0)
+    analysis = qwidget.analyze(nn.Linear(8, 8), torch.randn(16, 8), backend="onnxruntime", objective="KL")
+    screen = show(analysis)
+    screen.open("Deploy")
+    measure(screen)
+    row = re.search("<td>KL</td><td>(.*?)</td><td>(.*?)</td><td>(.*?)</td>", screen.markup("qw-deploy-figures"))
+    assert list(map(float, row.groups())) == pytest.approx([0, *[analysis.error().KL.item()] * 2], rel=0.1)
+    assert "in half of the rounds" in screen.text("qw-deploy-verdict")
+
+
+def test_a_speed_is_called_faster_only_beyond_its_spread():
+    assert speed_text(1.3, 0.9, 1.6)[0] == "About as fast as float"
+    assert speed_text(1.3, 1.2, 1.6) == ("1.30× as fast as float", "1.20 to 1.60 in half of the rounds")
+    assert speed_text(0.5, 0.4, 0.8) == ("2.00× as slow as float", "1.25 to 2.50 in half of the rounds")

@@ -1,4 +1,4 @@
-"""The Deploy tab: the float model and the recipe on a real runtime, and the ops that run in float there."""
+"""The Deploy tab: the export, then float and the recipe on a real runtime, and the ops that run in float there."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,17 +11,21 @@ from qwidget.export.benchmark.result import RUNTIMES, Benchmark
 from qwidget.jobs import Progress, map_steps
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import RowKey
+from qwidget.widgets.panels.export import ONNX, Export
 from qwidget.widgets.panels.headline import cost_of
-from qwidget.widgets.panels.parts import counted, line, listing, push_button, stack
+from qwidget.widgets.panels.parts import counted, line, listing, push_button, set_visible, stack
 from qwidget.widgets.state.results import Found
 from qwidget.widgets.state.session import Session
 from qwidget.widgets.state.view import SENSITIVITY, keys_of_op, ops_of_keys
+from qwidget.widgets.text.controls import naming_controls
 from qwidget.widgets.text.markup import button, join, tag
+from qwidget.widgets.text.metrics import KL, METRICS
 from qwidget.widgets.text.numbers import number_text
 from qwidget.widgets.work.agenda import Task, Urgency
 
 _SURPRISE_DB, _AMPLE_DB = 3.0, 50.0
 _EXPORTING = "Tracing the model for export, which takes a minute or more for a large one."
+_BLOCKED = "Measure needs a recipe that can leave as an ONNX file."
 _INTRODUCTION = (
     "Measure exports the float model and this recipe to ONNX, and runs both on your evaluation data. It shows whether "
     "the recipe is faster on this machine, whether its error is as predicted, and which ops still run in float."
@@ -30,21 +34,23 @@ _INTRODUCTION = (
 
 class DeployTab:
     title = "Deploy"
-    needs = ()
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self._found: dict[int, Found[Benchmark]] = {}  # by the key of its setting, the latest last
+        self._export = Export(session, self.title)
+        self.needs = self._export.needs
         self._share = 0.0
         self._task = Task(Urgency.REQUEST, "benchmark", self._measure, label="Benchmarking")
         runtimes = [(label, name) for name, label in RUNTIMES.items()]
         self._runtime = ipywidgets.Dropdown(description="Runtime", options=runtimes, _dom_classes=["qw-runtime"])
-        self._start = push_button("Measure", "Export both models and time them", self._request, "qw-primary")
+        self._start = push_button("Measure", "Export both models and time them", self._request)
         self._verdict = MarkupView("qw-verdict qw-deploy-verdict")
         self._figures = MarkupView("qw-deploy-figures")
         self._fallbacks = MarkupView("qw-scroll qw-fallbacks", self._select)
         tables = stack(self._figures, self._fallbacks, css_class="qw-deploy")
-        self.widget = stack(line(self._runtime, self._start, css_class="qw-filters"), self._verdict, tables)
+        self._measuring = stack(line(self._runtime, self._start, css_class="qw-filters"), self._verdict, tables)
+        self.widget = stack(self._export.widget, self._measuring)
 
     @property
     def _shown(self) -> Found[Benchmark] | None:
@@ -54,17 +60,20 @@ class DeployTab:
     def paint(self) -> None:
         session, found = self._session, self._shown
         is_running = self._task in session.worker.jobs
-        self._start.disabled = is_running or not session.editable
+        self._export.paint()
+        # What is measured is the plain ONNX file, so it says nothing of another format.
+        set_visible(self._measuring, self._export.format is ONNX and session.editable)
+        self._start.disabled = is_running or self._export.obstacles != []
         progress = f"Exporting and measuring, {self._share:.0%} done." if self._share else _EXPORTING
         if found is None:
-            idle = _INTRODUCTION if session.editable else "Measuring needs the model."
-            self._verdict.show(tag("p.qw-blank", progress if is_running else idle))
+            idle = _BLOCKED if self._export.obstacles else _INTRODUCTION
+            self._verdict.show(tag("p", progress if is_running else idle))
             return
         is_stale = found.plan.setting.key != session.plan.setting.key
         if is_running:
             self._verdict.show(tag("p", progress))
         elif is_stale:
-            words = " The recipe has changed since these were measured. Press Measure again."
+            words = f" The recipe has changed since. {_BLOCKED if self._export.obstacles else 'Press Measure again.'}"
             self._verdict.show(tag("p", tag("b", "Out of date."), words))
         else:
             self._verdict.show(_verdict(found.value, session.outputs))
@@ -84,14 +93,15 @@ class DeployTab:
             ],
             *(
                 [
-                    f"SQNR at {name}" if len(result.errors) > 1 else "SQNR",
-                    *(f"{number_text(x, 'db')} dB" for x in (each.in_float, each.real, each.predicted)),
+                    f"{style.name} at {name}" if len(result.errors) > 1 else style.name,
+                    *map(style.text, (each.in_float, each.real, each.predicted)),
                 ]
-                for name, each in result.errors.items()
+                for style, errors in ((KL, result.divergences), (METRICS["SQNR"], result.errors))
+                for name, each in errors.items()
                 if name in self._session.outputs
             ),
         ]
-        notes = (tag("p.qw-note", each) for each in (f"{result.method}.", *result.caveats))
+        notes = (tag("p.qw-note", naming_controls(each)) for each in (f"{result.method}.", *result.caveats))
         return join([listing(["measured", "float", "recipe", "predicted"], rows), *notes])
 
     def _fallbacks_of(self, result: Benchmark) -> Markup:
@@ -138,11 +148,6 @@ class DeployTab:
 
 
 def _verdict(result: Benchmark, outputs: Sequence[str]) -> Markup:
-    speedup = result.speedup
-    if abs(speedup - 1) < 0.05:
-        speed = "About as fast as float"
-    else:
-        speed = f"{speedup:.1f}× as fast as float" if speedup > 1 else f"{1 / speedup:.1f}× as slow as float"
     if math.isnan(result.integer_share):
         kernels = "The model has no conv, linear layer or matmul."
     elif result.fallbacks:
@@ -153,7 +158,19 @@ def _verdict(result: Benchmark, outputs: Sequence[str]) -> Markup:
     shown = [each for name, each in result.errors.items() if name in outputs and each.real < _AMPLE_DB]
     loss = max((each.predicted - each.real for each in shown), default=0)
     warning = f" Its SQNR there is {number_text(loss, 'db')} dB below the prediction." if loss > _SURPRISE_DB else ""
-    return tag("p", tag("b", f"{speed} in {RUNTIMES[result.runtime]}.{warning}"), f" {kernels}")
+    speed, spread = speed_text(result.speedup, result.speedup_low, result.speedup_high)
+    return tag(
+        "p", tag("b", f"{speed} in {RUNTIMES[result.runtime]}"), f" ({spread}).", tag("b", warning), f" {kernels}"
+    )
+
+
+def speed_text(speedup: float, low: float, high: float) -> tuple[str, str]:
+    """The speed in words, and its spread. It is called faster or slower only if all of that spread is."""
+    if abs(speedup - 1) < 0.05 or low <= 1 <= high:
+        return "About as fast as float", f"{low:.2f} to {high:.2f}× its speed in half of the rounds"
+    if speedup > 1:
+        return f"{speedup:.2f}× as fast as float", f"{low:.2f} to {high:.2f} in half of the rounds"
+    return f"{1 / speedup:.2f}× as slow as float", f"{1 / high:.2f} to {1 / low:.2f} in half of the rounds"
 
 
 def _ms(value: float) -> str:
