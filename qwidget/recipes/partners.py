@@ -47,7 +47,19 @@ def with_partners(plan: Plan, edits: Iterable[Edit]) -> list[Edit]:
             if not is_done and (chosen[leader].dtype or plan.dtype(site) == plan.dtype(leader)):
                 edit = Edit(*site.id, **choices)
                 followers[site] = followers[site].with_choices(edit) if site in followers else edit
+    for site, edit in _changing_hands(plan, chosen):
+        followers.setdefault(site, edit)
     return [*edits, *followers.values()]
+
+
+def _changing_hands(plan: Plan, chosen: dict[Site, Edit]) -> Iterator[tuple[Site, Edit]]:
+    """A scale that joint sites share is another tool's at all of them, or at none. So is a scheme that was changed."""
+    for site, edit in chosen.items():
+        if site.is_given and plan.is_given(site) != bool(edit.given):
+            is_changed = edit.given and plan.scheme(site) != plan.start.scheme(site)
+            if is_changed or _source_of_scale(plan.start, site) is not None:
+                partners = (each for each in plan.layout.joint[site] if each.is_given and each not in chosen)
+                yield from ((each, Edit(*each.id, given=bool(edit.given))) for each in partners)
 
 
 def _partners(plan: Plan, coming: Mapping[Site, DType] | None = None) -> Mapping[Site, list[Site]]:
@@ -154,6 +166,8 @@ def _source_of_scale(plan: Plan, site: Site) -> object:
     is_dynamic = scheme.dynamic and not scheme.dtype.block
     if is_dynamic or not (is_calibrated or vllm.has_joint_scale(scheme)):
         return None
+    if plan.is_given(site):
+        return "given"
     if edit.has_fixed_range:
         return edit.range, edit.scale, edit.scale_dtype, edit.min_scale
     if site.is_weight and not plan.backend.joint_layers:  # each weight then has the range of its own values

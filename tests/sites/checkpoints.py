@@ -6,6 +6,7 @@ import json
 import torch
 import transformers as hf
 from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization import QuantizationConfig, QuantizationStatus, apply_quantization_config
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
@@ -29,11 +30,12 @@ def language_model(kind="llama", dtype=torch.float32, seed=0, **changes):
         "initializer_range": 0.08,
         "pad_token_id": None,
     }
-    model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(kind, **options | SIZES | changes))
+    config = hf.AutoConfig.for_model(kind, **options | SIZES | changes)
+    model = hf.AutoModelForCausalLM.from_config(config, dtype=dtype)
     for parameter in model.parameters():
         if parameter.dim() == 1:
             parameter.data += 0.1 * torch.randn_like(parameter)
-    return model.to(dtype).eval()
+    return model.eval()
 
 
 def logits(model):
@@ -165,6 +167,28 @@ def _words(codes, bits):
     streams = [sum(code << bits * at for at, code in enumerate(row)) for row in codes.tolist()]
     count = codes.shape[1] * bits // 32
     return torch.tensor([[each >> 32 * at & 0xFFFFFFFF for at in range(count)] for each in streams]).to(torch.int32)
+
+
+def expert_by_expert(model, folder):
+    """Experts in int4 with a scale for each row, as the tools store them. It gives the model that this means."""
+    meant = copy.deepcopy(model)
+    model.save_pretrained(folder)  # which takes the stacks apart
+    tensors, config = tensors_of(folder), json.loads((folder / "config.json").read_text())
+
+    def rounded(weight):
+        scale = weight.abs().amax(-1, keepdim=True) / 7
+        return (weight / scale).round().to(torch.int8), scale
+
+    for name in [name for name in tensors if ".experts." in name]:
+        codes, tensors[f"{name}_scale"] = rounded(tensors.pop(name))
+        tensors |= {f"{name}_packed": pack_to_int32(codes, 4), f"{name}_shape": torch.tensor(codes.shape)}
+    for stack in (x for name, x in meant.named_parameters() if ".experts." in name):
+        stack.data = torch.mul(*rounded(stack.data))
+    group = {"targets": ["re:.*experts.*"], "weights": INT8 | {"num_bits": 4}, "format": "pack-quantized"}
+    config["quantization_config"] = {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors")
+    return meant
 
 
 def tensors_of(folder):

@@ -67,7 +67,7 @@ def bias_shift(pair: LayerPair, factors: Factors, pairing: Pairing) -> Tensor | 
     """Our bias less theirs, on the float model's scale, if they differ. Some tools correct it, or add one."""
     rows = factors.rows.get(pair)
     if pair.bias_slot is None:
-        added = pair.name and pair.name.removesuffix("weight") + "bias"
+        added = pair.names[0].removesuffix("weight") + "bias" if len(pair.names) == 1 else None
         has_place = kinds.bias_position(pair.node.call.op_type) == len(pair.node.inputs)
         if not has_place or not added or added not in pairing.contents.tensors or added in pairing.theirs.values():
             return None

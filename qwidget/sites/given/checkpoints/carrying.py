@@ -41,6 +41,8 @@ class Arrival(NamedTuple):
 
 def made_up(tape: Tape, slot: int) -> Tensor:
     value = tape.values[slot]
+    if value.dtype.is_floating_point and len(value.shape) > 1 and not value.shape[0]:  # an expert that got no rows
+        value = value._replace(shape=(1, *value.shape[1:]))
     if not value.dtype.is_floating_point:  # a mask lets everything through, and an index takes the first
         return torch.full(value.shape, value.dtype == torch.bool, dtype=value.dtype, device=value.device)
     generator = torch.Generator().manual_seed(slot)
@@ -81,6 +83,8 @@ def _through(tape: Tape, node: Node, live: Mapping[int, Change], origin: str) ->
         return None
     if node.call.op_type in kinds.CASTS:  # in 16 bits, the factors would come out rounded
         return [live[node.inputs[0]]]
+    if node.call.op_type == "tensor_split" and node.inputs[-1] in tape.activations and len(node.inputs) == 2:
+        return [live[node.inputs[0]]] * len(node.outputs)  # any of these rows may go to any expert
     others = {slot: _unchanged(tape, slot) for slot in node.inputs if slot not in live}
 
     def run(side: int) -> list[Tensor]:

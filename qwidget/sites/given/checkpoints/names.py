@@ -1,9 +1,13 @@
 """Matching the names of a checkpoint's tensors with those of the float model, where their prefixes may differ."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+from qwidget.ops.kinds import Shape
 
 Parts = tuple[str, ...]
 _WRAPPERS = ("_orig_mod", "module")  # what torch.compile and DataParallel add
+# transformers gives these parts other names as it loads a folder.
+_RENAMED = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj", "embed_out": "lm_head"}
 
 
 def partners(theirs: Iterable[str], ours: Iterable[str]) -> dict[str, str]:
@@ -28,8 +32,17 @@ def partners(theirs: Iterable[str], ours: Iterable[str]) -> dict[str, str]:
     return found
 
 
+def by_shape(theirs: Mapping[str, Shape], ours: Mapping[str, Shape]) -> dict[str, str]:
+    """For tensors that were renamed outright: those that alone have their shape among the same layer numbers."""
+    alike: dict[object, tuple[list[str], list[str]]] = {}
+    for side, shapes in enumerate((theirs, ours)):
+        for name, shape in shapes.items():
+            alike.setdefault((_numbers(_parts(name)), _parts(name)[-1:], shape), ([], []))[side].append(name)
+    return {mine[0]: other[0] for mine, other in alike.values() if len(mine) == len(other) == 1}
+
+
 def _parts(name: str) -> Parts:
-    return tuple(part for part in name.split(".") if part not in _WRAPPERS)
+    return tuple(_RENAMED.get(part, part) for part in name.split(".") if part not in _WRAPPERS)
 
 
 def _ends(name: str) -> list[Parts]:

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from qwidget.errors import QwidgetError
 from qwidget.model.constants import Constant
+from qwidget.sites.given.checkpoints import experts
 from qwidget.sites.given.checkpoints.contents import Contents, tensor_name
 from qwidget.sites.given.checkpoints.layers import Layer
-from qwidget.sites.given.checkpoints.names import partners
+from qwidget.sites.given.checkpoints.names import by_shape, partners
 from qwidget.trees import printable
 
 _CHUNK = 1 << 18  # elements that are compared at a time
@@ -29,13 +30,28 @@ class Pairing:
             for name in contents.tensors
             if name.rpartition(".")[0] not in quantized or name.rpartition(".")[2] == "bias"
         ]
-        found = partners(dict.fromkeys([*self.layers, *plain]), ours)
+        self._experts = experts.parts_of_stacks(contents.float_model)
+        views = {name: view for parts in self._experts.values() for name, view in parts.items()}
+        names = dict.fromkeys([*self.layers, *plain])
+        found = partners(names, [*ours, *views])
+        left = ours.keys() - found.values()
+        found |= by_shape(
+            {name: self._shape(name) for name in names if name not in found},
+            {name: tuple(ours[name].shape) for name in left},
+        )
         self.theirs = {name: other for other, name in found.items()}  # by our name
         self._aliases: dict[int, list[str]] = {}
         for name, tensor in ours.items():
             self._aliases.setdefault(id(tensor), []).append(name)
+        split = {
+            experts.stack_of(module) for module, parts in self._experts.items() if parts.keys() & self.theirs.keys()
+        }
         for name, tensor in ours.items():
-            self._check(name, tensor)
+            if name not in split:
+                self._check(name, tensor)
+        for module, parts in self._experts.items():
+            for name, view in parts.items() if experts.stack_of(module) in split else ():
+                self._check(name, view)
         # A head that the float model lacks is no reason to refuse, but one more numbered layer is.
         if extra := next((name for name in self.layers if name not in found and any(map(str.isdigit, name))), None):
             raise self.mismatch(f"the float model has no {printable(extra)}")
@@ -44,6 +60,12 @@ class Pairing:
         """Their name for one of the float model's tensors. Of tied ones, that in `module` comes first."""
         aliases = sorted(self._aliases.get(id(held.original), ()), key=lambda name: name.rpartition(".")[0] != module)
         return next((self.theirs[name] for name in aliases if name in self.theirs), None)
+
+    def parts_of(self, module: str) -> list[tuple[str, Tensor]]:
+        """Their names for the layers that are one stacked expert's layer here, each with our rows of it."""
+        return [
+            (self.theirs[name], view) for name, view in self._experts.get(module, {}).items() if name in self.theirs
+        ]
 
     def is_quantized(self, name: str | None) -> bool:
         return name in self.layers and self.layers[name].weight is not None
@@ -61,11 +83,16 @@ class Pairing:
             "Pass as `model` the very model that was quantized."
         )
 
+    def _shape(self, name: str) -> tuple[int, ...]:
+        weight = self.layers[name].weight if name in self.layers else None
+        return weight.shape if weight else tuple(self.contents.tensors[name].shape)
+
     def _check(self, name: str, ours: Tensor) -> None:
         theirs = self.theirs.get(name)
         if theirs is None:
-            is_tied = any(alias in self.theirs for alias in self._aliases[id(ours)])
-            if isinstance(ours, torch.nn.Parameter) and not is_tied:
+            is_tied = any(alias in self.theirs for alias in self._aliases.get(id(ours), ()))
+            is_buffer = id(ours) in self._aliases and not isinstance(ours, torch.nn.Parameter)
+            if not is_buffer and not is_tied:
                 raise self.mismatch(f"the latter has nothing for {printable(name)}")
             return
         if theirs in self.layers and (weight := self.layers[theirs].weight):

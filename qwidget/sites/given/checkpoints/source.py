@@ -53,7 +53,7 @@ class CheckpointSource(Source):
     def layout(self, graph: Graph, calibrated: Container[Port]) -> tuple[Layout, list[str]]:
         layout = place(graph, self.backend, calibrated)
         pairs = [LayerPair.of(graph, site, self.pairing) for site in layout.sites if site.is_weight]
-        if not any(pair.name for pair in pairs):
+        if not any(pair.names for pair in pairs):
             raise QwidgetError(f"The data reaches none of the layers that {self.contents.name} has quantized.")
         belonging.check_sites(graph, pairs, self.pairing)
         caches = [output.name for output in layout.outputs if output.name not in layout.main_outputs]
@@ -61,9 +61,9 @@ class CheckpointSource(Source):
         belonging.check_values(pairs, factors, self.pairing)
         self.transforms = _transforms(factors)
         self._results = {
-            Port(pair.site.port.key): (pair.name.rpartition(".")[0], factors.rows.get(pair))
+            Port(pair.site.port.key): (pair.names[0].rpartition(".")[0], factors.rows.get(pair))
             for pair in reversed(pairs)  # a module that runs several times is watched in its first call
-            if pair.name is not None and pair.site.name == pair.site.op.module
+            if pair.names and pair.site.name == pair.site.op.module and not pair.site.op.is_stacked_expert
         }
         self.prescaled = {pair.site.op.name for pair in pairs if pair.layer.input_factor is not None}
         pair_of = {pair.site.op: pair for pair in pairs}
@@ -105,7 +105,7 @@ class CheckpointSource(Source):
                 f"No calibration batch reaches {lacking[0]}, whose input is quantized. Leave calibration= out, "
                 "or add a batch that takes this path."
             )
-        reached = {pair.name for pair in pairs}
+        reached = {name for pair in pairs for name in pair.names}
         self.unreached = [name for name in self.pairing.layers if name not in reached]
         if self.unreached:
             notes.append(

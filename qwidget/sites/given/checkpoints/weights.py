@@ -10,6 +10,7 @@ from qwidget.errors import QwidgetError
 from qwidget.numerics.blocks import to_rows
 from qwidget.numerics.stored import Stored
 from qwidget.ops import kinds
+from qwidget.sites.given.checkpoints import experts
 from qwidget.sites.given.checkpoints.layers import Layer
 from qwidget.sites.given.checkpoints.pairing import Pairing
 from qwidget.sites.layout import Site
@@ -38,7 +39,7 @@ class LayerPair:
     site: Site
     tape: Tape
     node: Node
-    name: str | None  # theirs for the weight, if they quantize the layer
+    names: tuple[str, ...]  # theirs for its weight, if they quantize the layer; an expert may be two layers to them
     layer: Layer
     stored: Stored | None  # their weight, arranged for `site`
     floats: Tensor | None  # their weight, if they keep it in float and have changed it
@@ -47,17 +48,19 @@ class LayerPair:
     def of(cls, graph: Graph, site: Site, pairing: Pairing) -> "LayerPair":
         tape, node = graph.find(site.port.key)
         slot = node.inputs[site.port.position]
+        if parts := pairing.parts_of(site.op.module):
+            return cls._of_expert(site, tape, node, parts, pairing)
         sources = {
             each: (pairing.name_of(held, site.op.module), held.frozen)
             for each, held in tape.constants.items()
             if held.name in tape.parameters.get(slot, ())
         }
         name = next((name for name, _ in sources.values() if name in pairing.layers), None)
-        layer = Layer(None) if name is None else pairing.layers[name]
+        names, layer = ((), Layer(None)) if name is None else ((name,), pairing.layers[name])
         if layer.weight is None:
             changed = {each: x for each, pair in sources.items() if (x := pairing.changed(*pair)) is not None}
             return cls(
-                site, tape, node, name, layer, None, replay(tape, changed, want=[slot])[slot] if changed else None
+                site, tape, node, names, layer, None, replay(tape, changed, want=[slot])[slot] if changed else None
             )
         is_whole = len(sources) == 1 and site.tie == tape.constants[next(iter(sources))].name
         if not is_whole or site.axis is None or layer.weight.shape != (site.shape[site.axis], site.width):
@@ -66,8 +69,22 @@ class LayerPair:
             )
         axes = site.block_axes if layer.weight.stored.axes else (site.axis, *site.block_axes)
         return cls(
-            site, tape, node, name, layer, replace(layer.weight.stored, axes=axes).to(tape.values[slot].device), None
+            site, tape, node, names, layer, replace(layer.weight.stored, axes=axes).to(tape.values[slot].device), None
         )
+
+    @classmethod
+    def _of_expert(
+        cls, site: Site, tape: Tape, node: Node, parts: list[tuple[str, Tensor]], pairing: Pairing
+    ) -> "LayerPair":
+        names = tuple(name for name, _ in parts if name in pairing.layers)
+        with pairing.contents.reading(site.name):
+            layer = experts.joined([pairing.layers.get(name, Layer(None)) for name, _ in parts])
+        if layer.weight is not None:
+            return cls(site, tape, node, names, layer, layer.weight.stored.to(parts[0][1].device), None)
+        changed = [pairing.changed(*part) for part in parts]
+        rows = [ours if theirs is None else theirs for (_, ours), theirs in zip(parts, changed, strict=True)]
+        floats = torch.cat(rows) if any(each is not None for each in changed) else None
+        return cls(site, tape, node, names, layer, None, floats)
 
     @property
     def is_linear(self) -> bool:

@@ -29,7 +29,7 @@ from qwidget.sites.given.checkpoints.layers import (
 
 FORMAT = "compressed-tensors"
 Arguments = Mapping[str, Any]
-_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_E2M1 = (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _NOT_YET_ROUNDED = ("initialized", "calibration", "frozen")  # the statuses under which `weight` is the float one
 
 
