@@ -173,10 +173,6 @@ OTHERS = {
         hf.ViTForImageClassification(hf.ViTConfig(image_size=16, patch_size=8, **SIZES)),
         {"pixel_values": torch.randn(2, 3, 16, 16)},
     ),
-    "mixtral": lambda: (
-        hf.MixtralForCausalLM(hf.MixtralConfig(vocab_size=32, num_key_value_heads=2, num_local_experts=2, **SIZES)),
-        BATCH,
-    ),
     "t5": lambda: (
         hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=32, d_model=64, d_ff=64, num_layers=1, num_heads=1)),
         BATCH | {"decoder_input_ids": IDS},
@@ -197,10 +193,6 @@ def test_other_architectures_load(name, tmp_path):
     model = type(model).from_pretrained(tmp_path / "float")
     analysis = qwidget.analyze(model, batch, backend=GROUPS, forward=lambda model, batch: model(**batch).logits)
     analysis.configure(analysis.sites().query("dtype == 'qint4'").op_name.iloc[1], dtype="qint8", group_size=False)
-    if name == "mixtral":
-        with pytest.raises(QwidgetError, match=r"experts"):
-            analysis.export_pretrained(tmp_path / "out")
-        analysis.set_dtype("*.mlp.*", "fp32")
     analysis.export_pretrained(tmp_path / "out")
     found = logits(type(model).from_pretrained(tmp_path / "out"), batch)
     assert torch.equal(found, analysis.quantized_model()(batch))

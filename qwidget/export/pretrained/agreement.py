@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qwidget.errors import QwidgetError
 from qwidget.export.layers import listed
+from qwidget.export.pretrained.experts import Place
 from qwidget.export.pretrained.modules import QuantizedModule
 from qwidget.export.pretrained.packing import encoded_rows, spread
 from qwidget.model.environment import drawing_from, measuring
@@ -39,7 +40,7 @@ def check(
             with draws:
                 found = dict(zip(simulated, _outputs(simulator, loaded), strict=False))
             for path, module in modules.items():
-                if module.weights and not _holds(loaded.get_submodule(path).weight.cpu(), module):
+                if module.weights and not _holds(_weight(loaded, path, module).cpu(), module):
                     raise _refusal(f"the weight of {module.site.name} is not the simulation's", "Set it to fp32.")
     except QwidgetError:
         raise
@@ -85,6 +86,13 @@ def _outputs(simulator: Simulator, model: Any) -> list[Tensor]:
         model = functools.partial(forward, model)
     args, kwargs = batch.arguments([tensor.clone() for tensor in batch.tensors])
     return take_apart(model(*args, **kwargs))[2]
+
+
+def _weight(model: Any, path: str, module: QuantizedModule) -> Any:
+    if not module.site.op.is_stacked_expert:
+        return model.get_submodule(path).weight
+    place = Place.of(path)
+    return model.get_parameter(place.tensor)[place.expert]
 
 
 def _holds(weight: Tensor, module: QuantizedModule) -> bool:

@@ -25,7 +25,7 @@ class LayerCall(NamedTuple):
 
 
 class QuantizedModule(NamedTuple):
-    """A linear layer or an embedding. A scheme of None stands for float."""
+    """A linear layer, an embedding, or a layer of a stacked expert. A scheme of None stands for float."""
 
     site: Site  # of its weight
     layer: QuantizedLayer
@@ -40,7 +40,8 @@ def layer_calls(float_model: FloatModel, layout: Layout) -> dict[str, list[Layer
     shapes = {held.name: held.frozen.shape for held in float_model.constants.values() if held.name.endswith("weight")}
     calls: dict[str, list[LayerCall]] = {}
     for site in layout.sites:
-        if site.op.module in paths and site.tie in shapes and shapes[site.tie][1:] == (site.width,):
+        is_own = site.op.module in paths and site.tie in shapes and shapes[site.tie][1:] == (site.width,)
+        if is_own or (site.is_weight and site.op.is_stacked_expert):
             calls.setdefault(site.op.module, []).append(LayerCall(site, operands(layout, site.op)[1]))
     return calls
 

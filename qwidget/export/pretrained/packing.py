@@ -1,5 +1,7 @@
 """The tensors of one quantized module, as compressed-tensors packs them."""
 
+from collections.abc import Sequence
+
 import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.compressors.mx_utils import compress_mx_scale
@@ -32,13 +34,22 @@ def spread(parameter: Tensor, codes: Tensor, module: QuantizedModule) -> Tensor:
     return parameter.repeat_interleave(codes.shape[1] // parameter.shape[1], dim=1)
 
 
-def packed(module: QuantizedModule, described: QuantizationScheme, float_dtype: torch.dtype) -> dict[str, Tensor]:
-    """By their names within the module. With quantized weights, they take the place of `weight`."""
+def packed(
+    module: QuantizedModule, described: QuantizationScheme, float_dtype: torch.dtype, halves: Sequence[int] = (0, 1)
+) -> dict[str, Tensor]:
+    """By their names within the module. With quantized weights, they take the place of `weight`.
+
+    An expert's gate and up projections are stored apart, so each takes one of the `halves` of the rows.
+    """
     tensors = _input_tensors(module, float_dtype)
     if module.weights is None:
         return tensors
     dtype = module.weights.dtype
     codes, scale, zero_point = encoded_rows(module)
+    if len(halves) == 1:
+        codes, scale, zero_point = (
+            each.chunk(2)[halves[0]].clone() if len(each) > 1 else each.clone() for each in (codes, scale, zero_point)
+        )
     steps = codes - spread(zero_point, codes, module)
     if module.weights.granularity == "tensor":
         scale, zero_point = scale.view(1), zero_point.view(1)

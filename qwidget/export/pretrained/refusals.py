@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 
 from torch import nn
 
-from qwidget.export.layers import listed
-from qwidget.export.pretrained import given, schemes
+from qwidget.export.layers import by_reason, listed
+from qwidget.export.pretrained import experts, given, schemes
 from qwidget.export.pretrained.modules import FORMAT, LayerCall, layer_calls, stored_scheme
+from qwidget.model.experts import expert_of
 from qwidget.model.float_model import FloatModel
 from qwidget.ops import kinds
 from qwidget.recipes.partners import describe_split, refused_layers, splits
@@ -32,32 +33,38 @@ def refusals(float_model: FloatModel, plan: Plan, theirs: CheckpointSource | Non
     if theirs is not None and theirs.unreached:
         return [f"The data does not reach {listed(theirs.unreached)}, so the export would lose their quantization."]
     as_given = given.objections(theirs, plan) if theirs else ()
-    if found := _by_reason(_beyond_the_format(float_model, plan)) or _by_reason(as_given):
+    if (
+        found := by_reason(_beyond_the_format(float_model, plan))
+        or by_reason(as_given)
+        or by_reason(_beyond_the_stacks(float_model, plan))
+    ):
         return [f"{FORMAT} cannot hold {each}" for each in found]
-    found = vllm_objections(plan) if plan.backend.joint_layers else []
+    found = vllm_objections(float_model, plan) if plan.backend.joint_layers else []
     way_out = " For transformers alone, analyse under Backend.preset(name, joint_layers=False)."
     return [f"A checkpoint for vLLM cannot hold {each}" + way_out * (each is found[-1]) for each in found]
 
 
-def vllm_objections(plan: Plan) -> list[str]:
+def vllm_objections(float_model: FloatModel, plan: Plan) -> list[str]:
     """What vLLM would refuse, or run in another way than the simulation does. Each names its sites first."""
     quantized = {site for site in plan.layout.sites if site.is_given or plan.dtype(site).scaled}
     # What another tool wrote is no fault of the edits.
     edited = {site.op for site in plan.layout.sites if site in quantized and not plan.is_given(site)}
     among = [site for site in plan.layout.sites if site in quantized and site.op in edited]
-    found = _by_reason(refused_layers(plan, among).items())
+    found = by_reason(refused_layers(plan, among).items())
     if split := splits(plan, among):
         others = f" So do {len(split) - 1} more set{'s' * (len(split) > 2)}." * (len(split) > 1)
         found.append(f"joint layers that differ: {describe_split(split[0])}{others} Give them the same edits.")
+    elif unreached := _unreached_experts(float_model, quantized):
+        found.append(f"{listed(unreached)} in float beside quantized experts. Analyse on data that reaches them all.")
     return found
 
 
-def _by_reason(reasons: Iterable[tuple[Site, str | None]]) -> list[str]:
-    sites: dict[str, list[str]] = {}
-    for site, reason in reasons:
-        if reason:
-            sites.setdefault(reason, []).append(f"the {site.stub} of {site.name}")
-    return [f"{listed(names)}: {reason}" for reason, names in sites.items()]
+def _unreached_experts(float_model: FloatModel, quantized: Iterable[Site]) -> list[str]:
+    """Those in modules of their own that never ran, and so stay float beside quantized ones."""
+    reached = {site.op.expert for site in quantized}
+    layers = {expert.rpartition(".")[0] for expert in reached if expert}
+    every = dict.fromkeys(filter(None, map(expert_of, float_model.modules.values())))
+    return [each for each in every if each not in reached and each.rpartition(".")[0] in layers]
 
 
 def _beyond_the_format(float_model: FloatModel, plan: Plan) -> Iterable[tuple[Site, str | None]]:
@@ -76,6 +83,15 @@ def _beyond_the_format(float_model: FloatModel, plan: Plan) -> Iterable[tuple[Si
         else:
             own_grid = plan.grid(site) if site.own_grid and not site.is_weight else None
             yield site, schemes.objection(site, scheme, own_grid, float_model.float_dtype)
+
+
+def _beyond_the_stacks(float_model: FloatModel, plan: Plan) -> Iterable[tuple[Site, str]]:
+    stacked = {
+        weight: (stored_scheme(float_model, plan, weight), stored_scheme(float_model, plan, source))
+        for (weight, source), *_ in layer_calls(float_model, plan.layout).values()
+        if weight.op.is_stacked_expert
+    }
+    return experts.objections(float_model.root, stacked) if stacked else ()
 
 
 def _calls_differ(plan: Plan, calls: list[LayerCall]) -> bool:

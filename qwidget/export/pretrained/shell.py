@@ -10,6 +10,7 @@ from compressed_tensors.compressors.format import infer_module_format
 from compressed_tensors.config import CompressionFormat
 from compressed_tensors.quantization import (
     QuantizationArgs,
+    QuantizationConfig,
     QuantizationScheme,
     QuantizationStatus,
     preset_name_to_scheme,
@@ -40,6 +41,8 @@ def put_schemes(shell: Any, modules: Mapping[str, QuantizedModule]) -> None:
     groups: dict[tuple[Scheme | None, Scheme | None, type], list[str]] = {}
     present = dict(shell.named_modules())
     for path, module in modules.items():
+        if module.site.op.is_stacked_expert:
+            continue
         if not isinstance(present.get(path), nn.Linear | nn.Embedding):
             raise QwidgetError(
                 f"{FORMAT} cannot hold {module.site.name}: the model's config does not build such a layer. "
@@ -47,12 +50,8 @@ def put_schemes(shell: Any, modules: Mapping[str, QuantizedModule]) -> None:
             )
         groups.setdefault((module.weights, module.inputs, type(present[path])), []).append(path)
     for (weights, inputs, kind), paths in groups.items():
-        described = QuantizationScheme(
-            targets=["Linear"] if len(groups) == 1 and _can_target_class(shell, paths) else paths,
-            weights=weights and arguments(weights, is_weight=True),
-            input_activations=inputs and arguments(inputs, is_weight=False),
-        )
-        described.format = infer_module_format(kind, described)
+        targets = ["Linear"] if len(groups) == 1 and _can_target_class(shell, paths) else paths
+        described = describe_group(targets, weights, inputs, kind)
         if weights and described.format == CompressionFormat.pack_quantized and not _loads_packed(shell, paths):
             described.format = CompressionFormat.naive_quantized
         if weights and weights.dtype.is_integer and described.format == CompressionFormat.naive_quantized:
@@ -62,6 +61,18 @@ def put_schemes(shell: Any, modules: Mapping[str, QuantizedModule]) -> None:
             )
         for path in paths:
             vars(present[path]).update(quantization_scheme=described, quantization_status=QuantizationStatus.COMPRESSED)
+
+
+def describe_group(
+    targets: list[str], weights: Scheme | None, inputs: Scheme | None, kind: type = nn.Linear
+) -> QuantizationScheme:
+    described = QuantizationScheme(
+        targets=targets,
+        weights=weights and arguments(weights, is_weight=True),
+        input_activations=inputs and arguments(inputs, is_weight=False),
+    )
+    described.format = infer_module_format(kind, described)
+    return described
 
 
 def arguments(scheme: Scheme, *, is_weight: bool) -> QuantizationArgs:
@@ -109,7 +120,7 @@ def _loads_packed(shell: Any, paths: list[str]) -> bool:
     return True
 
 
-def compressor_for(shell: Any) -> ModelCompressor:
+def compressor_for(shell: Any, of_experts: QuantizationScheme | None = None) -> ModelCompressor:
     """Some modules have another name on disk. The library lists that one, and transformers matches the other."""
     compressor, unrenamed = ModelCompressor.from_pretrained_model(shell), copy.copy(shell)
     unrenamed._weight_conversions = None
@@ -118,4 +129,12 @@ def compressor_for(shell: Any) -> ModelCompressor:
         config.ignore = list(dict.fromkeys([*config.ignore, *other.ignore]))
         for name, group in config.config_groups.items():
             group.targets = list(dict.fromkeys([*group.targets, *other.config_groups[name].targets]))
+    if of_experts is not None:
+        config = config or QuantizationConfig(
+            config_groups={}, format=of_experts.format, quantization_status=QuantizationStatus.COMPRESSED
+        )
+        config.config_groups[f"group_{len(config.config_groups)}"] = of_experts
+        if config.format != of_experts.format:
+            config.format = CompressionFormat.mixed_precision.value
+        compressor.quantization_config = config
     return compressor

@@ -8,16 +8,18 @@ from safetensors import SafetensorError
 from qwidget.errors import QwidgetError, warn
 from qwidget.export.layers import describe
 from qwidget.export.pretrained.agreement import check
+from qwidget.export.pretrained.experts import Place, keep_float_stacks_whole, stored_parts, targets
 from qwidget.export.pretrained.folder import filling
 from qwidget.export.pretrained.given import with_their_tensors
 from qwidget.export.pretrained.modules import quantized_modules
 from qwidget.export.pretrained.packing import packed
 from qwidget.export.pretrained.refusals import vllm_objections
-from qwidget.export.pretrained.shell import compressor_for, put_schemes, shell_of
+from qwidget.export.pretrained.shell import compressor_for, describe_group, put_schemes, shell_of
 from qwidget.export.pretrained.state import float_state
 from qwidget.files import PathLike
 from qwidget.jobs import Job, Progress
 from qwidget.model.environment import measuring
+from qwidget.model.experts import has_experts
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe_text import to_document
 from qwidget.simulation.running.simulator import Simulator
@@ -38,27 +40,32 @@ def write(simulator: Simulator, plan: Plan, folder: PathLike, theirs: Checkpoint
             name: state[name].clone() if is_untied else state[name] for name in shell.state_dict() if name in state
         }
         put_schemes(shell, modules)
+        experts = {path: module for path, module in modules.items() if module.site.op.is_stacked_expert}
+        parts, first = stored_parts(shell, experts), next(iter(experts.values()), None)
+        of_experts = first and describe_group(targets(parts), first.weights, first.inputs)
         for done, (path, module) in enumerate(modules.items()):
             yield Progress(done, 2 * len(modules))
             if module.weights:
-                state.pop(f"{path}.weight", None)
-            with measuring(float_model.device):
-                tensors = packed(module, shell.get_submodule(path).quantization_scheme, float_model.float_dtype)
-            state |= {f"{path}.{name}": tensor for name, tensor in tensors.items()}
+                state.pop(Place.of(path).tensor if path in experts else f"{path}.weight", None)
+            described = of_experts if path in experts else shell.get_submodule(path).quantization_scheme
+            for stored, halves in parts.get(path, {path: [0, 1]}).items():
+                with measuring(float_model.device):
+                    tensors = packed(module, described, float_model.float_dtype, halves)
+                state |= {f"{stored}.{name}": tensor for name, tensor in tensors.items()}
         if theirs is not None:
             state = with_their_tensors(state, theirs, float_model, plan)
-        # Split into their original layout, float experts would be taken for packed ones when they are loaded.
-        has_experts = any(".experts." in name and tensor.dim() == 3 for name, tensor in state.items())
+        if has_experts(float_model.modules):
+            keep_float_stacks_whole(shell)
         try:
-            shell.save_pretrained(temporary, state_dict=state, save_original_format=not has_experts)
+            shell.save_pretrained(temporary, state_dict=state)
         except SafetensorError as error:  # its name for a full disk
             raise OSError(str(error)) from error
         except (ValueError, RuntimeError) as error:
             raise QwidgetError(f"transformers cannot save this model: {error}") from error
-        compressor_for(shell).update_config(temporary)
+        compressor_for(shell, of_experts).update_config(temporary)
         del state
         check(simulator, plan, modules, temporary, theirs.other_dtype if theirs else None)
-    if not plan.backend.joint_layers and (found := vllm_objections(plan)):
+    if not plan.backend.joint_layers and (found := vllm_objections(float_model, plan)):
         warn(f"this checkpoint is for transformers only, because of {found[0]}")
 
 
