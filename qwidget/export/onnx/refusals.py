@@ -10,11 +10,13 @@ STATE = (
     "The model keeps state between calls, and an ONNX file cannot: each of its runs would be a first call. "
     "Make the state an input and an output of the model, or reset it in forward= if the batches are independent."
 )
+_MOVED = "the tool that quantized the model moved factors into it. Use export_pretrained."
 DYNAMIC = Scheme(QUINT8, symmetric=False, granularity="tensor", dynamic=True)
 
 
 def refused_schemes(plan: Plan) -> list[str]:
-    reasons = ((site, _objection(site, scheme)) for site, scheme in outline(plan).schemes.items())
+    reasons = [(site, _objection(site, scheme)) for site, scheme in outline(plan).schemes.items()]
+    reasons += [(site, _MOVED) for site in plan.layout.sites if site.is_moved]
     return [f"ONNX cannot hold {each}" for each in by_reason(reasons)]
 
 
@@ -25,6 +27,8 @@ def _objection(site: Site, scheme: Scheme) -> str | None:
         element = "fp8" if dtype.bits == 8 else "qint4"
         fit = f"{element} with group_size={scheme.group_size}" if site.is_weight else "qint8 or fp8"
         return f"opset 21 has no {dtype.name}. What fits is {fit}."
+    if scheme.tile_rows > 1:
+        return "its blocks run along one axis, and these are tiles. What fits is per_channel=True."
     if site.is_weight or not dtype.scaled or scheme == DYNAMIC or not (scheme.dynamic or scheme.group_size):
         return None
     return (

@@ -50,15 +50,16 @@ def with_their_tensors(
             else:
                 is_unedited = torch.equal(ours, float_model.frozen(own[name]).cpu())
             return tensors[other] if other is not None and is_unedited and ours.dtype == own[name].dtype else None
-        # Codes and scales were packed anew from the same numbers, and only a scale's dtype or last bit can differ.
+        # These were packed anew from the same numbers, and only a scale's last bit or the sign of a zero can differ.
         stem = pairing.theirs.get(tensor_name(path), "").rpartition(".")[0]
-        found = tensors.get(tensor_name(stem, leaf)) if leaf.endswith("scale") else None
+        found = tensors.get(tensor_name(stem, leaf))
         stub = leaf.partition("_")[0]
         is_given = path in layers and any(
             site.stub == stub and plan.is_given(site) for site in plan.layout.sites_of[layers[path].op]
         )
-        is_same = is_given and found is not None and found.shape == ours.shape and is_close(ours, found, 1)
-        return found if is_same else None
+        if not is_given or found is None or found.shape != ours.shape:
+            return None
+        return found if (is_close(ours, found, 1) if leaf.endswith("scale") else found.dtype == ours.dtype) else None
 
     replaced: dict[int, Tensor] = {}  # by identity, so that tied tensors stay one
     for name, tensor in state.items():
