@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -30,6 +31,10 @@ class Meter:
     study: Study
     outputs: Sequence[str]
     objective: Objective
+
+    @cached_property
+    def reads_caches(self) -> bool:
+        return self.study.reads_caches(self.outputs)
 
     def loss(self, score: Score) -> np.ndarray:
         """Finite, so that losses can be added up."""
@@ -101,13 +106,14 @@ class Meter:
     def _measure_rows(self, rows: Sequence[Sequence[Setting]]) -> Job[None]:
         rows = [row for row in rows if row]
         for done, row in enumerate(rows):
-            yield from part_of(self.study.measure_alone(row, [self.objective.loss]), done, len(rows))
+            job = self.study.measure_alone(row, [self.objective.loss], caches=self.reads_caches)
+            yield from part_of(job, done, len(rows))
 
     def _raw(self, score: Score) -> np.ndarray:
         return score.of(self.objective.loss)[self.study.layout.output_positions(self.outputs)]
 
     def _measured(self, setting: Setting) -> Score | None:
-        return self.study.known(setting.key, [self.objective.loss])
+        return self.study.known(setting.key, [self.objective.loss], caches=self.reads_caches)
 
     def _estimated(self, setting: Setting) -> bool:
         score = self.study.estimates.get(setting.key)

@@ -33,16 +33,16 @@ def settle_doubts(
     Measuring each would take time that grows with the square of the model's size. Every cell must have a score or an
     estimate. With `top`, a group's unexplained error must also be too small to put a site among so many worst.
     """
-    positions = study.layout.output_positions(outputs)
+    positions, caches = study.layout.output_positions(outputs), study.reads_caches(outputs)
 
     def read(score: Score) -> np.ndarray:
         return finite_loss(score.of(loss)[positions])
 
     def known(setting: Setting) -> np.ndarray:
-        return read(study.known(setting.key, [loss]) or study.estimates[setting.key])
+        return read(study.known(setting.key, [loss], caches=caches) or study.estimates[setting.key])
 
     def is_doubtful(setting: Setting) -> bool:
-        return setting.key in study.doubtful and not study.known(setting.key, [loss])
+        return setting.key in study.doubtful and not study.known(setting.key, [loss], caches=caches)
 
     doubts = [found for row in rows if (found := list(filter(is_doubtful, row)))]
     doubts.sort(key=lambda row: -max(known(each).max(initial=0) for each in row))
@@ -58,7 +58,7 @@ def settle_doubts(
             yield from part_of(measure([[each] for each in group]), 1, 2, 0)
             continue
         joint = Setting.of(pair for each in group for pair in each.quantizers.items())
-        measured = read((yield from part_of(study.measure(joint, [loss]), 1, 2, 0)))
+        measured = read((yield from part_of(study.measure(joint, [loss], caches=caches), 1, 2, 0)))
         each = np.array([known(setting) for setting in group])
         predicted = each.sum(0)
         disagrees = np.maximum(measured, predicted) > _AGREEMENT * np.minimum(measured, predicted) + floor

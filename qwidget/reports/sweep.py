@@ -30,6 +30,12 @@ Row = tuple[Site, Sequence[str]]
 
 def default_outputs(study: Study) -> list[str]:
     """Every float output, unless the objective ranks only logits."""
+    if (
+        not study.objective.needs_logits
+        and not study.has_model
+        and any(s.without_caches for s in study.scores.values())
+    ):
+        return study.layout.main_outputs  # the sweep that was saved has no others
     return study.objective_outputs if study.objective.needs_logits else study.layout.float_outputs
 
 
@@ -65,11 +71,12 @@ class Sweep:
             raise QwidgetError("Two metrics have the same name. Define each with `def`, under a name of its own.")
         self.ranking = next(each for each in (objective, SQNR, *self.metrics) if each in self.metrics)
         self.settings = Variants(plan, freeze_indices)
+        self.reads_caches = study.reads_caches(self.outputs)
         self._output_positions = plan.layout.output_positions(self.outputs)
 
     def is_measured(self, site: Site, variants: Sequence[str] | None = None) -> bool:
         keys = (self.settings.key(site, variant) for variant in variants or self.variants)
-        return all(self.study.known(key, self.metrics) for key in keys)
+        return all(self.study.known(key, self.metrics, caches=self.reads_caches) for key in keys)
 
     def is_estimated(self, site: Site, variant: str = "current") -> bool:
         score = self.study.estimates.get(self.settings.key(site, variant))
@@ -88,13 +95,14 @@ class Sweep:
         alone = [self.settings.setting(site, variant) for variant in missing if variant not in WHOLE_MODEL]
         together = 1 if site.is_weight and site.elements > _LARGE_WEIGHT else max(len(alone), 1)
         for done in range(0, len(alone), together):
-            job = self.study.measure_alone(alone[done : done + together], self.metrics)
+            job = self.study.measure_alone(alone[done : done + together], self.metrics, caches=self.reads_caches)
             yield from part_of(job, done, len(missing), together)
         for done, variant in enumerate((each for each in missing if each in WHOLE_MODEL), len(alone)):
             if variant == "restored":
                 yield from part_of(whole_model(self.study, self.plan), done, len(missing), 0)
             remember = None if variant == "restored" else SCRATCH_RUN
-            run = self.study.measure(self.settings.setting(site, variant), self.metrics, remember=remember)
+            setting = self.settings.setting(site, variant)
+            run = self.study.measure(setting, self.metrics, remember=remember, caches=self.reads_caches)
             yield from part_of(run, done, len(missing))
         self._note_caveats([site], variants or self.variants)
 
@@ -129,7 +137,7 @@ class Sweep:
         def request(site: Site, variants: Sequence[str]) -> Request[Row]:
             missing = [variant for variant in variants if not self.is_measured(site, [variant])]
             settings = [self.settings.setting(site, variant) for variant in missing]
-            return Request((site, variants), settings, alone=set(variants).isdisjoint(WHOLE_MODEL))
+            return Request((site, variants), settings, set(variants).isdisjoint(WHOLE_MODEL), self.reads_caches)
 
         assert self.study.remote is not None
         return self.study.remote.measure(self.study, (request(*row) for row in rows), self.metrics)
@@ -160,7 +168,7 @@ class Sweep:
         picks: dict[int, Any] = {}
         for row, site in enumerate(self.sites):
             key = self.settings.key(site, variant)
-            score = self.study.known(key, self.metrics)
+            score = self.study.known(key, self.metrics, caches=self.reads_caches)
             if (score is None or prefer_estimates) and variant not in WHOLE_MODEL and self.is_estimated(site, variant):
                 score, estimated[row] = self.study.estimates[key], True
             if score is not None and self.settings.applies(site, variant):

@@ -25,6 +25,7 @@ class Request(NamedTuple, Generic[T]):
     label: T
     settings: Sequence[Setting]
     alone: bool
+    caches: bool = True  # whether to score the outputs that are caches
 
 
 class Workers(Protocol[S]):

@@ -197,12 +197,16 @@ class Study:
         """Run the real model in a way that no setting describes."""
         return self.simulator.run_model(example, intercept)
 
-    def known(self, key: int, metrics: Sequence[Metric] = ()) -> Score | None:
+    def reads_caches(self, outputs: Sequence[str]) -> bool:
+        """Whether any of these outputs is a cache. A language model has dozens, so cells skip them unless one is."""
+        return any(not output.is_main and output.name in outputs for output in self.layout.outputs)
+
+    def known(self, key: int, metrics: Sequence[Metric] = (), *, caches: bool = True) -> Score | None:
         is_function = callable(self.evaluator.task_metric) and self.has_model
         if is_function and TASK in metrics and self.scores.is_task_outdated(key):
             return None
         score = self.scores.get(key)
-        return score if score is not None and score.has(metrics) else None
+        return score if score is not None and score.has(metrics, caches=caches) else None
 
     def fit(self, *plans: Plan) -> Job[None]:
         """Make all the fits that a run of these plans needs."""
@@ -224,13 +228,15 @@ class Study:
         finish(self.fit_weights([setting]), "Fitting")
         return self.simulator
 
-    def measure(self, setting: Setting, metrics: Sequence[Metric] = (), *, remember: str | None = None) -> Job[Score]:
+    def measure(
+        self, setting: Setting, metrics: Sequence[Metric] = (), *, remember: str | None = None, caches: bool = True
+    ) -> Job[Score]:
         """The error under any setting, over all batches. It starts from the nearest cached run."""
-        if score := self.known(setting.key, metrics):
+        if score := self.known(setting.key, metrics, caches=caches):
             return score
         examples = self.simulator.examples
         yield from part_of(self.fit_weights([setting]), 0, 1, 0)
-        accumulator = ScoreAccumulator(self.evaluator, metrics)
+        accumulator = ScoreAccumulator(self.evaluator, metrics, caches=caches)
         for index in range(len(examples)):
             example = examples[index]
             try:
@@ -244,17 +250,19 @@ class Study:
         yield Progress(1, 1)
         return score
 
-    def measure_alone(self, settings: Sequence[Setting], metrics: Sequence[Metric] = ()) -> Job[None]:
+    def measure_alone(
+        self, settings: Sequence[Setting], metrics: Sequence[Metric] = (), *, caches: bool = True
+    ) -> Job[None]:
         """Fill `scores` for settings that all quantize the same site, or tied sites, and nothing else."""
-        missing = {setting.key: setting for setting in settings if not self.known(setting.key, metrics)}
+        missing = {setting.key: setting for setting in settings if not self.known(setting.key, metrics, caches=caches)}
         for setting in [setting for setting in missing.values() if not setting.quantizers]:
-            yield from self.measure(missing.pop(setting.key), metrics)
+            yield from self.measure(missing.pop(setting.key), metrics, caches=caches)
         if not missing:
             return
         simulator = self.simulator
         yield from part_of(self.fit_weights(missing.values()), 0, 1, 0)
         injectors = [Injector(simulator.weights, setting, passing=True) for setting in missing.values()]
-        accumulators = [ScoreAccumulator(self.evaluator, metrics) for _ in missing]
+        accumulators = [ScoreAccumulator(self.evaluator, metrics, caches=caches) for _ in missing]
         steps = len(simulator.examples) * len(accumulators)
         for index in range(len(simulator.examples)):
             example = simulator.examples[index]

@@ -77,7 +77,6 @@ def small():
         lambda analysis, _: analysis.tune({"SQNR": 60}),
         lambda analysis, path: analysis.save(path / "a"),
         lambda analysis, path: analysis.to_html(path / "a.html"),
-        lambda analysis, _: qwidget.analyze(*small()),
     ],
 )
 def test_every_call_says_what_to_change_and_frees_what_it_held(call, tmp_path):
@@ -93,6 +92,11 @@ def test_every_call_says_what_to_change_and_frees_what_it_held(call, tmp_path):
     assert not list(tmp_path.iterdir())
     assert analysis.error().equals(untouched.error())
     assert analysis.summary() == untouched.summary()
+
+
+def test_analyze_does_not_blame_the_batch():
+    with pytest.raises(qwidget.QwidgetError, match=r"^qwidget ran out of memory"):
+        qwidget.analyze(*small(), forward=lambda model, x: model(x) + torch.empty(1 << 58))
 
 
 def test_the_dashboard_says_so_too_and_the_caches_shrink():

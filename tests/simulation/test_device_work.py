@@ -32,7 +32,7 @@ class Language(nn.Module):
 def analyze(layers, backend="w8a8", **options):
     torch.manual_seed(0)
     ids = torch.randint(VOCABULARY, (2, TOKENS // 2))
-    return qwidget.analyze(Language(layers), ids, backend=backend, objective="KL", **options)
+    return qwidget.analyze(Language(layers), ids, backend=backend, **options)
 
 
 def counted(function):
@@ -80,6 +80,28 @@ def test_error_needs_little_beside_the_logits():
     analysis = analyze(2, "w4a16")
     analysis._study.simulator.cache.limit = 0
     assert counted(analysis.error).peak < 2 * TOKENS * VOCABULARY * 4
+
+
+def test_a_cell_scores_caches_only_when_one_is_named(tmp_path):
+    def sweep(analysis, outputs=None):
+        return analysis.sensitivity("layers.", output_names=outputs, variants="restored", metrics="SQNR")
+
+    analysis, untouched, cache = *(analyze(2, "w4a16", objective="SQNR") for _ in range(2)), "past_key_values.1"
+    analysis.error()
+    with Work() as work:
+        logits = sweep(analysis, "logits")
+    assert work.kernels["linalg_vector_norm"] == 4 * 3 * TOKENS * VOCABULARY >> 17  # four cells, in chunks
+    analysis.save(tmp_path / "a")
+    assert sweep(qwidget.load(tmp_path / "a")).equals(logits)
+    assert len(qwidget.load(tmp_path / "a").error().dropna(subset="SQNR")) == 3
+    with pytest.raises(qwidget.QwidgetError, match="not saved"):
+        sweep(qwidget.load(tmp_path / "a"), cache)
+    named = sweep(analysis, cache)
+    assert named.exact.all()
+    assert named.current_SQNR.between(10, 40).all()
+    assert named.equals(sweep(untouched).query("output == @cache").reset_index(drop=True))
+    analysis.save(tmp_path / "a")
+    assert sweep(qwidget.load(tmp_path / "a"), cache).equals(named)
 
 
 def chain(layers, width=WIDTH):

@@ -126,8 +126,8 @@ def _cure(meter: Meter, plan: Plan, candidate: Candidate) -> Job[Fault]:
     def harm_under(each: Plan, part: str = "both") -> Job[np.ndarray]:
         setting = each.alone(candidate.sites, part)  # type: ignore[arg-type]
         if len(candidate.sites) == 1:
-            yield from meter.study.measure_alone([setting], [meter.objective.loss])
-        return meter.loss((yield from meter.study.measure(setting, [meter.objective.loss])))
+            yield from meter.study.measure_alone([setting], [meter.objective.loss], caches=meter.reads_caches)
+        return meter.loss((yield from meter.study.measure(setting, [meter.objective.loss], caches=meter.reads_caches)))
 
     harm = yield from harm_under(plan, candidate.part)
     best, least = candidate.fixes[0], math.inf

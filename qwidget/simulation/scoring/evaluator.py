@@ -131,13 +131,14 @@ class Evaluator:
 
 
 class ScoreAccumulator:
-    """Collects one setting's outputs, batch by batch."""
+    """Collects one setting's outputs, batch by batch. Without `caches`, it leaves out those that are caches."""
 
-    def __init__(self, evaluator: Evaluator, wanted: Sequence[Metric] = ()) -> None:
+    def __init__(self, evaluator: Evaluator, wanted: Sequence[Metric] = (), *, caches: bool = True) -> None:
         if metrics.TASK in wanted and evaluator.task_metric is None:
             raise QwidgetError(NO_TASK)
         self.caveats: dict[object, Caveat] = {}  # the first of each sort
         self._evaluator = evaluator
+        self._skipped = set() if caches else {output.name for output in evaluator.layout.outputs if not output.is_main}
         self._summed = (*STANDARD, *([metrics.KL] if metrics.KL in (*wanted, evaluator.objective.loss) else []))
         self._sums: list[list[Sums]] = [[] for _ in evaluator.layout.outputs]
         self._called = [metric for metric in dict.fromkeys(wanted) if metric.function]
@@ -147,7 +148,7 @@ class ScoreAccumulator:
     def add(self, example: Example, outputs: dict[str, Tensor]) -> None:
         pairs: dict[int, Pair] = {}
         for position, output in enumerate(self._evaluator.layout.outputs):
-            if output.name in example.outputs:
+            if output.name in example.outputs and output.name not in self._skipped:
                 pair = self._evaluator.pair(example, output.name, outputs, keep_rows=output.is_logits)
                 if pair is None:
                     self._sums[position].append(INCOMPARABLE)
@@ -176,7 +177,8 @@ class ScoreAccumulator:
         extra = {metric: [_call(metric, pairs) for pairs in self._pairs] for metric in self._called}
         if self._task is not None:
             extra[metrics.TASK] = [self._evaluator.pool_task(self._task)] * len(self._sums)
-        return Score((*score.metrics, *extra), np.stack([*score.values, *map(np.array, extra.values())]))
+        found, values = (*score.metrics, *extra), np.stack([*score.values, *map(np.array, extra.values())])
+        return Score(found, values, frozenset(found if self._skipped else ()))
 
 
 def _shape_change(example: Example, name: str, outputs: dict[str, Tensor]) -> Caveat:

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from qwidget.numerics.metrics import REDUCTIONS, TASK, Metric
+from qwidget.numerics.metrics import NSR, REDUCTIONS, TASK, Metric
 from qwidget.numerics.sums import Sums, pool
 
 _ASKED_AT = ContextVar("asked_at", default=0)
@@ -36,8 +36,12 @@ class Score:
 
     metrics: tuple[Metric, ...]
     values: np.ndarray
+    without_caches: frozenset[Metric] = frozenset()  # these were not measured at the outputs that are caches
 
-    def has(self, wanted: Sequence[Metric]) -> bool:
+    def has(self, wanted: Sequence[Metric], *, caches: bool = True) -> bool:
+        """Whether it has these metrics: at every output, or without `caches` at the others."""
+        if caches and not self.without_caches.isdisjoint((*wanted, NSR)):  # NSR stands for the standard ones
+            return False
         return all(metric in self.metrics for metric in wanted)
 
     def of(self, metric: Metric, reduce: str = "pooled") -> np.ndarray:
@@ -49,7 +53,8 @@ class Score:
         rows = dict(zip(earlier.metrics, earlier.values, strict=True))
         for metric, values in zip(self.metrics, self.values, strict=True):
             rows[metric] = values if metric == TASK else np.where(np.isnan(values), rows.get(metric, values), values)
-        return Score(tuple(rows), np.stack(list(rows.values())))
+        whole = {metric for score in (self, earlier) for metric in score.metrics if metric not in score.without_caches}
+        return Score(tuple(rows), np.stack(list(rows.values())), frozenset(rows) - whole)
 
     @classmethod
     def from_sums(cls, sums: Sequence[Sequence[Sums]], wanted: Sequence[Metric]) -> "Score":

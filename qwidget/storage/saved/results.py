@@ -79,14 +79,16 @@ def _hex(key: int) -> str:
 
 def _score_records(scores: Mapping[int, Score]) -> list[schema.Scores]:
     """A user's function cannot be stored, and its values mean nothing without it."""
-    groups: dict[tuple[Metric, ...], list[int]] = {}
+    groups: dict[tuple[tuple[Metric, ...], frozenset[Metric]], list[int]] = {}
     for key, score in scores.items():
-        groups.setdefault(score.metrics, []).append(key)
+        groups.setdefault((score.metrics, score.without_caches), []).append(key)
     records = []
-    for metrics, keys in groups.items():
+    for (metrics, without_caches), keys in groups.items():
         kept = [position for position, metric in enumerate(metrics) if metric.function is None]
         values = np.stack([scores[key].values[kept] for key in keys])
-        records.append(schema.Scores(tuple(metrics[each].name for each in kept), list(map(_hex, keys)), values))
+        names = tuple(metrics[each].name for each in kept)
+        partial = tuple(metrics[each].name for each in kept if metrics[each] in without_caches)
+        records.append(schema.Scores(names, list(map(_hex, keys)), values, partial))
     return records
 
 
@@ -101,8 +103,9 @@ def _read_scores(
             raise ValueError("scores are missing")
         kept = {position: each for position, each in enumerate(metrics) if each and each not in without}
         named = tuple(kept.values())
+        without_caches = frozenset(each for each in named if each.name in record.without_caches)
         for key, values in zip(record.keys, record.values[:, list(kept)], strict=True):
-            scores[int(key, 16)] = Score(named, values)
+            scores[int(key, 16)] = Score(named, values, without_caches)
     return scores
 
 

@@ -200,6 +200,7 @@ class Scores(Record):
     metrics: tuple[str, ...]
     keys: list[Key]
     values: np.ndarray
+    without_caches: tuple[str, ...] = ()  # the metrics that were not measured at the outputs that are caches
 
 
 class Table(Record):

@@ -19,6 +19,7 @@ class Measured(NamedTuple):
     metrics: list[Metric | int]  # a user's comes back as its position, since its copy equals no other function
     values: np.ndarray
     caveats: tuple[Caveat, ...]
+    has_caches: bool
 
 
 @dataclass(frozen=True)
@@ -28,20 +29,21 @@ class Cells:
     settings: Sequence[Setting]
     metrics: Sequence[Metric]
     alone: bool
+    caches: bool = True
 
     def __call__(self, study: Study) -> Job[list[Measured]]:
         if self.alone:
-            yield from study.measure_alone(self.settings, self.metrics)
+            yield from study.measure_alone(self.settings, self.metrics, caches=self.caches)
         for setting in () if self.alone else self.settings:
-            yield from study.measure(setting, self.metrics, remember=SCRATCH_RUN)
+            yield from study.measure(setting, self.metrics, remember=SCRATCH_RUN, caches=self.caches)
         return [self._measured(study, setting.key) for setting in self.settings]
 
     def _measured(self, study: Study, key: int) -> Measured:
         score = study.scores[key]
         names = [self.metrics.index(m) if m.function and m in self.metrics else m for m in score.metrics]
-        return Measured(key, names, score.values, study.caveats.of(key))
+        return Measured(key, names, score.values, study.caveats.of(key), not score.without_caches)
 
     def store(self, study: Study, cells: list[Measured]) -> None:
-        for key, names, values, caveats in cells:
+        for key, names, values, caveats, has_caches in cells:
             metrics = tuple(self.metrics[name] if isinstance(name, int) else name for name in names)
-            study.keep(key, Score(metrics, values), caveats)
+            study.keep(key, Score(metrics, values, frozenset(() if has_caches else metrics)), caveats)

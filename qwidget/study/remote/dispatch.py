@@ -59,7 +59,7 @@ class Remote:
 
         def row(request: Request[T]) -> tuple[T, Work[Study, Any]]:
             finish(study.fit_weights(request.settings), "Fitting")  # a worker has no calibration data
-            return request.label, Cells(request.settings, metrics, request.alone)
+            return request.label, Cells(request.settings, metrics, request.alone, request.caches)
 
         rows = map(row, requests)
         with contextlib.closing(self._spread(study, rows, lambda work, cells: work.store(study, cells))) as steps:

@@ -52,7 +52,7 @@ class SweepCells:
             if states[row] == State.MEASURED:
                 continue
             key = sweep.settings.key(site, variant)
-            if score := study.known(key, self._metrics):
+            if score := study.known(key, self._metrics, caches=sweep.reads_caches):
                 state = State.MEASURED
             elif sweep.is_estimated(site, variant):
                 score, state = study.estimates[key], State.ESTIMATE
