@@ -14,6 +14,7 @@ from qwidget.cures.tune import Tuner, TuneResult, parse_request
 from qwidget.errors import QwidgetError, warn
 from qwidget.export import onnx, pretrained
 from qwidget.export.benchmark import benchmark
+from qwidget.export.configs import config_for
 from qwidget.files import PathLike
 from qwidget.jobs import finish
 from qwidget.numerics.metrics import TASK, parse_metric
@@ -450,6 +451,16 @@ class Analysis:
         >>> analysis.export_pretrained("smol-w4")
         """
         finish(pretrained.export(self._study, self._plan, folder), "Exporting")
+
+    def config_for(self, tool: str) -> Any:
+        """The recipe in another quantizer's own terms. What that tool cannot be told is refused by site.
+
+        `"onnxruntime"` gives keywords for `quantize_static`, or for `quantize_dynamic` if the ranges are dynamic, and
+        needs an ONNX model. `"torchao"` gives a config for `quantize_`, and `"llmcompressor"` keywords for a modifier.
+
+        >>> quantize_(model, analysis.config_for("torchao"), filter_fn=None)
+        """
+        return config_for(self._study, self._plan, tool)
 
     def benchmark(self, runtime: str = "onnxruntime", threads: int = 1, *, signed_weights: bool = False) -> pd.Series:
         """Export the float model and the recipe, and run both in turn on `"onnxruntime"` or `"openvino"`.

@@ -14,6 +14,7 @@ _PACKAGES = {
     "onnx": _ONNX,
     "openvino": ("openvino", *_ONNX),
     "pretrained": ("transformers", "compressed_tensors"),
+    "torchao": ("torchao",),
 }
 
 # ONNX Runtime reads this as it starts, and then makes no uploader and no device identifier (see its Privacy.md).

@@ -118,7 +118,7 @@ def describe(simulator: Simulator, plan: Plan) -> Deployment:
                 plan.as_deployed(site.port, weight),
                 quantizers.get(site),
                 bias,
-                source and quantizers.get(source),
+                quantizers.get(source) if source else None,
                 simulated[site].deployed if site in simulated else None,
             )
     return Deployment(layers, quantizers, constants, frozenset(folded))

@@ -110,7 +110,7 @@ def enforced(lowered: Lowered, conditions: Iterable[Condition]) -> Lowered:
     nodes: list[onnx.NodeProto] = []
     checked: dict[str, str] = {}
 
-    def node(op_type: str, inputs: list[str], name: str = "", **attributes: Any) -> str:
+    def node(op_type: str, inputs: list[str], name: str = "", /, **attributes: Any) -> str:
         result = f"size_check/{op_type}_{len(nodes)}"
         nodes.append(helper.make_node(op_type, inputs, [result], name or result, **attributes))
         return result

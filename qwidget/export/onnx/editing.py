@@ -5,6 +5,7 @@ A weight or a bias that the recipe leaves as it is gets none, so it stays the fi
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -16,7 +17,7 @@ from torch import Tensor
 from qwidget.errors import QwidgetError
 from qwidget.export.layers import Deployment, listed
 from qwidget.export.onnx.lowered import ACTIVATION, BEFORE_RELU, CONSTANT, DOMAIN, WEIGHT, Capture
-from qwidget.export.onnx.naming import rename
+from qwidget.export.onnx.naming import names_in, rename
 from qwidget.export.onnx.opsets import needed_opset, upgrade
 from qwidget.model.onnx.steps import Program
 from qwidget.ops import kinds
@@ -156,6 +157,7 @@ class _Editor:
         node = self._node(port)
         assert node is not None
         assert node.graph is not None
+        assert node.inputs[0] is not None
         ir.convenience.replace_all_uses_with(node.outputs[0], node.inputs[0], replace_graph_outputs=True)
         node.graph.remove(node, safe=True)
 
@@ -242,7 +244,7 @@ class _Editor:
         self.ports.append(port)
         return self._new_node(kind, [source] if source else [], like=source, domain=DOMAIN, index=len(self.ports) - 1)
 
-    def _op(self, reader: ir.Node, op_type: str, inputs: Sequence[ir.Value], **attributes: object) -> ir.Value:
+    def _op(self, reader: ir.Node, op_type: str, inputs: Sequence[ir.Value], **attributes: Any) -> ir.Value:
         reader.prepend(node := self._new_node(op_type, inputs, **attributes))
         node.outputs[0].type = inputs[0].type if inputs else None
         return node.outputs[0]
@@ -256,15 +258,15 @@ class _Editor:
         inputs: Sequence[ir.Value],
         like: ir.Value | None = None,
         domain: str = "",
-        **attributes: object,
+        **attributes: Any,
     ) -> ir.Node:
         name = next(self._fresh_names)
-        result = ir.Value(name=name, type=like and like.type, shape=like and like.shape)
-        return ir.node(op_type, inputs, attributes, domain=domain, outputs=[result], name=name)  # type: ignore[arg-type]
+        result = ir.Value(name=name, type=like.type if like else None, shape=like.shape if like else None)
+        return ir.node(op_type, inputs, attributes, domain=domain, outputs=[result], name=name)
 
     @functools.cached_property
     def _fresh_names(self) -> Iterator[str]:
-        taken = {name for node in self.model.graph.all_nodes() for name in (node.name, *(x.name for x in node.outputs))}
+        taken = names_in(self.model.graph)
         return (name for number in range(1 << 30) if (name := f"qwidget/{number}") not in taken)
 
     def _refuse_unseen_readers(self, value: ir.Value) -> None:

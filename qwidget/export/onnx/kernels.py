@@ -36,7 +36,7 @@ def tagged(lowered: Lowered, layout: Layout) -> Lowered:
     fixed = {value.name for each in graphs for value in each.output}
     renamed: dict[str, str] = {}
     for number, op in enumerate(layout.ops):  # in execution order, so what is left behind a result is that op's
-        pending = [lowered.values[op.result]] if op.result in lowered.values else []
+        pending = [lowered.values[op.result]] if op.result and op.result in lowered.values else []
         while pending:
             if (name := pending.pop()) in makers and name not in renamed:
                 node = makers[name]

@@ -18,7 +18,7 @@ from qwidget.export.onnx.lowered import (
     Lowered,
     Style,
 )
-from qwidget.export.onnx.naming import rename
+from qwidget.export.onnx.naming import names_in, rename
 from qwidget.export.onnx.qdq import Writer
 from qwidget.export.onnx.schemes import weight_storage
 from qwidget.numerics.quantizer import Quantizer
@@ -74,8 +74,7 @@ class _Lowering:
         self._grids = {op.result: op.grid for op in plan.layout.ops if op.moves}
         self._owners: dict[ir.Value | None, Site] = {}  # of the quantizers that values come straight from
         self._moved: dict[ir.Value | None, Site] = {}  # and of the grids that moved values still lie on
-        self._taken = {each.name for node in graph.all_nodes() for each in (node, *node.outputs)}
-        self._taken |= {*graph.initializers, *(value.name for value in graph.inputs)}
+        self._taken = names_in(graph)
         self._weights: dict[object, ir.Value] = {}
         self._signed_weights: dict[ir.Value, Site] = {}
 

@@ -56,3 +56,10 @@ def _name_axes(graph: ir.Graph) -> None:
     for value in (*graph.inputs, *(result for node in graph for result in node.outputs)):
         if value.shape is not None:
             value.shape = ir.Shape([size if isinstance(size, int) else names.get(size.value) for size in value.shape])
+
+
+def names_in(graph: ir.Graph) -> set[str | None]:
+    """Those of its nodes and of its tensors, which a new one must not take."""
+    nodes = list(graph.all_nodes())
+    values = (*graph.inputs, *graph.initializers.values(), *(value for node in nodes for value in node.outputs))
+    return {*(node.name for node in nodes), *(value.name for value in values)}

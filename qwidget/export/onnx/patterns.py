@@ -76,7 +76,7 @@ def look_up_codes(gather: ir.Node, writer: Writer) -> None:
     """Look up a table's codes and dequantize only those, where the graph would dequantize all of it in every run."""
     table, ids = gather.inputs
     weights = _dequantizer(table)
-    if weights is None or ids is None or gather.attributes.get_int("axis", 0):
+    if weights is None or ids is None or gather.attributes.get_int("axis", 0) != 0:
         return
     codes, scale, zero_point = (each for each in weights.inputs if each is not None)
     if codes.const_value is None or codes.dtype is None or "axis" in weights.attributes:

@@ -168,7 +168,7 @@ class Writer:
     def constant(self, role: str, array: np.ndarray, dtype: ir.DataType) -> ir.Value:
         return self._initializer(role, _tensor(array, dtype))
 
-    def _initializer(self, role: str, tensor: ir.TensorProtocol) -> ir.Value:
+    def _initializer(self, role: str, tensor: ir.Tensor | ir.LazyTensor) -> ir.Value:
         tensor.name = self._fresh(role)
         value = ir.Value(name=tensor.name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
         self._graph.register_initializer(value)

@@ -74,7 +74,7 @@ class SizeTests:
             return bool(answer)
 
         try:
-            torch.SymBool.__bool__ = note  # type: ignore[method-assign, assignment]
+            torch.SymBool.__bool__ = note  # type: ignore[method-assign]
             yield
         finally:
             torch.SymBool.__bool__ = decide  # type: ignore[method-assign]
