@@ -169,3 +169,17 @@ test("in random graphs, with modules that run twice, nodes lie inside their fram
     assert.ok([...routes.values()].flat().every(({ x, y }) => Number.isFinite(x + y)));
   }
 });
+
+test("many experts are one node, and each knows its tokens", () => {
+  const paths = numbered(12, (number) => `mlp.experts.${number}`);
+  const layers = paths.map((path): [string, number[]] => [`${path}.down`, [0]]);
+  const structure = model([["mlp.experts.split", []], ...layers, ["mlp.experts.cat", [1, 12]]]);
+  const tree = new Hierarchy({
+    ...structure,
+    experts: Object.fromEntries(paths.map((path, n) => [path, n])),
+  });
+  const stack = tree.root.children[0]!.children[0]!;
+  assert.deepEqual(labels(stack), ["split", "all 12 experts", "cat"]);
+  assert.equal(stack.children[1]!.vertices.length, 12);
+  assert.equal(everything(stack).find((item) => item.name === "mlp.experts.7")!.tokens, 7);
+});

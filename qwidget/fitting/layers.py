@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qwidget.model.experts import STACKED_EXPERT
 from qwidget.numerics.blocks import from_rows, to_rows
 from qwidget.numerics.borrowed import Borrowed
 from qwidget.numerics.transforms import Transform
@@ -132,6 +133,8 @@ def check_bias(graph: Graph, layer: MatrixLayer) -> None:
 def check_own(tape: Tape, slot: int, what: str) -> None:
     """Refuse a tensor that an export could not simply store with other values."""
     step = tape.nodes[tape.producer[slot]] if slot in tape.producer else None
+    if step and STACKED_EXPERT in step.scope.classes and slot in tape.parameters:
+        return  # an expert's own part of a stack
     if step and step.scope.node and step.kind is Kind.MOVE and not tape.named.get(slot):
         slot = step.inputs[0]  # an ONNX node holds it in another layout, as MatMul holds a linear layer's weight
     if slot not in tape.constants:

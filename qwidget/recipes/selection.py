@@ -84,8 +84,10 @@ def _of_types(layout: Layout, types: Any) -> set[Op]:
     return found
 
 
-def make_edits(layout: Layout, ops: Any, stub: str | None, changes: dict[str, Any]) -> list[Edit]:
-    """Edits that make `changes` at a name, a glob or a list of them."""
+def make_edits(
+    layout: Layout, ops: Any, stub: str | None, changes: dict[str, Any], rare: Container[str | None] = ()
+) -> list[Edit]:
+    """Edits that make `changes` at a name, a glob or a list of them. A glob fits no repair to the `rare` experts."""
     stub = None if stub is None else parse_stub(stub)
     edits = []
     for pattern in several(ops):
@@ -102,6 +104,8 @@ def make_edits(layout: Layout, ops: Any, stub: str | None, changes: dict[str, An
             raise _nothing_to_edit(layout, pattern, stub, groups, is_glob, changes)
         if is_glob and not all(_is_table(layout, site) for site in meant if site.is_weight):
             meant |= {site: _less_repairs(chosen) for site, chosen in meant.items() if _is_table(layout, site)}
+        if is_glob and not all(site.op.expert in rare for site in meant):
+            meant |= {site: _less_repairs(chosen) for site, chosen in meant.items() if site.op.expert in rare}
         edits += [Edit(*site.id, **chosen) for site, chosen in meant.items() if chosen]
     return edits
 

@@ -8,6 +8,7 @@ import pandas as pd
 
 from qwidget.recipes.plan import Plan
 from qwidget.sites.layout import Layout, Op, Output
+from qwidget.study.study import Description
 
 
 def drawn_outputs(layout: Layout, chosen: Sequence[str]) -> list[Output]:
@@ -15,7 +16,7 @@ def drawn_outputs(layout: Layout, chosen: Sequence[str]) -> list[Output]:
     return [output for output in layout.outputs if output.op and (output.is_main or output.name in chosen)]
 
 
-def structure(model: str, layout: Layout, outputs: Sequence[Output]) -> dict[str, Any]:
+def structure(description: Description, layout: Layout, outputs: Sequence[Output]) -> dict[str, Any]:
     """`Structure` in `js/src/graph/data.ts`. Ops and sites are referred to by their places in the layout."""
     places = {op: place for place, op in enumerate(layout.ops)}
     place_of = {name: places[op] for name, op in layout.op_named.items()}
@@ -35,7 +36,8 @@ def structure(model: str, layout: Layout, outputs: Sequence[Output]) -> dict[str
         for site in layout.sites
     ]
     ends = [{"name": output.name, "op": place_of[output.op]} for output in outputs if output.op]
-    return {"model": model, "ops": ops, "sites": sites, "outputs": ends}
+    experts = {"experts": dict(description.expert_tokens)} if description.expert_tokens else {}
+    return {"model": description.model, "ops": ops, "sites": sites, "outputs": ends, **experts}
 
 
 def site_dtypes(plan: Plan) -> dict[str, Any]:

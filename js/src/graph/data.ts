@@ -9,6 +9,8 @@ export interface Structure {
   /** `tie` is the first of the sites that share one weight with this one. */
   sites: { op: number; name: string; stub: string; tie: number }[];
   outputs: { name: string; op: number }[];
+  /** The tokens that calibration sent to each expert, by its path. */
+  experts?: Record<string, number>;
 }
 
 export interface Op {

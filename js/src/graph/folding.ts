@@ -3,6 +3,8 @@ import type { Item } from "./hierarchy";
 /** The most numbered siblings, and the most siblings of any kind, that are drawn side by side. */
 const MOST_ALIKE = 8;
 const MOST_SIBLINGS = 60;
+/** Experts lie side by side, not in a chain, so a few already fill the view. */
+const MOST_EXPERTS = 3;
 /** Round sizes, so that folds start at blocks 0, 5, 10 and so on. */
 const FOLD_SIZES = [5, 25, 100, 500, 2500, 10_000];
 
@@ -12,8 +14,16 @@ export function foldRuns(siblings: Item[], sources: number[][]): Item[] {
     sources[item.vertices[0]!]!.join() === before.vertices.join();
   const chained = runs(siblings, (before, item) => before.minor && item.minor && feedsOnly(before, item));
   const stem = (item: Item) => item.label.replace(/\(\d+\)$|\d+/g, "");
-  const folded = runs(chained.map(fold), (before, item) => stem(before) === stem(item)).flatMap(split);
+  const alike = runs(chained.map(fold), (before, item) => stem(before) === stem(item));
+  const folded = alike.flatMap((run) => (areManyExperts(run) ? [foldExperts(run)] : split(run)));
   return folded.length > MOST_SIBLINGS ? split(folded) : folded;
+}
+
+const areManyExperts = (run: Item[]): boolean =>
+  run.length > MOST_EXPERTS && run.every((item) => item.tokens !== undefined);
+
+function foldExperts(run: Item[]): Item {
+  return { ...fold(split(run)), label: `all ${run.length} experts` };
 }
 
 function runs(items: Item[], continues: (before: Item, item: Item) => boolean): Item[][] {

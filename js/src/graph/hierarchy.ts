@@ -14,6 +14,8 @@ export interface Item {
   vertices: number[];
   /** Whether all its ops are minor ones. */
   minor: boolean;
+  /** If it is an expert, the tokens that calibration sent to it. */
+  tokens?: number | undefined;
 }
 
 export const isGroup = (item: Item): boolean => item.children.length > 0;
@@ -43,9 +45,11 @@ export class Hierarchy {
     this.sitesOf = this.sources.map(() => []);
     sites.forEach((site, place) => this.sitesOf[site.op]!.push(place));
 
+    const experts = new Map(Object.entries(structure.experts ?? {}));
     const add = (kind: Item["kind"], name: string, parent?: Item, minor = false): Item => {
       const within = parent?.name && name.startsWith(`${parent.name}.`) ? parent.name.length + 1 : 0;
-      const item = { kind, name, label: name.slice(within), children: [], vertices: [], minor };
+      const [label, tokens] = [name.slice(within), experts.get(name)];
+      const item = { kind, name, label, children: [], vertices: [], minor, tokens };
       parent?.children.push(item);
       return item;
     };

@@ -131,6 +131,7 @@ function detailText(
   reading: Reading | undefined,
   { structure, tree, colouring }: GraphState,
 ): string {
+  if (item.tokens !== undefined) return counted(item.tokens, "token");
   if (item.kind === "op") {
     const { type } = structure.ops[item.vertices[0]!]!;
     return item.label.startsWith(type) ? "" : type;
@@ -151,6 +152,7 @@ function description(item: Item, sites: number[], worst: Reading | undefined, st
   };
   if (!isGroup(item)) return [item.name, ...sites.map(line)].join("\n");
   const lines = [item.name, `${counted(item.vertices.length, "op")}, ${counted(sites.length, "site")}`];
+  if (item.tokens !== undefined) lines.push(`Calibration sent it ${counted(item.tokens, "token")}`);
   return [...lines, ...(worst ? [`${lead}: ${state.keyOf(worst.place)[0]} ${line(worst.place)}`] : [])].join(
     "\n",
   );

@@ -58,7 +58,7 @@ class Scope(NamedTuple):
 
     def too_few_tokens(self, site: Site) -> str | None:
         tokens = self.study.description.expert_tokens.get(site.op.expert or "", FEW_TOKENS)
-        return f"calibration sent only {tokens} tokens to its expert" if tokens < FEW_TOKENS else None
+        return f"calibration sent its expert only {tokens} token{'s' * (tokens != 1)}" if tokens < FEW_TOKENS else None
 
     def harms(self, cells: dict[Site, list[Setting]]) -> Job[dict[Site, np.ndarray]]:
         """The estimated loss under each setting of each site; NaN where gradients cannot tell."""

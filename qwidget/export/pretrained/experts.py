@@ -62,12 +62,18 @@ def stored_parts(model: Any, paths: Iterable[str]) -> dict[str, dict[str, list[i
 
 
 def targets(parts: Mapping[str, Mapping[str, list[int]]]) -> list[str]:
-    """A pattern for each stack. transformers knows the scheme of the experts by such a target."""
-    names: dict[str, dict[str, None]] = {}
+    """Patterns for the modules on disk. transformers knows the scheme of the experts by such a target."""
+    layers: dict[tuple[str, str], dict[str, None]] = {}
+    names: dict[str, None] = {}
     for stored in itertools.chain(*parts.values()):
         stack, _, name = stored.rsplit(".", 2)
-        names.setdefault(stack, {})[re.escape(name)] = None
-    return [rf"re:^{re.escape(stack)}\.\d+\.({'|'.join(each)})$" for stack, each in names.items()]
+        before, number, after = (*re.split(r"(?<=\.)(\d+)(?=\.)", stack, maxsplit=1), "", "")[:3]
+        layers.setdefault((before, after), {})[number] = None
+        names[re.escape(name)] = None
+    return [
+        rf"re:^{re.escape(before)}(?:{'|'.join(numbers)}){re.escape(after)}\.\d+\.(?:{'|'.join(names)})$"
+        for (before, after), numbers in layers.items()
+    ]
 
 
 def keep_float_stacks_whole(shell: Any) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from qwidget.errors import QwidgetError
 from qwidget.export.layers import Deployment
 from qwidget.export.pretrained.modules import FORMAT
+from qwidget.model.experts import STACKED_EXPERT
 from qwidget.simulation.running.simulator import Simulator
 from qwidget.tape.replay import replay
 
@@ -39,7 +40,16 @@ def _changed_parameters(simulator: Simulator, deployment: Deployment) -> dict[st
         slot = node.inputs[port.position] if port.position < len(node.inputs) else None
         if slot is not None and slot in tape.constants:
             changed[tape.constants[slot].name] = tensor
-        elif slot is None or not torch.equal(tensor, replay(tape, {}, want=[slot])[slot]):
+        elif slot is not None and torch.equal(tensor, replay(tape, {}, want=[slot])[slot]):
+            continue
+        elif slot is not None and STACKED_EXPERT in node.scope.classes:
+            # The operand is a view of a part of a stack, so a write to the same view of a copy puts it in place.
+            (name,) = tape.parameters[slot]
+            source = next(each for each, held in tape.constants.items() if held.name == name)
+            if name not in changed:
+                changed[name] = tape.constants[source].frozen.clone()
+            replay(tape, {source: changed[name]}, want=[slot])[slot].copy_(tensor)
+        else:
             lacks = "it has no bias" if slot is None else "the model computes that operand, and does not store it"
             name = simulator.graph.names.get(port.key, node.scope.path)
             raise QwidgetError(f"{FORMAT} cannot hold the repair that changes {name}: {lacks}. Turn that repair off.")

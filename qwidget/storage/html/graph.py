@@ -20,7 +20,7 @@ def graph_data(study: Study, plan: Plan, errors: pd.DataFrame | None, layers: pd
     at_outputs = _whole(errors, SQNR, [output.name for output in outputs])
     has_kl = study.objective.metric == KL
     return {
-        "structure": flow.structure(study.description.model, layout, outputs),
+        "structure": flow.structure(study.description, layout, outputs),
         "recipe": flow.site_dtypes(plan),
         **_by_site(study, plan, errors, SQNR, layout.main_outputs),
         **({"kl": _by_site(study, plan, errors, KL, study.objective_outputs)} if has_kl else {}),

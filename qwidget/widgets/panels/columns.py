@@ -22,7 +22,13 @@ def worst_first(style: MetricStyle, key: str) -> dict[str, Any]:
 
 
 def sensitivity_columns(
-    style: MetricStyle, *, by_gain: bool, several_outputs: bool, buttons: Sequence[object], wide_dtypes: bool
+    style: MetricStyle,
+    *,
+    by_gain: bool,
+    several_outputs: bool,
+    buttons: Sequence[object],
+    wide_dtypes: bool,
+    has_experts: bool,
 ) -> list[Column]:
     """`buttons` holds the rows' sets of dtype buttons. `wide_dtypes` makes room for one more, or for a name."""
 
@@ -67,6 +73,8 @@ def sensitivity_columns(
             width=56,
             hidden=not several_outputs,
         ),
+        *[_column("tokens", "tokens", "How many calibration sent to this expert.", format="count", width=60)]
+        * has_experts,
         _column("op_type", "type", "The torch function that the op calls.", kind="text", hidden=True),
         *(error(name, name, f"Only this site, at {name}.", **plain) for name in ("qint8", "qint16", "fp16")),
         _column("qint8-qint16", "qint8−qint16", "The first of those less the second.", format=style.format, **plain),

@@ -57,7 +57,7 @@ class GraphTab:
         session, layout, changes = self._session, self._session.layout, self._changes
         documents: dict[str, Any] = {"selected": session.selection}
         if changes["structure"].among(layout, *outputs):
-            documents["structure"] = flow.structure(session.study.description.model, layout, outputs)
+            documents["structure"] = flow.structure(session.study.description, layout, outputs)
         if changes["recipe"].among(session.plan):
             documents["recipe"] = flow.site_dtypes(session.plan) | (self._buttons if session.editable else {})
         if changes["filter"].among(session.rows, session.outputs):

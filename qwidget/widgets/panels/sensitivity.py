@@ -36,6 +36,10 @@ class SensitivityTab:
         sites = session.layout.sites
         self._keys: list[RowKey] = [(site.name, site.stub) for site in sites]
         self._flops = np.array([site.op.flops for site in sites], float)
+        tokens = session.study.description.expert_tokens
+        self._tokens = (
+            {"tokens": np.array([tokens.get(site.op.expert or "", np.nan) for site in sites])} if tokens else {}
+        )
         self._total_flops = max(sum(op.flops for op in session.layout.ops), 1)
         self._plan: Plan | None = None
         self._dtypes: list[str] = []
@@ -107,6 +111,7 @@ class SensitivityTab:
             )
         states["qint8-qint16"] = np.maximum(states["qint8"], states["qint16"])
         values |= {"flops": self._flops[rows], "flops_share": self._flops[rows] / self._total_flops}
+        values |= {name: column[rows] for name, column in self._tokens.items()}
         values["button_set"] = np.array(self._quick)[rows]
         values |= {"edited": self._edited[rows], "what_if": self._what_if[rows]}
         places = rows.tolist()
@@ -121,6 +126,7 @@ class SensitivityTab:
             by_gain=view.ranking == "gain",
             several_outputs=len(session.outputs) > 1,
             buttons=self._button_sets,
+            has_experts=bool(self._tokens),
             wide_dtypes=self._has_rare_dtypes or self._has_extra_button,
         )
         keys, sort = [self._keys[row] for row in places], worst_first(session.style, view.ranking)
