@@ -215,6 +215,18 @@ def test_a_shortcut_for_an_unpadded_sample_does_not_fix_the_batch_size(path):
     assert sqnr(analysis.quantized_model()(x[1:]), run(path, optimized=False, x=x[1:])["0"]) > 45
 
 
+def test_a_step_that_an_exported_model_makes_on_another_line_keeps_its_site(path):
+    def forward(m, x):
+        if torch.compiler.is_exporting():  # as T5 masks its position bias
+            return torch.where(x[:, :1] == x[:, :1], m.a(x), 0.5)
+        return torch.where(torch.ones(1, dtype=torch.bool), m.a(x), 0.5)
+
+    analysis = qwidget.analyze(zoo.Wired(forward, a=nn.Linear(6, 6)), zoo.rows(16))
+    analysis.set_dtype("where", "qint4")
+    analysis.export_onnx(path)
+    assert_simulated(analysis, path, zoo.rows(16))
+
+
 def test_the_model_is_left_as_it_was_and_later_training_is_ignored(path):
     def forward(m, x):
         m.rows = x.shape[0]

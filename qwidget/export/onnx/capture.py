@@ -16,6 +16,7 @@ import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
+from qwidget.errors import QwidgetError
 from qwidget.export.layers import Deployment, listed
 from qwidget.export.onnx.axes import Extent, specimen
 from qwidget.export.onnx.conditions import Condition
@@ -76,7 +77,8 @@ def _export(simulator: Simulator, deployment: Deployment, extents: Sequence[Exte
         failure = run.failure or error
         raise _explain(simulator, failure, run.marker.running) from failure
     if missed := [site for site in simulator.layout.sites if site.port not in run.marker.ports]:
-        raise Inexpressible(
+        # Fewer free axes can help only if the batch was resized for them.
+        raise (QwidgetError if batch.label == simulator.examples[0].batch.label else Inexpressible)(
             f"An ONNX graph holds one path through the model, and that of {batch.label} does not reach "
             f"{listed([f'the {site.stub} of {site.name}' for site in missed])}. "
             "Analyse only batches that take the path to deploy."

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,8 +34,9 @@ class Marker:
             self._constants.setdefault(port.key, {})[port] = tensor.shape
         self._folded = deployment.folded
         self._device = simulator.float_model.device.type
-        calls = (node.call for node in simulator.examples.tape(0).nodes)
+        calls = [node.call for node in simulator.examples.tape(0).nodes]
         self._layers_to_come = dict.fromkeys(call.key for call in calls if call.op_type in kinds.WEIGHTED)
+        self._sites_to_come = {call.key: call for call in calls if call.key in self._sites}
         ops = [op for op in layout.ops if op.result]
         # A placeholder is a copy, so a later write to the memory behind one would be lost.
         written = {key for tape in graph.tapes for key in _views_written_later(tape)}
@@ -51,11 +53,16 @@ class Marker:
         return result
 
     def _as_on_the_tape(self, call: Call) -> Call:
-        """A layer's key tells where its weight came from, which the exporter hides if that is an array."""
-        if call.op_type in kinds.WEIGHTED and not any(self._graph.appearances(call.key)):
-            twins = (key for key in self._layers_to_come if _stem(key) == _stem(call.key))
-            call = dataclasses.replace(call, key=next(twins, call.key))
+        """The call under the key that it has on the tapes, where the exporter's run gives it another."""
+        if not any(self._graph.appearances(call.key)):
+            if call.op_type in kinds.WEIGHTED:  # its key tells where its weight came from, which an array hides
+                twins = [key for key in self._layers_to_come if _stem(key) == _stem(call.key)]
+            else:  # a model may make the next quantized step on another line when it is exported, as T5 does
+                due = itertools.islice(self._sites_to_come.values(), 1)
+                twins = [each.key for each in due if _is_the_same_step(each, call)]
+            call = dataclasses.replace(call, key=next(iter(twins), call.key))
         self._layers_to_come.pop(call.key, None)
+        self._sites_to_come.pop(call.key, None)
         return call
 
     def _intercept(self, call: Call, operands: list[Tensor]) -> Any:
@@ -151,6 +158,12 @@ def _on_the_cpu(call: Call, device_type: str) -> Call:
     if call.func is Tensor.to:  # `map_arguments` passes over the texts in a tuple
         args = tuple(moved(each) if isinstance(each, str) else each for each in args)
     return dataclasses.replace(call, args=args, kwargs=kwargs)
+
+
+def _is_the_same_step(first: Call, second: Call) -> bool:
+    """Whether one call of a module makes both, with the same function and plain arguments."""
+    traits = [(each.key.split("|")[:3], each.func, str(each.args), str(each.kwargs)) for each in (first, second)]
+    return traits[0] == traits[1]
 
 
 def _stem(key: str) -> str:
