@@ -27,6 +27,7 @@ from qwidget.recipes.selection import make_edits, select_ops, select_outputs, se
 from qwidget.reports import compare, error, local, methods, sites, summary
 from qwidget.reports.sweep import Sweep, default_outputs
 from qwidget.simulation.stand_in.quantized_model import quantized_model
+from qwidget.sites.experts import rare_experts
 from qwidget.storage.html.report import write_report
 from qwidget.storage.saved import document
 from qwidget.study.public_calls import public_calls
@@ -256,7 +257,7 @@ class Analysis:
         changes = {name: value for name, value in choices.items() if value is not None}
         if not changes:
             raise QwidgetError(f"Nothing to change. Give one of: {', '.join(choices)}.")
-        edits = make_edits(self._study.layout, op, stub, changes)
+        edits = make_edits(self._study.layout, op, stub, changes, rare_experts(self._study.description.expert_tokens))
         if any(edit.repairs for edit in edits) and self._study.live is not None:  # a fit that fails makes no edit
             finish(self._study.fit(self._plan.with_edits(edits)), "Fitting")
         self._history.edit(lambda plan: plan.with_edits(edits), describe_edits(edits))
