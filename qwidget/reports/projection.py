@@ -150,8 +150,8 @@ class Projection:
     ) -> Found:
         whole, squares = np.zeros((2, len(settings), self.probes[-1].numbers.stop if self.probes else 0, self.samples))
         doubts = [dots.is_partial] * len(settings)
-        for dot, sums in zip(dots.dots, on_host, strict=False):
-            (energy, signal), parts = sums[:2], sums[2:].reshape(2, len(dot.numbers), -1)
+        for dot, flat in zip(dots.dots, on_host, strict=False):
+            (energy, signal), parts = flat[:2], flat[2:].reshape(2, len(dot.numbers), -1)
             if not energy and not np.nan_to_num(parts).any():  # as where nothing is clipped
                 continue
             columns = parts.shape[2]
