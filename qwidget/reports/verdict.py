@@ -63,7 +63,7 @@ def verdict(
 
     `causes` are those that advice has found, if it has run.
     """
-    if not score.has([SQNR]):
+    if not score.has([SQNR, TOP1, study.objective.metric]):
         return Verdict(UNKNOWN, "not measured")
     if any(each.kind == "failure" and not each.in_sweep for each in study.caveats.of(plan.setting.key)):
         return Verdict(GRADES[-1], "the model fails")

@@ -98,6 +98,13 @@ def test_a_served_language_model_leaves_as_a_checkpoint_or_says_why_not(show, tm
     torch.testing.assert_close(loaded_logits(tmp_path / "LlamaForCausalLM-w4a16"), expected)
     assert "exists already" in export(screen)
 
+    theirs = qwidget.analyze(llama(), BATCH, quantized=tmp_path / "LlamaForCausalLM-w4a16")
+    screen = deploying(show, theirs, prefixes="model.layers.0.mlp.down_proj")
+    assert screen.control("Format").value == "checkpoint"
+    for dtype in ("fp32", "own"):
+        screen.tell_table("flip", *theirs.sites()[["op_name", "fake_stub_type"]].values, dtype=dtype)
+        assert bool(theirs.recipe.edits) == (dtype == "fp32")  # own is the tool's own quantizer
+
     screen = deploying(show, qwidget.analyze(gpt2(), BATCH, backend="w8a8"), prefixes="lm_head")
     assert "cannot leave as a compressed-tensors checkpoint" in screen.text("qw-export")
     assert "this lies in a Conv1D" in screen.text("qw-export")

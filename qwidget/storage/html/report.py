@@ -116,6 +116,7 @@ def _page(study: Study, plan: Plan, results: _Results, deployed: Benchmark | Non
         results=results,
         objective=objective,
         rule=RULE,
+        task_name="perplexity" if study.evaluator.is_perplexity else "task metric",
         code=python_code(study, plan),
         deployed=deployed,
         is_saved=not study.has_model,

@@ -17,7 +17,7 @@ from qwidget.widgets.panels.parts import counted, listing
 from qwidget.widgets.state.session import Session
 from qwidget.widgets.state.view import SENSITIVITY
 from qwidget.widgets.text.markup import button, join, tag
-from qwidget.widgets.text.numbers import number_text
+from qwidget.widgets.text.numbers import Format, number_text
 
 MOST_SITES = 50
 _REPAIR_NAMES = dict(zip(REPAIR_CHOICES, ("rescale", "gptq", "bias"), strict=True))
@@ -82,11 +82,10 @@ class Comparison:
             values = (style.text(score.of(style.metric)[position]) for score in (first, second))
             yield [where + style.name, *values, error_change(session, after, before, position)]
             if scores_classes(session.layout, output):
-                shares = (number_text(score.of(TOP1)[position], "percent") for score in (first, second))
-                yield [f"{where}top-1", *shares, ""]
+                yield [f"{where}top-1", *_with_change(first.of(TOP1)[position], second.of(TOP1)[position], "percent")]
         if first.has([TASK]) and second.has([TASK]):
             name = "perplexity" if study.evaluator.is_perplexity else "task metric"
-            yield [name, *(number_text(score.of(TASK)[0]) for score in (first, second)), ""]
+            yield [name, *_with_change(first.of(TASK)[0], second.of(TASK)[0], "number")]
 
     def _sites(self, before: Plan, after: Plan) -> Markup:
         session, name = self._session, self._session.style.title
@@ -119,6 +118,10 @@ class Comparison:
             scores.append(score)
         position = worst_outputs(session, *scores)[0]
         return [style.digits(score.of(style.metric)[position]).replace("NaN", "fails") for score in scores]
+
+
+def _with_change(before: float, after: float, format: Format) -> list[str]:
+    return [number_text(before, format), number_text(after, format), number_text(after - before, format, signed=True)]
 
 
 def _costs(before: Plan, after: Plan) -> Iterator[_Column]:

@@ -14,7 +14,7 @@ from qwidget.widgets.panels.parts import counted
 from qwidget.widgets.panels.repair_choices import missing_calibration
 from qwidget.widgets.state.session import Session
 from qwidget.widgets.text.markup import button, tag
-from qwidget.widgets.text.metrics import MetricStyle
+from qwidget.widgets.text.metrics import MetricStyle, gain_text
 from qwidget.widgets.work.agenda import Task, Urgency
 
 _HELP = "Try the cures that cost no bits on the sites that pass the filters, and apply those that help"
@@ -146,9 +146,7 @@ class Repair:
 def _outcome(step: RepairStep, style: MetricStyle) -> str:
     if not step.sites:
         return "nothing to try"
-    gain = f"{style.digits(step.before)} → {style.digits(step.after)}"
-    if style.unit:
-        gain = style.text(step.gain_db, signed=True)
+    gain = gain_text(step.gain_db, style.name)
     return f"{gain} at {counted(step.sites, 'site')}" if step.kept else f"{gain}, not kept"
 
 
@@ -161,6 +159,6 @@ def _skipped(result: RepairResult | None) -> Markup:
         for op, method, reason in table.head(_MOST_SKIPPED).itertuples(index=False)
     ]
     if len(table) > _MOST_SKIPPED:
-        items.append(tag("li", f"And {len(table) - _MOST_SKIPPED:,} more: analysis.repair().skipped has them all."))
+        items.append(tag("li", f"And {len(table) - _MOST_SKIPPED:,} more, which Prefix can bring up."))
     summary = tag("summary", f"Some methods were not tried on {counted(table.op_name.nunique(), 'layer')}")
     return tag("details.qw-note", summary, tag("ul", *items))
