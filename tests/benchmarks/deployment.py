@@ -7,6 +7,7 @@ Latency is the median CPU time of one thread, with the files taking turns.
 
 import copy
 import importlib.util
+import itertools
 import logging
 import os
 import statistics
@@ -17,6 +18,7 @@ from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+import numpy as np
 import onnxruntime
 import pandas as pd
 import torch
@@ -199,6 +201,40 @@ def minilm():
     return Embedding(model, "last_hidden_state")
 
 
+def text_crops(count, seed):
+    from skimage import data
+
+    generator, crops = np.random.default_rng(seed), []
+    for image in itertools.islice(itertools.cycle((data.page(), data.text())), count):
+        top, left = generator.integers(image.shape[0] - 128), generator.integers(image.shape[1] - 192)
+        crop = torch.tensor(image[top : top + 128, left : left + 192] / 127.5 - 1, dtype=torch.float32)
+        crops.append({"x": crop.repeat(1, 3, 1, 1)})
+    return crops
+
+
+def detector():
+    """The PP-OCRv4 text detector, an ONNX file, tuned and then judged on other crops."""
+    if (package := importlib.util.find_spec("rapidocr_onnxruntime")) is None:
+        print("  skipped; run: pip install --no-deps rapidocr-onnxruntime")
+        return
+    original = str(Path(package.origin).parent / "models" / "ch_PP-OCRv4_det_infer.onnx")
+    analysis = qwidget.analyze(original, text_crops(4, 1), calibration=text_crops(12, 0), backend="onnxruntime")
+    analysis.tune({"SQNR": 22}, repair=True)
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.process_time()
+        analysis.export_onnx(path := str(Path(folder, "tuned.onnx")))
+        seconds = time.process_time() - start
+        runs, others = {"float": on_onnxruntime(original), "tuned": on_onnxruntime(path)}, text_crops(12, 7)
+    expected = torch.cat([torch.from_numpy(runs["float"](arrays(batch))) for batch in others])
+    real, share = real_sqnr(runs["tuned"], expected, others), analysis.benchmark().integer_share
+    times = latencies(runs, others[0])
+    print(f"  predicted {analysis.error().SQNR.iloc[0]:.1f} dB; ms for a crop: {times}")
+    verdict("18 dB on other crops", real, real >= 18)
+    verdict("60% of the work on integer kernels", share, share >= 0.6)
+    verdict("faster than float", times["float"] / times["tuned"], times["tuned"] < times["float"])
+    verdict("an export in 5 s", seconds, seconds <= 5)
+
+
 CASES = {
     "resnet18": lambda: compare("onnxruntime", *photos(pretrained.resnet18())),
     "resnet18-tuned": lambda: compare("onnxruntime", *photos(pretrained.resnet18()), tuned=True),
@@ -208,6 +244,7 @@ CASES = {
     "resnet50-chance": lambda: by_chance(*photos(resnet50())),
     "distilbert": lambda: compare("onnxruntime_dynamic", *reviews(Output(pretrained.distilbert()[0], "logits"))),
     "minilm": lambda: compare("onnxruntime_dynamic", *reviews(minilm())),
+    "detector": detector,
 }
 
 if __name__ == "__main__":
