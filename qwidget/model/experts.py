@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from qwidget.model.programs import enter_scope
 
 STACKED_EXPERT = "qwidget.StackedExpert"
-"""Among the classes of the calls whose number of rows depends on the routing."""
+"""Among the classes of the calls whose rows depend on the routing, in their number and their order."""
 
 _LINEAR = "torch.nn.modules.linear.Linear"
 _BLOCK = re.compile(r"(|.*?\.)(?:\w*experts|router)(?:\.|$)")
@@ -51,19 +51,21 @@ def is_stack(module: nn.Module) -> bool:
 def one_by_one(stack: Any, path: str, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """A forward method for a stack of experts, which lies at `path`."""
     count, per_token = stack.down_proj.shape[0], top_k_index.shape[-1]
+    outer = enter_scope(path, 0, (STACKED_EXPERT,))
     chosen, order = top_k_index.reshape(-1).sort(stable=True)
     starts = torch.searchsorted(chosen, torch.arange(1, count, device=chosen.device)).cpu()
     rows = hidden_states[order // per_token]
     first, activate = "gate_up_proj" if stack.has_gate else "up_proj", _activation(stack)
-    outer, results = enter_scope(path, 0, (STACKED_EXPERT,)), []
+    results = []
     for expert, x in enumerate(rows.tensor_split(starts)):
         x = _project(stack, first, expert, x, path)
         enter_scope(f"{path}.{expert}", 0, (STACKED_EXPERT,))
         results.append(_project(stack, "down_proj", expert, activate(x), path))
-    enter_scope(*outer or ())
+    enter_scope(path, 0, (STACKED_EXPERT,))
     rows = torch.cat(results)
     if getattr(stack, "has_post_expert_norm", False):
         rows = stack._apply_post_expert_norm(rows, chosen)
+    enter_scope(*outer or ())
     by_token = rows[order.argsort()].unflatten(0, (-1, per_token))
     return (by_token * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 

@@ -17,6 +17,7 @@ from qwidget.numerics.chunks import row_chunks, with_float64
 from qwidget.numerics.sums import INCOMPARABLE, Pair, Sums, compare, compare_all, pool
 from qwidget.recipes.plan import Plan
 from qwidget.reports import patterns
+from qwidget.sites.experts import rerouted
 from qwidget.sites.layout import Op
 from qwidget.study.study import Study
 from qwidget.tape.tape import Port
@@ -95,7 +96,7 @@ def _add_batch(study: Study, plan: Plan, index: int, rows: dict[Op, _Row], split
     quantized = study.tensors(index, plan.setting)
     yield Progress(2, 4)
     by_port = {op.result: row for op, row in rows.items() if op.result and op.result in base}
-    padding = study.examples.padding(index)
+    padding, apart = study.examples.padding(index), {op.result for op in rerouted(plan.layout, base, quantized)}
 
     def real(port: Port, x: Tensor) -> Tensor:
         return padding.real(port, plan.as_deployed(port, x))
@@ -104,12 +105,12 @@ def _add_batch(study: Study, plan: Plan, index: int, rows: dict[Op, _Row], split
         row.shape = row.shape or tuple(base[port].shape)
         x, y = real(port, base[port]), real(port, quantized[port]) if port in quantized else None
         row.base.append(_extent(x))
-        row.total.append(INCOMPARABLE if y is None else compare(x, y))
+        row.total.append(INCOMPARABLE if y is None or port in apart else compare(x, y))
         if y is not None:
             row.analy.append(_extent(y))
     yield Progress(3, 4)
     for port, handed in study.inherited(index, plan.setting) if split else ():
-        if port in by_port:
+        if port in by_port and port not in apart:
             x, between, y = (real(port, each) for each in (base[port], handed, quantized[port]))
             inherited, new = compare_all([Pair(x, between), Pair(between, y)])
             by_port[port].inherited.append(inherited)

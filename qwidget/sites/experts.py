@@ -4,7 +4,10 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from qwidget.model.experts import block_of, expert_of
+import torch
+from torch import Tensor
+
+from qwidget.model.experts import STACKED_EXPERT, block_of, expert_of
 from qwidget.ops import kinds
 from qwidget.sites.layout import Layout, Op, Site
 from qwidget.tape.tape import Port
@@ -25,6 +28,22 @@ def routers(ops: Sequence[Op]) -> set[str]:
         elif op.name in deciding:
             deciding.update(op.sources)
     return {op.module for op in layers}
+
+
+def routing_ports(layout: Layout) -> dict[Port, str]:
+    """The results that say which row of a stack's experts belongs to which token, each with the path of its stack."""
+    sorts = [op for op in layout.ops if op.op_type == "sort" and STACKED_EXPERT in op.classes]
+    return {Port(op.keys[0], position): op.module for op in sorts for position in (0, 1)}
+
+
+def rerouted(layout: Layout, one: Mapping[Port, Tensor], other: Mapping[Port, Tensor]) -> set[Op]:
+    """The ops inside stacks whose rows belong to other tokens in the two runs, and so cannot be compared."""
+    stacks = {
+        stack
+        for port, stack in routing_ports(layout).items()
+        if port not in one or port not in other or not torch.equal(one[port], other[port])
+    }
+    return {op for op in layout.ops if STACKED_EXPERT in op.classes and (op.siblings or op.module) in stacks}
 
 
 def count_tokens(layout: Layout, rows: Mapping[str, int], modules: Iterable[str]) -> dict[str, int]:

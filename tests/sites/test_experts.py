@@ -66,6 +66,15 @@ def test_each_expert_is_quantized_as_by_hand_and_the_router_stays_float(kind):
     assert "fallback" not in set(analysis.coverage().op_type)
 
 
+def test_the_rows_of_experts_are_compared_only_while_they_belong_to_the_same_tokens():
+    analysis = qwidget.analyze(mixture(), BATCH, backend="w4a16")
+    table = analysis.compare_per_layer().set_index("op_name").SQNR
+    assert table[[f"{EXPERTS}.0.down_proj", f"{EXPERTS}.cat"]].isna().all()
+    assert table[f"{EXPERTS}.sum"] > 3
+    analysis.set_dtype("*.self_attn.*", "fp32")
+    assert analysis.compare_per_layer().set_index("op_name").SQNR[f"{EXPERTS}.0.down_proj"] > 10
+
+
 @pytest.fixture(scope="module")
 def skewed():
     """Calibration sees a few tokens of two kinds, which never reach some expert."""

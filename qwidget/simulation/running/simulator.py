@@ -20,6 +20,7 @@ from qwidget.simulation.running.injector import Injector, looks_up_rows
 from qwidget.simulation.running.replayer import RECIPE_RUN, Replayer, Run, agree
 from qwidget.simulation.running.streams import Streams
 from qwidget.simulation.running.weights import Weights
+from qwidget.sites.experts import routing_ports
 from qwidget.sites.layout import Layout, Site
 from qwidget.tape.graph import Graph
 from qwidget.tape.replay import Values, observing, replay, run_plainly
@@ -96,7 +97,7 @@ class Simulator:
             with measuring(self.float_model.device):
                 return self.baseline.tensors(example)
         ports = {op.result for op in self.layout.ops if op.result}
-        ports |= {site.port for site in self.layout.sites if not site.is_weight}
+        ports |= {site.port for site in self.layout.sites if not site.is_weight} | routing_ports(self.layout).keys()
         with measuring(self.float_model.device):
             injector = self._injector(index, example, Injector(self.weights, setting))
             if (run := self._run_values(index, example, injector, ports)) is not None:
