@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers as hub
 from torch import nn
 
 import qwidget
@@ -101,3 +102,15 @@ def test_a_transformer_that_static_ranges_ruin_is_told_the_error_under_the_backe
     (row,) = qwidget.analyze(model, x).advice().query("cause == 'unsuited_backend'").itertuples()
     assert f'backend="onnxruntime_dynamic", where the output is at {shipped.error().SQNR.iloc[0]:.1f} dB' in row.fix
     assert "unsuited_backend" not in set(shipped.advice().cause)
+
+
+def test_outliers_before_joint_layers_get_their_rescaling_first():
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = hub.LlamaForCausalLM(hub.LlamaConfig(vocab_size=64, **sizes)).eval().requires_grad_(False)
+    layer = model.model.layers[0]
+    layer.input_layernorm.weight[5] = 50
+    for reader in (layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj):
+        reader.weight[:, 5] /= 50
+    data, calibration = torch.randint(64, (2, 4, 16))
+    row = qwidget.analyze(model, data, calibration=calibration, backend="w8a8").advice().iloc[0]
+    assert (row.cause, row.fix.startswith("Rescale"), row.gain_db > 10) == ("outliers", True, True)

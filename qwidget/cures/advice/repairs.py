@@ -22,7 +22,7 @@ from qwidget.study.study import Study
 
 FITTED_ON_ITS_DATA = " It is fitted on the data that measures it, so expect less on other data."
 _CAUSES = ("outliers", "dominant_site", "channel_spread")  # those of rounding, which is what a repair lessens
-_FINDINGS, _SITES = 3, 3
+_FINDINGS, _OPS = 3, 3
 _NEAR_DB, _WORTH_DB = 3.0, 1.0
 _OUTLIER_CHANNEL = 4.0  # its peak over the median channel's
 _HOPS = 4  # from an activation to the layer that reads it
@@ -33,7 +33,7 @@ def prefer_repairs(meter: Meter, plan: Plan, findings: Sequence[Finding]) -> Job
     study = meter.study
     if study.fitter is None or not can_repair(meter):
         return list(findings)
-    tried = [each for each in findings if each.cause in _CAUSES and _needs_bits(each)][:_FINDINGS]
+    tried = [each for each in findings if each.cause in _CAUSES and _needs_bits(plan, each)][:_FINDINGS]
     if tried:
         yield from part_of(study.fitter.inputs.read_moments(), 0, 1, 0)
     repaired = {}
@@ -46,8 +46,10 @@ def can_repair(meter: Meter) -> bool:
     return bool(meter.outputs) and not meter.study.calibration_batches.refusal
 
 
-def _needs_bits(finding: Finding) -> bool:
-    return all(edit.dtype for edit in finding.edits) and len(finding.edits) <= _SITES
+def _needs_bits(plan: Plan, finding: Finding) -> bool:
+    """Whether its fix is a wider dtype at a few ops. Layers that a server runs as one count as one."""
+    ops = (plan.layout.by_id[edit.site].op for edit in finding.edits)
+    return all(edit.dtype for edit in finding.edits) and len({op.joint or op for op in ops}) <= _OPS
 
 
 def _repaired(meter: Meter, plan: Plan, finding: Finding) -> Job[Finding]:
