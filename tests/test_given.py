@@ -15,7 +15,8 @@ from qwidget import QwidgetError, Recipe
 from qwidget.cli import main
 from qwidget.jobs import finish
 from qwidget.numerics.metrics import SQNR
-from qwidget.reports.given import beside_nearest
+from qwidget.recipes.partners import with_partners
+from qwidget.reports.given import anew, beside_nearest
 from tests.sites.checkpoints import (
     BATCH,
     INT4,
@@ -133,7 +134,7 @@ def swap(tensors):
         ("w4", lambda x: x[f"{UP}.weight_scale"].mul_(2), {UP}, "bad_codes", "wrong scale"),
         ("awq", lambda x: x[f"{UP}.weight_scale"].mul_(4), {UP}, "bad_codes", "wrong scale"),
         ("awq", raise_zero_points, {DOWN}, "bad_codes", "wrong zero point"),
-        ("w4", swap, {UP, GATE}, "bad_codes", "They are those of"),
+        ("awq", swap, {UP, GATE}, "bad_codes", "They are those of"),
         ("static", lambda x: x[f"{DOWN}.input_scale"].div_(20), {DOWN}, "clipping", "are clipped"),
     ],
 )
@@ -160,8 +161,21 @@ def test_a_smoothed_layer_leaves_in_float_with_its_factors(llama, folders, tmp_p
     assert decibels(logits(analysis.quantized_model()), logits(loaded(tmp_path / "out"))) > 80
     assert sqnr(analyze(llama, tmp_path / "out")) == pytest.approx(sqnr(analysis), abs=0.01)
     analysis.set_dtype(UP, "fp32")
+    assert "quantized=" in analysis.recipe.to_python()
     with pytest.raises(QwidgetError, match=f"{GATE} and {UP}"):
         analysis.export_pretrained(tmp_path / "split")
+
+
+def test_joint_layers_change_hands_together_where_they_share_a_scale(llama, folders, tmp_path):
+    analysis = analyze(llama, altered(folders["static"], tmp_path / "copy"))
+    plan = analysis._plan
+    assert [edit.op for edit in with_partners(plan, [anew(plan.layout.by_id[UP, "weight"])])] == [UP]
+    assert [edit.op for edit in with_partners(plan, [anew(plan.layout.by_id[UP, "input"])])] == [UP, GATE]
+    altered(folders["w4"], tmp_path / "copy")
+    with pytest.raises(QwidgetError, match="has changed since"):
+        analysis.export_pretrained(tmp_path / "out")
+    analysis.configure(UP, stub="input", given=False)
+    assert "what-if" in analysis.summary()
 
 
 def test_tiles_stay_tiles_when_quantized_anew(llama, tmp_path):

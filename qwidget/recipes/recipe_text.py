@@ -194,6 +194,8 @@ def from_entry(entry: Any, number: int) -> Edit:
 def write_python(recipe: Recipe) -> str:
     backend = recipe.backend
     options = ["prepared_model", "data"] if backend == PREPARED else ["model", "data", f"backend={_spelled(backend)}"]
+    if any(edit.given is not None for edit in recipe.edits):  # another tool's model brings its own backend
+        options[2:] = ["quantized=quantized"]
     options.append(f"observer={recipe.observer!r}")
     if recipe.expand:
         options.append(f"expand={recipe.expand!r}")

@@ -134,6 +134,24 @@ def test_torchao_with_a_tied_head_that_alone_is_quantized(config, least):
         qwidget.analyze(real, BATCH)
 
 
+def test_torchao_groups_in_a_conv():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).eval(), torch.randn(2, 8, 6, 6)
+    real = copy.deepcopy(model)
+    ao.quantize_(real, ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(4)), lambda layer, _: layer is real[0])
+    check = qwidget.analyze(model, x, quantized=real)._study.description.check
+    assert check.apart_db > 100 > 30 > check.real_db
+
+
+def test_fp8_tiles_as_deepseek_stores_them(llama, tmp_path):
+    def rename(tensors):
+        tensors.update({f"{name}_inv": tensors.pop(name) for name in list(tensors) if name.endswith("weight_scale")})
+
+    folder = compressed(llama, tmp_path / "ct", TILES, FP8 | {"strategy": "group", "group_size": 32, "dynamic": True})
+    renamed = altered(folder, tmp_path / "fp8", rename, quant_method="fp8", weight_block_size=[16, 32])
+    assert nearer_by(llama, renamed, logits(loaded(folder))) > 25
+
+
 def test_torchao_weights_with_float_offsets():
     from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig
 

@@ -25,7 +25,7 @@ from qwidget.study.study import Study
 
 _WORSE = 10 ** (GAP_DB / 10)
 _SUSPECT = 1.4  # an estimate that is this much worse gets measured
-_NEGLIGIBLE = 0.003  # of the loss of all given weights
+_NEGLIGIBLE = 5e-4  # of the loss of all given weights
 _HELPS_DB = 0.25
 _ALIKE = 0.5  # a cosine
 _OFF_SCALE = 1.2
@@ -54,7 +54,8 @@ def bad_codes(meter: Meter, evidence: Evidence) -> Job[list[Candidate]]:
         by = "far" if is_ruined else f"{10 * math.log10(ratios[site]):.1f} dB"
         text = f"The given codes of {called(site)} do {by} more harm than nearest rounding in the same scheme would."
         fix = Fix(f"Quantize {called(site)} again from the float weight.", (anew(site),))
-        found.append(Candidate.at(site, "bad_codes", text + symptom, [fix], severity=Severity.BLEMISH))
+        severity = Severity.ALWAYS if symptom else Severity.BLEMISH
+        found.append(Candidate.at(site, "bad_codes", text + symptom, [fix], severity=severity))
     return found
 
 
@@ -93,6 +94,17 @@ def _symptom(evidence: Evidence, site: Site, others: Sequence[Site]) -> str:
 
 def _cosine(x: Tensor, y: Tensor) -> float:
     return float(torch.cosine_similarity(x.float().flatten(), y.flatten(), dim=0))
+
+
+def defects_first(findings: Sequence[Finding], miscoded: Sequence[Candidate]) -> list[Finding]:
+    """Codes that are plainly wrong come before a gain that costs bits, and no repair that replaces them hides that."""
+    rows = {(each.op_name, each.fake_stub_type) for each in findings if each.cause == "bad_codes"}
+    kept = [each for each in findings if each.cause == "bad_codes" or (each.op_name, each.fake_stub_type) not in rows]
+    # Of two layers that were swapped, mending one alone can make things worse.
+    helpful = {edit for each in kept if each.gain_db > 0 for edit in each.edits}
+    kept = [each for each in kept if each.cause != "bad_codes" or each.gain_db > 0 or not helpful >= set(each.edits)]
+    plain = {each.name for each in miscoded if each.severity is Severity.ALWAYS}
+    return sorted(kept, key=lambda each: each.cause != "bad_codes" or each.op_name not in plain)
 
 
 def runtime_gap(study: Study, plan: Plan, outputs: Sequence[str]) -> list[Finding]:

@@ -10,7 +10,7 @@ from qwidget.cures.advice.candidates import Candidate, Evidence
 from qwidget.cures.advice.findings import Finding, chosen_outputs, known_advice, remember
 from qwidget.cures.advice.fixes import within_limits
 from qwidget.cures.advice.free_repair import free_repair
-from qwidget.cures.advice.given import bad_codes, runtime_gap
+from qwidget.cures.advice.given import bad_codes, defects_first, runtime_gap
 from qwidget.cures.advice.ranking import Ranking
 from qwidget.cures.advice.repairs import prefer_repairs
 from qwidget.cures.advice.screening import confirm
@@ -57,7 +57,8 @@ def advice(study: Study, plan: Plan, outputs: Any = None) -> Job[list[Finding]]:
     if broken := [name for name in chosen if name in study.broken_outputs]:
         remember(study, plan, chosen, findings := [structure.broken_in_float(evidence, broken[0])])
         return findings
-    candidates = yield from part_of(bad_codes(meter, evidence), 1, 10, 0)
+    miscoded = yield from part_of(bad_codes(meter, evidence), 1, 10, 0)
+    candidates = [within_limits(plan, each) for each in miscoded]
     for rule in RULES:
         candidates += (within_limits(plan, each) for each in rule(evidence))
         yield Progress(1, 10)
@@ -68,14 +69,11 @@ def advice(study: Study, plan: Plan, outputs: Any = None) -> Job[list[Finding]]:
     findings = yield from part_of(prefer_repairs(meter, plan, [*rest, *findings]), 9.5, 10, 0.2)
     findings += yield from part_of(free_repair(meter, evidence, findings), 9.7, 10, 0.2)
     findings = [*(yield from part_of(unsuited_backend(meter, plan), 9.9, 10, 0.1)), *findings]
-    # A repair of bad codes gains by replacing them, and must not hide that they are the cause.
-    miscoded = {(each.op_name, each.fake_stub_type) for each in findings if each.cause == "bad_codes"}
-    findings = [f for f in findings if f.cause == "bad_codes" or (f.op_name, f.fake_stub_type) not in miscoded]
     # A fault and its group can come to the same repair.
     findings = list(
         {(each.op_name, each.cause, each.edits) if each.edits else id(each): each for each in findings}.values()
     )
     findings.sort(key=lambda each: math.inf if math.isnan(each.gain_db) else -each.gain_db)
-    findings = [*runtime_gap(study, plan, chosen), *findings]  # it is at least half of the real error
+    findings = [*runtime_gap(study, plan, chosen), *defects_first(findings, miscoded)]
     remember(study, plan, chosen, findings)
     return findings

@@ -61,6 +61,8 @@ def make_menu(study: Study, plan: Plan, request: Request) -> Job[Menu]:
         rows.setdefault(together[site][0], {})[site] = [
             Option(edit, scheme.dtype, site_bits(site, scheme), each)
             for edit, scheme, each in zip(row, schemes, noise[site], strict=True)
+            # Another tool's codes stay, unless nearest rounding halves their error.
+            if edit != anew(site) or (2 * each < noise[site][0]).any()
         ]
     keep_float = runs_whole_ops(plan.backend)
     return {first: _worthwhile(_in_common(plan, each), keep_float=keep_float) for first, each in rows.items()}

@@ -12,6 +12,7 @@ from typing import IO, Any
 import torch
 
 from qwidget.errors import QwidgetError
+from qwidget.numerics.stored import Stored
 from qwidget.sites.layout import Layout
 from qwidget.tape import pickling
 
@@ -85,7 +86,10 @@ class Messages:
     """Pickles in which a site or an op is its position, so that on either side it is the layout's own object."""
 
     def __init__(self, layout: Layout) -> None:
-        self._parts = (layout, *layout.sites, *layout.ops)
+        # Another tool's codes came with the layout too, and are far too large to send with every task.
+        given = (site.given.quantizer for site in layout.sites if site.given)
+        codes = (part for each in given if isinstance(each, Stored) for part in (each.codes, each.scale))
+        self._parts = (layout, *layout.sites, *layout.ops, *(part for part in codes if part is not None))
 
     @functools.cached_property
     def _positions(self) -> dict[int, int]:

@@ -18,7 +18,7 @@ from qwidget.errors import QwidgetError, is_out_of_memory
 from qwidget.extras import require_extra
 from qwidget.files import parse_path
 from qwidget.model.float_model import FloatModel, unwrapped
-from qwidget.sites.given.checkpoints.layers import Layer
+from qwidget.sites.given.checkpoints.layers import Layer, Refused
 from qwidget.sites.given.checkpoints.names import partners
 from qwidget.trees import printable
 
@@ -39,6 +39,12 @@ class Contents:
     @property
     def method(self) -> str:
         return str(self.settings.get("quant_method", "")).lower()
+
+    @property
+    def unpacking_hint(self) -> str:
+        """For a refusal, since transformers turns some layers into float ones as it loads them."""
+        was_quantized = getattr(getattr(self.model, "config", None), "quantization_config", None) is not None
+        return " If transformers unpacked layers as it loaded them, pass the checkpoint's folder." * was_quantized
 
     @property
     def modules(self) -> dict[str, nn.Module]:
@@ -72,19 +78,20 @@ class Contents:
         return found
 
     @contextlib.contextmanager
-    def reading(self, what: str) -> Iterator[None]:
+    def reading(self, layer: str | None = None) -> Iterator[None]:
         """Missing tensors, odd shapes and settings of the wrong type all come out as one kind of error."""
+        where = "" if layer is None else f", at {printable(layer)}"
         try:
             yield
-        except QwidgetError as error:
-            raise QwidgetError(f"{self.name}, at {printable(what)}: {error}") from error
+        except Refused as error:
+            raise QwidgetError(f"Cannot analyse {self.name}{where}. {error}") from None
         except _MALFORMED as error:
             if is_out_of_memory(error):
                 raise
             why = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
             raise QwidgetError(
-                f"{self.name} is damaged, or in a form of its format that qwidget does not know. "
-                f"At {printable(what)}: {why}."
+                f"Cannot read {self.name}{where}: {printable(why)}. "
+                "It is damaged, or in a form of its format that qwidget does not know."
             ) from error
 
 
@@ -173,14 +180,18 @@ class _Files(Mapping[str, Tensor]):
                 f"{folder} has no safetensors file. qwidget does not read .bin or .pt files, since those can run code."
             )
         self._homes: dict[str, Path] = {}
+        self._stamps: dict[Path, tuple[int, int]] = {}
         for path in files:
             with _opened(path) as file:
                 self._homes |= dict.fromkeys(file.keys(), path)
+                self._stamps[path] = _stamp(path)
         if lost := next((name for name in (listed if isinstance(listed, dict) else ()) if name not in self), None):
             raise QwidgetError(f"{folder / _INDEX} lists {lost}, which none of its files holds.")
 
     def __getitem__(self, name: str) -> Tensor:
-        with _opened(self._homes[name]) as file:
+        with _opened(path := self._homes[name]) as file:
+            if _stamp(path) != self._stamps[path]:
+                raise QwidgetError(f"{path} has changed since it was analysed. Call analyze again.")
             tensor: torch.Tensor = file.get_tensor(name)
             return tensor
 
@@ -192,6 +203,11 @@ class _Files(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._homes)
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 @contextlib.contextmanager

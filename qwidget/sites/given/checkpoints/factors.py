@@ -44,9 +44,9 @@ class Recovery:
     def factors(self) -> Factors:
         found = Factors(columns=self._columns({}))
         compared = {pair: self._compare(pair, found) for pair in self._pairs if pair.differs}
-        is_open = {pair for pair, each in compared.items() if pair.is_linear and _is_spread(each.columns)}
+        is_open = {pair for pair, each in compared.items() if pair.is_linear and _may_have_factors(each.columns)}
         for maker in (pair for pair in compared if pair.is_linear and is_open):
-            if not _is_spread(compared[maker].rows):
+            if not _may_have_factors(compared[maker].rows):
                 continue
             channels = {reader: each for reader, each in self._channels_from(maker).items() if reader in is_open}
             readers = [(compared[reader].columns, each) for reader, each in channels.items()]
@@ -131,9 +131,20 @@ def _scaled(tape: Tape, slot: int, factors: Tensor, origin: str) -> Change:
     return Change(values, values * factors, origin)
 
 
-def _is_spread(estimate: Estimate) -> bool:
+def _may_have_factors(estimate: Estimate) -> bool:
+    known = estimate.log[estimate.variance.isfinite()]
+    return _is_lost(estimate) or _spread(estimate) > _BEYOND_NOISE or bool(known.mean().abs() > _OFFSET)
+
+
+def _is_lost(estimate: Estimate) -> bool:
+    """Whether the weight is so unlike the float one that it tells nothing, as when it is another layer's."""
+    return 2 * int(estimate.variance.isfinite().sum()) < len(estimate.log)
+
+
+def _spread(estimate: Estimate) -> float:
+    """The variance of the factors, over that which rounding alone would give them."""
     log, variance = (each[estimate.variance.isfinite()] for each in estimate)
-    return len(log) > 1 and bool(log.var() > _BEYOND_NOISE * variance.mean() or log.mean().abs() > _OFFSET)
+    return float(log.var() / variance.mean()) if len(log) > 1 else 0.0
 
 
 def _agreed(made: Estimate, readers: Sequence[tuple[Estimate, Tensor]]) -> Tensor | None:
@@ -145,6 +156,11 @@ def _agreed(made: Estimate, readers: Sequence[tuple[Estimate, Tensor]]) -> Tenso
         sums.index_add_(0, rows, -columns.log / columns.variance)
         is_read[rows] = True
     read = Estimate((sums / weights).nan_to_num(0), 1 / weights)
+    sides = [Estimate(side.log[is_read], side.variance[is_read]) for side in (made, read)]
+    if any(map(_is_lost, sides)):  # then the other side decides, so that mending the lost one is enough
+        sound = (whole for whole, side in zip((made, read), sides, strict=True) if not _is_lost(side))
+        found = next((each for each in sound if _spread(each) > 2 * _BEYOND_NOISE), None)
+        return None if found is None else torch.where(is_read, found.log, 0).exp().float()
     is_known = made.variance.isfinite() & read.variance.isfinite()
     a, b = made.log[is_known], read.log[is_known]
     if len(a) < is_read.sum() / 2 or not (

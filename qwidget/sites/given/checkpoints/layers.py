@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qwidget.errors import QwidgetError
 from qwidget.numerics.codes import Codes
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Quantizer
@@ -90,5 +89,9 @@ def owned(tensor: Tensor) -> Tensor:
     return tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def unsupported(what: str) -> QwidgetError:
-    return QwidgetError(f"qwidget cannot simulate {what}.")
+class Refused(Exception):
+    """A sentence on why a sound checkpoint cannot be analysed. `Contents.reading` adds where."""
+
+
+def unsupported(what: str) -> Refused:
+    return Refused(f"qwidget cannot simulate {what}.")

@@ -80,7 +80,7 @@ class Pairing:
     def mismatch(self, why: str) -> QwidgetError:
         return QwidgetError(
             f"The float model and {self.contents.name} do not belong together: {why}. "
-            "Pass as `model` the very model that was quantized."
+            f"Pass as `model` the very model that was quantized.{self.contents.unpacking_hint}"
         )
 
     def _shape(self, name: str) -> tuple[int, ...]:

@@ -125,13 +125,14 @@ class CheckpointSource(Source):
 
 
 def _read(contents: Contents) -> Checkpoint:
-    with contents.reading("its quantization settings"):
+    with contents.reading():
         checkpoint = next(filter(None, (read(contents) for read in READERS)), None)
     if checkpoint is None or not checkpoint.layers:
         found = f" Its quant_method is {contents.method!r}." * bool(contents.method)
         raise QwidgetError(
             f"No quantized layer of a known format is in {contents.name}.{found} qwidget reads compressed-tensors, "
             "the GPTQ and AWQ layouts, fp8, bitsandbytes, and models after torchao's quantize_."
+            + contents.unpacking_hint
         )
     return checkpoint
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qwidget.errors import QwidgetError
 from qwidget.numerics.blocks import Blocks
 from qwidget.numerics.dtypes import DTYPES, FP8
 from qwidget.numerics.formats.mx import MXFP4, MXFP8
@@ -21,6 +20,7 @@ from qwidget.sites.given.checkpoints.layers import (
     Checkpoint,
     Input,
     Layer,
+    Refused,
     Weight,
     static_input,
     unsupported,
@@ -49,8 +49,8 @@ def read(contents: Contents) -> Checkpoint | None:
 
 def _refuse_extras(contents: Contents, settings: Arguments) -> None:
     if (settings.get("transform_config") or {}).get("config_groups"):
-        raise QwidgetError(
-            "it is rotated (it has a transform_config, as after SpinQuant or QuIP), so its layers no longer match "
+        raise Refused(
+            "It is rotated (it has a transform_config, as after SpinQuant or QuIP), so its layers no longer match "
             "those of the float model, and qwidget cannot tell which of them is to blame."
         )
     if settings.get("kv_cache_scheme") or contents.holding("k_scale", "v_scale", "q_scale"):

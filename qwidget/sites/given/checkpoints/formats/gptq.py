@@ -2,18 +2,17 @@
 
 from torch import Tensor
 
-from qwidget.errors import QwidgetError
 from qwidget.numerics.dtypes import DTYPES
 from qwidget.numerics.scheme import Scheme
 from qwidget.sites.given.checkpoints.bits import signed, unpack
 from qwidget.sites.given.checkpoints.contents import Contents
-from qwidget.sites.given.checkpoints.layers import Checkpoint, Layer, unsupported, weight_of
+from qwidget.sites.given.checkpoints.layers import Checkpoint, Layer, Refused, unsupported, weight_of
 
 
 def read(contents: Contents) -> Checkpoint | None:
     settings, paths = contents.settings, contents.holding("qweight")
     if contents.model is not None and paths:
-        raise QwidgetError("its kernels rearrange the codes as they are loaded. Pass the checkpoint's folder instead.")
+        raise Refused("Its kernels rearrange the codes as they are loaded. Pass the checkpoint's folder instead.")
     if contents.method != "gptq" and "auto_gptq" not in str(settings.get("packing_format")):
         return None
     layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()

@@ -1,5 +1,6 @@
 """A model after torchao's `quantize_`, whose weights are tensor subclasses. They are known by their classes' names."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -46,11 +47,16 @@ def _plain(weight: Any, dtype: DType, source: Input | None) -> Layer:
     symmetric = zero_point is None or not zero_point.any()
     if tuple(tile) == tuple(weight.shape[1:]) and rows in (1, len(codes)):
         scheme = Scheme(dtype, symmetric, "channel" if rows == 1 else "tensor")
-    elif weight.dim() == 2:
-        scheme = Scheme(dtype, symmetric, "group", tile[0], tile_rows=rows)
     else:
-        raise unsupported(f"blocks of {tuple(weight.block_size)} in a weight of {tuple(weight.shape)}")
-    return Layer(weight_of(codes, weight.scale.flatten(), zero_point, scheme), source)
+        scheme = Scheme(dtype, symmetric, "group", math.prod(tile), tile_rows=rows)
+    groups = None
+    if weight.dim() > 2 and scheme.group_size:  # the values of a conv's block are not neighbours
+        counts = [size // part for size, part in zip(weight.shape[1:], tile, strict=True)]
+        groups = torch.arange(math.prod(counts), device=codes.device).view(counts)
+        for axis, part in enumerate(tile):
+            groups = groups.repeat_interleave(part, axis)
+        groups = groups.flatten()
+    return Layer(weight_of(codes, weight.scale.flatten(), zero_point, scheme, groups=groups), source)
 
 
 def _dynamic(dtype: DType, symmetric: bool, granularity: Any) -> Input:
