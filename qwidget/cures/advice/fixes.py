@@ -75,7 +75,7 @@ def _for_partners_too(plan: Plan, fix: Fix) -> Fix:
     edits = with_partners(plan, fix.edits)
     ops = {edit.op for edit in fix.edits}
     others = list(dict.fromkeys(edit.op for edit in edits if edit.op not in ops))
-    more = f" The same goes for {listing(others)}, since vLLM runs them as one." if others else ""
+    more = f" The same goes for {listing(others)}, which must match in a checkpoint." if others else ""
     return fix._replace(text=fix.text + more, edits=tuple(edits))
 
 

@@ -67,7 +67,7 @@ def _bottleneck(plan: Plan, request: Request, goal: Goal, tried: Iterable[Choice
         return "No site is left that causes any error alone."
     dtype, listed = choice[site].dtype, listed_dtypes(plan, site)
     together = moving_together(plan)[site]
-    partners = " and the layers that vLLM runs with it" * (len(together) > len(plan.layout.tied[site]))
+    partners = " and the layers that must match it" * (len(together) > len(plan.layout.tied[site]))
     if not request.skipped.isdisjoint(together):
         why = "which prefixes or skip_prefixes keeps as it is"
     elif plan.backend.float_head and site.dtype == FP32:

@@ -45,18 +45,18 @@ def stored_parts(model: Any, paths: Iterable[str]) -> dict[str, dict[str, list[i
         name for name, each in stacks.items() if each.is_concatenated and not (each.is_transposed or each.has_bias)
     ]
     size = 2 * max((place.expert + 1 for place in places.values()), default=0)
-    labels = {
-        name: torch.arange(number * size, (number + 1) * size).view(-1, 2, 1) for number, name in enumerate(plain)
-    }
+    # Each half of an expert's rows is a block of one label. No axis has the size 1, which a split might drop.
+    blocks = torch.arange(size).view(-1, 2, 1).repeat_interleave(2, dim=1).repeat(1, 1, 2)
+    labels = {name: blocks + number * size for number, name in enumerate(plain)}
     as_built = copy.copy(model)
     as_built._weight_conversions = None  # the model may have been loaded from a file with stacks
     parts: dict[str, dict[str, list[int]]] = {}
     for source in (model, as_built):
         for name, rows in revert_weight_conversion(source, labels).items() if labels and not parts else ():
-            if rows.dim() == 2 and rows.shape[1] == 1:
-                number, row = divmod(int(rows[0]), size)
+            if rows.dim() == 2:
+                number, row = divmod(int(rows[0, 0]), size)
                 stack, _, parameter = plain[number].rpartition(".")
-                halves = [label % 2 for label in rows.flatten().tolist()]
+                halves = [label % 2 for label in rows[::2, 0].tolist()]
                 parts.setdefault(f"{stack}.{row // 2}.{parameter}", {})[name.removesuffix(".weight")] = halves
     return parts
 
