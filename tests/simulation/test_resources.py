@@ -79,7 +79,8 @@ def interrupted(function, after):
     def trace(frame, event, _):
         nonlocal calls
         is_generator = frame.f_code.co_flags & 0x20
-        calls += "qwidget" in frame.f_globals["__name__"] and not is_generator
+        is_held = frame.f_code.co_qualname == "_Unwatched.__exit__"  # `HeldInterrupt` keeps a real one out of it
+        calls += "qwidget" in frame.f_globals["__name__"] and not (is_generator or is_held)
         if calls == after:
             sys.settrace(None)
             raise KeyboardInterrupt
