@@ -140,7 +140,8 @@ def refused_layers(plan: Plan, among: Iterable[Site]) -> dict[Site, str]:
     found = {}
     for site in among:
         weight, source = operands(plan.layout, site.op)
-        if weight and (reason := vllm.objection(site.op, plan.scheme(weight), source and plan.scheme(source))):
+        inputs = plan.scheme(source) if source else None
+        if weight and (reason := vllm.objection(site.op, plan.scheme(weight), inputs)):
             found[site] = reason
     return found
 

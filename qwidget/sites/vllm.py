@@ -74,7 +74,8 @@ def objection(op: Op, weights: Scheme, inputs: Scheme | None) -> str | None:
     """Why vLLM would refuse a layer with these schemes, or run it in another way, and what would fit."""
     inputs = inputs if inputs is not None and inputs.dtype.scaled else None
     if not weights.dtype.scaled:
-        return inputs and "vLLM refuses a quantized input on float weights. What fits is fp32 at both, or at neither."
+        reason = "vLLM refuses a quantized input on float weights. What fits is fp32 at both, or at neither."
+        return reason if inputs else None
     if op.op_type in kinds.LOOKUPS:
         return "vLLM reads a quantized embedding only packed, and transformers only unpacked. What fits is fp32."
     if weights.dtype.name in ("mxfp4", "mxfp8"):

@@ -15,6 +15,8 @@ DYNAMIC = Scheme(QUINT8, symmetric=False, granularity="tensor", dynamic=True)
 
 
 def refused_schemes(plan: Plan) -> list[str]:
+    if stack := next((op.siblings for op in plan.layout.ops if op.is_stacked_expert), None):
+        return [f"ONNX cannot express how {stack} routes tokens to its experts. Use export_pretrained."]
     reasons = [(site, _objection(site, scheme)) for site, scheme in outline(plan).schemes.items()]
     reasons += [(site, _MOVED) for site in plan.layout.sites if site.is_moved]
     return [f"ONNX cannot hold {each}" for each in by_reason(reasons)]
