@@ -97,6 +97,18 @@ def test_a_file_refuses_the_sizes_for_which_it_holds_the_wrong_branch(path):
             run(path, x=torch.ones(shape))
 
 
+@pytest.mark.parametrize("parts", [lambda x: x.split(16), lambda x: [x] * -(len(x) // -16)])
+def test_a_file_refuses_the_sizes_that_give_another_number_of_steps(path, parts):
+    model = zoo.Wired(lambda m, x: sum(each.mean(0) for each in parts(x)))
+    analysis = qwidget.analyze(model, zoo.rows(4))
+    analysis.set_dtype("*", "fp32")
+    with pytest.warns(UserWarning, match="runs only where"):
+        analysis.export_onnx(path)
+    torch.testing.assert_close(run(path, x=torch.ones(16, 6))["0"], torch.ones(6))
+    with pytest.raises(Exception, match="This file holds only where"):
+        run(path, x=zoo.rows(17))
+
+
 def test_a_model_with_state_is_refused(path):
     def forward(m, x):
         m.state = m.a(x + m.state)

@@ -40,12 +40,10 @@ def refuse_varying_values(study: Study) -> None:
                     continue
         except ModelFailed:
             pass
-        names = dict.fromkeys(
-            ".".join(path).rstrip(".0123456789") or ".".join(path[:1]) or "the batch" for path in differing
-        )
+        names = dict.fromkeys(map(_name_of, differing))
         raise QwidgetError(
-            f"The model's answer depends on {listed(list(names))}, which differs between {first.batch.label} and "
-            f"{batch.label} and is no tensor, so an ONNX file would hold its first value as a constant. "
+            f"The model's answer depends on {' or '.join(list(names)[:5])}, which differs between "
+            f"{first.batch.label} and {batch.label} and is no tensor, so an ONNX file would hold it as a constant. "
             "Convert the batches to tensors before analyze, as with torch.tensor(value)."
         )
 
@@ -57,6 +55,11 @@ def fixed_numbers(study: Study) -> Iterator[str]:
     numbers = [f"{'.'.join(path)}={x}" for path, x in values.items() if isinstance(x, Number) and type(x) is not bool]
     if numbers:
         yield f"the ONNX file holds {listed(numbers)} as a constant. To make it an input, pass it as a tensor."
+
+
+def _name_of(path: Path) -> str:
+    """The argument or key that holds a value. Under `forward=`, a batch may have neither."""
+    return ".".join(part for part in path if not part.isdigit()) or f"item {path[0] if path else 0} of the batch"
 
 
 def _plain_values(study: Study, batch: Batch) -> dict[Path, Any]:

@@ -85,7 +85,7 @@ def _export(simulator: Simulator, deployment: Deployment, extents: Sequence[Exte
         )
     axes = {symbol: axis for axis, symbol in reversed(run.sizes.symbols.items())}
     tests = (each for each in run.sizes.truths if each.free_symbols and each.free_symbols <= axes.keys())
-    conditions = [Condition.of(each, axes) for each in tests]
+    conditions = list(dict.fromkeys(Condition.of(each, axes) for each in tests))
     passes.ClearMetadataAndDocStringPass()(program.model)  # stack traces, with the paths of the user's files
     ports = list(run.marker.ports)
     name = functools.partial(name_exported, simulator, ports, list(tensors), run.outputs)
@@ -105,7 +105,7 @@ class _Run:
     def __init__(self, simulator: Simulator, batch: Batch, marker: Marker) -> None:
         self.marker = marker
         self.outputs: list[str] = []
-        self.sizes = SizeTests(lambda: marker.running is None)
+        self.sizes = SizeTests()
         self.failure: Lost | None = None
         self._float_model, self._batch, self._has_run = simulator.float_model, batch, False
 
@@ -116,7 +116,7 @@ class _Run:
         inputs = dict(zip(self._batch.inputs, tensors, strict=True))
         try:
             with self.sizes.noting(inputs):
-                outputs = follow(self._float_model, self._batch, inputs, constants, self.marker)
+                outputs = follow(self._float_model, self._batch, inputs, constants, self.sizes.around(self.marker))
         except Lost as error:
             self.failure = error
             raise

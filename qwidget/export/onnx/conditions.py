@@ -39,7 +39,7 @@ _OPERATIONS = {
     "StrictGreaterThan": _Operation("Greater", np.greater, "{} is above {}"),
     "And": _Operation("And", np.logical_and, "{} and {}"),
     "Or": _Operation("Or", np.logical_or, "({} or {})"),
-    "Not": _Operation("Not", np.logical_not, "it is not so that {}"),
+    "Not": _Operation("Not", np.logical_not, "not ({})"),
 }
 _SYNONYMS = {"FloatTrueDiv": "IntTrueDiv", "PythonMod": "Mod", "TruncToInt": "FloorToInt", "PowByNatural": "Pow"}
 

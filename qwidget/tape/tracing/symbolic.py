@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from qwidget.model.batches import Batch
 from qwidget.model.float_model import FloatModel
 from qwidget.ops import kinds
-from qwidget.tape.tape import Interceptor, tensors_in
+from qwidget.tape.tape import Call, Interceptor, tensors_in
 from qwidget.tape.tracing.recorder import Recorder
 from qwidget.tape.tracing.tracer import Tracer, entry_point
 from qwidget.trees import names_of, take_apart
@@ -49,27 +49,43 @@ def follow(
 
 
 class SizeTests:
-    """Notes what the model's code finds true of symbolic sizes, as in `if len(x) > 20`. An exporter leaves it out.
+    """Notes what the model's code took for true of symbolic sizes, which an exporter leaves out of its graph.
 
-    `is_own_code` tells the model's tests from those that torch makes within a call, to choose a kernel.
+    That is each test such as `len(x) > 20`, and each size that decided a Python number, such as how many parts
+    `split` gives. What torch assumes within a call that returns one tensor, to choose a kernel, does not count.
     """
 
-    def __init__(self, is_own_code: Callable[[], bool]) -> None:
+    def __init__(self) -> None:
         self.symbols: dict[tuple[str, int], sympy.Expr] = {}  # by the input's name and axis
         self.truths: dict[sympy.Basic, None] = {}
-        self._is_own_code = is_own_code
+        self._environment: Any = None
+        self._met: set[int] = set()  # the ids of torch's assumptions so far
+        self._is_in_a_call = False
+
+    def around(self, intercept: Interceptor) -> Interceptor:
+        def run(call: Call, operands: list[Tensor]) -> Any:
+            self._read_assumptions(are_own=True)
+            self._is_in_a_call = True
+            result = intercept(call, operands)
+            self._is_in_a_call = False
+            self._read_assumptions(are_own=not isinstance(result, Tensor) and call.op_type not in kinds.RECURRENT)
+            return result
+
+        return run
 
     @contextlib.contextmanager
     def noting(self, inputs: Mapping[str, Tensor]) -> Iterator[None]:
-        sizes: dict[tuple[str, int], Any] = {
-            (name, axis): n for name, x in inputs.items() for axis, n in enumerate(x.shape)
-        }
-        self.symbols = {axis: size.node.expr for axis, size in sizes.items() if isinstance(size, torch.SymInt)}
+        for name, x in inputs.items():
+            for axis, size in enumerate(cast(tuple[Any, ...], x.shape)):
+                if isinstance(size, torch.SymInt):
+                    self.symbols[name, axis], self._environment = size.node.expr, size.node.shape_env
         thread, decide = threading.get_ident(), torch.SymBool.__bool__
+        self._read_assumptions(are_own=False)
 
         def note(test: torch.SymBool) -> bool:
+            """Torch keeps no guard for a test that its earlier assumptions settle, such as `len(x) == 1`."""
             expression, answer = test.node.expr, decide(test)
-            if threading.get_ident() == thread and self._is_own_code():
+            if threading.get_ident() == thread and not self._is_in_a_call:
                 self.truths[expression if answer else sympy.Not(expression)] = None
             return bool(answer)
 
@@ -78,6 +94,15 @@ class SizeTests:
             yield
         finally:
             torch.SymBool.__bool__ = decide  # type: ignore[method-assign]
+        self._read_assumptions(are_own=True)
+
+    def _read_assumptions(self, *, are_own: bool) -> None:
+        """Those that torch has made since the last reading."""
+        if self._environment is not None:
+            for each in (*self._environment.guards, *self._environment.deferred_runtime_asserts.get(None, ())):
+                if are_own and id(each) not in self._met:
+                    self.truths[each.expr] = None
+                self._met.add(id(each))
 
 
 class _SymbolicTracer(Tracer):
