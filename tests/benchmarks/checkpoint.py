@@ -3,6 +3,7 @@
 Memory is read from /proc, so this needs Linux.
 """
 
+import functools
 import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -25,7 +26,6 @@ def write(folder):
 
 
 def memory(folder, quantized_mb):
-    """Beside the same steps under a backend of ours, which holds no codes."""
     torch.set_num_threads(1)
     qwidget.demo().error()  # lazy imports are no part of the work
     model, batch = smollm()
@@ -34,9 +34,9 @@ def memory(folder, quantized_mb):
     base = settle()
     forward_time(model, batch, 1)
     print(f"  quantized weights {quantized_mb:.0f} MB, a forward pass {resident_mb('VmHWM') - base:.0f} MB")
-    for label, options in (("quantized=", {"quantized": folder}), ("backend='w4a16'", {"backend": "w4a16"})):
+    for label, options in _cases(folder):
         base, peaks = settle() + copy_mb, []
-        analysis = qwidget.analyze(model, batch, memory_limit=f"{LIMIT_MB}MB", **options)
+        analysis = qwidget.analyze(model, batch, memory_limit=f"{LIMIT_MB}MB", copy_weights=True, **options)
         peaks.append(resident_mb("VmHWM") - base)
         analysis.error()
         analysis.sensitivity("model.layers.28.", variants=["clip", "round"])
@@ -48,10 +48,18 @@ def memory(folder, quantized_mb):
 def speed(folder):
     torch.set_num_threads(1)
     model, batch = smollm()
-    analysis = in_passes(model, batch, "analyze", lambda: qwidget.analyze(model, batch, quantized=folder))
-    in_passes(model, batch, "error()", analysis.error)
     layers = [f"model.layers.{layer}." for layer in SAMPLED_LAYERS]
-    in_passes(model, batch, "an exact cell", lambda: analysis.sensitivity(layers, variants=[]), 7 * len(layers))
+    for label, options in _cases(folder):
+        analyze = functools.partial(qwidget.analyze, model, batch, **options)
+        analysis = in_passes(model, batch, f"{label} analyze", analyze)
+        in_passes(model, batch, f"{label} error()", analysis.error)
+        sweep = functools.partial(analysis.sensitivity, layers, variants=[])
+        in_passes(model, batch, f"{label} an exact cell", sweep, 7 * len(layers))
+
+
+def _cases(folder):
+    """The checkpoint, and the same scheme under a backend of ours, which holds no codes."""
+    return ("given", {"quantized": folder}), ("ours", {"backend": qwidget.Backend.preset("w4a16", group_size=32)})
 
 
 def apart(function, *arguments):

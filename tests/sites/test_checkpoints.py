@@ -239,6 +239,28 @@ def test_other_weights_under_the_same_embedding_are_refused(llama, folder):
         qwidget.analyze(other, BATCH, quantized=folder)
 
 
+def test_a_rotation_between_two_layers_is_told_from_the_values(llama, tmp_path):
+    turned, turn = copy.deepcopy(llama), torch.linalg.qr(torch.randn(16, 16))[0]
+    attention = turned.model.layers[0].self_attn
+    attention.v_proj.weight.data = torch.block_diag(turn, turn) @ attention.v_proj.weight.data
+    attention.o_proj.weight.data @= torch.block_diag(*[turn.T] * 4)
+    assert decibels(logits(llama), logits(turned)) > 80
+    with pytest.raises(QwidgetError, match=r"is rotated.*v_proj shows it"):
+        qwidget.analyze(llama, BATCH, quantized=compressed(turned, tmp_path, INT4))
+
+
+def test_an_awq_activation_that_divides_by_the_factors(tmp_path):
+    model, s = language_model("starcoder2"), torch.rand(128) * 4 + 0.25
+    moved = copy.deepcopy(model)
+    moved.model.layers[0].mlp.c_proj.weight.data *= s
+    meant = in_layout(moved, tmp_path / "bare", "awq")
+    meant.model.layers[0].mlp.act.register_forward_hook(lambda _, __, y: y / s)
+    folder = altered(tmp_path / "bare", tmp_path / "whole", lambda x: x.update({f"{LAYER}.mlp.act.scales": s}))
+    assert nearer_by(model, folder, logits(meant)) > 60
+    with pytest.raises(QwidgetError, match="multiplies its input by factors"):
+        qwidget.analyze(model, BATCH, quantized=folder).export_pretrained(tmp_path / "out")
+
+
 def rotate(tensors):
     tensors["model.embed_tokens.weight"] @= torch.linalg.qr(torch.randn(64, 64))[0]
 

@@ -1,6 +1,7 @@
 """A study that calibrates on one half of the data and judges on the other, where one set of data does both."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -28,7 +29,7 @@ def held_out(study: Study, plan: Plan) -> Job[tuple[Study, Plan] | None]:
         padding_mask=evaluator.padding_mask,
         baseline=simulator.baseline.float_model.model if simulator.baseline else None,
         objective=evaluator.objective,
-        source=study.source,
+        source=copy.copy(study.source),  # it notes what it finds in the data
     )
 
     @contextlib.contextmanager

@@ -16,6 +16,7 @@ from qwidget.sites.given.checkpoints.weights import LayerPair, compare
 from qwidget.tape.graph import Graph
 
 _ALIKE = 0.5  # a cosine; two bits still give about 0.8
+_SAMPLED = 32
 _STEPS = 4  # a float weight that took a factor or two was rounded as often
 
 
@@ -24,10 +25,7 @@ def check_sites(graph: Graph, pairs: Sequence[LayerPair], pairing: Pairing) -> N
     for pair in pairs:
         if pair.floats is not None and not pair.is_linear:
             if pair.node.call.op_type in kinds.LOOKUPS and looks_rotated(pair.ours(), pair.theirs()):
-                raise QwidgetError(
-                    f"{pairing.contents.name} is rotated, as after SpinQuant or QuaRot: {pair.site.name} shows it. Its "
-                    "layers no longer match those of the float model, so qwidget cannot tell which is to blame."
-                )
+                raise _rotated(pair, pairing)
             raise pairing.mismatch(f"they differ in the float weight of {pair.site.name}")
     placed = {pair.site.tie for pair in pairs if pair.stored is not None}
     for held in (held for tape in graph.tapes for slot, held in tape.constants.items() if tape.readers[slot]):
@@ -39,6 +37,10 @@ def check_sites(graph: Graph, pairs: Sequence[LayerPair], pairing: Pairing) -> N
 
 def check_values(pairs: Sequence[LayerPair], factors: Factors, pairing: Pairing) -> None:
     strangers = [pair for pair in pairs if pair.stored is not None and factors.likeness[pair] < _ALIKE]
+    # One layer that is turned on one side is a fault. If another turns back on the other side, it was meant.
+    by_rows = next((pair for pair in strangers if _has_same_angles(pair.ours().T, pair.theirs().T)), None)
+    if by_rows and any(_has_same_angles(pair.ours(), pair.theirs()) for pair in strangers if pair is not by_rows):
+        raise _rotated(by_rows, pairing)
     is_wrong_pair = 2 * len(strangers) > sum(pair.stored is not None for pair in pairs) and not all(
         _is_swapped(pair, strangers, factors) for pair in strangers
     )
@@ -50,6 +52,19 @@ def check_values(pairs: Sequence[LayerPair], factors: Factors, pairing: Pairing)
             rows = factors.rows[pair][:, None] if pair in factors.rows else 1
             if not _is_near((ours * rows * factors.columns.get(pair, 1)).to(ours.dtype), theirs):
                 raise pairing.mismatch(f"they differ in the float weight of {pair.site.name}")
+
+
+def _rotated(pair: LayerPair, pairing: Pairing) -> QwidgetError:
+    return QwidgetError(
+        f"Cannot analyse {pairing.contents.name}. It is rotated, as after SpinQuant or QuaRot: {pair.site.name} shows "
+        "it. Its layers no longer match those of the float model, so qwidget cannot tell which is to blame."
+    )
+
+
+def _has_same_angles(ours: Tensor, theirs: Tensor) -> bool:
+    """Whether the first rows have the same products with one another, as they keep under a rotation."""
+    x, y = ((rows @ rows.T).triu(1).flatten() for rows in (ours[:_SAMPLED].float(), theirs[:_SAMPLED].float()))
+    return float(torch.cosine_similarity(x, y, dim=0)) > 0.9
 
 
 def _is_swapped(pair: LayerPair, others: Sequence[LayerPair], factors: Factors) -> bool:

@@ -60,7 +60,9 @@ def weight_of(
     if groups is not None:
         if groups.shape != (width,) or not 0 <= int(groups.min()) <= int(groups.max()) < tiles[1]:
             raise ValueError(f"its g_idx does not put {width} inputs in {tiles[1]} groups")
-        is_in_order = torch.equal(groups.long().cpu(), torch.arange(width) // (scheme.group_size or width))
+        is_in_order = torch.equal(
+            groups.long().cpu(), torch.arange(width, device="cpu") // (scheme.group_size or width)
+        )
         groups = None if is_in_order else owned(groups.int())
     stored = Stored.of(
         scheme.dtype,

@@ -19,7 +19,16 @@ def read(contents: Contents) -> Checkpoint | None:
     bits = settings.get("bits", settings.get("w_bit", _BITS))
     if version != "gemm" or bits != _BITS:
         raise unsupported(f"AWQ's {version} layout with {bits} bits, only its gemm layout with {_BITS}")
-    return Checkpoint("AWQ", contents.layers(contents.holding("qweight"), lambda path: _layer(contents, path)))
+    layers = contents.layers(contents.holding("qweight"), lambda path: _layer(contents, path))
+    # Where no layer before it could take a factor, the activation function divides by it, as in Falcon and Bloom.
+    for path in (each for each in contents.holding("scales") if each not in layers):
+        factors, block = contents.tensor(path, "scales").float().flatten(), path.rpartition(".")[0]
+        widths = {name: layer.weight.shape[1] for name, layer in layers.items() if layer.weight}
+        readers = [name for name in widths if name.rpartition(".")[0] == block and widths[name] == len(factors)]
+        if len(readers) != 1:
+            raise unsupported(f"the factors in {path}, since it cannot tell which layer reads them")
+        layers[readers[0]] = layers[readers[0]]._replace(input_factor=1 / factors)
+    return Checkpoint("AWQ", layers)
 
 
 def _layer(contents: Contents, path: str) -> Layer:

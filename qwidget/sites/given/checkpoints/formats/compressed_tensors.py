@@ -60,9 +60,8 @@ def _refuse_extras(contents: Contents, settings: Arguments) -> None:
 
 
 def _settings_of_model(model: nn.Module) -> Arguments:
-    """transformers keeps the parts of the config apart, and llm-compressor sets some on the model itself."""
-    held = getattr(getattr(model, "config", None), "quantization_config", None)
-    transforms = getattr(model, "transform_config", None) or getattr(held, "transform_config", None)
+    """llm-compressor leaves its transforms on the model. transformers drops them, and then only the values tell."""
+    transforms = getattr(model, "transform_config", None)
     return {"transform_config": {"config_groups": getattr(transforms, "config_groups", None)}}
 
 
