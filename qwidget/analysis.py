@@ -19,12 +19,13 @@ from qwidget.files import PathLike
 from qwidget.jobs import finish
 from qwidget.numerics.metrics import TASK, parse_metric
 from qwidget.numerics.observers import ObserverSpec
+from qwidget.recipes.adoption import adopted
 from qwidget.recipes.edit import describe_edits
 from qwidget.recipes.history import History
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe import Recipe
 from qwidget.recipes.selection import make_edits, select_ops, select_outputs, select_sites
-from qwidget.reports import compare, error, local, methods, sites, summary
+from qwidget.reports import compare, error, local, methods, positions, sites, summary
 from qwidget.reports.sweep import Sweep, default_outputs
 from qwidget.simulation.stand_in.quantized_model import quantized_model
 from qwidget.sites.experts import rare_experts
@@ -169,6 +170,18 @@ class Analysis:
         plan = self._plan
         outputs = select_outputs(plan.layout, output_names, plan.layout.main_outputs)
         return finish(error.sample_errors(self._study, plan, parse_metric(metric), outputs), "Worst inputs").head(k)
+
+    def position_error(self, output_name: str | None = None, *, op: Names = None) -> pd.DataFrame:
+        """A row for each real position of a sequence output: its `batch`, `sample`, `position` and `SQNR`.
+
+        A vocabulary's logits, which are the default output, also get `KL`, the `token` that the model read there, and
+        the tokens that the two models rank first. With `op` (a name, a glob or a list), only its sites are quantized.
+
+        >>> analysis.position_error().groupby("position").KL.mean()
+        """
+        plan = self._plan
+        setting = plan.setting if op is None else positions.op_alone(plan, op)
+        return finish(positions.position_error(self._study, setting, output_name), "Positions")
 
     def coverage(self) -> pd.DataFrame:
         """Whatever stays float or cannot be seen into, and why.
@@ -388,11 +401,20 @@ class Analysis:
 
     @property
     def recipe(self) -> Recipe:
-        """The backend, the observer and the edits so far.
+        """The backend, the observer and the edits so far. Assign a recipe of the same backend to take its edits.
+
+        That is one undo step. If the recipe has another observer, each calibrated site gets it as an edit.
 
         >>> analysis.recipe.save("recipe.json")
+        >>> analysis.recipe = qwidget.Recipe.load("recipe.json")
         """
         return self._history.plan.recipe
+
+    @recipe.setter
+    def recipe(self, recipe: Recipe) -> None:
+        plan = adopted(self._plan, recipe)
+        finish(self._study.fit(plan), "Fitting")  # a fit that fails makes no edit
+        self._history.edit(lambda _: plan, "Another recipe")
 
     def quantized_model(self) -> nn.Module:
         """A stand-in for the model that runs the recipe as it is now. For inference only.
@@ -478,17 +500,18 @@ class Analysis:
             warn(caveat)
         return found.series()
 
-    def widget(self, **filters: Any) -> "Dashboard":
+    def widget(self, tokenizer: Any = None, class_names: Any = None, **filters: Any) -> "Dashboard":
         """The dashboard, which starts its work at once, shown or not.
 
         It takes `prefixes`, `types`, `output_names` and `metric`, and `background=False` to work in the calling
-        thread.
+        thread. The Samples tab shows tokens with a `tokenizer` (anything that has `decode`, or a list of the tokens),
+        and classes with `class_names` (a list, or a dict such as `config.id2label`). Without them it shows numbers.
 
         >>> analysis.widget(prefixes="layer1.").wait()
         """
         from qwidget.widgets.dashboard import Dashboard
 
-        return Dashboard(self, **filters)
+        return Dashboard(self, tokenizer=tokenizer, class_names=class_names, **filters)
 
     def __repr__(self) -> str:
         return self.summary()

@@ -11,12 +11,12 @@ from qwidget.tape.tape import Node, Tape
 
 
 def with_axes(graph: Graph, sites: Sequence[Site]) -> list[Site]:
-    channels_first = {id(tape): _channels_first(tape) for tape in graph.tapes}
+    first = {id(tape): channels_first(tape) for tape in graph.tapes}
 
     def placed(site: Site) -> Site:
         tape, node = graph.find(site.port.key)
         if not site.is_weight:
-            is_first = tape.slot(site.port) in channels_first[id(tape)]
+            is_first = tape.slot(site.port) in first[id(tape)]
             if not site.port.is_result and node.call.op_type in kinds.GEMMS:  # what this reader sums over
                 is_first = node.call.op_type in kinds.CHANNELS_FIRST
             return dataclasses.replace(site, inner_axes=(1,)) if is_first and len(site.shape) > 2 else site
@@ -30,7 +30,7 @@ def with_axes(graph: Graph, sites: Sequence[Site]) -> list[Site]:
     return [placed(site) for site in sites]
 
 
-def _channels_first(tape: Tape) -> set[int]:
+def channels_first(tape: Tape) -> set[int]:
     """The slots around a conv: what one reads or makes, and what is tied to that by ops that keep the axes."""
     known: dict[int, bool] = {}
     keeping = []

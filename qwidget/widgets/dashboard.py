@@ -33,6 +33,7 @@ from qwidget.widgets.panels.tabs import Panel, Tab, Tabs
 from qwidget.widgets.panels.tune import TuneTab
 from qwidget.widgets.state.session import Session
 from qwidget.widgets.state.view import PARSERS, View
+from qwidget.widgets.text.words import Words
 
 if TYPE_CHECKING:
     from qwidget.analysis import Analysis
@@ -66,6 +67,7 @@ class Dashboard(ipywidgets.VBox):
     Args:
         background: False does the work in the calling thread: in a notebook, once the dashboard is shown or
             waited for. That is the default on Colab.
+        tokenizer, class_names: Words for the Samples tab, as in `Analysis.widget`.
         filters: First values for the traits.
 
     Attributes:
@@ -85,12 +87,21 @@ class Dashboard(ipywidgets.VBox):
     metric = _Setting()
     selected = _Setting()
 
-    def __init__(self, analysis: "Analysis", *, background: bool | None = None, **filters: Any) -> None:
+    def __init__(
+        self,
+        analysis: "Analysis",
+        *,
+        background: bool | None = None,
+        tokenizer: Any = None,
+        class_names: Any = None,
+        **filters: Any,
+    ) -> None:
         study = analysis._study
         for name in filters.keys() - PARSERS.keys():
-            raise unknown("dashboard option", name, [*PARSERS, "background"])
+            raise unknown("dashboard option", name, [*PARSERS, "background", "tokenizer", "class_names"])
         filters.setdefault("metric", study.objective.name)
-        first = View(**{name: PARSERS[name](study, value) for name, value in filters.items()})
+        words = Words(tokenizer, class_names)
+        first = View(words=words, **{name: PARSERS[name](study, value) for name, value in filters.items()})
         if background is None:
             background = "google.colab" not in sys.modules  # Colab shows no updates from threads.
         self._analysis = analysis

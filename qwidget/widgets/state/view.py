@@ -1,7 +1,7 @@
 """What the user is looking at: the one set of filters and the one selection that every panel shares."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from qwidget.errors import QwidgetError, unknown
@@ -11,6 +11,7 @@ from qwidget.sites.layout import STUBS, Layout, SiteId
 from qwidget.study.study import Study
 from qwidget.widgets.controls.table import RowKey
 from qwidget.widgets.text.metrics import KL, metrics_for
+from qwidget.widgets.text.words import Words
 
 SENSITIVITY = "Sensitivity"
 FILTERS = ("prefixes", "types", "output_names")
@@ -27,6 +28,7 @@ class View:
     ranking: str = "current"  # or "gain"
     batch: int | None = None  # that the per-layer tab looks at
     compared: tuple[Entry, ...] = ()  # ticked in the History tab: at most two, the latest tick last
+    words: Words = field(default_factory=Words)  # for the tokens and classes of samples
 
     def pair(self, history: History) -> tuple[Entry, Entry] | None:
         """The two recipes to compare, the older first. An edit after an undo may have dropped one from the history."""
