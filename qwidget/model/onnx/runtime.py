@@ -22,7 +22,7 @@ _NEWEST_IR = 10  # ONNX Runtime refuses a version that it does not know, even wh
 def to_tensor(array: np.ndarray) -> Tensor:
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16)
-    return torch.from_numpy(np.array(array, order="C"))
+    return torch.from_numpy(np.array(array, order="C").view(array.dtype.str))
 
 
 def open_session(model: bytes | Path, *, optimized: bool = False) -> ort.InferenceSession:

@@ -14,7 +14,7 @@ from qwidget.ops.decompositions import one_op
 
 _SAME_NAME = "Abs Neg Exp Log Sqrt Reciprocal Floor Ceil Round Sign Erf Sigmoid Relu IsNaN Sin Cos Tan Asin Acos Atan"
 _UNARY: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(torch, name.lower()) for name in f"{_SAME_NAME} Sinh Cosh Tanh Asinh Acosh Atanh".split()},
+    **{name: getattr(torch, name.lower()) for name in f"{_SAME_NAME} Expm1 Log1p Sinh Cosh Tanh Asinh Acosh Atanh".split()},
     "Not": torch.logical_not,
     "BitwiseNot": torch.bitwise_not,
     "Softplus": F.softplus,
@@ -193,7 +193,7 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "ReduceMax": torch.amax,
     "ReduceMin": torch.amin,
     "ReduceProd": prod,
-    "ReduceLogSumExp": torch.logsumexp,
+    "ReduceLogSumExp": lambda x, *how: torch.logsumexp(x if x.element_size() > 2 else x.float(), *how),
     "ReduceL1": lambda x, *how: torch.sum(x.abs(), *how),
     "ReduceL2": lambda x, *how: torch.norm(x if x.is_floating_point() else x.double(), 2, *how),
     "ReduceSumSquare": lambda x, *how: torch.sum(x.square(), *how),
@@ -209,7 +209,7 @@ def _reduce(
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> Tensor:
-    require(x.numel())
+    require(x.numel() or function not in (torch.amax, torch.amin))
     if not x.dim() or (noop_with_empty_axes and not axes):
         return _cast_like(function(x.unsqueeze(0), [0], False), x)
     return _cast_like(function(x, axes or list(range(x.dim())), bool(keepdims)), x)
@@ -223,9 +223,16 @@ def _position(
     return function(x, axis, bool(keepdims))
 
 
+@one_op
+def topk(x: Tensor, k: int, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
+    """Of equal values, ONNX takes the first. Torch's own function may take any."""
+    values, indices = x.sort(dim=axis, descending=largest, stable=True)
+    return values.narrow(axis, 0, k), indices.narrow(axis, 0, k)
+
+
 @op("TopK")
 def _top_k(x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
-    return tuple(torch.topk(x, scalar(k), axis, bool(largest)))
+    return topk(x, scalar(k), axis, bool(largest))
 
 
 @op("CumSum")

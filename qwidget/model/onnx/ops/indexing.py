@@ -57,6 +57,7 @@ def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
 @op("ScatterElements", "Scatter")
 def _scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
+    require(reduction in ("none", *_REDUCTIONS))
     indices = _from_the_start(indices, x.shape[axis])
     if reduction == "none":
         return x.scatter(axis, indices, updates)

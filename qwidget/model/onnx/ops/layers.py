@@ -103,15 +103,16 @@ def gemm(
     constant: tuple[bool, ...],
 ) -> Tensor:
     require(a.is_floating_point())
-    a = a.t() if transA else a
+    require(b.dim() == 2 or not transB)
+    a = a.transpose(-1, -2) if transA else a
     c = None if c is None or not beta else c if beta == 1 else c * beta
-    if constant[1]:
+    if constant[1] and b.dim() == 2:
         weight = b if transB else b.t()
         if c is not None and alpha == 1 and constant[2] and c.shape in ((len(weight),), (1, len(weight))):
             return F.linear(a, weight, c if c.dim() == 1 else c[0])
         y = F.linear(a, weight)
     else:
-        y = torch.mm(a, b.t() if transB else b)
+        y = torch.matmul(a, b.t() if transB else b)
     y = y if alpha == 1 else y * alpha
     return y if c is None else y + c
 

@@ -91,6 +91,7 @@ def _pad(x: Tensor, pads: Ints, value: Any = None, axes: Ints | None = None, *, 
     if axes is not None:
         given = {axis % x.dim(): index for index, axis in enumerate(axes)}
         pads = [pads[given[axis] + side] if axis in given else 0 for side in (0, len(axes)) for axis in range(x.dim())]
+    require(all(size + min(a, 0) + min(b, 0) >= 0 for size, a, b in zip(x.shape, pads, pads[x.dim() :], strict=False)))
     if mode == "constant":
         return F.pad(x, torch_pads(pads), "constant", scalar(value or 0))
     return pad(x, pads, mode)
