@@ -23,6 +23,7 @@ from qwidget.export.benchmark import parse_runtime
 from qwidget.export.benchmark.result import RUNTIMES
 from qwidget.files import parse_path, parse_target
 from qwidget.jobs import finish
+from qwidget.model.onnx.feed_files import read_feeds
 from qwidget.numerics.metrics import TASK, parse_metric
 from qwidget.numerics.objectives import OBJECTIVES
 from qwidget.numerics.observers import OBSERVERS
@@ -72,10 +73,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--port", type=int, help="JupyterLab's port on 127.0.0.1")
 
     add = command("report", _report, "Analyse a model, write an HTML report, and check the error against limits.")
-    add("function", metavar="module:function", help=f"a module or a .py file, and a function that returns {_RETURNS}")
+    add(
+        "model",
+        metavar="FLOAT.onnx | module:function",
+        help=f"a float ONNX file; or a module or a .py file, and a function that returns {_RETURNS}",
+    )
+    add("--data", metavar="FEEDS", help="for an ONNX file: an .npz file that holds one batch, or a folder of them")
+    add("--calibration", metavar="FEEDS", help="likewise, the batches that set the ranges")
     add("-o", "--output", default="report.html", metavar="FILE", help="the report (default: %(default)s)")
     add("--recipe", metavar="FILE", help="a recipe to apply; it brings its own backend and observer")
-    add("--quantized", metavar="PATH", help="a checkpoint that another tool made of the model, to analyse as it is")
+    add("--quantized", metavar="PATH", help="a checkpoint or ONNX file that another tool made of the model")
     add("--backend", choices=BACKENDS, type=str.lower)
     add("--observer", choices=OBSERVERS, type=str.lower)
     add("--objective", choices=OBJECTIVES, type=str.upper, help="by default KL for a vocabulary's logits, else SQNR")
@@ -159,7 +166,7 @@ def _report(arguments: argparse.Namespace) -> int:
     flags["quantized"] = None if arguments.quantized is None else parse_path(arguments.quantized).absolute()
     files = _files(arguments)
     runtime = arguments.benchmark and parse_runtime(arguments.benchmark)
-    options = _analyze_arguments(arguments.function) | {name: value for name, value in flags.items() if value}
+    options = _model_and_data(arguments) | {name: value for name, value in flags.items() if value}
     if arguments.count_padding:
         options["padding_mask"] = False
     analysis = analyze(**options)
@@ -183,6 +190,10 @@ def _files(arguments: argparse.Namespace) -> dict[str, Path]:
     for one, other in itertools.combinations(files, 2):
         if files[one].resolve() == files[other].resolve():
             raise QwidgetError(f"{one} and {other} both name {files[one]}, which would be overwritten. Change one.")
+    for read in filter(None, (arguments.model, arguments.quantized, arguments.data, arguments.calibration)):
+        for flag in files.keys() - {"--recipe"}:
+            if files[flag].resolve() == Path(read).expanduser().resolve():
+                raise QwidgetError(f"{flag} names {read}, which would be overwritten. Change it.")
     return files
 
 
@@ -207,6 +218,17 @@ def _check(analysis: Analysis, goal: Goal) -> tuple[str, bool]:
     value = float(score.of(goal.metric)[outputs.index(goal.output)])
     where = "" if goal.metric == TASK else f" at output {goal.output}"
     return f"{goal.label}{where}; measured {value:.6g}", goal.shortfall(value) <= 0
+
+
+def _model_and_data(arguments: argparse.Namespace) -> dict[str, Any]:
+    feeds = {name: path for name in ("data", "calibration") if (path := getattr(arguments, name)) is not None}
+    if not arguments.model.lower().endswith(".onnx") and not (feeds and ":" not in Path(arguments.model).name):
+        if feeds:
+            raise QwidgetError("--data and --calibration are for an ONNX file. A function returns its own batches.")
+        return _analyze_arguments(arguments.model)
+    if "data" not in feeds:
+        raise QwidgetError("An ONNX file needs --data: an .npz file that holds one batch, or a folder of them.")
+    return {"model": arguments.model} | {name: read_feeds(parse_path(path)) for name, path in feeds.items()}
 
 
 def _analyze_arguments(spec: str) -> dict[str, Any]:

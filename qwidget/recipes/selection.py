@@ -56,12 +56,18 @@ def _prefixes(layout: Layout, prefixes: Any) -> tuple[str, ...]:
 
 
 def _with_prefixes(names: dict[Any, str], wanted: tuple[str, ...]) -> list[Any]:
+    """The name of an ONNX node does not start with its module, so there either may have the prefix."""
+
+    def starts(each: Op | Site, prefix: str | tuple[str, ...]) -> bool:
+        op = each.op if isinstance(each, Site) else each
+        return names[each].startswith(prefix) or (op.is_onnx_node and f"{op.module}.".startswith(prefix))
+
     for prefix in wanted:
-        if not any(name.startswith(prefix) for name in names.values()):
+        if not any(starts(each, prefix) for each in names):
             if "*" in prefix:
                 raise QwidgetError(f"{prefix!r} is no op's prefix. Only configure and set_dtype take a glob.")
             raise unknown("prefix", prefix, names.values())
-    return [each for each, name in names.items() if not wanted or name.startswith(wanted)]
+    return [each for each in names if not wanted or starts(each, wanted)]
 
 
 def _of_types(layout: Layout, types: Any) -> set[Op]:

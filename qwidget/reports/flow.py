@@ -59,4 +59,5 @@ def accumulated(layout: Layout, layers: pd.DataFrame | None, metric: str) -> np.
 
 def _enclosing_module(op: Op) -> str:
     """An op that is named after its module is all of that module, and is drawn in its place."""
-    return op.module if op.name.startswith(f"{op.module}.") else op.module.rpartition(".")[0]
+    is_inside = op.is_onnx_node or op.name.startswith(f"{op.module}.")
+    return op.module if is_inside else op.module.rpartition(".")[0]

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+from qwidget.model.onnx import FOREIGN
 from qwidget.ops import kinds
 from qwidget.ops.kinds import Kind
 from qwidget.sites.axes import with_axes
@@ -172,6 +173,9 @@ def _hidden_parts(graph: Graph) -> list[Gap]:
         _, node = graph.find(key)
         if node.kind is Kind.OPAQUE:
             unseen.setdefault(node.scope.path, {})[node.call.op_type] = None
+        elif key in graph.names and node.call.op_type == FOREIGN:
+            reason = f"qwidget has no torch form of this {node.call.args[0].op_type}, so it runs in ONNX Runtime"
+            gaps.append(Gap(graph.names[key], node.call.op_type, f"{reason} and stays float"))
         elif key in graph.names and kinds.is_custom(node.call):
             reason = "a custom op: its output can be quantized, its inner steps and weights cannot"
             gaps.append(Gap(graph.names[key], node.call.op_type, reason))

@@ -70,6 +70,10 @@ class Op:
     def is_stacked_expert(self) -> bool:
         return STACKED_EXPERT in self.classes and self.expert is not None
 
+    @property
+    def is_onnx_node(self) -> bool:
+        return any(cls.startswith("onnx.") for cls in self.classes)
+
 
 class Origin(enum.Enum):
     KERNEL = enum.auto()  # the backend's kernel has fixed output parameters

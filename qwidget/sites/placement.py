@@ -2,10 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from qwidget.model.onnx import FOREIGN
 from qwidget.numerics.dtypes import parse_dtype
 from qwidget.numerics.grid import Grid
 from qwidget.ops import kinds
@@ -27,16 +28,20 @@ def place(
     heads: Collection[str] = (),
     *,
     float_routers: bool = True,
+    groups: Sequence[tuple[str, ...]] = (),
 ) -> Layout:
     """The layout of `graph` under `backend`. An activation that is not among `calibrated` stays float.
 
     `heads` are the paths of the modules that the model names as its language-model head.
+    `groups` are the keys of each op's calls, where another tool has settled what fuses.
     """
-    ops = with_joints(describe_ops(graph, fuse(graph, backend.fusions)))
+    ops = with_joints(describe_ops(graph, groups or fuse(graph, backend.fusions)))
     with_output = _around_kernels(graph, ops, backend) if backend.placement == "kernels" else _with_output(ops, backend)
     sites: list[Site] = []
     gaps: list[Gap] = []
     for op in ops:
+        if op.op_type == FOREIGN:  # `assemble` names it
+            continue
         if op.result is None or op.moves:
             if reason := _what_cannot_have_a_site(graph, op):
                 gaps.append(Gap(op.name, op.op_type, reason))

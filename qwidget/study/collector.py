@@ -13,6 +13,7 @@ from qwidget.ops import kinds
 from qwidget.ops.kinds import Kind
 from qwidget.sites.backend import Backend
 from qwidget.sites.fusion import fuse
+from qwidget.sites.given.source import EVERY_RESULT
 from qwidget.tape.graph import Graph
 from qwidget.tape.tape import Call, Port, tensors_in
 
@@ -31,6 +32,7 @@ class Collector:
         self._pending: list[tuple[Port, Reading]] = []
         self._placement = backend.placement if backend and backend.activations else None
         self._fusing = {family for chain in (backend.fusions if backend else ()) for family in chain[1:]}
+        self._unread = (Kind.FILL,) if backend is EVERY_RESULT else (Kind.MOVE, Kind.FILL)
         self._channels_first = False
         self._fusions = backend.fusions if backend else ()
         self._skipped: set[str] = set()
@@ -59,7 +61,7 @@ class Collector:
         if call.key in self._skipped:
             return result
         ends_fusion = any(kinds.in_family(call.op_type, family) for family in self._fusing)
-        if self._placement in ("outputs", "kernels") and (kind not in (Kind.MOVE, Kind.FILL) or ends_fusion):
+        if self._placement in ("outputs", "kernels") and (kind not in self._unread or ends_fusion):
             for position, tensor in enumerate(tensors_in(result)):
                 self._read(Port(call.key, position), tensor)
         return result

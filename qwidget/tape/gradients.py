@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from qwidget.model.onnx import FOREIGN
 from qwidget.ops import kinds
 from qwidget.ops.kinds import Kind
 from qwidget.tape.layer_results import LayerResults
@@ -141,7 +142,7 @@ def unseen_by_gradients(tape: Tape, outputs: Iterable[int]) -> tuple[set[int], s
 def _is_step(tape: Tape, node: Node, used: list[int]) -> bool:
     """Whether values go on through this node, but no gradient comes back. Complex and sparse tensors get none here."""
     op_type = node.call.op_type
-    if op_type in kinds.STEPWISE or kinds.is_custom(node.call):
+    if op_type in kinds.STEPWISE or op_type == FOREIGN or kinds.is_custom(node.call):
         return True
     if op_type in kinds.TO_INTEGER and tape.is_integer(used[0]):
         return node.inputs[0] not in tape.counts

@@ -1,12 +1,15 @@
 """An ONNX file as the model. Its nodes run as torch calls, so the rest of qwidget treats it like a torch module.
 
-Only `module` and `feeds` can be imported without the `onnx` extra.
+Only `module`, `feeds` and `feed_files` can be imported without the `onnx` extra.
 """
 
 import os
 from typing import Any
 
 from qwidget.extras import require_extra
+
+FOREIGN = "onnxruntime"
+"""The op type of a node that has no torch form, and so runs in ONNX Runtime."""
 
 
 def is_onnx(model: Any) -> bool:

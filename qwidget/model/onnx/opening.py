@@ -11,12 +11,12 @@ from qwidget.model.onnx.checking import check
 from qwidget.model.onnx.feeds import Input
 from qwidget.model.onnx.module import OnnxModel
 from qwidget.model.onnx.ops.table import torch_dtype
-from qwidget.model.onnx.reading import read
+from qwidget.model.onnx.reading import OnnxFile, read
 from qwidget.model.onnx.running import Pass
 from qwidget.model.onnx.steps import Program
 from qwidget.model.programs import off_tape
 
-_QUANTIZED = (
+QUANTIZED = (
     *("QuantizeLinear", "DequantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "QAttention", "QEmbed"),
     *("MatMulInteger", "ConvInteger", "MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"),
 )
@@ -25,12 +25,17 @@ _QUANTIZED = (
 def open_float(source: Any) -> OnnxModel:
     file = read(source)
     graph = file.model.graph
-    if node := next((node for node in graph.all_nodes() if node.op_type.startswith(_QUANTIZED)), None):
+    if node := next((node for node in graph.all_nodes() if node.op_type.startswith(QUANTIZED)), None):
         raise QwidgetError(
             f"{file.name} is already quantized: it has a {node.op_type} node. "
             "Pass the float file that it was made from as the model, and this one as quantized=."
         )
-    inputs = {value.name or "": _input(value, file.name) for value in graph.inputs if not value.is_initializer()}
+    return module_of(file)
+
+
+def module_of(file: OnnxFile) -> OnnxModel:
+    given = (value for value in file.model.graph.inputs if not value.is_initializer())
+    inputs = {value.name or "": _input(value, file.name) for value in given}
     return OnnxModel(Program(file), inputs, _run)
 
 
@@ -51,4 +56,7 @@ def _input(value: ir.Value, file: str) -> Input:
 def _run(program: Program, feeds: dict[str, Tensor]) -> dict[str, Any]:
     if program.notes is None:
         program.notes = off_tape(lambda: check(program, feeds))
-    return Pass(program, next((x.device for x in feeds.values()), torch.device("cpu"))).outputs(feeds)
+    run = Pass(program, next((x.device for x in feeds.values()), torch.device("cpu")))
+    outputs = run.outputs(feeds)
+    program.feeds.setdefault(tuple(run.branches), feeds)
+    return outputs

@@ -24,6 +24,7 @@ class Pass:
 
     def __init__(self, program: Program, device: torch.device, *, keep: bool = False) -> None:
         self.values: dict[ir.Value, Any] = dict(program.constants)
+        self.branches: list[bool] = []
         self._program, self._device, self._keep = program, device, keep
         self._entered: dict[int, tuple[Known, Tensor]] = {}
 
@@ -114,7 +115,8 @@ class Pass:
         return [next(results) if value.name else None for value in step.node.outputs]
 
     def _if(self, node: ir.Node, condition: Any) -> list[Any]:
-        return self._graph(node.attributes["then_branch" if scalar(_numbers(condition)) else "else_branch"].as_graph())
+        self.branches.append(bool(scalar(_numbers(condition))))
+        return self._graph(node.attributes["then_branch" if self.branches[-1] else "else_branch"].as_graph())
 
     def _loop(self, node: ir.Node, limit: Any = None, condition: Any = None, *carried: Any) -> list[Any]:
         body = node.attributes["body"].as_graph()

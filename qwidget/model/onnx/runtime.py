@@ -25,12 +25,15 @@ def to_tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(np.array(array, order="C").view(array.dtype.str))
 
 
-def open_session(model: bytes | Path, *, optimized: bool = False) -> ort.InferenceSession:
+def open_session(
+    model: bytes | Path, *, optimized: bool = False, settings: Mapping[str, str] = {}
+) -> ort.InferenceSession:
     """Unless `optimized`, every node runs as it is written."""
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    for name, value in {"session.intra_op.allow_spinning": "0", **settings}.items():
+        options.add_session_config_entry(name, value)
     if not optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])

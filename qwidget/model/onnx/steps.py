@@ -50,6 +50,7 @@ class Program:
         self.constants: dict[ir.Value, Any] = {}
         self.parameters: dict[str, nn.Parameter] = {}
         self.fixed: set[ir.Value] = set()  # the values that depend on no input
+        self.feeds: dict[tuple[bool, ...], dict[str, Tensor]] = {}  # the first for each way through its `If` nodes
         self.notes: list[str] | None = None  # what the check against ONNX Runtime found; None until it has run
         self._add(file.model.graph)
 

@@ -21,6 +21,9 @@ from qwidget.tape.tape import Port
 GAP_DB = 3.0
 _FAULTLESS_DB = 80.0  # float kernels differ by as much
 
+EVERY_RESULT = Backend("every result", fusions=())
+"""For `Source.calibrates_as`, where even an op that only moves values may have a site."""
+
 
 class Provenance(NamedTuple):
     """Another tool's model, in words."""

@@ -14,7 +14,10 @@ from qwidget.ops.decompositions import one_op
 
 _SAME_NAME = "Abs Neg Exp Log Sqrt Reciprocal Floor Ceil Round Sign Erf Sigmoid Relu IsNaN Sin Cos Tan Asin Acos Atan"
 _UNARY: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(torch, name.lower()) for name in f"{_SAME_NAME} Expm1 Log1p Sinh Cosh Tanh Asinh Acosh Atanh".split()},
+    **{
+        name: getattr(torch, name.lower())
+        for name in f"{_SAME_NAME} Expm1 Log1p Sinh Cosh Tanh Asinh Acosh Atanh".split()
+    },
     "Not": torch.logical_not,
     "BitwiseNot": torch.bitwise_not,
     "Softplus": F.softplus,

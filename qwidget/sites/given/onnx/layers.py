@@ -1,0 +1,117 @@
+"""Pairing one of their conv or linear layers with a float one, into which they may have folded the ops after it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from qwidget.ops import kinds
+from qwidget.sites.given.onnx.coded import Coded
+from qwidget.sites.given.onnx.likeness import best_factor, distance, scaled
+from qwidget.tape.tape import Node, Tape
+
+_FOLDABLE = (kinds.BATCH_NORM, "add", "sub", "mul", "div")
+_FAR_BETTER = 0.4
+
+
+@dataclass
+class Pair:
+    """A constant of theirs, and the operand of the float model that it stands for."""
+
+    key: str
+    position: int
+    coded: Coded | None  # None if they left it in float
+    error: float  # relative, after all that explains a difference
+    folded: tuple[str, ...] = ()  # the calls after the layer that they folded into it
+    gain: Tensor | None = None  # what those multiply each output channel by
+    norm_gain: Tensor | None = None  # what the first of them does
+    rows: Tensor | None = None  # factors that they moved to the layers that follow
+    columns: Tensor | None = None  # the factors by which their input differs, laid out like the weight
+    bias_error: Tensor | None = None  # the float bias less theirs, after the folded calls
+    lacks_bias: bool = False  # they add it with a node of its own
+
+
+def channel_axis(node: Node) -> int:
+    return -1 if node.call.op_type == kinds.LINEAR else 1
+
+
+def along_channels(node: Node, vector: Tensor, like: Tensor) -> Tensor:
+    """A value for each channel, shaped to broadcast against the layer's input or result."""
+    return vector if channel_axis(node) == -1 else vector.view(-1, *[1] * (like.dim() - 2))
+
+
+def over_weight(node: Node, vector: Tensor, weight: Tensor, *, of_inputs: bool = False) -> Tensor:
+    """A value for each output channel, or for each input channel, shaped to broadcast against the weight."""
+    if of_inputs == (node.call.op_type in kinds.TRANSPOSED_CONVOLUTIONS):
+        return vector.view(-1, *[1] * (weight.dim() - 1))
+    per_group = vector.view(-1, weight.shape[1])
+    spread = per_group if len(per_group) == 1 else per_group.repeat_interleave(len(weight) // len(per_group), 0)
+    return spread.view(*spread.shape, *[1] * (weight.dim() - 2))
+
+
+def sole_reader(tape: Tape, slot: int) -> Node | None:
+    """The one call that reads this slot, if it reads no other activation."""
+    readers = tape.readers[slot]
+    node = tape.nodes[readers[0]] if len(readers) == 1 and readers[0] >= 0 else None
+    is_alone = node is not None and len(node.outputs) == 1 and tape.activations & set(node.inputs) == {slot}
+    return node if is_alone else None
+
+
+def pair_layer(
+    tape: Tape,
+    values: Mapping[int, Tensor],
+    node: Node,
+    operands: list[Tensor],
+    factor: Tensor | None,
+    may_move_factors: bool,
+) -> Pair:
+    """`operands` are those of their layer, whose input is the float one times `factor`."""
+    weight, theirs = values[node.inputs[1]].float(), operands[1].float()
+    columns, width = None, operands[0].shape[channel_axis(node)]
+    if factor is not None and factor.numel() in (1, width):
+        columns = over_weight(node, factor.flatten().expand(width), weight, of_inputs=True)
+        theirs = theirs * columns
+    their_bias = operands[2].float() if len(operands) > 2 else None
+    fits: list[Pair] = []
+    for folded, gain, bias in _foldings(tape, values, node):
+        ours = weight * over_weight(node, gain, weight) if folded else weight
+        pair = Pair(node.call.key, 1, None, distance(theirs, ours), folded, gain if folded else None, columns=columns)
+        pair.norm_gain = fits[1].gain if len(fits) > 1 else pair.gain
+        if may_move_factors and node.call.op_type in kinds.PLAIN_LAYERS:
+            rows = best_factor(theirs, ours, (0,))
+            if (error := distance(theirs / rows, ours)) < _FAR_BETTER * pair.error:
+                pair = replace(pair, error=error, rows=rows.flatten())
+        if their_bias is None:
+            pair.lacks_bias = len(node.inputs) > 2
+            pair.bias_error = bias if folded else None
+        else:
+            pair.bias_error = bias - scaled(their_bias, None if pair.rows is None else 1 / pair.rows)
+        fits.append(pair)
+    # The weight tells whether a factor was folded in, and only the bias whether a shift was.
+    least = min(pair.error for pair in fits)
+    likely = [pair for pair in fits if pair.error <= 1.02 * least + 1e-5]
+    misses = [0.0 if pair.bias_error is None else float(pair.bias_error.norm()) for pair in likely]
+    return next((pair for pair, miss in zip(likely, misses, strict=True) if miss <= 1.02 * min(misses) + 1e-5), fits[0])
+
+
+def _foldings(tape: Tape, values: Mapping[int, Tensor], node: Node) -> Iterator[tuple[tuple[str, ...], Tensor, Tensor]]:
+    """The calls that could be folded into a layer, from none to all, with the gain and the bias that they give it."""
+    slot, axis = node.outputs[0], channel_axis(node)
+    result = values[slot]
+    size = result.shape[axis]
+    bias = values[node.inputs[2]].float().expand(size) if len(node.inputs) > 2 else result.new_zeros(size).float()
+    folded: tuple[str, ...] = ()
+    yield folded, torch.ones_like(bias), bias
+    shape = [size if each == axis % result.dim() else 1 for each in range(result.dim())]
+    # So large a step keeps the gain's digits beside a large shift.
+    step = 1.0 if result.element_size() < 4 else 2.0**20
+    probes = [each.view(shape).to(result.dtype) for each in (bias, bias + step)]
+    while (after := sole_reader(tape, slot)) is not None and after.call.op_type in _FOLDABLE:
+        if after.call.op_type == "div" and after.inputs[0] != slot:
+            return
+        probes = [after.call.run([x if each == slot else values[each] for each in after.inputs]) for x in probes]
+        if list(probes[0].shape) != shape:
+            return
+        folded, slot = (*folded, after.call.key), after.outputs[0]
+        yield folded, (probes[1].float() - probes[0]).flatten() / step, probes[0].flatten().float()
