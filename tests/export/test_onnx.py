@@ -218,8 +218,8 @@ def test_a_shortcut_for_an_unpadded_sample_does_not_fix_the_batch_size(path):
 def test_a_step_that_an_exported_model_makes_on_another_line_keeps_its_site(path):
     def forward(m, x):
         if torch.compiler.is_exporting():  # as T5 masks its position bias
-            return torch.where(x[:, :1] == x[:, :1], m.a(x), 0.5)
-        return torch.where(torch.ones(1, dtype=torch.bool), m.a(x), 0.5)
+            return x + torch.where(torch.ones(x.shape[0], 1, dtype=torch.bool), m.a(x[:1]), 0.5)
+        return x + torch.where(torch.ones(1, 1, dtype=torch.bool), m.a(x[:1]), 0.5)
 
     analysis = qwidget.analyze(zoo.Wired(forward, a=nn.Linear(6, 6)), zoo.rows(16))
     analysis.set_dtype("where", "qint4")

@@ -30,7 +30,7 @@ from qwidget.model.float_model import FloatModel
 from qwidget.model.turns import turn
 from qwidget.ops.kinds import Kind
 from qwidget.simulation.running.simulator import Simulator
-from qwidget.tape.tape import Call
+from qwidget.tape.tape import Call, Port
 from qwidget.tape.tracing.symbolic import Lost, SizeTests, follow
 
 _CPU = torch.device("cpu")
@@ -89,7 +89,17 @@ def _export(simulator: Simulator, deployment: Deployment, extents: Sequence[Exte
     passes.ClearMetadataAndDocStringPass()(program.model)  # stack traces, with the paths of the user's files
     ports = list(run.marker.ports)
     name = functools.partial(name_exported, simulator, ports, list(tensors), run.outputs)
-    return Capture(program.model, ports, run.outputs, name, conditions=conditions)
+    unchecked = _after_displaced(simulator, run.marker.displaced)
+    return Capture(program.model, ports, run.outputs, name, unchecked, conditions)
+
+
+def _after_displaced(simulator: Simulator, keys: set[str]) -> set[Port]:
+    """On another line, a model may also spread a result over the batch, as T5 does its mask. Moves hand that on."""
+    names = {op.name for op in simulator.layout.ops if keys.intersection(op.keys)}
+    for op in simulator.layout.ops:
+        if op.moves and not names.isdisjoint(op.sources):
+            names.add(op.name)
+    return {op.result for op in simulator.layout.ops if op.name in names and op.result}
 
 
 def _correct_shapes(graph: ir.Graph) -> None:

@@ -24,6 +24,7 @@ class Marker:
     def __init__(self, simulator: Simulator, deployment: Deployment) -> None:
         layout, graph = simulator.layout, simulator.graph
         self.ports: dict[Port, int] = {}
+        self.displaced: set[str] = set()  # the keys of calls that the model made on another line
         self.running: Call | None = None
         self._graph = graph
         self._sites: dict[str, list[Site]] = {}
@@ -60,6 +61,7 @@ class Marker:
             else:  # a model may make the next quantized step on another line when it is exported, as T5 does
                 due = itertools.islice(self._sites_to_come.values(), 1)
                 twins = [each.key for each in due if _is_the_same_step(each, call)]
+                self.displaced.update(twins)
             call = dataclasses.replace(call, key=next(iter(twins), call.key))
         self._layers_to_come.pop(call.key, None)
         self._sites_to_come.pop(call.key, None)
