@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from qwidget.fitting.batches import CalibrationBatches
+from qwidget.fitting.producers import Own
 from qwidget.fitting.regions import Region
 from qwidget.jobs import Job
 from qwidget.numerics.fitted import Rescales
 from qwidget.numerics.statistics import Reading, Statistics
-from qwidget.numerics.transforms import Scaling, Transform, transformed
+from qwidget.numerics.transforms import OffsetScaling, Scaling, Transform, transformed
 from qwidget.recipes.calibration import Calibration
 from qwidget.recipes.fits import InputMoments, rescale_name
 from qwidget.simulation.running.examples import Example
@@ -27,16 +28,31 @@ def rescaling(
     simulator: Simulator, region: Region, exponent: float, moments: Mapping[SiteId, InputMoments]
 ) -> dict[Port, Transform]:
     """What each tensor of the region is multiplied by: activations, weights, biases and gains."""
-    s = _smoothing(simulator, region, exponent, moments)
+    s, device = _smoothing(simulator, region, exponent, moments), simulator.float_model.device
+    shifted = [own for own in region.own if own.offset]
+    if shifted or region.is_pinned.any():  # factors near 1 suit what stays as it is: the offset, or the other channels
+        s = torch.where(region.is_pinned, 1, s / s[~region.is_pinned].median())
+    if shifted:
+        s = _storable(s, simulator, shifted[0])
     factors = {port: 1 / s[channels] for port, channels in region.divided.items()}
     factors |= {layer.site.port: layer.along_inputs(s[channels]) for layer, channels in region.readers.items()}
     name = rescale_name(next(iter(region.readers)).site.name, exponent)
-    return {port: Scaling(name, factor.to(simulator.float_model.device)) for port, factor in factors.items()}
+    found: dict[Port, Transform] = {port: Scaling(name, factor.to(device)) for port, factor in factors.items()}
+    return found | {own.port: OffsetScaling(name, factors[own.port].to(device), own.offset) for own in shifted}
+
+
+def _storable(s: Tensor, simulator: Simulator, gain: Own) -> Tensor:
+    """The nearest factors under which the new w of a gain 1 + w is exact. In 16 bits, a w near -1 is far from it."""
+    tape, node = simulator.graph.find(gain.port.key)
+    stored = tape.constants[node.inputs[gain.port.position]].frozen.cpu().flatten()
+    before = stored.double() + gain.offset
+    after = (before / s - gain.offset).to(stored.dtype).double() + gain.offset
+    return torch.where(before == 0, s, (before / after).nan_to_num(1, 1, 1).clamp_min(1 / _REACH)).float()
 
 
 def _smoothing(simulator: Simulator, region: Region, exponent: float, moments: Mapping[SiteId, InputMoments]) -> Tensor:
     """amax(x)^a / amax(W)^(1 - a) for each channel. One that is dead on either side gets the median."""
-    activations, weights = torch.zeros(2, region.count, dtype=torch.float64, device="cpu")
+    activations, weights = torch.zeros(2, len(region.is_pinned), dtype=torch.float64, device="cpu")
     for layer, channels in region.readers.items():
         peaks = torch.from_numpy(moments[layer.site.id].peak)
         columns = layer.matrices(simulator.weights.tensor(layer.site)).abs().amax(1).nan_to_num(0, 0, 0)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from qwidget.numerics.dtypes import DType
@@ -19,7 +20,7 @@ from qwidget.numerics.quantizer import Encoded, Part, Quantizer
 
 @dataclass(frozen=True, eq=False)
 class Transform(abc.ABC):
-    """A linear map of one tensor. Its `name` goes into result keys, so it must tell this map from any other there."""
+    """An invertible map of one tensor. Its `name` goes into result keys, so no other map there may have it."""
 
     name: str
 
@@ -42,6 +43,19 @@ class Scaling(Transform):
 
     def invert(self, x: Tensor) -> Tensor:
         return x / self.factor
+
+
+@dataclass(frozen=True, eq=False)
+class OffsetScaling(Scaling):
+    """For a stored w that the model uses as `offset + w`. It is that sum which takes the factor."""
+
+    offset: float
+
+    def apply(self, x: Tensor) -> Tensor:
+        return (x.to(torch.promote_types(x.dtype, self.factor.dtype)) + self.offset) * self.factor - self.offset
+
+    def invert(self, x: Tensor) -> Tensor:
+        return (x.to(torch.promote_types(x.dtype, self.factor.dtype)) + self.offset) / self.factor - self.offset
 
 
 @dataclass(frozen=True, eq=False)

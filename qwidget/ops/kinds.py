@@ -67,7 +67,7 @@ _RANDOM = _words("rand randn randint randperm rand_like randn_like randint_like 
 RESIZINGS = CASTS | _words("view reshape expand broadcast_to repeat tile")
 INPUT, OVERWRITE, GETITEM, SETITEM, ITEM, LEN = "input", "overwrite", "getitem", "setitem", "item", "len"
 LINEAR, FAKE_QUANTIZE = "linear", "fake_quantize"
-MUL, DIV, ADDMM = "mul", "div", "addmm"
+ADD, MUL, DIV, ADDMM = "add", "mul", "div", "addmm"
 PACKING = "pack_padded_sequence"  # its second operand, the lengths, has to be on the CPU
 TEXTS = _words("repr format")
 # Kernels that run outside every traced call when a constant is made of an array, and the op type of each.
@@ -82,6 +82,7 @@ TRANSPOSED_CONVOLUTIONS = _words("conv_transpose1d conv_transpose2d conv_transpo
 AFFINE = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {"linear"}  # called as (input, weight, bias, ...)
 PLAIN_LAYERS = AFFINE - TRANSPOSED_CONVOLUTIONS
 MATMULS = _words("matmul mm bmm addmm baddbmm mv einsum grouped_mm")
+STACKED_PRODUCTS = _words("matmul bmm")
 GEMMS = AFFINE | MATMULS
 LOOKUPS = _words("embedding embedding_bag")
 RECURRENT = _words("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")

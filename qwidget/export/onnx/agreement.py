@@ -23,6 +23,7 @@ from qwidget.recipes.plan import Plan
 from qwidget.simulation.running.injector import Injector
 from qwidget.simulation.running.simulator import Simulator
 from qwidget.sites.layout import Op
+from qwidget.tape.graph import producer_of
 from qwidget.tape.replay import observing
 from qwidget.tape.tape import Port
 from qwidget.tape.tracing.tracer import trace
@@ -49,6 +50,9 @@ def simulate(simulator: Simulator, plan: Plan, lowered: Lowered, batch: Batch) -
 
     with turn(), measuring(simulator.float_model.device), drawing_from(None, simulator.float_model.device):
         outputs = trace(simulator.float_model, batch, observing(note, injector)).outputs
+    tape = simulator.graph.tapes[0]  # a cache of values is among what a rescaling changes
+    ports = {name: producer_of(tape, slot) for name, slot in tape.outputs.items()}
+    outputs = {name: plan.as_deployed(port, x) if (port := ports.get(name)) else x for name, x in outputs.items()}
     return Simulated(tensors, {name: tensor.cpu() for name, tensor in outputs.items()})
 
 
