@@ -270,8 +270,12 @@ class Analysis:
         changes = {name: value for name, value in choices.items() if value is not None}
         if not changes:
             raise QwidgetError(f"Nothing to change. Give one of: {', '.join(choices)}.")
-        edits = make_edits(self._study.layout, op, stub, changes, rare_experts(self._study.description.expert_tokens))
-        if any(edit.repairs for edit in edits) and self._study.live is not None:  # a fit that fails makes no edit
+        layout, fitter = self._study.layout, self._study.fitter
+        rare = rare_experts(self._study.description.expert_tokens)
+        edits = make_edits(layout, op, stub, changes, rare)
+        if fitter is not None and any(edit.repairs for edit in edits):  # a fit that fails makes no edit
+            finish(fitter.inputs.read_moments(), "Calibrating")
+            edits = make_edits(layout, op, stub, changes, rare, fitter.obstacle)
             finish(self._study.fit(self._plan.with_edits(edits)), "Fitting")
         self._history.edit(lambda plan: plan.with_edits(edits), describe_edits(edits))
 

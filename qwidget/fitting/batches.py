@@ -1,4 +1,4 @@
-"""The calibration batches, kept for fitting: in memory, on disk beyond that, and not at all beyond a cap."""
+"""The calibration batches, kept for fitting: in memory, and on disk beyond that."""
 
 import dataclasses
 import functools
@@ -16,7 +16,6 @@ from qwidget.simulation.running.streams import FloatStream
 from qwidget.tape.replay import observing, replay
 from qwidget.tape.tape import Port
 
-CAP = 4 << 30  # bytes
 Look = Callable[[Example, Port, Tensor], None]
 """Sees the operands of each call, and then its results."""
 
@@ -24,16 +23,10 @@ Look = Callable[[Example, Port, Tensor], None]
 class CalibrationBatches:
     def __init__(self, examples: Examples, *, is_evaluation: bool) -> None:
         self.examples, self.is_evaluation = examples, is_evaluation
-        self.dropped = 0
         self.refusal: str | None = None  # why these are not the batches that calibrated the analysis
-        self._bytes = 0
 
     def append(self, example: Example) -> None:
-        self._bytes += sum(tensor.numel() * tensor.element_size() for tensor in example.batch.tensors)
-        if self._bytes > CAP and len(self.examples):
-            self.dropped += 1
-        else:
-            self.examples.append(dataclasses.replace(example, outputs={}, own={}))
+        self.examples.append(dataclasses.replace(example, outputs={}, own={}))
 
     def digests(self) -> tuple[str, ...]:
         """Empty if they are the evaluation batches."""

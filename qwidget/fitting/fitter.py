@@ -1,9 +1,7 @@
 """The jobs that make a study's fits. Their results go into its `Fits`, where plans find them."""
 
-import contextlib
-import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -12,19 +10,17 @@ from qwidget.errors import QwidgetError
 from qwidget.fitting.batches import CalibrationBatches
 from qwidget.fitting.inputs import LayerInputs
 from qwidget.fitting.rescaling import rescaling, transformed_statistics
+from qwidget.fitting.rounding import Rounding, round_weights
 from qwidget.fitting.rules import RepairRules
-from qwidget.jobs import Job, Progress, part_of, stepwise
+from qwidget.jobs import Job, Progress, part_of
 from qwidget.model.environment import measuring
-from qwidget.numerics.blocks import Blocks
-from qwidget.numerics.dtypes import DType
 from qwidget.numerics.fitted import Fit, Fitted
-from qwidget.numerics.gptq import gptq_codes
 from qwidget.numerics.stored import Stored
 from qwidget.numerics.transforms import restored, transformed
 from qwidget.recipes.fits import Fits, InputMoments
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.running.simulator import Simulator
-from qwidget.simulation.workers import Spread, Work, one_by_one
+from qwidget.simulation.workers import Spread, one_by_one
 from qwidget.sites.layout import Site, SiteId
 
 
@@ -35,15 +31,17 @@ class Fitter:
         self.inputs = LayerInputs(simulator, batches, self.fits)
         self.spread: weakref.WeakMethod[Spread] | None = None  # weak, since the executor's side holds this fitter
         self._simulator = simulator
-        self._codes: dict[tuple[object, ...], Stored] = {}
+        self._roundings: dict[Hashable, Rounding] = {}
+        self._rounded: dict[Rounding, Stored] = {}
 
     def obstacle(self, site: Site, choice: str) -> str | None:
         """Why the site cannot take the choice. Until `inputs.read_moments` has run, every layer counts as reached."""
-        if (found := self._rules.obstacle(site, choice)) or self.fits.moments is None:
+        found = self._rules.obstacle(site, choice) or (self.inputs.too_wide(site) if choice == "rounding" else None)
+        if found or self.fits.moments is None:
             return found
         readers = self._rules.group(site).readers if choice == "rescale" else [site.id]
         unreached = (each for each in readers if each not in self.fits.moments)
-        return next((f"no calibration batch reaches {each.name}" for each in unreached), None)
+        return next((f"no calibration batch reaches {each.name} with any rows" for each in unreached), None)
 
     def fit_transforms(self, plans: Sequence[Plan]) -> Job[None]:
         """The plans' rescalings, and the statistics of the activations that those change."""
@@ -68,25 +66,20 @@ class Fitter:
 
     def fit_weights(self, quantizers: Sequence[Fitted]) -> Job[None]:
         """All together, since they share their passes over the calibration data."""
-        by_site: dict[Site, list[Fitted]] = {}
-        for each in quantizers:
-            by_site.setdefault(self._simulator.layout.by_id[SiteId(each.layer, "weight")], []).append(each)
-        unrounded = [site for site, row in by_site.items() if any(self._lacks_codes(site, each) for each in row)]
-        total, done = 2 * len(unrounded) + len(by_site), 0
-        for wave in self.inputs.waves(unrounded):
-            hessians = yield from part_of(self.inputs.hessians(wave), done, total, len(wave))
-            done += len(wave)
-            yield from part_of(
-                self._round_all({site: by_site[site] for site in wave}, hessians), done, total, len(wave)
-            )
-            done += len(wave)
-            del hessians
+        device, by_id = self._simulator.float_model.device, self._simulator.layout.by_id
+        sites = {each: by_id[SiteId(each.layer, "weight")] for each in quantizers}
+        with measuring(device):
+            roundings = {each: self._rounding(site, each) for each, site in sites.items()}
+        lacking = [each for each in dict.fromkeys(roundings.values()) if each and each not in self._rounded]
+        yield from part_of(self._round(lacking), 0, 10, 9)
         if any(each.correct_bias for each in quantizers):
-            yield from part_of(self.inputs.read_moments(), done, total, 0)
-        for site, row in by_site.items():
-            with measuring(self._simulator.float_model.device):
-                self.fits.weights |= {each.key: self._finished(site, each) for each in row}
-            yield Progress(done := done + 1, total)
+            yield from part_of(self.inputs.read_moments(), 9, 10, 0)
+        for done, (fitted, site) in enumerate(sites.items(), 1):
+            stored = self._rounded[rounding] if (rounding := roundings[fitted]) else None
+            with measuring(device):
+                bias_error = self._bias_error(site, fitted, stored) if fitted.correct_bias else None
+            self.fits.weights[fitted.key] = Fit(stored, bias_error)
+            yield Progress(9 + done / len(sites), 10)
 
     def _moments_for(self, site: Site, choice: str) -> Mapping[SiteId, InputMoments]:
         if obstacle := self.obstacle(site, choice):
@@ -96,78 +89,34 @@ class Fitter:
     def _weight(self, site: Site, fitted: Fitted) -> Tensor:
         return transformed(self._simulator.weights.tensor(site), self.fits.at(site.port, fitted.rescales))
 
-    def _lacks_codes(self, site: Site, fitted: Fitted) -> bool:
-        key = self._codes_key(site, fitted)
-        return key is not None and key not in self._codes
-
-    def _codes_key(self, site: Site, fitted: Fitted) -> tuple[object, ...] | None:
+    def _rounding(self, site: Site, fitted: Fitted) -> Rounding | None:
         """Clipping alone rounds nothing. Rounding alone is the whole of it, unless the range cuts the weight."""
-        quantizer = fitted.inner
-        if not fitted.gptq or quantizer.part == "clip":
+        plain, layer, rescales = fitted.inner, self.inputs.layers[site], fitted.rescales
+        if not fitted.gptq or plain.part == "clip":
             return None
-        if quantizer.part == "round" and not quantizer.clipped(self._weight(site, fitted)).any():
-            quantizer = quantizer.only("both")
-        return site, fitted.rescales, quantizer.key
+        if plain.part == "round" and not plain.clipped(self._weight(site, fitted)).any():
+            plain = plain.only("both")
+        of_weight, of_input = (self.fits.at(port, rescales) for port in (site.port, layer.input_port))
+        return self._roundings.setdefault((site, rescales, plain.key), Rounding(layer, plain, of_weight, of_input))
 
-    def _round_all(self, rows: dict[Site, list[Fitted]], hessians: Mapping[Site, Tensor]) -> Job[None]:
-        """Layers are rounded apart from one another, so an executor's workers share them."""
-        lacking = {
-            key: (site, each)
-            for site, row in rows.items()
-            for each in row
-            if (key := self._codes_key(site, each)) is not None and key not in self._codes
-        }
-        jobs = ((key, self._rounding(site, each, key, hessians[site])) for key, (site, each) in lacking.items())
+    def _round(self, roundings: Sequence[Rounding]) -> Job[None]:
+        simulator, sites = self._simulator, list(dict.fromkeys(each.layer.site for each in roundings))
+        for site in sites:
+            self._moments_for(site, "rounding")
         spread, done = (self.spread and self.spread()) or one_by_one, 0
-        with contextlib.closing(spread(jobs)) as steps:
-            for step in steps:
-                if step is not None:
-                    (site, fitted), done = lacking[step[0]], done + 1
-                    self._codes[step[0]] = self._stored(site, fitted, step[1])
-                yield Progress(done, len(lacking))
+        for wave in self.inputs.waves(sites):
+            by_site = yield from part_of(self.inputs.hessians(wave), done, len(sites), len(wave) / 2)
+            for site in wave:  # the first pass also tells which layers calibration reaches
+                self._moments_for(site, "rounding")
+            hessians = {each: by_site[each.layer.site] for each in roundings if each.layer.site in by_site}
+            job = round_weights(hessians, simulator.weights, simulator.cache.limit // 2, spread, self._rounded)
+            yield from part_of(job, done + len(wave) / 2, len(sites), len(wave) / 2)
+            done += len(wave)
+            del by_site, hessians, job
 
-    def _rounding(self, site: Site, fitted: Fitted, key: tuple[object, ...], hessian: Tensor) -> Work[object, Tensor]:
-        layer = self.inputs.layers[site]
-        quantizer, device = fitted.inner, self._simulator.float_model.device
-        with measuring(device):
-            weight = self._weight(site, fitted)
-            nearest, *parameters = quantizer.encode(weight)
-            scale, zero_point = (
-                layer.matrices(quantizer.shaped(quantizer.spread(each, nearest).expand_as(nearest), weight))
-                for each in parameters
-            )
-            for transform in self.fits.at(site.port._replace(position=layer.input), fitted.rescales):
-                hessian = layer.hessian_under(transform, hessian)
-            matrices = layer.matrices(weight).nan_to_num(0, 0, 0)
-        clip = key[-1] == quantizer.only("both").key
-        return functools.partial(_rounded, (matrices, hessian, scale, zero_point), quantizer.dtype, clip)
-
-    def _stored(self, site: Site, fitted: Fitted, codes: Tensor) -> Stored:
-        plain = fitted.inner
-        scale, zero_point = (
-            each.reshape(-1, 1) if each.dim() < 2 else each for each in plain.parameters(self._weight(site, fitted))
-        )
-        size = plain.scheme.group_size if isinstance(plain, Blocks) else None
-        return Stored.of(
-            plain.dtype,
-            codes.flatten(0, 1),
-            scale,
-            zero_point,
-            digest=fitted.key,
-            axes=site.block_axes,
-            group_size=size,
-        )
-
-    def _finished(self, site: Site, fitted: Fitted) -> Fit:
-        key, moments = self._codes_key(site, fitted), self._moments_for(site, "rounding")
-        stored = None if key is None else self._codes[key]
-        if not fitted.correct_bias:
-            return Fit(stored, None)
+    def _bias_error(self, site: Site, fitted: Fitted, stored: Stored | None) -> Tensor:
+        mean = torch.from_numpy(self._moments_for(site, "correct_bias")[site.id].mean)
         quantized = (stored or fitted.inner)(self._weight(site, fitted)).float()
         error = restored(quantized, self.fits.at(site.port, fitted.rescales)) - self._simulator.weights.tensor(site)
         error = self.inputs.layers[site].matrices(error).nan_to_num(0, 0, 0)
-        return Fit(stored, (error @ torch.from_numpy(moments[site.id].mean).to(error)[:, :, None]).flatten())
-
-
-def _rounded(tensors: tuple[Tensor, Tensor, Tensor, Tensor], dtype: DType, clip: bool, _: object) -> Job[Tensor]:
-    return stepwise(gptq_codes(*tensors, dtype, clip=clip), lambda: measuring(tensors[0].device))
+        return (error @ mean.to(error)[:, :, None]).flatten()

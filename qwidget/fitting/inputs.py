@@ -18,6 +18,8 @@ from qwidget.sites.layout import Site
 from qwidget.tape.tape import Port
 
 _HESSIANS = "hessians"
+_COPIES = 3  # of a Hessian, while it is factored
+_ALWAYS_GRANTED = 1 << 30  # bytes for those, however small the memory limit is
 
 
 class LayerInputs:
@@ -37,15 +39,30 @@ class LayerInputs:
         if self._fits.moments is None:
             yield from self._read({})
 
+    def too_wide(self, site: Site) -> str | None:
+        """Why there is no memory for the layer's Hessian, if that is so."""
+        needed = _COPIES * self._hessian_bytes(site)
+        if needed <= max(self._simulator.cache.limit, _ALWAYS_GRANTED):
+            return None
+        return (
+            f"with {site.width:,} inputs, GPTQ would take {needed / 1e9:.1f} GB for it, "
+            "which is more than memory_limit leaves"
+        )
+
     def waves(self, sites: Sequence[Site]) -> Iterator[list[Site]]:
-        """The sites in lots whose Hessians fit in the cache together. One Hessian always makes a lot."""
+        """The sites in lots whose Hessians fit in the cache together. One Hessian always makes a lot.
+
+        Layers of one shape come together, so that they can share GPTQ's loop.
+        """
         by_input: dict[Site, list[Site]] = {}
-        for site in sorted(sites, key=lambda each: self._cached(each) is None):
+        for site in sorted(
+            sites, key=lambda each: (self._cached(each) is None, each.width, self._first_reader[each].elements)
+        ):
             by_input.setdefault(self._first_reader[site], []).append(site)
         wave: list[Site] = []
         room = 0
         for first, readers in by_input.items():
-            size = self._hessian_shape(first).numel() * torch.float32.itemsize
+            size = self._hessian_bytes(first)
             if wave and size > room:
                 yield wave
                 wave = []
@@ -59,7 +76,7 @@ class LayerInputs:
         cache, device = self._simulator.cache, self._simulator.float_model.device
         found = {first: self._cached(first) for first in map(self._first_reader.__getitem__, sites)}
         shapes = {first: self._hessian_shape(first) for first, hessian in found.items() if hessian is None}
-        size = sum(shape.numel() for shape in shapes.values()) * torch.float32.itemsize
+        size = sum(map(self._hessian_bytes, shapes))
         if shapes and not cache.has_room(_HESSIANS, None, size):
             cache.drop(_HESSIANS)
             cache.has_room(_HESSIANS, None, size)
@@ -72,24 +89,28 @@ class LayerInputs:
         return {site: ready[self._first_reader[site]] for site in sites}
 
     def _read(self, hessians: Mapping[Site, Tensor]) -> Job[None]:
-        wanted = dict.fromkeys(self._first_reader.values()) if self._fits.moments is None else hessians
+        is_first = self._fits.moments is None
         sums = {
-            site.port.key: (self.layers[site], MomentSums(self.layers[site].geometry, hessians.get(site)))
-            for site in wanted
+            self.layers[site].input_port: MomentSums(self.layers[site].geometry, hessians.get(site), moments=is_first)
+            for site in (dict.fromkeys(self._first_reader.values()) if is_first else hessians)
         }
 
         def look(example: Example, port: Port, x: Tensor) -> None:
-            if port.key in sums and port == Port(port.key, sums[port.key][0].input, False):
-                sums[port.key][1].add(x, example.padding.for_fit(port, x))
+            if port in sums:
+                sums[port].add(x, example.padding.for_fit(port, x))
 
         yield from self.batches.run(self._simulator, look)
-        if self._fits.moments is None:
-            found = {site.id: sums[first.port.key][1].moments() for site, first in self._first_reader.items()}
+        if is_first:
+            read = {port: each.moments() for port, each in sums.items()}
+            found = {site.id: read[self.layers[first].input_port] for site, first in self._first_reader.items()}
             self._fits.moments = {site: moments for site, moments in found.items() if moments is not None}
 
     def _cached(self, site: Site) -> Tensor | None:
         hessian: Tensor | None = self._simulator.cache.get(_HESSIANS, self._first_reader[site])
         return hessian
+
+    def _hessian_bytes(self, site: Site) -> int:
+        return self._hessian_shape(site).numel() * torch.float32.itemsize
 
     def _hessian_shape(self, site: Site) -> torch.Size:
         return torch.Size([self.layers[site].geometry.groups, site.width, site.width])

@@ -1,6 +1,7 @@
 """A conv or linear layer as matrices, and why a layer may not take a repair."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwidget.model.experts import STACKED_EXPERT
-from qwidget.numerics.blocks import from_rows, to_rows
+from qwidget.numerics.blocks import to_rows
 from qwidget.numerics.borrowed import Borrowed
-from qwidget.numerics.transforms import Transform
+from qwidget.numerics.transforms import Transform, transformed
 from qwidget.ops import kinds
 from qwidget.ops.kinds import Kind
 from qwidget.sites.layout import Layout, Site
 from qwidget.tape.graph import Graph
-from qwidget.tape.tape import Node, Tape
+from qwidget.tape.tape import Node, Port, Tape
 
 
 class Unfit(Exception):
@@ -55,12 +56,13 @@ class MatrixLayer:
     input: int  # the operand that it multiplies
     geometry: Geometry
 
+    @property
+    def input_port(self) -> Port:
+        return self.site.port._replace(position=self.input)
+
     def matrices(self, weight: Tensor) -> Tensor:
         """`[group, output, input]`"""
         return to_rows(weight, self.site.block_axes).unflatten(0, (self.geometry.groups, -1))
-
-    def weight(self, matrices: Tensor) -> Tensor:
-        return from_rows(matrices.flatten(0, 1), self.site.block_axes, self.site.shape)
 
     def along_inputs(self, channels: Tensor) -> Tensor:
         """A value for each channel of the input, in a shape that broadcasts against the weight."""
@@ -70,13 +72,14 @@ class MatrixLayer:
         by_group = channels.view(geometry.groups, -1, *[1] * len(geometry.kernel))
         return by_group if geometry.groups == 1 else by_group.repeat_interleave(shape[0] // geometry.groups, 0)
 
-    def hessian_under(self, transform: Transform, hessian: Tensor) -> Tensor:
-        """The Hessian of the layer once its input has this transform, which scales each channel."""
-        channels = hessian.shape[0] * hessian.shape[1] // math.prod(self.geometry.kernel)
-        ones = torch.ones(channels, *[1] * len(self.geometry.kernel), device=hessian.device)
-        factors = transform.apply(ones).flatten().repeat_interleave(math.prod(self.geometry.kernel))
-        factors = factors.view(len(hessian), 1, -1)
-        return hessian * factors * factors.mT
+    def input_factors(self, transforms: Sequence[Transform], device: torch.device) -> Tensor | None:
+        """`[group, input]`: what these transforms of the layer's input, which scale each channel, multiply by."""
+        if not transforms:
+            return None
+        geometry, taps = self.geometry, math.prod(self.geometry.kernel)
+        shape = geometry.groups * self.site.width // taps, *[1] * len(geometry.kernel)
+        factors = transformed(torch.ones(shape, dtype=torch.float32, device=device), transforms)
+        return factors.flatten().repeat_interleave(taps).view(geometry.groups, -1)
 
 
 def matrix_layer(graph: Graph, layout: Layout, site: Site) -> MatrixLayer:

@@ -3,7 +3,15 @@
 With the Hessian factored as M D M', M unit upper triangular, the layer's error is the norm of (W - Q) M sqrt(D). So
 column j is best rounded from its own value plus the earlier errors times column j of M. That is GPTQ's update
 without its matrix inverse (Chee et al., 2023).
+
+The loop over the inputs launches a few small kernels for each, so many layers go through it together. Inside it all
+arithmetic is elementwise, and products of matrices are made for each layer apart. A layer's codes therefore do not
+depend on the company that it is in.
 """
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,45 +20,94 @@ from qwidget.jobs import Job, Progress
 from qwidget.numerics.dtypes import DType
 
 DAMPING = 0.1  # of the mean diagonal. The usual 0.01 overfits the few thousand tokens that an analysis has
-_BLOCK = 128
+BLOCK = 32
 
 
-def gptq_codes(
-    weight: Tensor, hessian: Tensor, scale: Tensor, zero_point: Tensor, dtype: DType, *, clip: bool = True
-) -> Job[Tensor]:
-    """Codes for `weight[group, output, input]`, under `hessian[group, input, input]`.
+class Problem(NamedTuple):
+    """The layers that read one input, with their outputs one after another. A conv may have several groups."""
 
-    `scale` and `zero_point` are those of nearest rounding, for each weight. Inputs go in order of their energy.
+    weight: Tensor  # `[group, output, input]`
+    scale: Tensor  # `[group, output, run]`, for each run of inputs that share one
+    zero_point: Tensor
+    outputs: Sequence[int]  # how many each layer has
+    hessian: Tensor  # `[group, input, input]`
+    factors: Tensor | None = None  # `[group, input]`: what the inputs have been multiplied by since it was summed
+
+
+def gptq_codes(problems: Sequence[Problem], dtype: DType, run: int, *, clip: bool = True) -> Job[list[Tensor]]:
+    """The codes of each problem's weight. All have one shape, and a scale for every `run` inputs."""
+    groups, outputs, inputs = problems[0].weight.shape
+    device = problems[0].weight.device
+    feedback = torch.empty(len(problems) * groups, inputs, inputs, dtype=torch.float32, device=device)
+    errors = feedback.new_empty(len(feedback), inputs, outputs)  # a row holds its weights until it is rounded
+    orders, layers = [], []
+    for number, problem in enumerate(problems):
+        own = slice(number * groups, (number + 1) * groups)
+        orders.append(_write_feedback(problem, feedback[own]))
+        errors[own] = problem.weight.mT.gather(1, orders[-1][:, :, None].expand(-1, -1, outputs))
+        layers += [(feedback[own], each) for each in errors[own].split(list(problem.outputs), 2)]
+        yield Progress(0, inputs)
+    order = torch.cat(orders)[:, :, None]
+    scale = torch.cat([each.scale.mT for each in problems]).float()
+    zero_point = torch.cat([each.zero_point.mT for each in problems]).float()
+    lowest, highest = torch.stack(zero_point.aminmax()).tolist()
+    codes = torch.empty_like(errors.nan_to_num_(0, 0, 0))
+    for start in range(0, inputs, BLOCK):
+        block = slice(start, start + BLOCK)
+        runs = (order[:, block] // run).expand(-1, -1, outputs)
+        zeros = lowest if lowest == highest else zero_point.gather(1, runs)
+        ends = (dtype.qmin - zeros, dtype.qmax - zeros) if clip else (-math.inf, math.inf)
+        targets = errors[:, block].clone(memory_format=torch.contiguous_format)
+        parts = (
+            part
+            for own, each in zip(targets.split(groups), problems, strict=True)
+            for part in own.split(list(each.outputs), 2)
+        )
+        for part, (weights, earlier) in zip(parts, layers, strict=True) if start else ():
+            part.baddbmm_(weights[:, block, :start], earlier[:, :start])
+        _round_block(targets, errors[:, block], feedback[:, block, block], scale.gather(1, runs), ends, dtype)
+        codes.scatter_(1, order[:, block].expand_as(targets), targets.add_(zeros))
+        yield Progress(start + BLOCK, inputs)
+    return list(codes.mT.split(groups))
+
+
+def _round_block(
+    targets: Tensor, weights: Tensor, feedback: Tensor, scale: Tensor, ends: Sequence[Tensor | float], dtype: DType
+) -> None:
+    """In place, the targets become codes less their zero point, and the weights become their errors."""
+    count = targets.shape[1]
+    firsts, lasts = (end.split(1, 1) if isinstance(end, Tensor) else [end] * count for end in ends)
+    rows = zip(targets.split(1, 1), weights.split(1, 1), scale.split(1, 1), firsts, lasts, strict=True)
+    for done, (code, weight, step, first, last) in enumerate(rows, 1):
+        torch.clamp(dtype.round_(code.div_(step)), first, last, out=code)  # type: ignore[arg-type]
+        weight.addcmul_(code, step, value=-1)
+        if done < count:
+            targets[:, done:].addcmul_(feedback[:, done:, done - 1 : done], weight)
+
+
+def _write_feedback(problem: Problem, out: Tensor) -> Tensor:
+    """Write M transposed into `out`, and give the order of the inputs, which is that of their energy.
+
+    The damping makes a singular Hessian definite, and leaves a dead input to nearest rounding.
     """
-    order = hessian.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
-    feedback = _feedback(hessian, order)
-    yield Progress(0, 1)
-    by_input = order[:, :, None].expand(-1, -1, weight.shape[1])
-    weight, scale, zero_point = (each.float().mT.gather(1, by_input) for each in (weight, scale, zero_point))
-    first, last = dtype.qmin - zero_point, dtype.qmax - zero_point
-    codes, errors = torch.empty_like(weight), torch.empty_like(weight)
-    inputs = weight.shape[1]
-    for start in range(0, inputs, _BLOCK):
-        block = slice(start, start + _BLOCK)
-        targets = torch.baddbmm(weight[:, block], feedback[:, block, :start], errors[:, :start])
-        for j in range(start, min(start + _BLOCK, inputs)):
-            at, earlier = slice(j, j + 1), slice(start, j)
-            target = torch.baddbmm(targets[:, j - start, None], feedback[:, at, earlier], errors[:, earlier])
-            code = dtype.round_(target.div_(scale[:, at]))
-            codes[:, at] = code.clamp_(first[:, at], last[:, at]) if clip else code
-            torch.addcmul(weight[:, at], code, scale[:, at], value=-1, out=errors[:, at])
-        yield Progress(start + _BLOCK, inputs)
-    return torch.empty_like(codes).scatter_(1, by_input, codes + zero_point).mT
-
-
-def _feedback(hessian: Tensor, order: Tensor) -> Tensor:
-    """M transposed. The damping makes a singular Hessian definite, and leaves a dead input to nearest rounding."""
-    backwards = order.flip(1)
-    arranged = torch.stack([each[index][:, index] for each, index in zip(hessian, backwards, strict=True)])
-    diagonal = arranged.diagonal(dim1=1, dim2=2)
-    arranged /= diagonal.mean(1).clamp_min(torch.finfo(hessian.dtype).tiny)[:, None, None]
+    hessian, factors = problem.hessian, problem.factors
+    energy = hessian.diagonal(dim1=1, dim2=2)
+    order = (energy if factors is None else energy * factors * factors).argsort(dim=1, descending=True, stable=True)
+    backwards = order.flip(1)[:, :, None]
+    torch.gather(hessian.gather(1, backwards.expand_as(out)), 2, backwards.mT.expand_as(out), out=out)
+    if factors is not None:
+        factors = factors[:, :, None].gather(1, backwards)
+        out.mul_(factors.mT).mul_(factors)
+    diagonal = out.diagonal(dim1=1, dim2=2)
+    out /= diagonal.mean(1).clamp_min(torch.finfo(out.dtype).tiny)[:, None, None]
+    out.nan_to_num_(0, 0, 0)  # sums that overflowed give no feedback, so their weights go to the nearest code
     diagonal += DAMPING
-    lower, failed = torch.linalg.cholesky_ex(arranged)
-    lower /= lower.diagonal(dim1=1, dim2=2).clone()[:, None]
-    # Only sums that overflowed fail. With no feedback, their weights go to the nearest code.
-    return lower.flip(1, 2).mT.masked_fill((failed != 0)[:, None, None], 0).nan_to_num_(0, 0, 0).contiguous()
+    lower, failed = torch.linalg.cholesky_ex(out)
+    # The rounding errors of very long sums can outweigh the damping. Enough of it makes any finite matrix definite.
+    while failed.any():
+        diagonal += (failed != 0)[:, None] * diagonal.abs().mean(1, keepdim=True)
+        lower, failed = torch.linalg.cholesky_ex(out, out=(lower, failed))
+    torch.div(lower, lower.diagonal(dim1=1, dim2=2)[:, None], out=out)
+    del lower
+    out.copy_(out.flip(1, 2).mT)
+    return order

@@ -1,7 +1,7 @@
 """From the names that users write to ops, sites and outputs."""
 
 import inspect
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -91,9 +91,17 @@ def _of_types(layout: Layout, types: Any) -> set[Op]:
 
 
 def make_edits(
-    layout: Layout, ops: Any, stub: str | None, changes: dict[str, Any], rare: Container[str | None] = ()
+    layout: Layout,
+    ops: Any,
+    stub: str | None,
+    changes: dict[str, Any],
+    rare: Container[str | None] = (),
+    obstacle: Callable[[Site, str], str | None] = lambda *_: None,
 ) -> list[Edit]:
-    """Edits that make `changes` at a name, a glob or a list of them. A glob fits no repair to the `rare` experts."""
+    """Edits that make `changes` at a name, a glob or a list of them.
+
+    A glob passes over the `rare` experts and the layers with an `obstacle` to a repair, if another layer can take it.
+    """
     stub = None if stub is None else parse_stub(stub)
     edits = []
     for pattern in several(ops):
@@ -112,6 +120,10 @@ def make_edits(
             meant |= {site: _less_repairs(chosen) for site, chosen in meant.items() if _is_table(layout, site)}
         if is_glob and not all(site.op.expert in rare for site in meant):
             meant |= {site: _less_repairs(chosen) for site, chosen in meant.items() if site.op.expert in rare}
+        for choice in Edit("", "weight", **changes).repairs if is_glob else ():
+            blocked = {site: bool(obstacle(site, choice)) for site, chosen in meant.items() if choice in chosen}
+            for site in () if all(blocked.values()) else filter(blocked.get, blocked):
+                del meant[site][choice]
         edits += [Edit(*site.id, **chosen) for site, chosen in meant.items() if chosen]
     return edits
 

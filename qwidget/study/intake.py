@@ -129,7 +129,6 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
         *_padding_notes(examples, layout),
         *_non_finite_notes(examples, layout),
     ]
-    notes += [f"Repairs are fitted on the first {len(kept.examples)} calibration batches only."] * bool(kept.dropped)
     notes += baseline.notes(first, layout) if baseline else []
     notes += (float_model.onnx and float_model.onnx.notes) or []
     description = Description(

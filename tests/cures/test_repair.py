@@ -9,7 +9,7 @@ import qwidget
 from qwidget import Backend, QwidgetError
 from qwidget.cures.repair import RepairSearch, parse_methods
 from qwidget.cures.repair.verdict import Losses
-from qwidget.fitting import fitter
+from qwidget.fitting import rounding
 from tests.cures.advice_models import Net
 from tests.cures.test_repairs_by_hand import INT4, Gated, correlated
 
@@ -130,20 +130,20 @@ def test_an_edit_made_meanwhile_is_kept():
 
 def test_an_interrupt_changes_nothing_and_keeps_the_finished_fits(monkeypatch):
     analysis, _ = gated()
-    fits, real = [], fitter.gptq_codes
+    fits, real = [], rounding.gptq_codes
 
     def counted(weight, *arguments, **options):
         fits.append(weight)
-        if len(fits) == 3:
+        if len(fits) == 2:
             raise KeyboardInterrupt
         return real(weight, *arguments, **options)
 
-    monkeypatch.setattr(fitter, "gptq_codes", counted)
+    monkeypatch.setattr(rounding, "gptq_codes", counted)
     with pytest.raises(KeyboardInterrupt):
         analysis.repair("gptq")
     assert not analysis.recipe.edits
     assert analysis.repair("gptq").steps.kept[0]
-    assert len(fits) == 4
+    assert len(fits) == 3
 
 
 def test_hessians_stay_within_the_memory_limit():

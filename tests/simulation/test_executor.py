@@ -333,6 +333,6 @@ def test_workers_round_the_layers_of_a_repair(forked, monkeypatch):
 
     expected = repaired(None)
     forked.submit(int).result()  # so that the workers have begun, with the real function
-    monkeypatch.setattr("qwidget.fitting.fitter.gptq_codes", None)
+    monkeypatch.setattr("qwidget.fitting.rounding.gptq_codes", None)
     for table, local in zip(repaired(forked), expected, strict=True):
         assert_same(table, local)
