@@ -26,6 +26,7 @@ from qwidget.widgets.panels.history import HistoryTab
 from qwidget.widgets.panels.layers import LayersTab
 from qwidget.widgets.panels.parts import line
 from qwidget.widgets.panels.repair import Repair
+from qwidget.widgets.panels.samples.tab import SamplesTab
 from qwidget.widgets.panels.sensitivity import SensitivityTab
 from qwidget.widgets.panels.snapshot import Snapshot
 from qwidget.widgets.panels.status import Status
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 
 TABS: tuple[Callable[[Session], Tab], ...] = (
     SensitivityTab,
+    SamplesTab,
     GraphTab,
     LayersTab,
     AdviceTab,

@@ -15,6 +15,7 @@ from torch import nn
 import qwidget
 from qwidget.recipes.edit import REPAIR_CHOICES
 from qwidget.reports.sweep import Sweep
+from qwidget.widgets.controls.private import PrivateView
 from qwidget.widgets.controls.table import State
 
 HOSTILE_NAME = "<img src=x onerror=\"alert(1)\"> $a$ & 'b', c"
@@ -40,7 +41,8 @@ class Screen:
 
     def markup(self, css_class):
         with self._between_paints:
-            return self.part(css_class).state.html
+            part = self.part(css_class)
+            return part.html if isinstance(part, PrivateView) else part.state.html
 
     def text(self, css_class):
         return " ".join(html.unescape(re.sub("<[^>]*>", "", self.markup(css_class))).split())

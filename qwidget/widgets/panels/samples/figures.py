@@ -1,0 +1,151 @@
+"""Class scores, maps, signals and scatters. `labels` names the quantized models, which follow the float one."""
+
+import colorsys
+from collections.abc import Sequence
+
+import numpy as np
+from markupsafe import Markup
+
+from qwidget.reports.samples.pictures import ClassMaps, Maps
+from qwidget.reports.samples.views import TOP, Classes, Scatter, Signals
+from qwidget.widgets.panels.parts import counted
+from qwidget.widgets.panels.samples.drawing import ERROR, figure, image, ranking, scale, tinted
+from qwidget.widgets.text.markup import join, tag
+from qwidget.widgets.text.numbers import number_text
+from qwidget.widgets.text.words import Words
+
+_HEIGHT = 100  # of a plot, in its own units
+_MOST_KEYS = 8
+# Neighbouring classes differ in lightness as well as in hue.
+_PALETTE = np.array(
+    [colorsys.hls_to_rgb((0.6 + 0.382 * number) % 1, (0.25, 0.75, 0.5)[number % 3], 0.6) for number in range(256)]
+)
+
+
+def classes(view: Classes, labels: Sequence[str], words: Words) -> Markup:
+    width = len(view.probabilities[0])
+    orders = [np.argsort(-each, kind="stable")[:TOP] for each in view.probabilities]
+    lists = (
+        ranking(
+            label,
+            [words.class_name(int(number), width) for number in order],
+            probabilities[order].tolist(),
+            [place == 0 and number != orders[0][0] for place, number in enumerate(order)],
+        )
+        for label, probabilities, order in zip(("float", *labels), view.probabilities, orders, strict=True)
+    )
+    unfit = f"The names are for {words.classes:,} classes, and this output has {width:,}."
+    return join([_row(*lists), _note(unfit) if words.classes and not words.fits(width) else ""])
+
+
+def maps(view: Maps, labels: Sequence[str]) -> Markup:
+    low, high = view.span
+    values = scale(number_text(low), number_text(high), "grey")
+    errors = scale("0", number_text(view.largest), "error")
+    shown = [
+        figure(label, image(each, label), values) for label, each in zip(("float", *labels), view.maps, strict=True)
+    ]
+    notes = [f"Channel {view.channel} of {view.channels:,}, which has the most error."] * (view.channel is not None)
+    if view.largest and high > low:
+        notes.append(f"The largest difference is {number_text(view.largest / (high - low), 'percent')} of the range.")
+    return join([_row(*shown, *_differences(view.differences, labels, [errors] * len(labels))), _note(*notes)])
+
+
+def class_maps(view: ClassMaps, labels: Sequence[str], words: Words) -> Markup:
+    colours = (_PALETTE * 255).astype(np.uint8)
+    shown = [
+        figure(label, image(colours[each % len(colours)], label))
+        for label, each in zip(("float", *labels), view.maps, strict=True)
+    ]
+    shares = [_note(f"{number_text(each, 'percent')} change class") for each in view.changed]
+    numbers, counts = np.unique(view.maps, return_counts=True)
+    keys = (
+        tag(
+            "span.qw-key",
+            words.class_name(int(number), view.width),
+            style=f"--qw-error: #{colours[number % len(colours)].tobytes().hex()}",
+        )
+        for number in numbers[np.argsort(-counts)[:_MOST_KEYS]]
+    )
+    return join([_row(*shown, *_differences(view.differences, labels, shares)), tag("p.qw-keys", *keys)])
+
+
+def signals(view: Signals, labels: Sequence[str]) -> Markup:
+    keys = tag("p.qw-keys", *(tag(f"span.qw-key.qw-model-{n}", each) for n, each in enumerate(("float", *labels))))
+    which = f"Channel {view.channel} of {view.channels}, which has the most error. " * (view.channels > 1)
+    return join(
+        [
+            keys,
+            _curves(view.curves, 0, "Float and quantized"),
+            tag("figcaption", "difference"),
+            _curves(view.differences, 1, "Their difference"),
+            _note(f"{which}{counted(view.length, 'step')}."),
+        ]
+    )
+
+
+def scatter(view: Scatter, labels: Sequence[str]) -> Markup:
+    x, *others = view.values
+    low, high = _span(view.values)
+    plots = []
+    for number, (label, y) in enumerate(zip(labels, others, strict=True), 1):
+        points = zip(_placed(x, low, high), _HEIGHT - _placed(y, low, high), strict=True)
+        dots = tag(
+            f"path.qw-dots.qw-model-{number}",
+            d="".join(f"M{across:.1f} {down:.1f}h0" for across, down in points),
+            stroke_width=8 if len(x) <= 50 else 3,
+        )
+        diagonal = tag("path.qw-guide", d=f"M0 {_HEIGHT}L{_HEIGHT} 0")
+        plot = _plot(f"{label} against float", _HEIGHT, low, high, diagonal, dots)
+        across = tag("span.qw-across", *(tag("span", each) for each in (number_text(low), "float", number_text(high))))
+        plots.append(figure(label, tag("div.qw-scatter", plot, across)))
+    finite = view.count - view.non_finite
+    notes = [f"{len(x):,} of {finite:,} values, the worst among them." if len(x) < finite else ""]
+    notes += [f"{view.non_finite:,} that are NaN or infinite are left out."] * bool(view.non_finite)
+    return join([_row(*plots), _note("A dot on the line is unharmed.", *notes)])
+
+
+def _differences(levels: Sequence[np.ndarray], labels: Sequence[str], legends: Sequence[str]) -> list[Markup]:
+    titles = [f"difference of {label}" for label in labels] if len(labels) > 1 else ["difference"]
+    return [
+        figure(title, image(tinted(each, ERROR), title), legend)
+        for title, each, legend in zip(titles, levels, legends, strict=True)
+    ]
+
+
+def _curves(envelopes: Sequence[np.ndarray], first_model: int, label: str) -> Markup:
+    low, high = _span(envelopes)
+    paths = []
+    for number, envelope in enumerate(envelopes, first_model):
+        lows, highs = _HEIGHT - _placed(envelope, low, high)
+        steps = np.flatnonzero(np.isfinite(lows + highs))
+        outline = [
+            *(f"{step} {highs[step]:.1f}" for step in steps),
+            *(f"{step} {lows[step]:.1f}" for step in steps[::-1]),
+        ]
+        paths.append(tag(f"path.qw-curve.qw-model-{number}", d=f"M{'L'.join(outline)}Z" if outline else None))
+    return tag("div.qw-signal", _plot(label, envelopes[0].shape[1] - 1, low, high, *paths))
+
+
+def _plot(label: str, width: int, low: float, high: float, *marks: str) -> Markup:
+    ends = tag("span.qw-up", tag("span", number_text(high)), tag("span", number_text(low)))
+    box = f"0 0 {width} {_HEIGHT}"
+    return join([ends, tag("svg", *marks, viewBox=box, preserveAspectRatio="none", role="img", aria_label=label)])
+
+
+def _span(arrays: Sequence[np.ndarray]) -> tuple[float, float]:
+    finite = np.concatenate([each[np.isfinite(each)] for each in arrays])
+    low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
+    return (low, high) if low < high else (low - (abs(low) or 1), high + (abs(low) or 1))
+
+
+def _placed(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    return np.where(np.isfinite(values), (values.astype(np.float64) - low) / (high - low) * _HEIGHT, np.nan)
+
+
+def _row(*figures: str) -> Markup:
+    return tag("div.qw-figure-row", *figures)
+
+
+def _note(*sentences: str) -> Markup:
+    return tag("p.qw-note", " ".join(filter(None, sentences))) if any(sentences) else Markup()
