@@ -47,6 +47,10 @@ def outline(plan: Plan) -> Outline:
     return Outline({site: plan.scheme(site) for site in layout.sites if plan.dtype(site) != FP32}, layers)
 
 
+def is_onnx_model(plan: Plan) -> bool:
+    return any(name.startswith("onnx.") for op in plan.layout.ops for name in op.classes)
+
+
 class QuantizedLayer(NamedTuple):
     """A weight site as it is deployed. None stands for float."""
 

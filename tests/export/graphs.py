@@ -54,6 +54,23 @@ def encoder():
     return model_of(text, 11, ir_version=6, words=(9, 32), positive_gain=(32,), w1=(32, 64), b1=(64,), w2=(64, 32))
 
 
+def residual(opset):
+    text = """g (float[n, 4, h, w] x) => (float[n, 64] y) {
+        [stem] a1 = Conv (x, w1, b1)
+        [relu] a2 = Relu (a1)
+        [inner] a3 = Conv <pads = [1, 1, 1, 1]> (a2, w2)
+        [add] a4 = Add (a2, a3)
+        [last] a5 = Conv (a4, w3, b3)
+        [pool] a6 = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (a5)
+        [flatten] a7 = Flatten (a6)
+        [hidden] a8 = Gemm <transB = 1> (a7, w4, b4)
+        [tanh] a9 = Tanh (a8)
+        [head] y = MatMul (a9, w5)
+    }"""
+    convs = {"w1": (8, 4, 3, 3), "b1": (8,), "w2": (8, 8, 3, 3), "w3": (8, 8, 1, 1), "b3": (8,)}
+    return model_of(text, opset, **convs, w4=(16, 32), b4=(16,), w5=(16, 64))
+
+
 def images(count=2, seed=1, size=6):
     return list(np.random.default_rng(seed).normal(size=(count, 8, 4, size, size)).astype(np.float32))
 

@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnxruntime import quantization
 
 from qwidget.extras import require_extra
 
@@ -22,6 +23,14 @@ def run(path, *, precise=False, optimized=True, **inputs):
     session = onnxruntime.InferenceSession(str(path), options)
     results = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
     return {output.name: torch.from_numpy(x) for output, x in zip(session.get_outputs(), results, strict=True)}
+
+
+class Reader(quantization.CalibrationDataReader):
+    def __init__(self, feeds):
+        self._feeds = iter(feeds)
+
+    def get_next(self):
+        return next(self._feeds, None)
 
 
 def quiet_openvino():

@@ -12,7 +12,7 @@ from torch import nn
 import qwidget
 from tests import zoo
 from tests.export import graphs
-from tests.export.running import float_products, run, sqnr
+from tests.export.running import Reader, float_products, run, sqnr
 
 pytestmark = pytest.mark.filterwarnings("error:qwidget")
 
@@ -118,31 +118,6 @@ def test_a_tool_must_suit_the_model(torchao):
         qwidget.analyze(graphs.convolutional(), graphs.images(), backend="onnxruntime").config_for("onnxruntime")
 
 
-def residual(opset):
-    text = """g (float[n, 4, h, w] x) => (float[n, 64] y) {
-        [stem] a1 = Conv (x, w1, b1)
-        [relu] a2 = Relu (a1)
-        [inner] a3 = Conv <pads = [1, 1, 1, 1]> (a2, w2)
-        [add] a4 = Add (a2, a3)
-        [last] a5 = Conv (a4, w3, b1)
-        [pool] a6 = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (a5)
-        [flatten] a7 = Flatten (a6)
-        [hidden] a8 = Gemm <transB = 1> (a7, w4, b4)
-        [tanh] a9 = Tanh (a8)
-        [head] y = MatMul (a9, w5)
-    }"""
-    convs = {"w1": (8, 4, 3, 3), "b1": (8,), "w2": (8, 8, 3, 3), "w3": (8, 8, 1, 1)}
-    return graphs.model_of(text, opset, **convs, w4=(16, 32), b4=(16,), w5=(16, 64))
-
-
-class Reader(quantization.CalibrationDataReader):
-    def __init__(self, feeds):
-        self._feeds = iter(feeds)
-
-    def get_next(self):
-        return next(self._feeds, None)
-
-
 def assert_as_analysed(analysis, original, path, name, data, decibels):
     """The float weights of their file, and its error with no option set."""
     floats = {each.name for each in onnx.load(path).graph.initializer if each.data_type == onnx.TensorProto.FLOAT}
@@ -167,7 +142,7 @@ def assert_as_analysed(analysis, original, path, name, data, decibels):
     ],
 )
 def test_quantize_static_leaves_the_same_layers_in_float_and_has_the_predicted_error(opset, backend, edits, path):
-    onnx.save(residual(opset), original := path.with_name("float.onnx"))
+    onnx.save(graphs.residual(opset), original := path.with_name("float.onnx"))
     analysis = qwidget.analyze(original, data := graphs.images(4), backend=backend)
     for name, choices in edits.items():
         analysis.configure(name, **choices)
@@ -182,13 +157,17 @@ def test_quantize_static_leaves_the_same_layers_in_float_and_has_the_predicted_e
 
 @pytest.mark.parametrize("dtype", ["qint7", "qint8"])
 def test_quantize_dynamic_does_too(dtype, path):
-    onnx.save(residual(13), original := path.with_name("float.onnx"))
-    analysis = qwidget.analyze(original, data := graphs.images(4), backend="onnxruntime_dynamic")
+    """It picks its own scales, so the layers are wide enough for two roundings to have the same error."""
+    text = """g (float[n, 64] x) => (float[n, 64] y) {
+        [hidden] a = Gemm <transB = 1> (x, w1, b) [tanh] c = Tanh (a) [head] y = MatMul (c, w2)
+    }"""
+    onnx.save(graphs.model_of(text, 13, w1=(64, 64), b=(64,), w2=(64, 64)), original := path.with_name("float.onnx"))
+    analysis = qwidget.analyze(original, data := [torch.randn(64, 64).numpy()], backend="onnxruntime_dynamic")
     analysis.set_dtype(["hidden", "head"], dtype, "weight")
     for spared in ("hidden", "head"):
         analysis.set_dtype(spared, "fp32")
         quantization.quantize_dynamic(original, path, **analysis.config_for("onnxruntime"))
-        assert_as_analysed(analysis, original, path, "x", data, 1.5)
+        assert_as_analysed(analysis, original, path, "x", data, 0.5)
         analysis.undo()
     analysis.set_dtype("head", "fp32", "input")
     with pytest.raises(qwidget.QwidgetError, match="the weight of head: it quantizes both factors"):

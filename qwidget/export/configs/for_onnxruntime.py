@@ -18,8 +18,6 @@ from qwidget.recipes.plan import Plan
 from qwidget.sites.layout import Site
 from qwidget.study.study import Study
 
-_TABLE = Scheme(DYNAMIC.dtype, symmetric=False)  # what `quantize_dynamic` makes of an embedding
-
 
 def config(study: Study, plan: Plan) -> dict[str, Any]:
     if (program := study.simulator.float_model.onnx) is None:
@@ -29,6 +27,8 @@ def config(study: Study, plan: Plan) -> dict[str, Any]:
         )
     schemes = outline(plan).schemes
     refuse(OPENING, by_reason((site, repair_objection(plan, site)) for site in schemes))
+    moved = "their tool moved factors into it, which the float file lacks. What fits is export_onnx."
+    refuse(OPENING, by_reason((site, moved) for site in schemes if site.is_moved))
     sites = FileSites(program, study.simulator.graph, plan)
     activations = [scheme for site, scheme in schemes.items() if not site.is_weight]
     if not activations:
@@ -68,7 +68,11 @@ def _dynamic_objections(sites: FileSites, plan: Plan, usual: Scheme) -> Iterator
     for site, scheme in schemes.items():
         node, partners = sites.node(site), plan.layout.sites_of[site.op]
         is_plain = (node.attributes.get_float("alpha", 1.0), node.attributes.get_float("beta", 1.0)) == (1, 1)
-        if node.op_type == "Gather" and site.is_weight and scheme == _TABLE:
+        if (
+            node.op_type == "Gather"
+            and site.is_weight
+            and (scheme.dtype, scheme.granularity) == (DYNAMIC.dtype, "tensor")
+        ):
             yield site, range_objection(plan, site)
         elif node.op_type not in ("MatMul", "Gemm", "Conv") or not is_plain or site.stub == "output":
             yield site, "quantize_dynamic takes the factors of a MatMul, a plain Gemm or a Conv. What fits is fp32."

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from qwidget.errors import QwidgetError
 from qwidget.export.configs.choices import repair_objection
-from qwidget.export.layers import by_reason, outline, refuse
+from qwidget.export.layers import by_reason, is_onnx_model, outline, refuse
 from qwidget.numerics.scheme import Scheme
 from qwidget.ops import kinds
 from qwidget.recipes.plan import Plan
@@ -28,7 +28,7 @@ class ModuleSchemes(NamedTuple):
 
 def module_schemes(plan: Plan, tool: str) -> dict[str, ModuleSchemes]:
     """For each linear layer and embedding, by its path. Quantizers anywhere else are refused, and so are repairs."""
-    if any(name.startswith("onnx.") for op in plan.layout.ops for name in op.classes):
+    if is_onnx_model(plan):
         raise QwidgetError(f"{tool} quantizes torch models, and this is an ONNX model. Use config_for('onnxruntime').")
     schemes, layers = outline(plan)
     modules: dict[str, ModuleSchemes] = {}

@@ -42,4 +42,4 @@ def with_deployed_columns(study: Study, plan: Plan, table: pd.DataFrame, batch: 
 
     yield from study.fit(plan)
     batches = yield from chosen_batches(study, plan, batch)
-    return (yield from fill(study.simulator, plan, table, batches))
+    return (yield from fill(study, plan, table, batches))

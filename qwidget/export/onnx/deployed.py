@@ -10,23 +10,25 @@ from qwidget.errors import warn
 from qwidget.export.onnx.agreement import OpByOp, difference, magnitude, simulate
 from qwidget.export.onnx.kernels import onnxruntime_kernels
 from qwidget.export.onnx.lowered import Inexpressible, Lowered, Style
-from qwidget.export.onnx.writing import Draft, choices_of_axes, described
+from qwidget.export.onnx.writing import Draft, choices_of_axes, described, like_their_file
 from qwidget.jobs import Job, Progress
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.running.simulator import Simulator
 from qwidget.sites.layout import Op
+from qwidget.study.study import Study
 
 GRAPH, KERNEL = "same_in_qatbc_qdiff", "same_in_intbc_qdiff"
 
 
-def fill(simulator: Simulator, plan: Plan, table: pd.DataFrame, batches: Sequence[int]) -> Job[pd.DataFrame]:
+def fill(study: Study, plan: Plan, table: pd.DataFrame, batches: Sequence[int]) -> Job[pd.DataFrame]:
     """A copy of a per-layer table, with each op's kernel and its largest differences over these batches."""
     yield Progress(0, 1)
+    simulator, style = study.simulator, like_their_file(study, Style())
     ops = [plan.layout.op_named[name] for name in table.op_name]
     deployment, choices = described(simulator, plan), choices_of_axes(simulator)
     for extents in choices:
         try:
-            lowered = Draft(simulator, plan, deployment, extents, Style()).lowered
+            lowered = Draft(simulator, plan, deployment, extents, style).lowered
             steps, left_out = yield from _measure(simulator, plan, lowered, ops, batches)
             break
         except Inexpressible:

@@ -17,6 +17,7 @@ from torch import Tensor
 from qwidget.errors import QwidgetError
 from qwidget.export.layers import Deployment, listed
 from qwidget.export.onnx.lowered import ACTIVATION, BEFORE_RELU, CONSTANT, DOMAIN, WEIGHT, Capture
+from qwidget.export.onnx.moved import cancelling_layers, moved_factors
 from qwidget.export.onnx.naming import names_in, rename
 from qwidget.export.onnx.opsets import needed_opset, upgrade
 from qwidget.model.onnx.steps import Program
@@ -68,6 +69,8 @@ class _Editor:
         self._ran = {self._nodes.get(node.scope.node) for tape in self._tapes.tapes for node in tape.nodes}
         loops = (node for node in graph.all_nodes() if node.op_type in ("Loop", "Scan"))
         self._looped = {node for loop in loops for node in loop.attributes["body"].as_graph().all_nodes()}
+        self._factors = moved_factors(plan)
+        self._cancelling = {self._node(Port(key)) for key in cancelling_layers(self._tapes, plan, self._factors)}
         self._add_types()
 
     def _add_types(self) -> None:
@@ -106,24 +109,47 @@ class _Editor:
             return
         if tensors[0].slot != self._tapes.find(port.key)[0].slot(port):
             self.unchecked.add(port)
-        if node is not None and not port.is_result:
-            position = self._position(node, port, tensors)
-            node.replace_input_with(position, self._mark(ACTIVATION, port, node, node.inputs[position]))
-            return
         graph = self.model.graph if node is None else node.graph
         assert graph is not None
+        if node is not None and not port.is_result:
+            position = self._position(node, port, tensors)
+            steps = self._quantizing(port, node.inputs[position])
+            node.prepend(steps)
+            self._read(node, position, port, steps[-1].outputs[0])
+            return
         names = [each.name for each in tensors]
         value = next(each for each in (graph.inputs if node is None else node.outputs) if each.name in names)
-        readers = list(value.uses())
-        if port in self._plan.transforms:
+        readers, steps = list(value.uses()), self._quantizing(port, value)
+        if port in self._plan.transforms and port not in self._factors:
             self._refuse_unseen_readers(value)
-        result = self._placeholder(ACTIVATION, port, value)
-        graph.insert_before(graph[0], result) if node is None else graph.insert_after(node, result)
+        graph.insert_before(graph[0], steps) if node is None else graph.insert_after(node, steps)
         for reader, position in readers:
-            reader.replace_input_with(position, result.outputs[0])
+            self._read(reader, position, port, steps[-1].outputs[0])
         for position, output in enumerate(graph.outputs):
             if output is value and node is not None:
-                graph.outputs[position] = result.outputs[0]
+                graph.outputs[position] = steps[-1].outputs[0]
+
+    def _quantizing(self, port: Port, x: ir.Value | None) -> list[ir.Node]:
+        steps = self._by_factor("Mul", port, x) if port in self._factors else []
+        return [*steps, self._placeholder(ACTIVATION, port, steps[-1].outputs[0] if steps else x)]
+
+    def _read(self, reader: ir.Node, position: int, port: Port, x: ir.Value) -> None:
+        reader.replace_input_with(position, self._restored(reader, port, x))
+
+    def _restored(self, reader: ir.Node, port: Port, x: ir.Value) -> ir.Value:
+        """On the float model's scale, unless its reader takes it with the factor that another tool moved into it."""
+        if port not in self._factors or reader in self._cancelling:
+            return x
+        reader.prepend(steps := self._by_factor("Div", port, x))
+        return steps[-1].outputs[0]
+
+    def _by_factor(self, op_type: str, port: Port, x: ir.Value | None) -> list[ir.Node]:
+        assert x is not None
+        assert x.dtype is not None
+        factor = self._new_node(
+            "Constant", [], value=ir.tensor(self._factors[port].numpy(force=True).astype(x.dtype.numpy()))
+        )
+        return [factor, self._new_node(op_type, [x, factor.outputs[0]], like=x)]
 
     def _before_relu(self, site: Site) -> None:
         node = self._node(site.port)
@@ -164,6 +190,7 @@ class _Editor:
     def _weight(self, node: ir.Node, sites: Sequence[Site]) -> ir.Value:
         """One tensor of the file, from the weights that it holds. A recurrent layer has one for each direction."""
         parts = [self._mark(WEIGHT, site.port, node, like=self._deployment.layers[site].weight) for site in sites]
+        parts = [self._restored(node, site.port, part) for site, part in zip(sites, parts, strict=True)]
         places, shape = zip(*(self._places(site.port) for site in sites), strict=True)
         whole = torch.arange(shape[0].numel()).view(shape[0])
         if len(sites) == 1 and torch.equal(places[0], whole):
@@ -192,7 +219,7 @@ class _Editor:
         tensors = file_tensors(self._tapes, port)
         places, shape = self._places(port) if tensors and node not in self._looped else (None, torch.Size())
         if places is None or not torch.equal(places.flatten(), torch.arange(shape.numel())):
-            raise self._unreachable(f"the repair of {self._tapes.names[port.key]}", port)
+            raise self._unreachable("a repair", port)
         arranged = self._mark(CONSTANT, port, node, like=values if is_flat else values.view(shape))
         node.replace_input_with(self._position(node, port, tensors), arranged)
 
@@ -210,7 +237,7 @@ class _Editor:
             for reader, position in readers:
                 reader.replace_input_with(position, add.outputs[0])
         else:
-            raise self._unreachable(f"the repair of {self._tapes.names[port.key]}", port)
+            raise self._unreachable("a repair", port)
 
     def _places(self, port: Port) -> tuple[Tensor, torch.Size]:
         """For each value at an operand, its place in the file's tensor; and that tensor's shape."""

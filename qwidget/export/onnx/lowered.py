@@ -35,6 +35,7 @@ class Capture(NamedTuple):
 class Style(NamedTuple):
     portable: bool = False  # the graph gets quantizers and no other node
     signed_weights: bool = False  # 8-bit weights stay int8, and are not shifted to uint8
+    packs_blocks: bool = False  # weights in blocks may take ONNX Runtime's own op, as in the file that they came from
     fenced: frozenset[Site] = frozenset()  # the sites that no integer kernel may read or write
 
 

@@ -146,7 +146,9 @@ class _Lowering:
         has_activation_sites = any(not site.is_weight for site in self._deployment.quantizers)
         for node in list(self._graph.all_nodes()):
             writer = self._writer(str(node.name or node.outputs[0].name))
-            if node.op_type == "MatMul" and has_activation_sites:
+            if node.op_type == "MatMul" and self._style.packs_blocks and patterns.multiply_blocks(node, writer):
+                self._graph.opset_imports.setdefault(patterns.RUNTIME_DOMAIN, 1)
+            elif node.op_type == "MatMul" and has_activation_sites:
                 if self._portable or not patterns.multiply_codes(node, writer):
                     patterns.keep_bias_apart(node, writer)
             elif node.op_type == "Gemm" and not self._portable:

@@ -70,7 +70,7 @@ class Marker:
     def _intercept(self, call: Call, operands: list[Tensor]) -> Any:
         if call.key in self._folded:
             return self._mark_results(call, operands, operands[0])
-        if call.key in self._graph.names or call.key in self._sites:
+        if call.key in self._graph.names or call.key in self._sites or call.key in self._constants:
             return self._mark_results(call, operands, self._run(call, operands))
         tape, node = next(self._graph.appearances(call.key), (None, None))
         if tape and node and node.kind is Kind.GUARD and tape.activations.isdisjoint(node.inputs):

@@ -6,6 +6,9 @@ import onnx_ir as ir
 from qwidget.export.onnx.qdq import Writer
 from qwidget.export.onnx.schemes import BYTES
 
+RUNTIME_DOMAIN = "com.microsoft"
+_BLOCK_SIZES = (16, 32, 64, 128, 256)  # those that MatMulNBits has kernels for
+
 
 def keep_bias_apart(product: ir.Node, writer: Writer) -> None:
     """At fixed sizes ONNX Runtime joins a product and its bias in a Gemm between reshapes.
@@ -69,6 +72,44 @@ def multiply_codes(matmul: ir.Node, writer: Writer) -> bool:
     wide = writer.op("Cast", [sums], ir.DataType.FLOAT, to=int(ir.DataType.FLOAT))
     matmul.prepend(writer.nodes)
     _become(matmul, "Mul", [wide, scale])
+    return True
+
+
+def multiply_blocks(matmul: ir.Node, writer: Writer) -> bool:
+    """Write a product with a fenced weight as ONNX Runtime's MatMulNBits, which then keeps its input in float."""
+    x, fenced = matmul.inputs
+    fence = fenced.producer() if fenced else None
+    weights = fence.inputs[0].producer() if fence and fence.op_type == "Sum" and fence.inputs[0] else None
+    if x is None or weights is None or weights.op_type != "DequantizeLinear" or not weights.inputs[0]:
+        return False
+    if (codes := weights.inputs[0].const_value) is None or len(codes.shape) != 2 or not codes.dtype.is_integer():
+        return False
+    (inputs, outputs), bits = codes.shape.numpy(), codes.dtype.bitwidth
+    block_size = weights.attributes.get_int("block_size")
+    size = block_size or min(max(1 << (inputs - 1).bit_length(), 16), 128)  # a channel's scale serves all its blocks
+    if weights.attributes.get_int("axis", 1) != (0 if block_size else 1) or size not in _BLOCK_SIZES or bits > 8:
+        return False
+    scale, zero_point = (
+        np.broadcast_to(each.const_value.numpy(), (-(-inputs // size), outputs))
+        for each in weights.inputs[1:]
+        if each and each.const_value
+    )
+
+    def packed(values: np.ndarray, multiple: int) -> np.ndarray:
+        """Unsigned, with a row for each output, and with two codes of 4 bits in a byte."""
+        rows = values.astype(np.int16).T + (codes.dtype.is_signed() << bits - 1)
+        rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % multiple)))
+        return rows if bits == 8 else rows[:, ::2] | rows[:, 1::2] << 4
+
+    stored = [
+        writer.constant("codes", packed(codes.numpy(), size).reshape(outputs, -1, size * bits // 8), ir.DataType.UINT8),
+        writer.constant("scale", scale.T, ir.DataType.FLOAT),
+        writer.constant("zero_point", packed(zero_point, 8 // bits), ir.DataType.UINT8),
+    ]
+    _become(matmul, "MatMulNBits", [x, *stored])
+    matmul.domain, matmul.version = RUNTIME_DOMAIN, None
+    for name, value in {"K": inputs, "N": outputs, "bits": bits, "block_size": size}.items():
+        matmul.attributes[name] = ir.AttrInt64(name, value)
     return True
 
 

@@ -1,6 +1,6 @@
 """What cannot leave as an ONNX file. It is told from the plan alone, so the dashboard can say it beforehand."""
 
-from qwidget.export.layers import by_reason, outline
+from qwidget.export.layers import by_reason, is_onnx_model, outline
 from qwidget.numerics.dtypes import QUINT8
 from qwidget.numerics.scheme import Scheme
 from qwidget.recipes.plan import Plan
@@ -18,7 +18,7 @@ def refused_schemes(plan: Plan) -> list[str]:
     if stack := next((op.siblings for op in plan.layout.ops if op.is_stacked_expert), None):
         return [f"ONNX cannot express how {stack} routes tokens to its experts. Use export_pretrained."]
     reasons = [(site, _objection(site, scheme)) for site, scheme in outline(plan).schemes.items()]
-    reasons += [(site, _MOVED) for site in plan.layout.sites if site.is_moved]
+    reasons += [(site, _MOVED) for site in plan.layout.sites if site.is_moved and not is_onnx_model(plan)]
     return [f"ONNX cannot hold {each}" for each in by_reason(reasons)]
 
 

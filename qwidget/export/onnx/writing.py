@@ -22,6 +22,7 @@ from qwidget.jobs import Job, Progress, part_of
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
 from qwidget.simulation.running.simulator import Simulator
+from qwidget.sites.given.onnx.source import OnnxSource
 from qwidget.sites.layout import Op
 from qwidget.study.study import Study
 from qwidget.tape.tracing.tracer import ModelFailed
@@ -52,6 +53,11 @@ def described(simulator: Simulator, plan: Plan) -> Deployment:
     return deployment
 
 
+def like_their_file(study: Study, style: Style) -> Style:
+    theirs = study.source.file.model.graph.all_nodes() if isinstance(study.source, OnnxSource) else ()
+    return style._replace(packs_blocks=any(node.op_type == "MatMulNBits" for node in theirs))
+
+
 def choices_of_axes(simulator: Simulator) -> list[list[Extent]]:
     """The extents to leave free, from the most wanted choice to none. An ONNX file has settled its own."""
     if simulator.float_model.onnx:
@@ -67,7 +73,7 @@ def checked_model(study: Study, plan: Plan, style: Style) -> Job[Checked]:
     if study.is_stream:
         raise QwidgetError(STATE)
     arguments.refuse_varying_values(study)
-    deployment = described(simulator, plan)
+    deployment, style = described(simulator, plan), like_their_file(study, style)
     if style.portable:
         deployment.require("A portable ONNX file", functools.partial(npu.needs_another_op, plan))
     choices, reason = [[]] if style.portable else choices_of_axes(simulator), "The model's code fixes that size."
