@@ -9,7 +9,7 @@ from qwidget.errors import QwidgetError, is_out_of_memory
 from qwidget.model.environment import drawing_from, measuring
 from qwidget.numerics import metrics
 from qwidget.recipes.setting import FLOAT, Setting
-from qwidget.sites.given.source import GAP_DB, Check, Source
+from qwidget.sites.given.source import GAP_DB, Check, RealRun, Source
 from qwidget.study.study import Study
 from qwidget.tape.tape import Port
 
@@ -42,7 +42,16 @@ def check_against_real(study: Study, source: Source, setting: Setting) -> Check 
     if not checks:
         return Check(failure=f"it returns {', '.join(real.outputs) or 'no tensor'}, which the float model does not")
     worst = max(checks, key=lambda each: (each.has_gap, -each.apart_db))
-    return worst._replace(op=_first_to_differ(study, source, setting, worst)) if worst.has_gap else worst
+    if not worst.has_gap:
+        return worst
+
+    def is_better(other: RealRun) -> bool:
+        found = _decibels(study, worst.output, first.outputs[worst.output], other.outputs[worst.output])
+        return found > worst.real_db + GAP_DB / 2
+
+    name = _first_to_differ(study, source, setting, worst)
+    cause = source.cause_of_gap(first.batch, study.layout.op_named.get(name or ""), is_better)
+    return worst._replace(op=name, cause=cause)
 
 
 def _first_to_differ(study: Study, source: Source, setting: Setting, check: Check) -> str | None:

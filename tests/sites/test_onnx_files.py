@@ -78,13 +78,25 @@ def error(analysis):
     return analysis.error()["SQNR"].iloc[0]
 
 
+def chain():
+    b = Builder()
+    x = b.Relu(
+        b.Conv(b.input("x", (4, 3, 8, 8)), b.weight(8, 3, 3, 3) * b.weight(8, 1, 1, 1), b.weight(8), name="first")
+    )
+    return b.model(b.Conv(x, b.weight(4, 8, 3, 3), name="second")), b.feeds
+
+
 CNN, BERT, OPERATORS = graphs.convnet, graphs.transformer, {"quant_format": QuantFormat.QOperator}
 NEW_BERT = functools.partial(graphs.transformer, 21)
 FILES = {
     "QDQ": (CNN, static, SEVEN_BITS),
     "QDQ with the norm unfolded": (CNN, static, {"fold": False}),
     "QDQ without names": (CNN, renamed, {}),
-    "QDQ with pairs on the weights": (CNN, static, {"per_channel": True, "extra_options": {"AddQDQPairToWeight": True}}),
+    "QDQ with pairs on the weights": (
+        CNN,
+        static,
+        {"per_channel": True, "extra_options": {"AddQDQPairToWeight": True}},
+    ),
     "QDQ with a layer left out": (CNN, static, {"nodes_to_exclude": ["/body/body.0/Conv"]}),
     "QDQ of 16 and 4 bits": (NEW_BERT, static, {"activation_type": QuantType.QUInt16, "weight_type": QuantType.QInt4}),
     "QDQ transformer": (BERT, static, SEVEN_BITS),
@@ -92,7 +104,11 @@ FILES = {
     "QOperator": (CNN, static, SEVEN_BITS | OPERATORS),
     "QOperator transformer": (BERT, static, SEVEN_BITS | OPERATORS | {"fold": False}),
     "dynamic": (BERT, dynamic, {"per_channel": True, "reduce_range": True}),
-    "dynamic products": (BERT, dynamic, {"weight_type": QuantType.QUInt8, "extra_options": {"MatMulConstBOnly": False}}),
+    "dynamic products": (
+        BERT,
+        dynamic,
+        {"weight_type": QuantType.QUInt8, "extra_options": {"MatMulConstBOnly": False}},
+    ),
     "dynamic convs": (CNN, dynamic, {"weight_type": QuantType.QUInt8}),
     "MatMulNBits": (BERT, n_bits, {"is_symmetric": True}),
     "MatMulNBits and a table": (NEW_BERT, n_bits, {"op_types_to_quantize": ("MatMul", "Gather")}),
@@ -103,8 +119,13 @@ FILES = {
         exported,
         {"edits": {"/body/body.0/Conv": {"dtype": "qint6"}, "/body/body.1/Conv": {"dtype": "fp16"}}},
     ),
-    "ours with corrected biases": (BERT, exported, {"backend": "onnxruntime_dynamic", "edits": {"up": {"correct_bias": True}}}),
-    "ours with factors": (BERT, exported, {"backend": "onnxruntime_dynamic", "edits": {"query": {"rescale": 0.5}, "down": {"rescale": 0.5}}}),
+    "ours with corrected biases": (
+        CNN,
+        exported,
+        {"edits": {"/head/Gemm": {"correct_bias": True, "rounding": "gptq"}}},
+    ),
+    "ours with factors": (BERT, exported, {"backend": "onnxruntime_dynamic", "edits": {"query": {"rescale": 0.5}}}),
+    "ours with factors between convs": (chain, exported, {"edits": {"second": {"rescale": 0.5}}}),
 }
 
 
@@ -116,5 +137,142 @@ def test_the_simulation_is_their_file(name, pair):
     assert "not simulated" not in analysis.summary()
     assert error(analysis) == pytest.approx(sqnr(source, theirs, feeds), abs=0.3)
     assert "bad_codes" not in set(analysis.advice()["cause"])
+    analysis.export_onnx(again := theirs.with_name("again.onnx"))
+    assert sqnr(source, again, feeds) == pytest.approx(error(analysis), abs=0.3)
     analysis.set_dtype("*", "fp32")
     assert error(analysis) > 100
+
+
+def test_an_lstm_is_read_and_what_is_not_simulated_is_said(pair):
+    source, theirs, feeds = pair(graphs.recurrent, dynamic, per_channel=True, reduce_range=True)
+    analysis = qwidget.analyze(source, feeds, quantized=theirs)
+    assert analysis.sites().query("given and fake_stub_type == 'weight'").op_name.str.startswith("lstm").sum() == 4
+    assert error(analysis) == pytest.approx(sqnr(source, theirs, feeds), abs=1)
+    assert "hidden state" in analysis.summary()
+
+
+def edited(path, change):
+    model = onnx.load(path)
+    for tensor in model.graph.initializer:
+        if (new := change(tensor.name, numpy_helper.to_array(tensor))) is not None:
+            tensor.CopyFrom(numpy_helper.from_array(np.asarray(new), tensor.name))
+    onnx.save(model, path)
+
+
+def test_one_site_alone_is_a_file_with_that_quantizer_alone(pair):
+    source, theirs, feeds = pair(CNN, static, **SEVEN_BITS)
+    analysis = qwidget.analyze(source, feeds, quantized=theirs)
+    cells = analysis.sensitivity(variants=[], metrics="SQNR").set_index(["op_name", "fake_stub_type"]).current_SQNR
+    stem = analysis.sites().set_index(["op_name", "fake_stub_type"]).loc["/stem/conv/Conv", "output"]
+    assert stem.fused == ("/stem/bn/BatchNormalization", "/stem/Relu")
+
+    alone, tensor = onnx.load(source), "/stem/Relu:0"
+    alone.graph.initializer.extend(each for each in onnx.load(theirs).graph.initializer if each.name.startswith(tensor))
+    at = next(index for index, node in enumerate(alone.graph.node) if node.output[0] == tensor)
+    alone.graph.node[at].output[0] = "unrounded"
+    for offset, (op_type, x, y) in enumerate([("Quantize", "unrounded", "codes"), ("Dequantize", "codes", tensor)], 1):
+        node = onnx.helper.make_node(f"{op_type}Linear", [x, f"{tensor}_scale", f"{tensor}_zero_point"], [y])
+        alone.graph.node.insert(at + offset, node)
+    assert cells["/stem/conv/Conv", "output"] == pytest.approx(sqnr(source, alone, feeds), abs=0.01)
+
+
+def test_a_wrong_scale_is_blamed_on_its_own_layer_and_not_taken_for_a_moved_factor(pair):
+    source, theirs, feeds = pair(chain, static, **SEVEN_BITS)
+    edited(theirs, lambda name, x: x * 2 if name == "constant.0_scale" else None)
+    analysis = qwidget.analyze(source, feeds, quantized=theirs)
+    assert error(analysis) == pytest.approx(sqnr(source, theirs, feeds), abs=0.1)
+    finding = analysis.advice().iloc[0]
+    assert (finding.op_name, finding.cause) == ("first", "bad_codes")
+
+
+def test_files_that_do_not_belong_together_are_refused(pair, tmp_path):
+    source, theirs, feeds = pair(CNN, static, **SEVEN_BITS)
+    with pytest.raises(QwidgetError, match=r"already quantized.*quantized="):
+        qwidget.analyze(theirs, feeds)
+    with pytest.raises(QwidgetError, match="holds no quantizer"):
+        qwidget.analyze(source, feeds, quantized=source)
+    other, other_feeds = BERT()
+    with pytest.raises(QwidgetError, match=r"int8.onnx was not made from .* inputs are image"):
+        qwidget.analyze(other, other_feeds, quantized=theirs)
+    random = np.random.default_rng(1)
+    edited(source, lambda _, x: (x * random.uniform(0.7, 1.3, x.shape)).astype("f4") if x.ndim in (2, 4) else None)
+    with pytest.raises(QwidgetError, match=r"not made from float.onnx: the weight of /stem/conv/Conv differs"):
+        qwidget.analyze(source, feeds, quantized=theirs)
+
+
+def test_a_weight_without_a_partner_is_named(pair, tmp_path):
+    def with_an_adapter(source, target, feeds):
+        model = onnx.load(source)
+        model.graph.node[-1].output[0] = "before"
+        model.graph.initializer.append(numpy_helper.from_array(np.eye(32, dtype="f4") * 0.9, "adapter"))
+        model.graph.node.append(onnx.helper.make_node("MatMul", ["before", "adapter"], [model.graph.output[0].name]))
+        dynamic(model, target, feeds, reduce_range=True)
+
+    source, theirs, feeds = pair(BERT, with_an_adapter)
+    analysis = qwidget.analyze(source, feeds, quantized=theirs)
+    assert "no partner in the float model, and are not simulated: adapter_quantized" in analysis.summary()
+    assert "found no partner" in gap_of(analysis).evidence
+
+
+def gap_of(analysis):
+    (gap,) = analysis.advice().query("cause == 'runtime_gap'").itertuples()
+    return gap
+
+
+def test_products_that_saturate_are_a_runtime_gap_that_seven_bits_close(pair):
+    def large_products():
+        b = Builder()
+        x = b.Conv(
+            b.input("x", b.random.uniform(0.5, 1, (2, 16, 6, 6)).astype("f4")), b.weight(16, 16, 1, 1), name="one"
+        )
+        return b.model(b.Conv(x, b.weight(8, 16, 1, 1), name="two")), b.feeds
+
+    source, theirs, feeds = pair(large_products, static, per_channel=True, activation_type=QuantType.QUInt8)
+    analysis = qwidget.analyze(source, feeds, quantized=theirs)
+    if sqnr(source, theirs, feeds, optimized=True) > error(analysis) - 3:  # a CPU with VNNI, or no x86
+        assert "runtime_gap" not in set(analysis.advice().cause)
+        return
+    gap = gap_of(analysis)
+    assert gap.op_name == "one"
+    assert "saturate" in gap.evidence
+    analysis.apply(gap)
+    analysis.export_onnx(theirs, signed_weights=True)
+    assert sqnr(source, theirs, feeds, optimized=True) == pytest.approx(error(analysis), abs=1)
+
+
+def test_a_bias_that_overflows_is_a_runtime_gap(pair):
+    def dead_channel():
+        b = Builder()
+        weight = b.weight(8, 4, 3, 3)
+        weight[0] *= 1e-7
+        return b.model(b.Conv(b.input("x", (2, 4, 8, 8)), weight, np.full(8, 3.0), name="conv")), b.feeds
+
+    source, theirs, feeds = pair(dead_channel, static, **SEVEN_BITS, extra_options={"QuantizeBias": False})
+    analysis = qwidget.analyze(source, feeds, quantized=theirs)
+    assert error(analysis) > sqnr(source, theirs, feeds, optimized=True) + 10
+    assert (gap_of(analysis).op_name, "bias does not fit" in gap_of(analysis).evidence) == ("conv", True)
+
+
+def test_a_softmax_kernel_with_fixed_output_parameters_is_a_runtime_gap(pair):
+    def scores():
+        b = Builder()
+        return b.model(b.Softmax(b.MatMul(b.input("x", (16, 8)), b.weight(8, 64)), name="softmax")), b.feeds
+
+    source, theirs, feeds = pair(scores, static, **SEVEN_BITS)
+    edited(theirs, lambda name, x: np.float32(0.15) if name == "softmax:0_scale" else None)
+    edited(theirs, lambda name, x: np.float32(2e-4) if name == "softmax:0_scale" else None)
+    analysis = qwidget.analyze(source, feeds, quantized=theirs)
+    print(error(analysis), sqnr(source, theirs, feeds, optimized=True))
+    assert (gap_of(analysis).op_name, "1/256" in gap_of(analysis).evidence) == ("softmax", True)
+
+
+def test_it_is_saved_opened_without_either_file_and_resumed(pair, tmp_path):
+    source, theirs, feeds = pair(CNN, static, **SEVEN_BITS)
+    analysis = qwidget.analyze(source, feeds, quantized=onnx.load(theirs))
+    analysis.set_dtype("/head/Gemm", "fp32")
+    ranking = analysis.sensitivity(variants=["clip", "round"])
+    analysis.save(saved := tmp_path / "saved.qwidget")
+    for opened in (qwidget.load(saved), qwidget.load(saved, source, feeds, quantized=theirs)):
+        assert opened.sensitivity(variants=["clip", "round"]).equals(ranking)
+    opened.undo()
+    assert opened.sites().given.all()

@@ -14,12 +14,12 @@ from qwidget.cures.advice.wording import called, named, number
 from qwidget.cures.harm import Meter, gain
 from qwidget.jobs import Job, part_of
 from qwidget.model.environment import measuring
-from qwidget.numerics.dtypes import FP32
+from qwidget.numerics.dtypes import FP32, QINT8
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
 from qwidget.reports.doubts import RUINED
 from qwidget.reports.given import anew
-from qwidget.sites.given.source import GAP_DB
+from qwidget.sites.given.source import CAUSES, GAP_DB
 from qwidget.sites.layout import Site
 from qwidget.study.study import Study
 
@@ -117,18 +117,28 @@ def runtime_gap(study: Study, plan: Plan, outputs: Sequence[str]) -> list[Findin
         f"When it really runs, the quantized model {real} (output {check.output}, first batch), where its own "
         f"quantizers imply {check.simulated_db:.1f} dB. Its kernels add the rest, which no other number here includes."
     )
-    advice = "Look for a kernel that saturates, computes in a narrower dtype, or ignores its parameters."
+    cause = CAUSES.get(check.cause or "", "")
+    advice = (
+        "" if cause else "Look for a kernel that saturates, computes in a narrower dtype, or ignores its parameters."
+    )
     op = plan.layout.op_named.get(check.op or "")
     if op is None:
         output = next(each for each in plan.layout.outputs if each.name == check.output)
-        return [Finding(output.op or output.name, "output", "runtime_gap", text, advice, math.nan)]
-    text += f" The first op at which it falls short is {named(op)}."
+        return [Finding(output.op or output.name, "output", "runtime_gap", text, advice or cause, math.nan)]
+    text += f" The first op at which it falls short is {named(op)}. {cause}".rstrip()
+    if check.cause == "saturation":
+        wide = [s for s in plan.layout.sites if s.is_weight and s.op.products and plan.dtype(s) == QINT8]
+        narrower = tuple(Edit(*site.id, dtype="qint7") for site in wide)
+        words = "Quantize the 8-bit weights to 7 bits, as reduce_range does, or store them unsigned, as an export does."
+        return [Finding(op.name, "weight", "runtime_gap", text, words, math.nan, narrower).made_for(plan)] * bool(wide)
     sites = [site for site in plan.layout.sites_of[op] if site.is_given]
     if sites and all(plan.dtype(site) == FP32 for site in sites):
         return []
     edits = tuple(Edit(*site.id, dtype=FP32.name) for site in sites)
     fix = next(iter(runnable(plan, [Fix(f"Keep {named(op)} in float, which spares it that kernel.", edits)])), None)
     if fix is None or not edits:
-        return [Finding(op.name, "output", "runtime_gap", text, advice, math.nan)]
+        return [Finding(op.name, "output", "runtime_gap", text, advice or f"Keep {named(op)} in float.", math.nan)]
     stub = next((site.stub for site in sites if site.is_weight), sites[0].stub)
-    return [Finding(op.name, stub, "runtime_gap", text, f"{fix.text} {advice}", math.nan, fix.edits).made_for(plan)]
+    return [
+        Finding(op.name, stub, "runtime_gap", text, f"{fix.text} {advice}".rstrip(), math.nan, fix.edits).made_for(plan)
+    ]

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from qwidget.model.float_model import FloatModel
 from qwidget.numerics.transforms import Transform
 from qwidget.sites.backend import Backend
 from qwidget.sites.heads import declared_heads
-from qwidget.sites.layout import Layout
+from qwidget.sites.layout import Layout, Op
 from qwidget.sites.placement import place
 from qwidget.tape.graph import Graph
 from qwidget.tape.tape import Port
@@ -23,6 +23,13 @@ _FAULTLESS_DB = 80.0  # float kernels differ by as much
 
 EVERY_RESULT = Backend("every result", fusions=())
 """For `Source.calibrates_as`, where even an op that only moves values may have a site."""
+
+CAUSES = {
+    "saturation": "On this CPU its integer products saturate: two of them are summed in 16 bits.",
+    "bias": "Its bias does not fit the 32-bit sum of its kernel, whose step is the input's scale times the weight's.",
+    "fixed_output": "Its kernel is made for an output scale of 1/256, and the file gives it another.",
+    "unpaired": "Some of its quantizers found no partner in the float model, which may be the whole reason.",
+}
 
 
 class Provenance(NamedTuple):
@@ -42,6 +49,7 @@ class Check(NamedTuple):
     apart_db: float = math.nan  # the one against the other
     op: str | None = None  # where the real model first falls short, if it does
     failure: str | None = None  # why the two could not be compared
+    cause: str | None = None  # of the gap, if it is known: a key of `CAUSES`
 
     @property
     def has_gap(self) -> bool:
@@ -77,6 +85,10 @@ class Source(abc.ABC):
 
     def run(self, batch: Batch, results: Collection[Port] = ()) -> RealRun | None:
         """Run the quantized model itself on a batch of the float model. None if there is none that can run."""
+        return None
+
+    def cause_of_gap(self, batch: Batch, op: Op | None, is_better: Callable[[RealRun], bool]) -> str | None:
+        """A key of `CAUSES`. `op` is the first that falls short, and `is_better` judges a run under other settings."""
         return None
 
 

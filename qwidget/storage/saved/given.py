@@ -64,13 +64,12 @@ def _read(record: schema.Given, site: Site) -> Quantizer | None:
 def check_record(check: Check | None) -> schema.Check | None:
     if check is None:
         return None
-    return schema.Check(
-        check.output, np.array([check.simulated_db, check.real_db, check.apart_db]), check.op, check.failure
-    )
+    decibels = np.array([check.simulated_db, check.real_db, check.apart_db])
+    return schema.Check(check.output, decibels, check.op, check.failure, check.cause)
 
 
 def read_check(record: schema.Check | None) -> Check | None:
     if record is None:
         return None
     simulated, real, apart = map(float, record.decibels.reshape(3))
-    return Check(record.output, simulated, real, apart, record.op, record.failure)
+    return Check(record.output, simulated, real, apart, record.op, record.failure, record.cause)

@@ -152,6 +152,7 @@ class Check(Record):
     decibels: np.ndarray  # the simulation and the real model against float, and the one against the other
     op: str | None = None
     failure: str | None = None
+    cause: str | None = None
 
 
 class Subject(Record):

@@ -89,7 +89,9 @@ CASES = [
     case("OneHot", INTS, 6, [0.0, 2.0], axis=1),
     case("Conv", IMAGE, f(6, 2, 3, 2), f(6), group=2, pads=[1, 0, 2, 1], dilations=[2, 1]),
     *(case("Conv", IMAGE, f(2, 4, 2, 3), strides=[2, 2], auto_pad=pad) for pad in ("SAME_UPPER", "SAME_LOWER")),
-    case("ConvTranspose", IMAGE, f(4, 3, 3, 3), f(6), group=2, strides=[2, 2], pads=[1, 0, 0, 1], output_padding=[1, 0]),
+    case(
+        "ConvTranspose", IMAGE, f(4, 3, 3, 3), f(6), group=2, strides=[2, 2], pads=[1, 0, 0, 1], output_padding=[1, 0]
+    ),
     case("ConvTranspose", X, f(3, 2, 3), strides=[2], auto_pad="SAME_UPPER"),
     *(case("MatMul", X, other) for other in (f(4, 5), f(2, 4, 5), f(4))),
     case("Gemm", UNIT, f(5, 4), f(5), transB=1),
@@ -141,8 +143,15 @@ CASES = [
     case("FusedGemm", UNIT, f(4, 5), f(5), activation="LeakyRelu", activation_alpha=0.3, **MS),
     *(case(name, X, f(2, 5, 4), transB=1, alpha=0.5, **MS) for name in ("FusedMatMul", "TransposeMatMul")),
 ]
-SEQUENCES = "SplitToSequence SequenceConstruct SequenceEmpty SequenceAt SequenceInsert SequenceLength ConcatFromSequence"
-NOISE = {"RandomNormal": (3, 2), "RandomNormalLike": (3, 2), "RandomUniform": (4, 12**-0.5 * 2), "RandomUniformLike": (4, 12**-0.5 * 2)}
+SEQUENCES = (
+    "SplitToSequence SequenceConstruct SequenceEmpty SequenceAt SequenceInsert SequenceLength ConcatFromSequence"
+)
+NOISE = {
+    "RandomNormal": (3, 2),
+    "RandomNormalLike": (3, 2),
+    "RandomUniform": (4, 12**-0.5 * 2),
+    "RandomUniformLike": (4, 12**-0.5 * 2),
+}
 
 
 def in_torch(model, feeds, monkeypatch):

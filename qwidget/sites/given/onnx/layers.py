@@ -1,6 +1,6 @@
 """Pairing one of their conv or linear layers with a float one, into which they may have folded the ops after it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,8 +8,12 @@ from torch import Tensor
 
 from qwidget.ops import kinds
 from qwidget.sites.given.onnx.coded import Coded
+from qwidget.sites.given.onnx.float_run import FloatRun, Held
 from qwidget.sites.given.onnx.likeness import best_factor, distance, scaled
-from qwidget.tape.tape import Node, Tape
+from qwidget.tape.tape import Call, Node, Port
+
+NEAR = 0.3
+"""The relative distance within which two tensors are taken for the same one, rounded."""
 
 _FOLDABLE = (kinds.BATCH_NORM, "add", "sub", "mul", "div")
 _FAR_BETTER = 0.4
@@ -19,8 +23,7 @@ _FAR_BETTER = 0.4
 class Pair:
     """A constant of theirs, and the operand of the float model that it stands for."""
 
-    key: str
-    position: int
+    port: Port
     coded: Coded | None  # None if they left it in float
     error: float  # relative, after all that explains a difference
     folded: tuple[str, ...] = ()  # the calls after the layer that they folded into it
@@ -29,6 +32,7 @@ class Pair:
     rows: Tensor | None = None  # factors that they moved to the layers that follow
     columns: Tensor | None = None  # the factors by which their input differs, laid out like the weight
     bias_error: Tensor | None = None  # the float bias less theirs, after the folded calls
+    bias: Tensor | None = None  # theirs
     lacks_bias: bool = False  # they add it with a node of its own
 
 
@@ -50,33 +54,55 @@ def over_weight(node: Node, vector: Tensor, weight: Tensor, *, of_inputs: bool =
     return spread.view(*spread.shape, *[1] * (weight.dim() - 2))
 
 
-def sole_reader(tape: Tape, slot: int) -> Node | None:
-    """The one call that reads this slot, if it reads no other activation."""
-    readers = tape.readers[slot]
-    node = tape.nodes[readers[0]] if len(readers) == 1 and readers[0] >= 0 else None
-    is_alone = node is not None and len(node.outputs) == 1 and tape.activations & set(node.inputs) == {slot}
-    return node if is_alone else None
-
-
 def pair_layer(
-    tape: Tape,
-    values: Mapping[int, Tensor],
-    node: Node,
+    run: FloatRun,
+    call: Call,
     operands: list[Tensor],
+    held: Sequence[Held | None],
+    y: Tensor,
+    taken: Container[Port],
     factor: Tensor | None,
+    *,
     may_move_factors: bool,
-) -> Pair:
+) -> Pair | None:
+    """Among the float layers that read the same input, the one with the nearest weight."""
+
+    def fits(node: Node) -> bool:
+        is_like = node.call.op_type == call.op_type and run.tape.activations.isdisjoint(node.inputs[1:])
+        return is_like and run.values[node.inputs[1]].shape == operands[1].shape and run.has_sizes(node, [y])
+
+    near = list(filter(fits, run.partners(call, operands, held)))
+    free = (node for node in run.tape.nodes if Port(node.call.key, 1, False) not in taken and fits(node))
+    pairs = [_pair(run, node, operands, factor, may_move_factors) for node in near or free]
+    if not near:  # their input is not the float one, so only the weight can tell
+        pairs = [pair for pair in pairs if pair.error < NEAR]
+    elif min(pair.error for pair in pairs) > NEAR:  # a damaged weight cannot tell, so its name or the order does
+        pairs = [pair for pair in pairs if pair.port not in taken][:1]
+    elif pairs[0].port not in taken and near[0].scope.node in call.key.split("|"):  # so two swapped weights show
+        pairs = pairs[:1]
+    return min(pairs, key=lambda pair: (pair.error, pair.port in taken), default=None)
+
+
+def _pair(run: FloatRun, node: Node, operands: list[Tensor], factor: Tensor | None, may_move_factors: bool) -> Pair:
     """`operands` are those of their layer, whose input is the float one times `factor`."""
-    weight, theirs = values[node.inputs[1]].float(), operands[1].float()
+    weight, theirs = run.values[node.inputs[1]].float(), operands[1].float()
     columns, width = None, operands[0].shape[channel_axis(node)]
     if factor is not None and factor.numel() in (1, width):
         columns = over_weight(node, factor.flatten().expand(width), weight, of_inputs=True)
         theirs = theirs * columns
     their_bias = operands[2].float() if len(operands) > 2 else None
     fits: list[Pair] = []
-    for folded, gain, bias in _foldings(tape, values, node):
+    for folded, gain, bias in _foldings(run, node):
         ours = weight * over_weight(node, gain, weight) if folded else weight
-        pair = Pair(node.call.key, 1, None, distance(theirs, ours), folded, gain if folded else None, columns=columns)
+        pair = Pair(
+            Port(node.call.key, 1, False),
+            None,
+            distance(theirs, ours),
+            folded,
+            gain if folded else None,
+            columns=columns,
+            bias=their_bias,
+        )
         pair.norm_gain = fits[1].gain if len(fits) > 1 else pair.gain
         if may_move_factors and node.call.op_type in kinds.PLAIN_LAYERS:
             rows = best_factor(theirs, ours, (0,))
@@ -95,9 +121,10 @@ def pair_layer(
     return next((pair for pair, miss in zip(likely, misses, strict=True) if miss <= 1.02 * min(misses) + 1e-5), fits[0])
 
 
-def _foldings(tape: Tape, values: Mapping[int, Tensor], node: Node) -> Iterator[tuple[tuple[str, ...], Tensor, Tensor]]:
+def _foldings(run: FloatRun, node: Node) -> Iterator[tuple[tuple[str, ...], Tensor, Tensor]]:
     """The calls that could be folded into a layer, from none to all, with the gain and the bias that they give it."""
     slot, axis = node.outputs[0], channel_axis(node)
+    values = run.values
     result = values[slot]
     size = result.shape[axis]
     bias = values[node.inputs[2]].float().expand(size) if len(node.inputs) > 2 else result.new_zeros(size).float()
@@ -107,7 +134,7 @@ def _foldings(tape: Tape, values: Mapping[int, Tensor], node: Node) -> Iterator[
     # So large a step keeps the gain's digits beside a large shift.
     step = 1.0 if result.element_size() < 4 else 2.0**20
     probes = [each.view(shape).to(result.dtype) for each in (bias, bias + step)]
-    while (after := sole_reader(tape, slot)) is not None and after.call.op_type in _FOLDABLE:
+    while (after := run.sole_reader(slot)) is not None and after.call.op_type in _FOLDABLE:
         if after.call.op_type == "div" and after.inputs[0] != slot:
             return
         probes = [after.call.run([x if each == slot else values[each] for each in after.inputs]) for x in probes]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qwidget.numerics.dtypes import FP32, QUINT8
-from qwidget.numerics.transforms import Scaling, Transform
+from qwidget.numerics.transforms import Multiplication, Scaling, Transform
 from qwidget.ops import kinds
 from qwidget.sites.assembly import assemble, weight_identity, weight_operands
 from qwidget.sites.backend import Backend
@@ -23,6 +23,8 @@ from qwidget.sites.placement import place
 from qwidget.tape.graph import Graph, producer_of
 from qwidget.tape.tape import Port
 
+_MOVED = "moved"
+
 
 class Placing:
     """There is a matching for each path that the batches took through the graph."""
@@ -35,13 +37,14 @@ class Placing:
         self._graph, self._any_width = graph, any_width
         self._absorbed = {key: before for matching in matchings for key, before in matching.absorbed.items()}
         for matching in reversed(matchings):
-            self.pairs |= {Port(*at, False): (pair, matching) for at, pair in matching.pairs.items()}
+            self.pairs |= {port: (pair, matching) for port, pair in matching.pairs.items()}
+            self.transforms |= {port: Scaling(_MOVED, factor) for port, factor in matching.factors.items()}
             for slot in matching.uses:
                 self._place_marks(matching, slot)
 
     def _place_marks(self, matching: Matching, slot: int) -> None:
         """A quantizer that all readers share goes on the result. Any other goes on the operand of its reader."""
-        tape, uses = matching.tape, matching.uses[slot]
+        tape, uses = matching.run.tape, matching.uses[slot]
         result = producer_of(tape, slot)
         first = next((held.marks[0] for held in uses.values() if held.marks), None)
         is_shared = (
@@ -50,6 +53,7 @@ class Placing:
             and result is not None
             and result.key in self._graph.names
             and all(held.marks and held.marks[0][0].key == first[0].key for held in uses.values())
+            and not any(held.is_multiplied for held in uses.values())
         )
         if is_shared and result is not None and first is not None:
             self._add(result, *first)
@@ -57,15 +61,21 @@ class Placing:
             rest = held.marks[is_shared:]
             if at < 0 or tape.nodes[at].call.key not in self._graph.names:
                 self.lone_marks += [mark.name for mark, _ in rest]
-            elif rest:
+            else:
                 self.lone_marks += [mark.name for mark, _ in rest[:-1]]
                 for position in (position for position, each in enumerate(tape.nodes[at].inputs) if each == slot):
-                    self._add(Port(tape.nodes[at].call.key, position, False), *rest[-1])
+                    port = Port(tape.nodes[at].call.key, position, False)
+                    if rest:
+                        self._add(port, *rest[-1])
+                    if held.factor is not None:
+                        self.transforms[port] = (Multiplication if held.is_multiplied else Scaling)(_MOVED, held.factor)
+                        if result is not None and not held.is_multiplied:
+                            self.transforms[result] = Scaling(_MOVED, held.factor)
 
     def _add(self, port: Port, mark: Mark, factor: Tensor | None) -> None:
         self.marks[port] = mark
         if factor is not None:
-            self.transforms[port] = Scaling("moved", factor)
+            self.transforms[port] = Scaling(_MOVED, factor)
 
     def layout(self, backend: Backend, calibrated: Container[Port]) -> Layout:
         graph = self._graph
@@ -73,7 +83,9 @@ class Placing:
         op_of = {key: op for op in ours.ops for key in op.keys}
         sites = {site.port: replace(site, dtype=FP32) for site in ours.sites}
         for port, (pair, matching) in self.pairs.items():
-            if port.key in op_of and (pair.coded is not None or port in sites):
+            if port.key in op_of and (
+                port in sites or any(each is not None for each in (pair.coded, pair.rows, pair.columns))
+            ):
                 sites[port] = self._weight_site(sites.get(port), op_of[port.key], port, pair, matching)
         for port, mark in self.marks.items():
             sites[port] = self._activation_site(op_of[port.key], port, mark, calibrated)
@@ -128,7 +140,7 @@ class Placing:
         if site is None:
             shape, axis = tape.values[slot].shape, weight_operands(tape, node).get(port.position)
             site = Site(op.name, "weight", op, port, shape, FP32, axis=axis, tie=weight_identity(tape, slot))
-        values, own = matching.values, matching.tape.nodes[matching.tape.index[port.key]]
+        values, own = matching.run.values, matching.run.node(port.key)
         weight, gain, shift = values[own.inputs[port.position]], pair.gain, pair.bias_error
         norm = self._graph.find(pair.folded[0])[1] if pair.folded else None
         folds = norm is not None and norm.call.op_type == kinds.BATCH_NORM and op.keys[1:2] == pair.folded[:1]
@@ -142,7 +154,9 @@ class Placing:
         rows = None if pair.rows is None else over_weight(own, pair.rows, weight)
         if rows is not None or pair.columns is not None:
             factor = (1 if rows is None else rows) / (1 if pair.columns is None else pair.columns)
-            self.transforms[port] = Scaling("moved", torch.as_tensor(factor))
+            self.transforms[port] = Scaling(_MOVED, torch.as_tensor(factor))
+        if pair.rows is not None:
+            self.transforms[port._replace(position=2)] = Scaling(_MOVED, pair.rows)
         if pair.coded is None:
             return site
         coded = in_its_own_bits(pair.coded, any_width=self._any_width) if op.op_type in kinds.WEIGHTED else pair.coded

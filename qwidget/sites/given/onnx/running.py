@@ -32,7 +32,7 @@ class RealModel:
     def note_results(self, matching: Matching, theirs: Tape) -> None:
         for port, held in matching.results.items():
             names = theirs.named.get(theirs.slot(port) or -1, [])
-            ours = producer_of(matching.tape, held.slot)
+            ours = producer_of(matching.run.tape, held.slot)
             if names and names[-1] in self._names and ours is not None and not held.marks and not held.grid:
                 self._tensors.setdefault(ours, _Tensor(names[-1], None, held.factor))
 

@@ -1,6 +1,6 @@
 """A quantized ONNX file as the source of an analysis's sites."""
 
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from typing import Any
 
 import torch
@@ -10,15 +10,17 @@ from qwidget.errors import QwidgetError
 from qwidget.model.batches import Batch, bound_batch
 from qwidget.model.float_model import FloatModel
 from qwidget.model.onnx.reading import read
+from qwidget.ops import kinds
 from qwidget.sites.backend import Backend
 from qwidget.sites.given.onnx import targets
+from qwidget.sites.given.onnx.float_run import FloatRun
 from qwidget.sites.given.onnx.lowering import lower
 from qwidget.sites.given.onnx.matching import Matching
 from qwidget.sites.given.onnx.placing import Placing
 from qwidget.sites.given.onnx.running import RealModel
-from qwidget.sites.given.onnx.weights import is_misfit
+from qwidget.sites.given.onnx.weights import is_misfit, overflowing_biases
 from qwidget.sites.given.source import EVERY_RESULT, Provenance, RealRun, Source
-from qwidget.sites.layout import Layout
+from qwidget.sites.layout import Layout, Op
 from qwidget.tape.graph import Graph
 from qwidget.tape.replay import observing
 from qwidget.tape.tape import Port
@@ -26,6 +28,7 @@ from qwidget.tape.tracing.tracer import trace
 from qwidget.trees import take_apart
 
 _LISTED = 5
+_UNSIGNED_WEIGHTS = {"session.x64quantprecision": "1"}  # products of two unsigned bytes do not saturate
 
 
 class OnnxSource(Source):
@@ -44,6 +47,8 @@ class OnnxSource(Source):
         self.provenance = Provenance(self.file.name, targets.format_of(self.file), scheme)
         self.tensor_of: dict[Port, str] = {}
         self._real = RealModel(self.file)
+        self._is_partial = False  # whether the simulation lacks a part of their model
+        self._overflowing: set[str] = set()
 
     @property
     def calibrates_as(self) -> Backend | None:
@@ -76,10 +81,21 @@ class OnnxSource(Source):
             )
             if names
         ]
+        self._is_partial = bool(notes)
+        self._overflowing = overflowing_biases(layout, {port: pair for port, (pair, _) in placing.pairs.items()})
         return layout, [*notes, *self._lowered.notes]
 
     def run(self, batch: Batch, results: Collection[Port] = ()) -> RealRun | None:
         return self._real.run(self._first_feeds(batch), results)
+
+    def cause_of_gap(self, batch: Batch, op: Op | None, is_better: Callable[[RealRun], bool]) -> str | None:
+        if self._is_partial:
+            return "unpaired"
+        if op is not None and op.name in self._overflowing:
+            return "bias"
+        if op is not None and op.op_type in kinds.SOFTMAXES:
+            return "fixed_output"
+        return "saturation" if is_better(self._real.run(self._first_feeds(batch), (), _UNSIGNED_WEIGHTS)) else None
 
     def _first_feeds(self, batch: Batch) -> Mapping[str, Tensor]:
         """Under `forward=`, only the float model's first run has shown what the graph is fed."""
@@ -101,7 +117,7 @@ class OnnxSource(Source):
         }
         tries = []
         for may_move_factors in (False, True):
-            matching = Matching(tape, values, self._lowered.marks, coded, may_move_factors=may_move_factors)
+            matching = Matching(FloatRun(tape, values), self._lowered.marks, coded, may_move_factors=may_move_factors)
             their_tape = trace(theirs, batch, matching).tape
             matching.finish(their_tape)
             tries.append((sum(map(is_misfit, matching.pairs.values())) + len(matching.differing), matching, their_tape))
@@ -123,7 +139,7 @@ class OnnxSource(Source):
 
     def _check_weights(self, graph: Graph, matchings: list[Matching]) -> None:
         pairs = [pair for matching in matchings for pair in matching.pairs.values()]
-        misfits = [graph.names.get(pair.key, pair.key) for pair in pairs if is_misfit(pair)]
+        misfits = [graph.names.get(pair.port.key, pair.port.key) for pair in pairs if is_misfit(pair)]
         lone = [name for matching in matchings for name in matching.lone_weights]
         if len(misfits) + len(lone) > len(pairs) - len(misfits):
             first = f"the weight of {misfits[0]} differs by more than rounding explains" if misfits else ""

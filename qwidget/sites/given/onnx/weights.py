@@ -1,6 +1,7 @@
 """Their codes for a constant, as the quantizer of its site."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,8 @@ from qwidget.ops import kinds
 from qwidget.sites.given.onnx.coded import Coded
 from qwidget.sites.given.onnx.layers import Pair
 from qwidget.sites.given.onnx.likeness import shrunk
-from qwidget.sites.layout import Given, Origin, Site
+from qwidget.sites.layout import Given, Layout, Origin, Site
+from qwidget.tape.tape import Port
 
 _ROUNDING_ALLOWANCE = 3.0  # GPTQ's codes lie up to twice as far from the weight as the nearest
 
@@ -28,6 +30,19 @@ def is_misfit(pair: Pair) -> bool:
         return pair.error > (1e-3 if coded is None else 2.0 ** (2 - min(coded.dtype.bits, 12) // 2))
     rounding = float(shrunk(coded.scale).square().mean().sqrt()) / math.sqrt(12)
     return pair.error * float(coded.values.square().mean().sqrt()) > _ROUNDING_ALLOWANCE * rounding or pair.error > 0.9
+
+
+def overflowing_biases(layout: Layout, pairs: Mapping[Port, Pair]) -> set[str]:
+    """The layers whose bias, counted in steps of their integer sum, leaves that sum little or no room in an int32."""
+    found = set()
+    for site in layout.sites:
+        pair, left = pairs.get(site.port), site.op.products[0].left if site.op.products else None
+        given = layout.by_id[left].given if left else None
+        if pair and pair.coded and pair.bias is not None and given and isinstance(given.quantizer, Grid):
+            steps = to_rows(pair.coded.scale, site.block_axes).amin(1) * float(given.quantizer.scale.min())
+            if len(steps) == pair.bias.numel() and bool((pair.bias.abs() >= 0.99 * 2**31 * steps).any()):
+                found.add(site.op.name)
+    return found
 
 
 def in_its_own_bits(coded: Coded, *, any_width: bool) -> Coded:
