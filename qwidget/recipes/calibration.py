@@ -32,9 +32,10 @@ class Calibration:
 
     @classmethod
     def of(cls, layout: Layout, seen: Mapping[Port, Statistics], weights: WeightOf, fits: Fits) -> "Calibration":
-        shared = {site.observes for site in layout.sites if site.observes}
+        sites = [site for site in layout.sites if site.observes and not site.cache]
+        shared = {site.observes for site in sites}
         merged = {ports: functools.reduce(Statistics.merge, (seen[port] for port in ports)) for ports in shared}
-        known = {site.id: merged[site.observes] for site in layout.sites if site.observes}
+        known = {site.id: merged[site.observes] for site in sites}
         return cls(known, weights, fits)
 
     def under(self, rescales: Rescales) -> "Calibration":

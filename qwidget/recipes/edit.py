@@ -27,8 +27,8 @@ _REPLACES = {
     "scale": (*_RANGE, "dynamic", "group_size"),
     "observer": (*_RANGE, "dynamic"),
     "per_channel": ("dynamic", "group_size"),
-    "group_size": ("per_channel", "scale", "scale_dtype"),
-    "dynamic": (*_RANGE, "per_channel"),
+    "group_size": ("per_channel", "scale", "scale_dtype", "dynamic"),
+    "dynamic": (*_RANGE, "per_channel", "group_size"),
 }
 
 

@@ -107,7 +107,7 @@ class QuantizerFactory:
         if (block := scheme.dtype.block) is not None:
             peak = max(map(abs, self._whole_range(site, edit, True))) if block.has_tensor_scale else 0.0
             return Blocks(scheme, site.block_axes, tensor_peak=float(peak))
-        if scheme.dynamic:
+        if scheme.dynamic and not scheme.group_size:
             return Blocks(scheme, (-1,) if scheme.granularity == "token" else None, min_scale=min_scale)
         is_capped = edit.range is not None or edit.observer not in (None, Observer())
         limits = self._whole_range(site, edit, scheme.symmetric) if is_capped else None

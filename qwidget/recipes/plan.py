@@ -86,6 +86,8 @@ class Plan:
     def can_run(self, site: Site, scheme: Scheme | None = None) -> bool:
         """Whether the backend's target can run the site as it is, or under `scheme`. Anything else is a what-if."""
         scheme = scheme or self.scheme(site)
+        if site.cache:  # a backend's lists are those of its layers' kernels
+            return True
         if self.backend.joint_layers and site.op.op_type in kinds.LOOKUPS:  # no checkpoint for vLLM holds a table
             return not scheme.dtype.scaled
         return can_run(self.backend, scheme, is_weight=site.is_weight) or scheme == scheme_of(site, None, site.dtype)

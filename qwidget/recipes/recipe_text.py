@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
@@ -221,6 +222,8 @@ def write_python(recipe: Recipe) -> str:
 
 
 def _starting_dtype(backend: Backend, edit: Edit) -> str:
+    if backend.kv_cache and re.search(r"\b[kv]_cache(\(\d+\))?$", edit.op):
+        return backend.kv_cache
     return (backend.weights if edit.stub == "weight" else backend.activations) or "fp32"
 
 

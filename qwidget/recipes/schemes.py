@@ -23,7 +23,7 @@ def scheme_of(site: Site, edit: Edit | None, dtype: DType) -> Scheme:
     has_range = edit.range is not None or edit.scale is not None
     is_static = has_range or edit.observer or edit.per_channel or edit.dynamic is False
     if edit.group_size:
-        return Scheme(dtype, symmetric, "group", edit.group_size)
+        return Scheme(dtype, symmetric, "group", edit.group_size, dynamic=not site.is_weight)
     is_regrouped = edit.group_size is not None or edit.per_channel is not None or has_range
     if site.group_size and not (is_regrouped if site.is_weight else is_static or edit.dynamic):
         return Scheme(dtype, symmetric, "group", site.group_size, not site.is_weight, site.tile_rows)
@@ -47,10 +47,15 @@ def check_site(site: Site, edit: Edit) -> None:
             f"`given` is for the sites of another tool's model, and {where} is none. "
             "Was the recipe made with analyze(..., quantized=...)?"
         )
-    if edit.group_size and not site.is_weight:
+    if edit.dynamic == "tensor" and site.cache:
+        raise QwidgetError(
+            f"{site.name} is filled token by token, so no range can span the whole of it. Pass dynamic='token'."
+        )
+    if edit.group_size and not site.is_weight and not site.cache:
         raise QwidgetError(
             f"group_size is for weights, so {where} cannot take it. "
-            "An activation gets more scales from dynamic='token', or from a block format such as mxfp8."
+            "An activation gets more scales from dynamic='token', or from a block format such as mxfp8. "
+            "Only a site of the key-value cache takes groups too."
         )
     if edit.dynamic and site.is_weight:
         raise QwidgetError(f"dynamic is for activations, and {where} never changes. Try per_channel or group_size.")

@@ -8,7 +8,7 @@ from typing import Any
 from qwidget.errors import QwidgetError, unknown
 from qwidget.ops import kinds
 from qwidget.recipes.edit import REPAIR_CHOICES, Edit, parse_stub
-from qwidget.sites.layout import Layout, Op, Site, SiteId
+from qwidget.sites.layout import KV_CACHE, Layout, Op, Site, SiteId
 
 _FOR_WEIGHTS = ("per_channel", "min_scale", "group_size", *REPAIR_CHOICES)
 
@@ -29,11 +29,13 @@ def select_ops(layout: Layout, prefixes: Any = None, types: Any = None) -> list[
 
 def select_sites(layout: Layout, prefixes: Any = None, types: Any = None) -> list[Site]:
     names = {op: op.name for op in layout.ops} | {site: site.name for site in layout.sites}
-    typed = _of_types(layout, types)
+    others = [each for each in several(types) if each != KV_CACHE or not layout.cache_sites]
+    wants_caches = len(others) < len(several(types))
+    typed = _of_types(layout, others) if others or not wants_caches else set()
     return [
         each
         for each in _with_prefixes(names, _prefixes(layout, prefixes))
-        if isinstance(each, Site) and each.op in typed
+        if isinstance(each, Site) and (each.op in typed or (wants_caches and each.cache))
     ]
 
 
@@ -108,11 +110,16 @@ def make_edits(
         groups, is_glob = _named_sites(layout, pattern)
         if stub is not None and (site := layout.by_id.get(SiteId(pattern, stub))):
             groups = [[site]]  # a name and a stub are one row of a table, even if the op has more such sites
+        has_weights = any(site.is_weight for sites in groups for site in sites)
         meant = {
             site: chosen
             for sites in groups
             for site in sites
-            if (chosen := {name: value for name, value in changes.items() if _is_meant(site, sites, stub, name)})
+            if (
+                chosen := {
+                    name: value for name, value in changes.items() if _is_meant(site, sites, stub, name, has_weights)
+                }
+            )
         }
         if not meant:
             raise _nothing_to_edit(layout, pattern, stub, groups, is_glob, changes)
@@ -156,14 +163,15 @@ def _named_sites(layout: Layout, pattern: object) -> tuple[list[list[Site]], boo
     return groups, True
 
 
-def _is_meant(site: Site, siblings: list[Site], stub: str | None, change: str) -> bool:
+def _is_meant(site: Site, siblings: list[Site], stub: str | None, change: str, has_weights: bool) -> bool:
+    """`has_weights` tells whether the name or glob reaches any, for which a choice such as groups is then meant."""
     if change == "given":
         return site.is_given and stub in (None, site.stub)
     if stub is not None or change == "dtype":
         return stub in (None, site.stub)
     present = {sibling.stub for sibling in siblings}
     if change in _FOR_WEIGHTS:
-        return site.is_weight
+        return site.is_weight or bool(site.cache and not has_weights)
     if change == "dynamic":
         return not site.is_weight
     return site.stub == next(each for each in ("output", "input", "weight") if each in present)

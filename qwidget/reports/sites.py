@@ -11,7 +11,7 @@ from qwidget.ops import kinds
 from qwidget.recipes.partners import what_ifs
 from qwidget.recipes.plan import Plan
 from qwidget.sites.experts import FEW_TOKENS, rare_experts
-from qwidget.sites.layout import Gap, Site, SiteId
+from qwidget.sites.layout import Gap, Layout, Site, SiteId
 from qwidget.study.study import Study
 
 SITE_COLUMNS = ["op_name", "op_type", "fake_stub_type", "dtype"]
@@ -21,11 +21,12 @@ _TABLE_COLUMNS = [
 ]
 _EXPERTS_NAMED = 4
 COSTS = ("weight_bytes", "bops", "bits")
+CACHE_BYTES = "cache_bytes"
 
 
 def identify(plan: Plan, site: Site) -> dict[str, Any]:
     """The columns with which every table of sites begins."""
-    return dict(zip(SITE_COLUMNS, (site.name, site.op.op_type, site.stub, plan.dtype(site).name), strict=True))
+    return dict(zip(SITE_COLUMNS, (site.name, site.op_type, site.stub, plan.dtype(site).name), strict=True))
 
 
 def sites_table(plan: Plan) -> pd.DataFrame:
@@ -34,7 +35,7 @@ def sites_table(plan: Plan) -> pd.DataFrame:
         scheme = plan.scheme(site)
         rows.append(
             [
-                *(site.name, site.op.op_type, site.stub, site.op.fused, scheme.dtype.name),
+                *(site.name, site.op_type, site.stub, site.op.fused, scheme.dtype.name),
                 *(*_scale_and_zero_point(plan, site), site.shape, site.op.flops),
                 *(scheme.granularity, scheme.group_size or math.nan, scheme.dynamic),
                 *(", ".join(plan.repairs(site)), plan.is_given(site)),
@@ -56,6 +57,15 @@ def site_bits(site: Site, scheme: Scheme) -> float:
     return scheme.bits(site.elements, site.width)
 
 
+def token_bits(site: Site, scheme: Scheme) -> float:
+    """What one token takes in a site of the key-value cache; nothing in any other site."""
+    return scheme.bits(site.cache.per_token, site.width) if site.cache else 0.0
+
+
+def cost_names(layout: Layout) -> tuple[str, ...]:
+    return (*COSTS, CACHE_BYTES) if layout.cache_sites else COSTS
+
+
 def cost(plan: Plan) -> dict[str, float]:
     """Tied weights count once, and whatever stays float counts as 32 bits."""
     layout = plan.layout
@@ -65,11 +75,12 @@ def cost(plan: Plan) -> dict[str, float]:
 
     sizes = {site: site_bits(site, plan.scheme(site)) for site in layout.sites if layout.tied[site][0] is site}
     products = (product for op in layout.ops for product in op.products)
+    cached = sum(token_bits(site, plan.scheme(site)) for site in layout.cache_sites) / 8
     return {
         "weight_bytes": sum(size for site, size in sizes.items() if site.is_weight) / 8,
         "bops": float(sum(product.flops * bits(product.left) * bits(product.right) for product in products)),
         "bits": float(sum(sizes.values())),
-    }
+    } | ({CACHE_BYTES: cached} if layout.cache_sites else {})
 
 
 def scheme_notes(plan: Plan) -> list[str]:

@@ -59,6 +59,7 @@ class Backend:
             and `tune` offer no others.
         weight_dtypes: The same for weights.
         granularities: The same for `"tensor"`, `"channel"`, `"group"` and `"token"`.
+        kv_cache: The starting dtype of the keys and values that attention caches; None for no such sites.
     """
 
     name: str = "custom"
@@ -82,6 +83,7 @@ class Backend:
     weight_dtypes: Sequence[str] | None = None
     granularities: Sequence[str] | None = None
     joint_layers: bool = False
+    kv_cache: str | None = None
 
     @classmethod
     def preset(cls, name: str, /, **changes: Any) -> "Backend":
@@ -109,7 +111,7 @@ class Backend:
                 raise QwidgetError(f"A backend's `{name}` is {form}; got {value!r}.") from error
         _check_fusions(self)
         _check_fixed(self)
-        for dtype in (self.activations, *(self.activation_dtypes or ())):
+        for dtype in (self.activations, self.kv_cache, *(self.activation_dtypes or ())):
             if dtype and (block := parse_dtype(dtype).block) and block.weights_only:
                 raise QwidgetError(f"{dtype} is a format for weights, so a backend's activations cannot take it.")
 
@@ -171,6 +173,7 @@ _FIELDS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "name": (str.strip, "a text"),
     "activations": (_dtype, "a dtype or None"),
     "weights": (_dtype, "a dtype or None"),
+    "kv_cache": (_dtype, "a dtype or None"),
     "fusions": (
         lambda chains: tuple(map(_chain, chains)),
         "a list of chains of two or more op types, as in [('conv', 'relu')]",

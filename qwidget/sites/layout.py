@@ -16,6 +16,7 @@ from qwidget.ops.kinds import LINEAR, Shape
 from qwidget.tape.tape import Port
 
 STUBS = ("output", "weight", "input")
+KV_CACHE = "kv_cache"
 
 
 class SiteId(NamedTuple):
@@ -90,6 +91,14 @@ class Given:
     holder: str | None = None  # the module that holds it
 
 
+class Cached(NamedTuple):
+    """What a site of the key-value cache holds."""
+
+    module: str  # the attention
+    is_keys: bool
+    per_token: int  # how many values
+
+
 @dataclass(frozen=True, eq=False)
 class Site:
     """One quantizer. It acts on `port`, and starts at `dtype`."""
@@ -102,7 +111,7 @@ class Site:
     dtype: DType
     symmetric: bool = True
     per_channel: bool = False
-    axis: int | None = None  # a weight's output channels
+    axis: int | None = None  # a weight's output channels, or a cache's heads
     min_scale: float = 0.0
     observes: tuple[Port, ...] = ()  # the activations that its range covers
     given: Given | None = None
@@ -114,6 +123,7 @@ class Site:
     tile_rows: int = 1  # the output channels that share each group's scale
     is_moved: bool = False  # another tool moved factors into its tensor, as SmoothQuant does
     joint_channels: bool = False  # a weight whose output channels run over several axes, of which `axis` is the last
+    cache: Cached | None = None  # it acts after any other site on the same port
 
     @cached_property
     def id(self) -> SiteId:
@@ -122,6 +132,11 @@ class Site:
     @property
     def is_weight(self) -> bool:
         return self.stub == "weight"
+
+    @property
+    def op_type(self) -> str:
+        """As tables show it. A cache site only borrows the op that happens to make its tensor."""
+        return KV_CACHE if self.cache else self.op.op_type
 
     @property
     def origin(self) -> Origin | None:
@@ -234,6 +249,10 @@ class Layout:
             return owner and (owner, site.stub)
 
         return self._grouped(key)
+
+    @cached_property
+    def cache_sites(self) -> list[Site]:
+        return [site for site in self.sites if site.cache]
 
     def _grouped(self, key: Callable[[Site], object]) -> dict[Site, list[Site]]:
         groups: dict[object, list[Site]] = {}

@@ -12,6 +12,7 @@ from qwidget.numerics.grid import Grid
 from qwidget.ops import kinds
 from qwidget.sites.assembly import assemble, describe_ops, grid_owner, weight_identity, weight_operands
 from qwidget.sites.backend import Backend
+from qwidget.sites.cache import with_cache_sites
 from qwidget.sites.experts import routers
 from qwidget.sites.fusion import fuse
 from qwidget.sites.heads import with_float_ends
@@ -66,7 +67,8 @@ def place(
             gaps.append(Gap(op.name, op.op_type, reason))
     if backend.float_head:
         sites = with_float_ends(sites, {*heads, *(routers(ops) if float_routers else ())})
-    return _with_groups(assemble(graph, ops, _share_ranges(graph, sites, backend), gaps), backend)
+    layout = _with_groups(assemble(graph, ops, _share_ranges(graph, sites, backend), gaps), backend)
+    return with_cache_sites(layout, graph, backend, calibrated)
 
 
 def _with_groups(layout: Layout, backend: Backend) -> Layout:

@@ -1,21 +1,27 @@
 """Reading the statistics of activations while the calibration batches run."""
 
+import functools
 import math
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from qwidget.model.aliases import is_dense
+from qwidget.model.environment import drawing_from
 from qwidget.model.float_model import FloatModel
 from qwidget.numerics.statistics import Reading, Statistics
 from qwidget.ops import kinds
 from qwidget.ops.kinds import Kind
+from qwidget.simulation.running.examples import Example
 from qwidget.sites.backend import Backend
+from qwidget.sites.cache import cache_entries
 from qwidget.sites.fusion import fuse
 from qwidget.sites.given.source import EVERY_RESULT
 from qwidget.tape.graph import Graph
 from qwidget.tape.tape import Call, Port, tensors_in
+from qwidget.tape.tracing.tracer import trace
 
 _READINGS_PER_TRANSFER = 256
 
@@ -37,6 +43,25 @@ class Collector:
         self._fusions = backend.fusions if backend else ()
         self._skipped: set[str] = set()
         self.rows: Counter[str] = Counter()  # that each linear layer's call got, by its key
+        self.cache_statistics: dict[Port, Statistics] = {}  # apart from the others, since their channels are heads
+        self._float_model, self._has_cache = float_model, bool(backend and backend.kv_cache)
+        self._heads: dict[Port, int | None] = {}
+
+    def note_caches(self, example: Example) -> None:
+        """Call it after each batch. Only a tape shows where the caches are, so a batch that finds one runs again."""
+        entries = cache_entries(example.tape)[0] if self._has_cache else []
+        if new := {entry.port: entry.heads for entry in entries if entry.port not in self._heads}:
+            with drawing_from(None, self._float_model.device):
+                trace(self._float_model, example.batch, functools.partial(self._reading_caches, new))
+            self._heads |= new
+
+    def _reading_caches(self, heads: Mapping[Port, int | None], call: Call, operands: list[Tensor]) -> Any:
+        result = call.run(operands)
+        for position, tensor in enumerate(tensors_in(result) if heads else ()):
+            if (port := Port(call.key, position)) in heads:
+                seen = Reading(tensor, heads[port]).statistics()
+                self.cache_statistics[port] = self.cache_statistics.get(port, Statistics()).merge(seen)
+        return result
 
     def skip_insides(self, graph: Graph) -> bool:
         """Do not read inside the ops that fuse on `graph`. Whether there are any: a new path may then unfuse one."""
@@ -53,7 +78,7 @@ class Collector:
             for position in kinds.factors(call.op_type, len(operands)):
                 if id(operands[position]) not in self._weights:
                     self._read(Port(call.key, position, False), operands[position])
-        result = call.run(operands)
+        result = self._reading_caches(self._heads, call, operands)
         if call.op_type in kinds.LINEAR_LAYERS and is_dense(result):
             self.rows[call.key] += math.prod(result.shape[:-1])
         if kind is Kind.MARKER and id(operands[0]) not in self._weights:

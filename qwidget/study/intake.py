@@ -75,6 +75,8 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
     )
     for example in first_run.evaluate(evaluation, run_plainly if separate else collector, layer_results):
         examples.append(example)
+        if not separate:
+            collector.note_caches(example)
         yield Progress(evaluation.count, total)
     if state := first_run.state:  # so far, each batch met the model as it was at the start
         apart, examples = examples, Examples(options.memory_limit // 2)
@@ -85,20 +87,24 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
         batches = (apart[index].batch for index in range(len(apart)))
         for example in first_run.evaluate(batches, run_plainly if separate else collector):
             examples.append(example)
+            if not separate:
+                collector.note_caches(example)
             yield Progress(evaluation.count, total)
     kept = CalibrationBatches(Examples(options.memory_limit // 8) if separate else examples, is_evaluation=not separate)
     paths = len(first_run.tapes)
     skips = separate and not state and isinstance(calibration, list) and collector.skip_insides(Graph(first_run.tapes))
     for example in first_run.calibrate(readers[-1], collector) if separate else ():
         kept.append(example)
+        collector.note_caches(example)
         yield Progress(sum(reader.count for reader in readers), total)
     if skips and len(first_run.tapes) > paths:  # a list can be read again
         collector = Collector(backend, float_model)
-        for _ in first_run.calibrate(BatchReader(float_model, calibration, "calibration", None), collector):
+        for example in first_run.calibrate(BatchReader(float_model, calibration, "calibration", None), collector):
+            collector.note_caches(example)
             yield Progress(total, total)
 
     graph = Graph(first_run.tapes)
-    layout, notes = source.layout(graph, collector.statistics)
+    layout, notes = source.layout(graph, collector.cache_statistics | collector.statistics)
     layout = with_vocabularies(layout, graph, declared_heads(float_model.modules))
     tokens = count_tokens(layout, collector.rows, float_model.modules.values())
     layout = with_pooled_ranges(layout, tokens)
@@ -117,6 +123,7 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
     simulator.baseline = baseline
     fitter = Fitter(simulator, kept)
     calibrated = Calibration.of(layout, collector.statistics, simulator.weights.tensor, fitter.fits)
+    calibrated.known |= {site.id: collector.cache_statistics[site.port] for site in layout.cache_sites}
     factory = QuantizerFactory(calibrated, parse_observer(recipe.observer))
     default = objectives.KL if any(output.is_vocabulary for output in layout.outputs) else objectives.SQNR
     evaluator = Evaluator(
@@ -170,7 +177,8 @@ def _reading_notes(readers: list[BatchReader], recipe: Recipe, source: Source) -
         for reader in readers
         if reader.truncated
     ]
-    is_calibrated = isinstance(source, Placed) and recipe.backend.activations and not recipe.backend.dynamic
+    backend = recipe.backend
+    is_calibrated = isinstance(source, Placed) and ((backend.activations and not backend.dynamic) or backend.kv_cache)
     if is_calibrated and len(readers) == 1 and recipe.observer == "minmax":
         notes.append(
             "The same data calibrates and evaluates, so min-max never clips. Pass calibration= to see clipping."

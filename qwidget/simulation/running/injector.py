@@ -1,5 +1,6 @@
 """The interceptor that applies a setting. Replay and the real model share it, so they cannot disagree."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,7 +28,7 @@ class Injector:
         self._own: dict[Site, Layer] | None = {} if passing else None
         self._folded = {site.folds for site in setting.quantizers}
         self._at: dict[str, list[tuple[Site, Quantizer]]] = {}
-        for site, quantizer in setting.quantizers.items():
+        for site, quantizer in sorted(setting.quantizers.items(), key=lambda each: each[0].cache is not None):
             self._at.setdefault(site.port.key, []).append((site, quantizer))
 
     def __call__(self, call: Call, operands: list[Tensor]) -> Any:
@@ -38,11 +39,10 @@ class Injector:
             result = _with_indices(call, operands, self.indices[call.key])
         else:
             result = self._run(call, operands, sites) if sites else call.run(operands)
-        on_results = {site.port.position: quantizer for site, quantizer in sites if site.port.is_result}
-        if not on_results:
-            return result
-        positions = iter(range(1 << 30))
-        return map_arguments(result, Tensor, lambda x: _quantize(on_results.get(next(positions)), x))
+        for site, quantizer in sites:
+            if site.port.is_result:
+                result = _with_quantized(result, site.port.position, quantizer)
+        return result
 
     def layer(self, site: Site) -> Layer:
         quantizer = self.setting.quantizers[site]
@@ -75,6 +75,11 @@ class Injector:
 
 def looks_up_rows(call: Call) -> bool:
     return call.func is F.embedding and call.argument(3, "max_norm") is None
+
+
+def _with_quantized(result: Any, position: int, quantizer: Quantizer) -> Any:
+    positions = itertools.count()
+    return map_arguments(result, Tensor, lambda x: _quantize(quantizer if next(positions) == position else None, x))
 
 
 def _quantize(quantizer: Quantizer | None, x: Tensor) -> Tensor:

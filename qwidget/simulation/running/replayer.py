@@ -116,7 +116,11 @@ class Replayer:
         """`patch` is the quantized tensor of the one site that differs, if the caller has it already."""
         sites = [site for site in injector.setting.differences(start.setting) if site.port.key in tape.index]
         redo, patches = [tape.index[site.port.key] for site in sites], {}
-        if len(sites) == 1 and sites[0].port.is_result and sites[0] not in start.setting.quantizers:
+        if (
+            len(sites) == 1
+            and sites[0].port.is_result
+            and all(each.port != sites[0].port for each in start.setting.quantizers)
+        ):
             slot = tape.slot(sites[0].port)
             if slot in start.values:  # the op need not run again: its result only has to be quantized
                 quantized = injector.setting.quantizers[sites[0]](start.values[slot]) if patch is None else patch

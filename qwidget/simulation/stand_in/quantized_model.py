@@ -26,7 +26,7 @@ class QuantizedModel(StandIn):
         float_model, tape = simulator.float_model, simulator.graph.tapes[0]
         # It holds its quantized weights itself: a cache that is too small would quantize them again for each token.
         injector = Injector(simulator.weights, setting, passing=True)
-        ports = [site.port for site in simulator.layout.sites if not site.is_weight]
+        ports = [site.port for site in simulator.layout.sites if not site.is_weight and not site.cache]
         report = functools.partial(_warn_of, any(port.is_result for port in ports), bool(ports))
         quantized = {key for site in setting.quantizers for key in (site.port.key, site.folds) if key}
         runner = Runner(CarriedState(float_model), injector, Analysed(simulator.graph.tapes, quantized), report)

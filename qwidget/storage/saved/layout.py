@@ -13,7 +13,7 @@ from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.calibration import Calibration, WeightOf
 from qwidget.recipes.factory import QuantizerFactory
 from qwidget.recipes.plan import Plan
-from qwidget.sites.layout import Gap, Layout, Op, Output, Product, Site, SiteId
+from qwidget.sites.layout import Cached, Gap, Layout, Op, Output, Product, Site, SiteId
 from qwidget.storage.saved import schema
 from qwidget.storage.saved.given import given_fields, read_given
 from qwidget.tape.tape import Port
@@ -79,6 +79,7 @@ def site_records(plans: Sequence[Plan]) -> list[schema.Site]:
             block_scales=tuple(block_scales[site].values()),
             tile_rows=site.tile_rows,
             is_moved=site.is_moved,
+            cache=site.cache and (site.cache.module, site.cache.is_keys, site.cache.per_token),
             **given_fields(site),
         )
         for site in layout.sites
@@ -179,6 +180,7 @@ def _read_site(record: schema.Site, op: Op, subject: schema.Subject) -> Site:
         min_scale=record.min_scale,
         tile_rows=record.tile_rows,
         is_moved=record.is_moved,
+        cache=record.cache and Cached(*record.cache),
         tie=record.tied_to,
         folds="batch_norm" if record.folded else None,
         group_size=record.group_size,

@@ -133,6 +133,7 @@ class Site(Record):
     given: Given | None = None
     tile_rows: Annotated[int, Meta(ge=1)] = 1
     is_moved: bool = False
+    cache: tuple[str, bool, Count] | None = None  # the attention module, whether it holds keys, and a token's values
     borrowed: Borrowed | None = None
 
 
