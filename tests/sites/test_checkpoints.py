@@ -134,6 +134,21 @@ def test_torchao_with_a_tied_head_that_alone_is_quantized(config, least):
         qwidget.analyze(real, BATCH)
 
 
+@pytest.mark.parametrize("kind", ["fp4", "nf4"])
+def test_a_bitsandbytes_weight_that_is_quantized_anew_gets_the_same_values(kind):
+    from bitsandbytes import nn as bnb
+
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(256, 32, bias=False)), torch.randn(8, 256)
+    real = nn.Sequential(bnb.Linear4bit(256, 32, bias=False))
+    weight = model[0].weight.data.clone()
+    real[0].weight = bnb.Params4bit(weight, False, blocksize=128, compress_statistics=False, quant_type=kind).to("cpu")
+    analysis = qwidget.analyze(model, x, quantized=real)
+    theirs = analysis.quantized_model()(x)
+    analysis.configure("0", given=False)
+    assert decibels(theirs, analysis.quantized_model()(x)) > 80
+
+
 def test_torchao_groups_in_a_conv():
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).eval(), torch.randn(2, 8, 6, 6)
