@@ -7,12 +7,14 @@ channel of the producer it comes from. They vary along one axis, or along two wh
 import torch
 from torch import Tensor
 
+from qwidget.model.experts import STACKED_EXPERT
 from qwidget.ops import kinds
 from qwidget.ops.calls import Call
 from qwidget.ops.kinds import Kind
 from qwidget.tape.tape import Node, Tape, tensors_in
 from qwidget.trees import Hole
 
+_ROUTING = (kinds.GETITEM, "tensor_split")  # by which a stack hands whole rows to its experts
 _VALUES = {kinds.ATTENTION: 2, **dict.fromkeys(kinds.STACKED_PRODUCTS, 1)}  # the operand whose rows they mix
 
 
@@ -60,9 +62,14 @@ class Carrier:
             return [origins] if is_kept and "rounding_mode" not in call.kwargs else None
         if call.op_type in _VALUES:
             return _through_attention(origins, tape.values[node.inputs[at]].shape, shape)
+        is_routed = STACKED_EXPERT in node.scope.classes
+        if is_routed and call.op_type in _ROUTING and len(tape.data_inputs(node)) > 1:
+            return [origins] * len(node.outputs) if origins.dim() == 1 else None
         if len(tape.data_inputs(node)) > 1 and call.op_type not in kinds.CONCATENATIONS:
             return None
         shapes, arguments = [tape.values[slot].shape for slot in node.inputs], repr((call.args, call.kwargs))
+        if is_routed:  # an expert may have got no rows, and its steps treat every row alike
+            shapes = [(2, *each[1:]) for each in shapes]
         key = call.func, arguments, *shapes, at, origins.shape, origins.numpy().tobytes()
         if key not in self._moves or "..." in arguments:  # the text of a long array is abridged
             self._moves[key] = _tried(call, shapes, at, origins)

@@ -75,3 +75,13 @@ def test_experts_that_transformers_would_load_wrongly_are_refused(message, tmp_p
     assert re.search(message, obstacles(analysis._study, analysis._plan)[0])
     with pytest.raises(QwidgetError, match=message):
         analysis.export_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["qint4", "fp32"])
+def test_a_rescaling_is_folded_into_the_experts(dtype, tmp_path):
+    model = mixture()
+    analysis = qwidget.analyze(model, [BATCH, {"input_ids": IDS[:1, :1]}], backend="w4a16")
+    analysis.set_dtype(f"{EXPERTS}.*", dtype)
+    analysis.configure([f"{EXPERTS}.1.gate_up_proj", f"{EXPERTS}.1.down_proj"], rescale=0.5)
+    tensors = assert_loads_as_simulated(analysis, model, tmp_path)
+    assert tensors["model.layers.0.post_attention_layernorm.weight"].std() > 0
