@@ -57,6 +57,7 @@ class Ranking:
         self.reached = np.full(len(meter.outputs), -np.inf)
 
     def findings(self, faults: Sequence[Fault]) -> Job[list[Finding]]:
+        faults = _one_for_each_fix(faults)
         simulated = [
             each
             for each in faults
@@ -156,6 +157,14 @@ class Ranking:
         return Finding(candidate.name, candidate.stub, candidate.cause, message, fix, gain_db, edits).made_for(
             self._plan
         )
+
+
+def _one_for_each_fix(faults: Sequence[Fault]) -> list[Fault]:
+    """Layers that read one tensor show the same fault and get the same fix, so the worst stands for them all."""
+    firsts: dict[object, Fault] = {}
+    for number, fault in enumerate(faults):
+        firsts.setdefault((fault.candidate.cause, frozenset(fault.fix.edits)) if fault.fix.edits else number, fault)
+    return list(firsts.values())
 
 
 def _worst_few(faults: Sequence[Fault]) -> Iterator[Fault]:
