@@ -106,3 +106,15 @@ def test_factors_that_they_moved_stay(files):
     assert float_products(ours) == 0
     analysis.set_dtype("up", "fp32", "input")
     assert_predicted(analysis, files, data)
+
+
+def test_their_sums_and_products_with_a_number_stay_on_integers(files):
+    (original, theirs, ours), data = files, graphs.images(4)
+    text = """g (float[n, 4, h, w] x) => (float[n, 8, h, w] y) <float three = {3}, float[1] half = {-0.5}> {
+        a = Conv (x, w1) b = Add (a, three) c = Mul (half, b) y = Conv (c, w2)
+    }"""
+    onnx.save(graphs.model_of(text, 13, w1=(8, 4, 1, 1), w2=(8, 8, 1, 1)), original)
+    options = {"reduce_range": True, "activation_type": QuantType.QUInt8}
+    quantization.quantize_static(original, theirs, Reader({"x": x} for x in data), **options)
+    assert_predicted(qwidget.analyze(original, data, quantized=theirs), files, data)
+    assert (kernels(ours)["QLinearAdd"], kernels(ours)["QLinearMul"]) == (1, 1)

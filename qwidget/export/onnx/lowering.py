@@ -144,6 +144,7 @@ class _Lowering:
 
     def suit_the_runtime(self) -> None:
         has_activation_sites = any(not site.is_weight for site in self._deployment.quantizers)
+        has_given_sites = any(site.is_given for site in self._plan.layout.sites)
         for node in list(self._graph.all_nodes()):
             writer = self._writer(str(node.name or node.outputs[0].name))
             if node.op_type == "MatMul" and self._style.packs_blocks and patterns.multiply_blocks(node, writer):
@@ -153,6 +154,8 @@ class _Lowering:
                     patterns.keep_bias_apart(node, writer)
             elif node.op_type == "Gemm" and not self._portable:
                 patterns.split_gemm(node, writer)
+            elif node.op_type in ("Add", "Mul") and has_given_sites and not self._portable:
+                patterns.quantize_number(node, writer)
             elif node.op_type == "Gather" and not self._portable:
                 patterns.look_up_codes(node, writer)
             elif node.op_type == "ReduceMean" and not self._portable:

@@ -129,6 +129,24 @@ def look_up_codes(gather: ir.Node, writer: Writer) -> None:
     _become(gather, "DequantizeLinear", [rows, scale, zero_point])
 
 
+def quantize_number(node: ir.Node, writer: Writer) -> None:
+    """A sum or product of codes and one number has an integer kernel if the number is a code too: one step, exactly."""
+    for position, (number, other) in enumerate((node.inputs, node.inputs[::-1])):
+        constant = None if number is None else ir.convenience.get_const_tensor(number)
+        source = _dequantizer(other)
+        if constant is None or constant.size != 1 or source is None or not _is_quantized_next(node):
+            continue
+        value, kind = constant.numpy(), source.inputs[0].dtype  # type: ignore[union-attr]
+        if kind is not None and constant.dtype == ir.DataType.FLOAT and 1e-30 < abs(value.item()) < 1e30:
+            parts = [
+                writer.constant("codes", value > 0, kind),
+                writer.constant("scale", abs(value).reshape(()), constant.dtype),
+            ]
+            parts.append(writer.constant("zero_point", (value < 0).reshape(()), kind))
+            node.replace_input_with(position, writer.op("DequantizeLinear", parts, constant.dtype))
+            node.prepend(writer.nodes)
+
+
 def pool_globally(mean: ir.Node) -> None:
     """The exporter writes a global average pool as a ReduceMean, which has no integer kernel."""
     x, axes = (*mean.inputs, None)[:2]

@@ -54,8 +54,12 @@ def described(simulator: Simulator, plan: Plan) -> Deployment:
 
 
 def like_their_file(study: Study, style: Style) -> Style:
-    theirs = study.source.file.model.graph.all_nodes() if isinstance(study.source, OnnxSource) else ()
-    return style._replace(packs_blocks=any(node.op_type == "MatMulNBits" for node in theirs))
+    """A file that ran on MatMulNBits keeps that kernel. ONNX Runtime also picks it for weights alone."""
+    if not isinstance(study.source, OnnxSource):
+        return style
+    has_weights_alone = all(site.is_weight for site in study.layout.sites if site.is_given)
+    is_packed = any(node.op_type == "MatMulNBits" for node in study.source.file.model.graph.all_nodes())
+    return style._replace(packs_blocks=has_weights_alone or is_packed)
 
 
 def choices_of_axes(simulator: Simulator) -> list[list[Extent]]:
