@@ -49,9 +49,9 @@ def check_against_real(study: Study, source: Source, setting: Setting) -> Check 
         found = _decibels(study, worst.output, first.outputs[worst.output], other.outputs[worst.output])
         return found > worst.real_db + GAP_DB / 2
 
-    name = _first_to_differ(study, source, setting, worst)
-    cause = source.cause_of_gap(first.batch, study.layout.op_named.get(name or ""), is_better)
-    return worst._replace(op=name, cause=cause)
+    op = _first_to_differ(study, source, setting, worst)
+    cause = source.cause_of_gap(first.batch, study.layout.op_named.get(op or ""), is_better)
+    return worst._replace(op=op, cause=cause)
 
 
 def _first_to_differ(study: Study, source: Source, setting: Setting, check: Check) -> str | None:
