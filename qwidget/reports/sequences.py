@@ -100,9 +100,9 @@ def _arrangement(example: Example, output: Output, tokens: Tensor | None) -> Cal
     if len(shape) < 3:
         return None
     samples = sample_axis(shape, example.batch.size) or 0
-    has_channels_first = example.tape.outputs[output.name] in channels_first(example.tape)
+    has_channels_first = not output.is_vocabulary and example.tape.outputs[output.name] in channels_first(example.tape)
     if len(shape) == 3:
-        axis = 2 if has_channels_first and not output.is_vocabulary else 1 - samples
+        axis = 2 if has_channels_first else 1 - samples
     elif not output.is_main:  # a cache is [sample, head, position, feature]
         axis = len(shape) - 2
     else:

@@ -221,7 +221,7 @@ def test_maps_share_a_scale_and_clipped_values_are_marked(samples):
     np.testing.assert_allclose(shown["difference"][..., 3], (y - x).abs()[0, 0] / (4 - 127 / 64) * 255, atol=0.51)
     orange = (images(screen, "qw-sample-site")["The error at each pixel"] == (224, 138, 0, 255)).all(2)
     assert np.argwhere(orange).tolist() == [[1, 5]]
-    assert re.search("1 of 48 values clipped.*at row 1, column 5", screen.text("qw-sample-site"))
+    assert re.search("1 of 48 values clipped.*row 1, column 5 holds", screen.text("qw-sample-site"))
 
 
 def _wave(*shape):

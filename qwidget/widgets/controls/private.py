@@ -14,9 +14,14 @@ class PrivateView(Control):
 
     KIND = "private"
 
-    def __init__(self, css_class: str, on_action: Callable[..., None] = lambda *action: None) -> None:
+    def __init__(
+        self,
+        css_class: str,
+        on_action: Callable[..., None] = lambda *action: None,
+        on_render: Callable[[], None] = lambda: None,
+    ) -> None:
         super().__init__(ipywidgets.Widget(), css_class)
-        self._on_action = on_action
+        self._on_action, self._on_render = on_action, on_render
         self.html = ""
 
     def show(self, *parts: str) -> None:
@@ -29,5 +34,6 @@ class PrivateView(Control):
         if "action" in message:
             self._on_action(*message["action"])
         else:
+            self._on_render()
             with self._updating:
                 self.state.send({"html": self.html})

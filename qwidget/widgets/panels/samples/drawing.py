@@ -12,15 +12,17 @@ from qwidget.widgets.text.markup import tag
 
 # The theme's own colours. An error is drawn as their opacity, which suits a light and a dark page alike.
 ERROR, ROUNDING, CLIPPING = (124, 98, 240), (47, 134, 208), (224, 138, 0)
+_COARSE = 100  # pixels; up to so many, each is drawn as a square
 
 
-def image(pixels: np.ndarray, label: str, css_class: str = "") -> Markup:
+def image(pixels: np.ndarray, label: str, *, is_grid: bool = False) -> Markup:
     """Bytes as [height, width], or with three or four channels last."""
     file = io.BytesIO()
     Image.fromarray(np.ascontiguousarray(pixels)).save(file, "PNG", compress_level=1)
     source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     height, width = pixels.shape[:2]
-    return tag(f"img.{css_class}", src=source, alt=label, style=f"--qw-aspect: {width / height:.4f}")
+    selector = "img.qw-cells" if is_grid or max(height, width) <= _COARSE else "img"
+    return tag(selector, src=source, alt=label, style=f"--qw-aspect: {width / height:.4f}")
 
 
 def tinted(levels: np.ndarray, colour: Sequence[int]) -> np.ndarray:
@@ -43,7 +45,7 @@ def chance(probability: float) -> str:
 
 
 def ranking(title: str, names: Sequence[str], probabilities: Sequence[float], is_new: Sequence[bool]) -> Markup:
-    """One model's likeliest tokens or classes, as bars. Those that differ from float's in their place stand out."""
+    """One model's likeliest tokens or classes, as bars. A first choice that is not float's stands out."""
     items = (
         tag(
             "li.qw-new" if new else "li",

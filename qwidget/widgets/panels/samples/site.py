@@ -13,6 +13,9 @@ from qwidget.widgets.text.markup import join, tag
 from qwidget.widgets.text.metrics import METRICS
 from qwidget.widgets.text.numbers import number_text
 
+# A channel or a position is named if it has several times an even share of the error, or most of it.
+_STANDS_OUT, _LEAST_SHARE, _MOST = 5, 0.02, 0.75
+
 
 def site_errors(site: Site, found: Sequence[SiteError | None], labels: Sequence[str]) -> Markup:
     """All the maps of a kind share a scale, which the values that are not clipped set."""
@@ -41,10 +44,14 @@ def _sentence(site: Site, error: SiteError) -> str:
     where = f"{'input' if site.is_weight else 'position'} {position:,}"
     if error.grid:
         where = "row {}, column {}".format(*divmod(position, error.grid[1]))
-    worst = [(f"channel {channel:,}", in_channel)] * (error.channels > 1)
-    worst += [(where, in_position)] * (error.positions[0] < error.positions[1])
-    shares = [f"{name} ({number_text(share, 'percent')})" for name, share in worst if share > 0]
-    return f"{sentence} The largest share of the squared error is at {' and at '.join(shares)}." if shares else sentence
+    first, last = error.positions
+    worst = [(f"channel {channel:,}", in_channel, error.channels), (where, in_position, last - first + 1)]
+    shares = [
+        f"{name} holds {number_text(share, 'percent')}"
+        for name, share, among in worst
+        if share >= max(_STANDS_OUT / among, _LEAST_SHARE) or (among > 1 and share >= _MOST)
+    ]
+    return f"{sentence} Of the squared error, {' and '.join(shares)}." if shares else sentence
 
 
 def _both(site: Site, error: SiteError, full: float) -> Markup:
@@ -73,4 +80,4 @@ def _largest(maps: Sequence[ErrorMap]) -> float:
 def _image(cells: ErrorMap, full: float, label: str) -> Markup:
     pixels = tinted((np.clip(cells.error / (full or 1), 0, 1) * 230).astype(np.uint8), ROUNDING)
     pixels[cells.clipped] = (*CLIPPING, 255)
-    return image(pixels, label)
+    return image(pixels, label, is_grid=True)

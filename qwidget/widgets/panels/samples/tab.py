@@ -51,7 +51,8 @@ class SamplesTab:
         set_visible(controls, session.editable)
         self._site_markup = Markup()
         self._pair = MarkupView("qw-sample-pair", self._act)
-        self._body, self._site = PrivateView("qw-sample", self._reading.act), PrivateView("qw-sample-site", self._act)
+        self._body = PrivateView("qw-sample", self._reading.act, self._repaint)
+        self._site = PrivateView("qw-sample-site", self._act)
         self._shown = stack(
             line(self._body, self._reading.detail, css_class="qw-sample-split"), self._reading.continued
         )
@@ -89,7 +90,8 @@ class SamplesTab:
         if site is None:
             self._site_markup = Markup()
             hint = "Select a site to see where its own error lies in this sample. "
-            self._site.show(tag("p.qw-note", hint, button("qw-link", "Select the worst site", "worst")))
+            offer = button("qw-link", "Select the worst site", "worst") if self._session.inspected else ""
+            self._site.show(tag("p.qw-note", hint, offer))
         elif (found := self._browsing.site_errors(sample.place)) is None:
             self._site.show(tag("div.qw-stale", self._site_markup or tag("p", f"Running up to {site.name}…")))
         else:
@@ -126,7 +128,8 @@ class SamplesTab:
         if len(labels) > 1:
             errors = [f"{error} in {label}" for error, label in zip(errors, labels, strict=True)]
         whole = ", for the whole batch" * shown.is_whole_batch
-        return tag("h4", shown.output, tag("span", f" {style.name} {', '.join(errors)}{whole}"))
+        name = f"output {shown.output}" if shown.output.isdigit() else shown.output
+        return tag("h4", name, tag("span", f" {style.name} {', '.join(errors)}{whole}"))
 
     def _view(self, shown: Shown, labels: Sequence[str]) -> Markup:
         words = self._session.view.words
@@ -170,9 +173,14 @@ class SamplesTab:
             session.look(compared=())
             return
         with session.lock:
-            ranking = session.ranking("current")
-            sites = [session.layout.sites[ranking.rows[place]] for place in ranking.order[:1] if ranking.known]
-        session.select(site.id for site in sites)
+            worst = session.inspected
+        if worst is not None:
+            session.select([worst.id])
+
+    def _repaint(self) -> None:
+        """For a new view, since the pinned token may have moved since the text was written."""
+        with self._session.changing():
+            self._changes = Changes()
 
 
 def _pair_line(labels: Sequence[str]) -> list[str]:

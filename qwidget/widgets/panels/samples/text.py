@@ -32,7 +32,7 @@ def tokens(view: Text, labels: Sequence[str], words: Words, pinned: int, everywh
     pieces = [str(escape(_legible(each))) for each in words.text(_shown_tokens(view).tolist())]
     parts: list[str] = []
     for model, label in enumerate(labels):
-        heats = np.minimum(sizes[model] / full, 1) ** (0.6 if style is KL else 1)
+        heats = np.minimum(sizes[model] / full, 1)
         flips = view.likeliest[0][0][:, 0] != view.likeliest[model + 1][0][:, 0] if view.likeliest else heats < 0
         # Thousands of calls of `tag` would take longer than a click may. Only `piece` is text, and it is escaped.
         spans = "".join(
@@ -46,13 +46,14 @@ def tokens(view: Text, labels: Sequence[str], words: Words, pinned: int, everywh
         )
         named = tag("b", f"{label} ") if len(labels) > 1 else ""
         if everywhere:
-            figures = f"KL here: {_spread(view.errors[model])}. In all samples: {_spread(everywhere[model])}."
-            parts.append(tag("p", named, figures))
+            figures = "KL median {}, 99th percentile {}".format(*_spread(view.errors[model]))
+            others = " (all samples: {}, {})".format(*_spread(everywhere[model]))
+            parts.append(tag("p", named, figures, tag("span.qw-note", others)))
         elif named:
             parts.append(tag("p", named))
         parts.append(tag("div.qw-tokens", Markup(spans), role="listbox", aria_label=f"Tokens, {label}"))
     if style is KL:
-        keys = [scale("KL 0", number_text(full), "tint"), tag("span.qw-flipped", "the likeliest token changes")]
+        keys = [scale("KL 0", number_text(full), "tint"), tag("span", "underlined: the likeliest token changes")]
     else:
         keys = [scale("no error", style.text(-20 * np.log10(full)), "tint")]
     keys += [tag("span", "The batch holds no tokens, so these are the float model's likeliest.")] * _has_no_tokens(view)
@@ -72,10 +73,11 @@ def token_detail(
         texts.append(f"in the worst {np.ceil(share * 100):.0f}% of tokens")
     token = _quoted(words, int(_shown_tokens(view)[row]))
     heading = tag("p", f"{word} ", tag("b", token), f", position {position:,}: {style.name} {', '.join(texts)}")
+    names = _told_apart(words, {each for numbers, _ in view.likeliest for each in numbers[row].tolist()})
     lists = (
         ranking(
             label,
-            [_named(words, int(number)) for number in numbers[row]],
+            [names[number] for number in numbers[row].tolist()],
             probabilities[row].tolist(),
             [place == 0 and number != view.likeliest[0][0][row, 0] for place, number in enumerate(numbers[row])],
         )
@@ -131,10 +133,10 @@ def _shown_tokens(view: Text) -> np.ndarray:
     return view.likeliest[0][0][:, 0] if _has_no_tokens(view) else view.tokens
 
 
-def _spread(divergences: np.ndarray) -> str:
+def _spread(divergences: np.ndarray) -> list[str]:
+    """The median and the 99th percentile. Between two infinities, numpy would give NaN."""
     found = np.percentile(np.minimum(divergences, _HUGE), [50, 99])
-    median, tail = (number_text(each if each < np.sqrt(_HUGE) else np.inf) for each in found)
-    return f"median {median}, 99th percentile {tail}"
+    return [number_text(each if each < np.sqrt(_HUGE) else np.inf) for each in found]
 
 
 def _legible(piece: str) -> str:
@@ -145,6 +147,16 @@ def _named(words: Words, number: int) -> str:
     """A token by itself, where white space would not show."""
     text = words.token(number).replace("\n", "↵").replace("\t", "⇥")
     return text.strip() or "␣" * len(text)
+
+
+def _told_apart(words: Words, numbers: set[int]) -> dict[int, str]:
+    """The space before a token shows only where another token differs from it by that alone."""
+    names = {number: _named(words, number) for number in numbers}
+    twins = {name for name in names.values() if list(names.values()).count(name) > 1}
+    return {
+        number: words.token(number).replace(" ", "␣") if name in twins and "↵" not in name else name
+        for number, name in names.items()
+    }
 
 
 def _quoted(words: Words, number: int) -> str:
