@@ -74,7 +74,8 @@ class Analysis:
 
         >>> analysis.sites().query("fake_stub_type == 'weight'")
         """
-        return sites.sites_table(self._plan)
+        finish(self._study.fit_scales(plan := self._plan), "Fitting")
+        return sites.sites_table(plan)
 
     def error(self) -> pd.DataFrame:
         """The whole quantized model against float, a row per output.
@@ -243,6 +244,7 @@ class Analysis:
             group_size: A scale for every so many inputs of each output channel. False goes back to per channel.
             dynamic: `"token"` or `"tensor"` takes the range as the model runs. False goes back to calibration.
             rounding: `"gptq"` lets later inputs make up for each weight's rounding; `"nearest"` does not.
+                `"gptq+clip"` also searches for the best range of each group of integers.
             correct_bias: Takes the layer's mean error off its bias.
             rescale: An exponent such as 0.5, or False. It moves the spread of the input's channels into the weights,
                 for all layers that read that tensor.

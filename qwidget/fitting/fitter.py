@@ -76,6 +76,8 @@ class Fitter:
             yield from part_of(self.inputs.read_moments(), 9, 10, 0)
         for done, (fitted, site) in enumerate(sites.items(), 1):
             stored = self._rounded[rounding] if (rounding := roundings[fitted]) else None
+            if stored is not None and fitted.has_own_scales:
+                stored = stored.only(fitted.part)
             with measuring(device):
                 bias_error = self._bias_error(site, fitted, stored) if fitted.correct_bias else None
             self.fits.weights[fitted.key] = Fit(stored, bias_error)
@@ -90,14 +92,18 @@ class Fitter:
         return transformed(self._simulator.weights.tensor(site), self.fits.at(site.port, fitted.rescales))
 
     def _rounding(self, site: Site, fitted: Fitted) -> Rounding | None:
-        """Clipping alone rounds nothing. Rounding alone is the whole of it, unless the range cuts the weight."""
+        """Clipping alone rounds nothing. Rounding alone is the whole of it, unless the range cuts the weight.
+
+        Where the fit chooses the scales, it is always made whole, and the result is split into the two parts.
+        """
         plain, layer, rescales = fitted.inner, self.inputs.layers[site], fitted.rescales
-        if not fitted.gptq or plain.part == "clip":
+        if not fitted.gptq or (plain.part == "clip" and not fitted.has_own_scales):
             return None
-        if plain.part == "round" and not plain.clipped(self._weight(site, fitted)).any():
+        if fitted.has_own_scales or (plain.part == "round" and not plain.clipped(self._weight(site, fitted)).any()):
             plain = plain.only("both")
         of_weight, of_input = (self.fits.at(port, rescales) for port in (site.port, layer.input_port))
-        return self._roundings.setdefault((site, rescales, plain.key), Rounding(layer, plain, of_weight, of_input))
+        rounding = Rounding(layer, plain, of_weight, of_input, fitted.has_own_scales)
+        return self._roundings.setdefault((site, rescales, plain.key, fitted.has_own_scales), rounding)
 
     def _round(self, roundings: Sequence[Rounding]) -> Job[None]:
         simulator, sites = self._simulator, list(dict.fromkeys(each.layer.site for each in roundings))

@@ -11,10 +11,11 @@ from torch import Tensor
 from qwidget.fitting.layers import MatrixLayer
 from qwidget.jobs import Job, Progress, stepwise
 from qwidget.model.environment import measuring
-from qwidget.numerics.blocks import Blocks
+from qwidget.numerics.blocks import Blocks, working_dtype
 from qwidget.numerics.chunks import chunk_size
+from qwidget.numerics.clipping import SHARES, best_scales
 from qwidget.numerics.dtypes import DType
-from qwidget.numerics.gptq import BLOCK, Problem, gptq_codes
+from qwidget.numerics.gptq import BLOCK, DAMPING, Problem, gptq_codes, input_energy
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.stored import Stored
 from qwidget.numerics.transforms import Transform, Unchanged, transformed
@@ -32,6 +33,7 @@ class Rounding:
     plain: Quantizer
     transforms: tuple[Transform, ...]
     input_transforms: tuple[Transform, ...]
+    searches_scales: bool
 
     @property
     def run(self) -> int:
@@ -94,16 +96,16 @@ def _work(stack: Stack, hessians: Mapping[Rounding, Tensor], weights: Weights) -
     problems, first = [], stack[0][0]
     with measuring(hessians[first].device):
         for readers in stack:
-            parts = zip(*(_matrices(each, weights) for each in readers), strict=True)
-            weight, scale, zero_point = (torch.cat(each, 1) if len(each) > 1 else each[0] for each in parts)
-            hessian, outputs = hessians[readers[0]], [each.outputs for each in readers]
+            hessian = hessians[readers[0]]
             factors = readers[0].layer.input_factors(readers[0].input_transforms, hessian.device)
-            problems.append(Problem(weight, scale, zero_point, outputs, hessian, factors))
+            parts = zip(*(_matrices(each, weights, input_energy(hessian, factors)) for each in readers), strict=True)
+            weight, scale, zero_point = (torch.cat(each, 1) if len(each) > 1 else each[0] for each in parts)
+            problems.append(Problem(weight, scale, zero_point, [each.outputs for each in readers], hessian, factors))
     axes = [each.layer.site.block_axes for readers in stack for each in readers]
     return functools.partial(_rounded, problems, axes, first.plain.dtype, first.run, first.plain.part == "both")
 
 
-def _matrices(rounding: Rounding, weights: Weights) -> tuple[Tensor, Tensor, Tensor]:
+def _matrices(rounding: Rounding, weights: Weights, energy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The weight, its scales and its zero points, each as `[group, output, ...]`."""
     layer = rounding.layer
     weight = transformed(weights.tensor(layer.site), rounding.transforms)
@@ -113,7 +115,22 @@ def _matrices(rounding: Rounding, weights: Weights) -> tuple[Tensor, Tensor, Ten
         (each if each.dim() == 2 else each.reshape(-1, 1)).expand(groups * outputs, -1).unflatten(0, (groups, outputs))
         for each in rounding.plain.parameters(weight)
     )
+    if rounding.searches_scales:
+        scale = torch.stack(
+            [_searched(rounding, *each) for each in zip(matrices, scale, zero_point, energy, strict=True)]
+        )
     return matrices, scale, zero_point
+
+
+def _searched(rounding: Rounding, weight: Tensor, scale: Tensor, zero_point: Tensor, energy: Tensor) -> Tensor:
+    """The candidates keep to the site's own range and floor, and to the dtype in which an export stores scales."""
+    plain = rounding.plain
+    assert isinstance(plain, Blocks)
+    shares = scale.new_tensor([each for each in SHARES if each <= 1 or plain.limits is None])
+    candidates = (scale * shares[:, None, None]).clamp_min_(plain.min_scale)
+    candidates = candidates.to(working_dtype(weight.dtype, plain.dtype)).float()
+    energy = (energy / energy.mean()).nan_to_num_(0, 0, 0) + DAMPING
+    return best_scales(weight, candidates, zero_point, energy, plain.dtype, rounding.run)
 
 
 def _rounded(

@@ -170,7 +170,7 @@ class Blocks(Quantizer):
         dtype, inverse = self.dtype, scales.inverse
         codes = torch.div(blocks, scales.scale, out=out) if inverse is None else torch.mul(blocks, inverse, out=out)
         if self._is_integer_group and source.itemsize == 2:
-            codes = codes.to(_working_dtype(source, dtype)).float()
+            codes = codes.to(working_dtype(source, dtype)).float()
         codes = dtype.round_(codes)
         if self.part == "both":
             codes.clamp_(dtype.qmin - scales.zero_point, dtype.qmax - scales.zero_point)  # type: ignore[arg-type]
@@ -189,7 +189,7 @@ class Blocks(Quantizer):
         """By the formulas of a static grid."""
         scheme, dtype = self.scheme, self.dtype
         steps = dtype.qmax - dtype.qmin
-        working = torch.float32 if scheme.granularity == "channel" else _working_dtype(source, dtype)
+        working = torch.float32 if scheme.granularity == "channel" else working_dtype(source, dtype)
         high = high.to(working)
         if low is None:
             scale = high / (steps / 2)
@@ -214,14 +214,14 @@ class Blocks(Quantizer):
         return self.dtype.is_integer and self.scheme.granularity == "group"
 
 
-def _working_dtype(source: torch.dtype, dtype: DType) -> torch.dtype:
+def working_dtype(source: torch.dtype, dtype: DType) -> torch.dtype:
     """A 16-bit model keeps its scales in its own dtype, unless that is too coarse for the codes."""
     return source if source.itemsize == 2 and dtype.bits <= 8 else torch.float32
 
 
 def _precision(source: torch.dtype, dtype: DType) -> float:
     """Of a scale, relative to its size."""
-    return torch.finfo(torch.float32 if dtype.block else _working_dtype(source, dtype)).eps
+    return torch.finfo(torch.float32 if dtype.block else working_dtype(source, dtype)).eps
 
 
 def _stored(scales: _Scales) -> tuple[Tensor, Tensor]:

@@ -33,11 +33,14 @@ class Fitted(Wrapper):
     gptq: bool
     correct_bias: bool
     fits: Mapping[bytes, Fit]  # by key; a fitting job adds to it
+    has_own_scales: bool = False  # the fit searches for each group's clipping
 
     @cached_property
     def key(self) -> bytes:
         """A study has one set of calibration data, so the choices say all that there is to say of a fit."""
-        return self._key(f"fit {self.layer} {self.rescales} {self.gptq} {self.correct_bias}")
+        return self._key(
+            f"fit {self.layer} {self.rescales} {self.gptq} {self.correct_bias}" + " clip" * self.has_own_scales
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         return (self._fit.stored or self.inner)(x)
@@ -47,6 +50,12 @@ class Fitted(Wrapper):
             return self.inner.encode(x)
         return Encoded(self.inner.arranged(stored.shaped(stored.encode(x).codes, x)), *self.parameters(x))
 
+    def parameters(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self._scaler.parameters(x)
+
+    def clipped(self, x: Tensor) -> Tensor:
+        return self._scaler.clipped(x)
+
     def bias_error(self) -> Tensor | None:
         return self._fit.bias_error if self.correct_bias else None
 
@@ -55,10 +64,19 @@ class Fitted(Wrapper):
         return vars(self) | {"fits": {self.key: self._fit}}
 
     @property
+    def _scaler(self) -> Quantizer:
+        return (self._fit.stored if self.has_own_scales else None) or self.inner
+
+    @property
     def _fit(self) -> Fit:
         if self.key not in self.fits:
             raise NotFitted(f"The weight of {self.layer} has not been fitted yet.")
         return self.fits[self.key]
+
+
+def lacks_scales(quantizer: Quantizer) -> bool:
+    """Whether its scales will only be known once it is fitted."""
+    return any(each.has_own_scales for each in unfitted([quantizer]))
 
 
 def unfitted(quantizers: Iterable[Quantizer]) -> list[Fitted]:

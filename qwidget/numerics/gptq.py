@@ -34,6 +34,11 @@ class Problem(NamedTuple):
     factors: Tensor | None = None  # `[group, input]`: what the inputs have been multiplied by since it was summed
 
 
+def input_energy(hessian: Tensor, factors: Tensor | None) -> Tensor:
+    energy = hessian.diagonal(dim1=1, dim2=2)
+    return energy if factors is None else energy * factors * factors
+
+
 def gptq_codes(problems: Sequence[Problem], dtype: DType, run: int, *, clip: bool = True) -> Job[list[Tensor]]:
     """The codes of each problem's weight. All have one shape, and a scale for every `run` inputs."""
     groups, outputs, inputs = problems[0].weight.shape
@@ -91,8 +96,7 @@ def _write_feedback(problem: Problem, out: Tensor) -> Tensor:
     The damping makes a singular Hessian definite, and leaves a dead input to nearest rounding.
     """
     hessian, factors = problem.hessian, problem.factors
-    energy = hessian.diagonal(dim1=1, dim2=2)
-    order = (energy if factors is None else energy * factors * factors).argsort(dim=1, descending=True, stable=True)
+    order = input_energy(hessian, factors).argsort(dim=1, descending=True, stable=True)
     backwards = order.flip(1)[:, :, None]
     torch.gather(hessian.gather(1, backwards.expand_as(out)), 2, backwards.mT.expand_as(out), out=out)
     if factors is not None:

@@ -27,6 +27,11 @@ class Scheme:
     dynamic: bool = False  # an activation's scales come from the tensor as the model runs
     tile_rows: int = 1  # the output channels that share each group's scale
 
+    @property
+    def has_integer_groups(self) -> bool:
+        """Whether each group of a row has a scale that may be any number, so that a fit can choose it."""
+        return self.dtype.is_integer and self.group_size is not None and self.tile_rows == 1
+
     def bits(self, elements: float, width: int) -> float:
         """To store `elements` values in rows of `width`. The scales of tensors, channels and tokens do not count."""
         if self.group_size is None or not width:

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from qwidget.errors import QwidgetError
-from qwidget.numerics.fitted import Rescales
+from qwidget.numerics.fitted import Rescales, lacks_scales
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.statistics import Reading, Statistics
 from qwidget.numerics.transforms import transformed
@@ -49,7 +49,7 @@ class Calibration:
 
     def block_scales(self, site: Site, quantizer: Quantizer) -> BlockScales | None:
         """Those of a weight under a quantizer that takes its scales from the tensor."""
-        if self._weights is None:
+        if self._weights is None or lacks_scales(quantizer):
             return self.saved_scales.get((site.id, quantizer.key))
         scale, zero_point = quantizer.parameters(self._weights(site))
         return scale.cpu().numpy(), zero_point.cpu().numpy()

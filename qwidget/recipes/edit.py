@@ -19,7 +19,8 @@ from qwidget.sites.layout import STUBS, SiteId
 _LARGEST = float(np.finfo(np.float32).max)
 RANGE_CHOICES = ("range", "scale", "observer")
 REPAIR_CHOICES = ("rescale", "rounding", "correct_bias")
-_ROUNDINGS = ("nearest", "gptq")
+GPTQ, GPTQ_CLIP = "gptq", "gptq+clip"
+_ROUNDINGS = ("nearest", GPTQ, GPTQ_CLIP)
 _RANGE = (*RANGE_CHOICES, "scale_dtype")
 # The earlier choices that a later one replaces.
 _REPLACES = {
@@ -86,8 +87,12 @@ class Edit:
     @property
     def repairs(self) -> list[str]:
         """The repairs that it turns on, by the name of the choice."""
-        is_on = self.rescale is not None and self.rescale is not False, self.rounding == "gptq", self.correct_bias
+        is_on = self.rescale is not None and self.rescale is not False, self.has_gptq, self.correct_bias
         return [name for name, on in zip(REPAIR_CHOICES, is_on, strict=True) if on]
+
+    @property
+    def has_gptq(self) -> bool:
+        return self.rounding in (GPTQ, GPTQ_CLIP)
 
     @property
     def has_fixed_range(self) -> bool:

@@ -17,7 +17,7 @@ from qwidget.numerics.scheme import Scheme
 from qwidget.numerics.stored import Stored
 from qwidget.numerics.transforms import Transformed
 from qwidget.recipes.calibration import Calibration
-from qwidget.recipes.edit import REPAIR_CHOICES, Edit
+from qwidget.recipes.edit import GPTQ_CLIP, REPAIR_CHOICES, Edit
 from qwidget.recipes.fits import MOVED
 from qwidget.recipes.schemes import scheme_of
 from qwidget.sites.layout import Site
@@ -48,9 +48,10 @@ class QuantizerFactory:
             found = self.under(rescales)._plain(site, edit, dtype, part)
             if found is None:
                 return None
-            gptq = edit is not None and edit.rounding == "gptq" and dtype.scaled
+            gptq = edit is not None and edit.has_gptq and dtype.scaled
             if edit is not None and (gptq or edit.correct_bias):
-                found = Fitted(found, site.name, rescales, gptq, bool(edit.correct_bias), fits.weights)
+                clips = edit.rounding == GPTQ_CLIP and isinstance(found, Blocks) and found.scheme.has_integer_groups
+                found = Fitted(found, site.name, rescales, gptq, bool(edit.correct_bias), fits.weights, clips)
             if rescales:
                 found = Transformed(found, transforms)
             self._repaired[key] = found

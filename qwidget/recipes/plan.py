@@ -17,7 +17,7 @@ from qwidget.numerics.scheme import Scheme
 from qwidget.numerics.statistics import Statistics
 from qwidget.numerics.transforms import Transform, transformed
 from qwidget.ops import kinds
-from qwidget.recipes.edit import Edit
+from qwidget.recipes.edit import GPTQ, Edit
 from qwidget.recipes.factory import QuantizerFactory
 from qwidget.recipes.fits import MOVED, Fits, RescaleGroup
 from qwidget.recipes.recipe import Recipe
@@ -136,9 +136,9 @@ class Plan:
         edit = self.edits.get(site) or Edit(*site.id)
         words = [f"rescale {edit.rescale:g}"] if edit.rescale else ["rescaled"] * self._is_rescaled(site)
         if self.dtype(site) != FP32:
-            words += ["gptq"] * (edit.rounding == "gptq" and self.dtype(site).scaled) + ["bias"] * bool(
-                edit.correct_bias
-            )
+            if edit.has_gptq and self.dtype(site).scaled:
+                words.append(str(edit.rounding) if self.scheme(site).has_integer_groups else GPTQ)
+            words += ["bias"] * bool(edit.correct_bias)
         return words
 
     @cached_property

@@ -12,7 +12,7 @@ from qwidget.errors import QwidgetError
 from qwidget.fitting.batches import CalibrationBatches
 from qwidget.fitting.fitter import Fitter
 from qwidget.jobs import Job, Progress, finish, part_of
-from qwidget.numerics.fitted import unfitted
+from qwidget.numerics.fitted import lacks_scales, unfitted
 from qwidget.numerics.metrics import TASK, Metric, parse_metric
 from qwidget.numerics.objectives import Objective
 from qwidget.recipes.factory import QuantizerFactory
@@ -223,6 +223,12 @@ class Study:
         lacking = unfitted(each for setting in settings for each in setting.quantizers.values())
         if self.fitter is not None and lacking:
             yield from self.fitter.fit_weights(lacking)
+
+    def fit_scales(self, plan: Plan) -> Job[None]:
+        """Make the fits that choose scales, unless those scales were saved or there is no data to fit on."""
+        if self.fitter is not None and not self.calibration_batches.refusal:
+            sites = [site for site, each in plan.setting.quantizers.items() if lacks_scales(each)]
+            yield from self.fit_weights([plan.alone(site for site in sites if plan.parameters(site) is None)])
 
     def _simulator_for(self, setting: Setting) -> Simulator:
         finish(self.fit_weights([setting]), "Fitting")

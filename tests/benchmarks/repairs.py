@@ -5,6 +5,7 @@
 
 import functools
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -45,14 +46,31 @@ def text(name, model_class, field):
     )
 
 
-def smol():
-    """Rows of 128 tokens of Python's reference manual."""
-    prose = " ".join(" ".join(topics[name] for name in sorted(topics)).split())[:120_000]
-    tokens = transformers.AutoTokenizer.from_pretrained(SMOL)(prose, return_tensors="pt").input_ids[0]
+def token_batches(text, count):
+    """Batches of 4 rows of 128 tokens, from all over the text."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    tokens = tokenizer(" ".join(text.split())[:120_000], return_tensors="pt").input_ids[0]
     rows = tokens[: len(tokens) // 128 * 128].view(-1, 128)
-    batches = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:32]].split(4)
+    return list(rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[: 4 * count]].split(4))
+
+
+def smol():
+    """Python's reference manual: 20 rows for the repair, of which 16 calibrate and 4 choose."""
+    batches = token_batches(" ".join(topics[name] for name in sorted(topics)), 9)
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32, use_cache=False).eval()
-    return model, lambda model, x: model(x).logits, list(batches[:4]), list(batches[4:6]), list(batches[6:])
+    return model, lambda model, x: model(x).logits, batches[:4], batches[4:5], batches[6:]
+
+
+def on_other_prose(analysis, model, *_):
+    """The history and the licence of Python itself, which is installed with it."""
+    batches = token_batches(Path(sysconfig.get_path("stdlib"), "LICENSE.txt").read_text(), 3)
+    found = []
+    for _ in range(2):
+        quantized = analysis.quantized_model()
+        with torch.no_grad():
+            found.append(sum(errors(model(x).logits, quantized(x))["KL"] for x in batches) / len(batches))
+        analysis.undo()
+    print(f"  KL on other prose: {found[1]:.4g} -> {found[0]:.4g} (target: 0.13)")
 
 
 def errors(exact, rough):
@@ -85,10 +103,10 @@ def case(workload, backend, metric, target, objective="SQNR", then=None):
         old, new = (errors(x, each[name])[metric] for each in (before, after))
         print(f"  unseen {metric} of {name}: {old:.4g} -> {new:.4g} (target: {target})", flush=True)
     if then:
-        then(analysis, exact["output"], calibration, unseen)
+        then(analysis, model, exact["output"], calibration, unseen)
 
 
-def in_the_runtime(analysis, exact, calibration, unseen):
+def in_the_runtime(analysis, model, exact, calibration, unseen):
     from tests.benchmarks import deployment
 
     with tempfile.TemporaryDirectory() as folder:
@@ -113,7 +131,7 @@ CASES = {
     "resnet-onnxruntime": (resnet, "onnxruntime", "SQNR", "+4 dB", "SQNR", in_the_runtime),
     "dino": (dino, "symmetric", "cosine", "0.82"),
     "smol-static": (smol, Backend.preset("w8a8", dynamic=False), "KL", "a tenth", "KL"),
-    "smol-int4": (smol, Backend.preset("w4a16", group_size=32), "KL", "0.7 of it", "KL"),
+    "smol-int4": (smol, Backend.preset("w4a16", group_size=32), "KL", "0.085", "KL", on_other_prose),
     "vit": (vit, "symmetric", "cosine", "no worse"),
     "minilm": (functools.partial(text, MINILM, AUTO, "last_hidden_state"), "symmetric", "cosine", "no worse"),
     "distilbert": (

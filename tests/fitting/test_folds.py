@@ -12,7 +12,7 @@ from qwidget import Backend, QwidgetError
 from qwidget.export.layers import describe
 from qwidget.export.pretrained.state import float_state
 from tests.cures.advice_models import Net
-from tests.export.running import sqnr
+from tests.export.running import run, sqnr
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -116,6 +116,27 @@ def test_a_checkpoint_gains_what_the_simulation_does(kind, plant, tmp_path):
     analysis.export_pretrained(tmp_path)
     loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert sqnr(exact, loaded(**BATCH).logits) == pytest.approx(after, abs=1.5)
+
+
+def test_an_onnx_file_gains_what_the_simulation_does(tmp_path):
+    def step(net, x):
+        q, k, v = attend(net, x * (1 + net.gain.weight.float()))
+        v = torch.cat([torch.zeros(0), v], 2)
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v)
+        return {"out": net.b(mixed.transpose(1, 2).flatten(2)), "cache": v}
+
+    torch.manual_seed(0)
+    model = Net(step, gain=nn.LayerNorm(8), a=nn.Linear(8, 24), b=nn.Linear(8, 8)).requires_grad_(False)
+    model.gain.weight[3], model.a.weight[:, 3] = 99, model.a.weight[:, 3] / 100
+    model.a.weight[21], model.b.weight[:, 5] = model.a.weight[21] * 100, model.b.weight[:, 5] / 100
+    x = torch.randn(3, 5, 8)
+    analysis = qwidget.analyze(model, x, backend=STATIC)
+    before = analysis.error().SQNR["out"]
+    assert rescale_all(analysis) == {"a", "b"}
+    assert analysis.error().SQNR["out"] > before + 15
+    analysis.export_onnx(tmp_path / "model.onnx")
+    found = run(tmp_path / "model.onnx", x=x)["out"]
+    assert sqnr(model(x)["out"], found) == pytest.approx(analysis.error().SQNR["out"], abs=1)
 
 
 def test_sites_between_values_and_output_follow_a_batch_of_another_shape():

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from qwidget.numerics.gptq import Problem, gptq_codes
 from qwidget.recipes.edit import Edit
 from tests.cures.advice_models import Net
 from tests.cures.test_repairs_by_hand import INT4, correlated
+from tests.export.running import sqnr
 from tests.fitting.test_folds import BATCH, language_model
 
 
@@ -87,3 +89,53 @@ def test_a_layer_that_gptq_cannot_fit_is_passed_over_or_refused_by_name(case):
     recipe = qwidget.Recipe(INT4, edits=[Edit(name, "weight", rounding="gptq")])
     with pytest.raises(QwidgetError, match=reason):
         qwidget.analyze(model, data, recipe=recipe, memory_limit="100MB").error()
+
+
+def in_groups(dtype=torch.float32, **options):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(72, 24)).to(dtype)
+    data, calibration = (torch.randn(2, 256, 72) * torch.randn(72).exp()).to(dtype)
+    backend = Backend(activations=None, weights="qint4", group_size=16)
+    return qwidget.analyze(model, data, calibration=calibration, backend=backend, **options), model, data, calibration
+
+
+@pytest.mark.parametrize(("dtype", "symmetric"), [(torch.float32, False), (torch.bfloat16, True)])
+def test_the_search_for_clipping_gains_and_its_scales_are_the_ones_shown(dtype, symmetric):
+    analysis, model, *_ = in_groups(dtype)
+    analysis.configure("0", stub="weight", rounding="gptq", symmetric=symmetric)
+    before, cost, widest = analysis.error().SQNR.item(), analysis.cost(), analysis.sites().scale[0]
+    analysis.configure("0", rounding="gptq+clip")
+    assert analysis.error().SQNR.item() > before + 0.2
+    assert analysis.cost().equals(cost)
+    row = in_groups(dtype, recipe=analysis.recipe)[0].sites().iloc[0]
+    assert row.repairs == "gptq+clip"
+    assert 0.74 < (row.scale / widest).min() < 0.9
+    scale = torch.tensor(row.scale)
+    assert torch.equal(scale.to(dtype).float(), scale)
+    weight = analysis.quantized_model()(torch.eye(72, dtype=dtype)).float() - model[0].bias.float()
+    steps = weight.T / scale.repeat_interleave(16, 1)[:, :72]
+    assert (steps - steps.round()).abs().max() < (0.2 if dtype.itemsize == 2 else 1e-3)
+    parts = analysis.sensitivity(variants=["clip", "round"]).iloc[0]
+    assert parts.round_SQNR < parts.clip_SQNR < 60
+
+
+def test_repair_searches_for_clipping_only_where_that_helps():
+    analysis, model, *_ = in_groups()
+    analysis.repair("gptq")
+    assert analysis.sites().repairs.item() == "gptq+clip"
+    data, calibration = (correlated(256, 72, seed=seed) for seed in (1, 0))
+    analysis = qwidget.analyze(model, data, calibration=calibration, backend=analysis.recipe.backend)
+    analysis.repair("gptq")
+    assert analysis.sites().repairs.item() == "gptq"
+
+
+def test_searched_scales_are_saved_and_exported(tmp_path):
+    model = language_model("llama", intermediate_size=64)
+    analysis = qwidget.analyze(model, BATCH, backend=Backend.preset("w4a16", group_size=32))
+    analysis.configure("*", rounding="gptq+clip", rescale=0.5)
+    analysis.save(tmp_path / "saved")
+    for other in (qwidget.load(tmp_path / "saved"), qwidget.load(tmp_path / "saved", model, BATCH)):
+        pd.testing.assert_frame_equal(other.sites(), analysis.sites())
+    analysis.export_pretrained(tmp_path / "checkpoint")
+    loaded = type(model).from_pretrained(tmp_path / "checkpoint").requires_grad_(False)
+    assert sqnr(analysis.quantized_model()(**BATCH).logits, loaded(**BATCH).logits) > 80

@@ -11,11 +11,11 @@ from qwidget.cures.advice.findings import Finding
 from qwidget.cures.advice.wording import listing, named, number
 from qwidget.cures.harm import Meter, gain
 from qwidget.cures.repair.holdout import held_out
-from qwidget.cures.repair.methods import EXPONENTS, is_chosen
+from qwidget.cures.repair.methods import EXPONENTS, is_chosen, roundings
 from qwidget.cures.repair.verdict import measure_losses
 from qwidget.jobs import Job, part_of
 from qwidget.numerics.dtypes import FP32
-from qwidget.recipes.edit import Edit
+from qwidget.recipes.edit import GPTQ_CLIP, Edit
 from qwidget.recipes.plan import Plan
 from qwidget.sites.layout import Site, SiteId
 from qwidget.study.study import Study
@@ -93,6 +93,9 @@ def repairs_for(study: Study, plan: Plan, sites: Sequence[Site]) -> Iterator[Fix
     if layers := [each for each in sites if each.is_weight and plan.dtype(each).scaled and is_open(each, "rounding")]:
         names = listing([named(each) for each in layers])
         yield Fix(f"Round the weights of {names} with GPTQ.", tuple(Edit(*each.id, rounding="gptq") for each in layers))
+        if any(GPTQ_CLIP in roundings(plan, each) for each in layers):
+            edits = tuple(Edit(*each.id, rounding=roundings(plan, each)[-1]) for each in layers)
+            yield Fix(f"Round the weights of {names} with GPTQ, under the best range for each group.", edits)
         if biased := [each for each in layers if is_open(each, "correct_bias")]:
             edits = tuple(Edit(*each.id, rounding="gptq", correct_bias=each in biased or None) for each in layers)
             yield Fix(f"Round the weights of {names} with GPTQ, and correct the bias.", edits)

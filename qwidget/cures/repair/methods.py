@@ -11,7 +11,7 @@ from qwidget.errors import QwidgetError, unknown
 from qwidget.jobs import Job, part_of
 from qwidget.numerics.dtypes import FP32
 from qwidget.numerics.observers import Observer
-from qwidget.recipes.edit import RANGE_CHOICES, Edit
+from qwidget.recipes.edit import GPTQ, GPTQ_CLIP, RANGE_CHOICES, Edit
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.selection import several
 from qwidget.recipes.setting import Setting
@@ -109,19 +109,27 @@ def _rescale(scope: Scope) -> Job[list[Edits]]:
     return [tuple(Edit(*first.id, rescale=EXPONENTS[best - 1]) for first, best in picks.items())]
 
 
-def _layer_repair(method: str, **choice: Any) -> Callable[[Scope], Job[list[Edits]]]:
+def roundings(plan: Plan, site: Site) -> list[str]:
+    """The search for clipping is not always better, since a narrow range leaves GPTQ less room to correct in."""
+    return [GPTQ, GPTQ_CLIP] if plan.scheme(site).has_integer_groups else [GPTQ]
+
+
+def _layer_repair(
+    method: str, choice: str, values: Callable[[Plan, Site], Sequence[Any]]
+) -> Callable[[Scope], Job[list[Edits]]]:
     def propose(scope: Scope) -> Job[list[Edits]]:
-        """Every layer, and only those whose estimated harm does not grow."""
-        plan, (name,) = scope.plan, choice
+        """Each layer's best value where its estimated harm does not grow; and the first or the last value for all."""
+        plan = scope.plan
         edits = {
-            site: Edit(*site.id, **choice)
-            for site in scope.layers(method, name)
+            site: [Edit(*site.id, **{choice: value}) for value in values(plan, site)]
+            for site in scope.layers(method, choice)
             if plan.dtype(site).scaled and plan.dtype(site).bits < 16
         }
-        cells = {site: [plan.alone([site]), plan.alone_after(site, edit)] for site, edit in edits.items()}
+        cells = {site: [plan.alone_after(site, edit) for edit in (None, *row)] for site, row in edits.items()}
         harms = yield from scope.harms(cells)
-        harmless = tuple(edit for site, edit in edits.items() if not harms[site][1] * _CLEARLY > harms[site][0])
-        return [harmless, tuple(edits.values())]
+        best = {site: int(harms[site][1:].argmin()) for site in edits}
+        harmless = [edits[site][at] for site, at in best.items() if not harms[site][at + 1] * _CLEARLY > harms[site][0]]
+        return [tuple(harmless), *(tuple(row[at] for row in edits.values()) for at in (0, -1))]
 
     return propose
 
@@ -188,8 +196,8 @@ def _range_options(plan: Plan, site: Site, felt: Window | None) -> Iterator[Edit
 
 METHODS: dict[str, Callable[[Scope], Job[list[Edits]]]] = {
     "rescale": _rescale,
-    "gptq": _layer_repair("gptq", rounding="gptq"),
-    "bias": _layer_repair("bias", correct_bias=True),
+    "gptq": _layer_repair("gptq", "rounding", roundings),
+    "bias": _layer_repair("bias", "correct_bias", lambda *_: [True]),
     "ranges": _ranges,
 }
 """Each gives its proposals, to be judged on the whole model. They run in this order: a later fit suits an earlier."""

@@ -23,12 +23,12 @@ _LABELS = {"rescale": "Rescale", "rounding": "Rounding", "correct_bias": "Correc
 # The first option of each leaves the choice open, so that Repair may make it. The last one forbids it.
 _OPTIONS: dict[str, dict[str, Any]] = {
     "rescale": {"no": None, "0.25": 0.25, "0.5": 0.5, "0.8": 0.8, "1": 1.0, "never": False},
-    "rounding": {"nearest": None, "GPTQ": "gptq", "never GPTQ": "nearest"},
+    "rounding": {"nearest": None, "GPTQ": "gptq", "GPTQ + clip": "gptq+clip", "never GPTQ": "nearest"},
     "correct_bias": {"no": None, "yes": True, "never": False},
 }
 _HELP = {
     "rescale": "Move the spread of the input's channels into the weight; 1 moves all of it",
-    "rounding": "GPTQ rounds one input at a time, and lets the rest make up for each error",
+    "rounding": "GPTQ lets the later inputs make up for each rounding error. Clip also fits each group's range",
     "correct_bias": "Take the mean error of the rounding off the bias",
 }
 
