@@ -124,6 +124,9 @@ def check_bias(graph: Graph, layer: MatrixLayer) -> None:
     position = kinds.bias_position(node.call.op_type)
     if site.folds is not None or (layer.geometry.kernel and len(node.inputs) < 3):
         return  # a conv's kernel adds a bias anyway
+    readers = [tape.nodes[at].call.op_type for at in tape.readers[node.outputs[0]] if at >= 0]
+    if node.scope.node and len(node.inputs) == position and readers == [kinds.ADD] and site.op.grid is None:
+        return  # an ONNX MatMul, whose bias is a float Add already
     if position is None or position >= len(node.inputs):
         raise Unfit("it has no bias, and one more op would have to add it")
     if node.call.kwargs.keys() & {"alpha", "beta"} or tape.values[node.inputs[position]].shape != (

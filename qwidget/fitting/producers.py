@@ -34,6 +34,7 @@ def layer_producer(graph: Graph, layout: Layout, tape: Tape, site: Site) -> Prod
             check_own(tape, node.inputs[position], "its bias")
             if tape.values[node.inputs[position]].shape != (site.shape[site.axis or 0],):
                 raise Unfit("its bias is not one value for each output")
+        if position is not None:  # a correction may give a bias to a layer that has none
             tensors.append(Own(Port(site.port.key, position, False), -1))
     except Unfit as unfit:
         raise Unfit(f"{site.name} makes its input, and {unfit}") from None
@@ -60,6 +61,16 @@ def gain_position(tape: Tape, node: Node) -> int | None:
     for position, slot in enumerate(node.inputs):
         is_stored = slot in tape.constants or slot in tape.parameters
         if is_stored and sum(size > 1 for size in tape.values[slot].shape) == 1:
+            return position
+    return None
+
+
+def shift_position(tape: Tape, node: Node) -> int | None:
+    """The operand of an ONNX `Add` that is a value for each channel. A file writes a bias or a norm's shift so."""
+    if node.call.op_type != kinds.ADD or not node.scope.node or len(node.inputs) != 2:
+        return None
+    for position, slot in enumerate(node.inputs):
+        if slot in tape.constants and sum(size > 1 for size in tape.values[slot].shape) == 1:
             return position
     return None
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qwidget.fitting.channels import Carrier, along, passing_operands
 from qwidget.fitting.layers import MatrixLayer, Unfit, check_own, matrix_layer
-from qwidget.fitting.producers import Own, gain_position, layer_producer, norm_producer
+from qwidget.fitting.producers import Own, gain_position, layer_producer, norm_producer, shift_position
 from qwidget.ops import kinds
 from qwidget.ops.kinds import Kind
 from qwidget.sites.layout import Layout, Site
@@ -88,6 +88,8 @@ class Regions:
             yield node
         elif node.kind is Kind.INPUT:
             yield Unfit(f"it reads {self._name(node)}, which no layer makes")
+        elif (shift := shift_position(tape, node)) is not None:
+            yield from self._sources(tape, node.inputs[1 - shift])
         elif not passing:
             yield Unfit(f"{self._name(node)} is in the way, and does not commute with a factor")
         else:
@@ -142,6 +144,10 @@ class Regions:
             try:
                 if key in self._weights:
                     region.readers[self._reader(tape, node, at, origins)] = origins.flatten()
+                elif shift_position(tape, node) == 1 - at and _has_channels(tape, node.inputs[1 - at], origins):
+                    check_own(tape, node.inputs[1 - at], f"the constant of {self._name(node)}")
+                    found = {node.outputs[0]: origins}
+                    region.divided |= {Port(key, 1 - at, False): origins, Port(key): origins}
                 elif not found and (results := self._carrier.carry(tape, node, at, origins)):
                     found = dict(zip(node.outputs, results, strict=True))
                     region.divided |= {Port(key, number): result for number, result in enumerate(results)}
@@ -178,6 +184,11 @@ class Regions:
             return "one of the model's own quantizers"
         name = self._graph.names.get(node.call.key)
         return f"{node.call.op_type} {name}" if name and name[0].isdigit() else name or node.call.op_type
+
+
+def _has_channels(tape: Tape, slot: int, origins: Tensor) -> bool:
+    """Whether a constant has one value for each of these channels, on their axis."""
+    return tape.values[slot].shape[-origins.dim() :] == tuple(origins.shape)
 
 
 def _is_same(one: Region, other: Region) -> bool:

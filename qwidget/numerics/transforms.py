@@ -59,11 +59,6 @@ class OffsetScaling(Scaling):
 
 
 @dataclass(frozen=True, eq=False)
-class Multiplication(Scaling):
-    """A factor that no earlier weight takes up, so that the deployed model needs one more op for it."""
-
-
-@dataclass(frozen=True, eq=False)
 class Unchanged(Transform):
     """Keeps only the name: for a site whose range is affected but not its tensor, or where the model is absent."""
 

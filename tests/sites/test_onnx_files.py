@@ -124,7 +124,14 @@ FILES = {
         exported,
         {"edits": {"/head/Gemm": {"correct_bias": True, "rounding": "gptq"}}},
     ),
-    "ours with factors": (BERT, exported, {"backend": "onnxruntime_dynamic", "edits": {"query": {"rescale": 0.5}}}),
+    "ours with factors": (
+        BERT,
+        exported,
+        {
+            "backend": "onnxruntime_dynamic",
+            "edits": {"query": {"rescale": 0.5}, "down": {"rescale": 0.5}, "up": {"correct_bias": True}},
+        },
+    ),
     "ours with factors between convs": (chain, exported, {"edits": {"second": {"rescale": 0.5}}}),
 }
 
@@ -211,7 +218,7 @@ def test_a_weight_without_a_partner_is_named(pair, tmp_path):
     source, theirs, feeds = pair(BERT, with_an_adapter)
     analysis = qwidget.analyze(source, feeds, quantized=theirs)
     assert "no partner in the float model, and are not simulated: adapter_quantized" in analysis.summary()
-    assert "found no partner" in gap_of(analysis).evidence
+    assert "found no partner" in gap_of(analysis).fix
 
 
 def gap_of(analysis):
@@ -234,36 +241,50 @@ def test_products_that_saturate_are_a_runtime_gap_that_seven_bits_close(pair):
         return
     gap = gap_of(analysis)
     assert gap.op_name == "one"
-    assert "saturate" in gap.evidence
+    assert "saturate" in gap.message
     analysis.apply(gap)
     analysis.export_onnx(theirs, signed_weights=True)
     assert sqnr(source, theirs, feeds, optimized=True) == pytest.approx(error(analysis), abs=1)
 
 
-def test_a_bias_that_overflows_is_a_runtime_gap(pair):
-    def dead_channel():
-        b = Builder()
-        weight = b.weight(8, 4, 3, 3)
-        weight[0] *= 1e-7
-        return b.model(b.Conv(b.input("x", (2, 4, 8, 8)), weight, np.full(8, 3.0), name="conv")), b.feeds
+def through(b, x, scale, zero_point):
+    parameters = np.float32(scale), np.uint8(zero_point)
+    return b.DequantizeLinear(b.QuantizeLinear(x, *parameters), *parameters)
 
-    source, theirs, feeds = pair(dead_channel, static, **SEVEN_BITS, extra_options={"QuantizeBias": False})
+
+def assert_gap_closes(source, theirs, feeds, op, words, path):
     analysis = qwidget.analyze(source, feeds, quantized=theirs)
-    assert error(analysis) > sqnr(source, theirs, feeds, optimized=True) + 10
-    assert (gap_of(analysis).op_name, "bias does not fit" in gap_of(analysis).evidence) == ("conv", True)
+    assert sqnr(source, theirs, feeds, optimized=True) + 3 < error(analysis)
+    analysis.save(path / "saved.qwidget")
+    assert qwidget.load(path / "saved.qwidget")._study.description.check == analysis._study.description.check
+    gap = gap_of(analysis)
+    assert (gap.op_name, words in gap.message) == (op, True)
+    analysis.apply(gap)
+    analysis.export_onnx(path / "mended.onnx")
+    assert sqnr(source, path / "mended.onnx", feeds, optimized=True) == pytest.approx(error(analysis), abs=1)
 
 
-def test_a_softmax_kernel_with_fixed_output_parameters_is_a_runtime_gap(pair):
-    def scores():
-        b = Builder()
-        return b.model(b.Softmax(b.MatMul(b.input("x", (16, 8)), b.weight(8, 64)), name="softmax")), b.feeds
+def test_a_bias_that_overflows_is_a_runtime_gap(tmp_path):
+    f, q = Builder(), Builder()
+    x = f.input("x", (2, 4, 8, 8))
+    weight, bias = f.weight(8, 4, 3, 3), np.full(8, 3.0)
+    weight[0] *= 1e-7
+    scale = abs(weight).max((1, 2, 3)) / 63
+    codes = q.DequantizeLinear(
+        np.rint(weight / scale[:, None, None, None]).astype("i1"), scale, np.zeros(8, "i1"), axis=0
+    )
+    y = through(q, q.Conv(through(q, q.input("x", f.feeds["x"]), 0.03, 128), codes, bias), 0.04, 50)
+    source = f.model(f.Identity(f.Conv(x, weight, bias, name="conv"), name="y"))
+    assert_gap_closes(source, q.model(q.Identity(y, name="y")), f.feeds, "conv", "bias does not fit", tmp_path)
 
-    source, theirs, feeds = pair(scores, static, **SEVEN_BITS)
-    edited(theirs, lambda name, x: np.float32(0.15) if name == "softmax:0_scale" else None)
-    edited(theirs, lambda name, x: np.float32(2e-4) if name == "softmax:0_scale" else None)
-    analysis = qwidget.analyze(source, feeds, quantized=theirs)
-    print(error(analysis), sqnr(source, theirs, feeds, optimized=True))
-    assert (gap_of(analysis).op_name, "1/256" in gap_of(analysis).evidence) == ("softmax", True)
+
+def test_a_softmax_kernel_that_ignores_its_output_scale_is_a_runtime_gap(tmp_path):
+    f, q = Builder(), Builder()
+    x = f.input("x", np.eye(2, dtype="f4") * 0.7)
+    y = through(q, q.Softmax(through(q, q.input("x", f.feeds["x"]), 0.02, 0)), 0.34, 0)
+    source = f.model(f.Identity(f.Softmax(x, name="softmax"), name="y"))
+    theirs = q.model(q.Identity(y, name="y"))
+    assert_gap_closes(source, theirs, f.feeds, "softmax", "scale and zero point", tmp_path)
 
 
 def test_it_is_saved_opened_without_either_file_and_resumed(pair, tmp_path):

@@ -117,12 +117,13 @@ class Program:
         with contextlib.suppress(TypeError):  # an input or an attribute that the function does not know
             signature.bind(*step.inputs, **keywords)
             step.function, step.takes_device = functools.partial(function, **keywords), "device" in keywords
-            step.forms = _forms(signature, len(step.inputs))
+            step.forms = _forms(function, len(step.inputs))
 
 
-def _forms(signature: inspect.Signature, count: int) -> tuple[Form, ...]:
+@functools.lru_cache(maxsize=512)
+def _forms(function: Callable[..., Any], count: int) -> tuple[Form, ...]:
     forms: list[Form] = []
-    for parameter in signature.parameters.values():
+    for parameter in inspect.signature(function).parameters.values():
         types = {parameter.annotation, *typing.get_args(parameter.annotation)}
         form: Form = "numbers" if Tensor not in types else "operand" if float in types else "tensor"
         forms += [form] * (count if parameter.kind is parameter.VAR_POSITIONAL else 1)

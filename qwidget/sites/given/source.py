@@ -27,7 +27,7 @@ EVERY_RESULT = Backend("every result", fusions=())
 CAUSES = {
     "saturation": "On this CPU its integer products saturate: two of them are summed in 16 bits.",
     "bias": "Its bias does not fit the 32-bit sum of its kernel, whose step is the input's scale times the weight's.",
-    "fixed_output": "Its kernel is made for an output scale of 1/256, and the file gives it another.",
+    "fixed_output": "Its integer kernel does not give the outputs that the file's scale and zero point describe.",
     "unpaired": "Some of its quantizers found no partner in the float model, which may be the whole reason.",
 }
 

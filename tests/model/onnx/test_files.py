@@ -1,8 +1,5 @@
 """A float ONNX file as the model."""
 
-import concurrent.futures
-import multiprocessing
-
 import numpy as np
 import onnx
 import pytest
@@ -13,6 +10,8 @@ from torch import nn
 import qwidget
 from qwidget import QwidgetError, cli
 from qwidget.model.onnx.ops import TABLE
+from qwidget.recipes.setting import FLOAT
+from qwidget.study.remote import shipment
 from tests.model.onnx import graphs
 from tests.model.onnx.graphs import Builder, run
 
@@ -38,7 +37,7 @@ def test_it_is_analysed_like_the_torch_model_that_it_was_exported_from():
     ours, theirs = (qwidget.analyze(each, b.feeds["x"], backend="pytorch") for each in (model, net))
     assert list(ours.sites().op_name) == ["input.x", "Conv_1:0", "Conv_1:0", "Gemm_5:0", "Gemm_5:0"]
     assert list(ours.sites().op_type) == list(theirs.sites().op_type)
-    assert ours.cost() == theirs.cost()
+    assert ours.cost().equals(theirs.cost())
     for method in ("exact", "estimate"):
         cells = (each.sensitivity(method=method).current_SQNR.to_numpy() for each in (ours, theirs))
         np.testing.assert_allclose(*cells, atol=0.05)
@@ -108,10 +107,22 @@ def test_an_op_that_the_table_lacks_runs_in_onnx_runtime_and_stays_float(tmp_pat
     assert "<b>odd" not in (tmp_path / "report.html").read_text()
 
 
-def test_a_worker_process_measures_the_same():
-    alone = qwidget.analyze(*with_a_foreign_node()).sensitivity()
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        assert qwidget.analyze(*with_a_foreign_node(), executor=pool).sensitivity().equals(alone)
+def test_what_a_worker_is_sent_computes_the_same(tmp_path):
+    analysis = qwidget.analyze(*with_a_foreign_node())
+    with (tmp_path / "shipment").open("wb") as file:
+        shipment.pack(analysis._study, file)
+    here, there = analysis._study, shipment.unpack(str(tmp_path / "shipment"))
+    assert torch.equal(*(each.tensors(0, FLOAT)[here.layout.ops[-1].result] for each in (here, there)))
+
+
+def test_a_layer_is_rescaled_and_corrected_through_the_add_of_its_bias(tmp_path):
+    model, feeds = graphs.transformer()
+    analysis = qwidget.analyze(model, feeds, backend="onnxruntime_dynamic")
+    before = analysis.error().SQNR.item()
+    analysis.configure(["down", "out"], rescale=0.5, correct_bias=True)
+    analysis.export_onnx(tmp_path / "repaired.onnx")
+    assert before != analysis.error().SQNR.item()
+    assert graphs.sqnr(model, tmp_path / "repaired.onnx", feeds) == pytest.approx(analysis.error().SQNR.item(), abs=0.2)
 
 
 def test_a_node_that_we_compute_otherwise_is_handed_to_onnx_runtime(monkeypatch):

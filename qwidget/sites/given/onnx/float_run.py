@@ -74,12 +74,12 @@ class FloatRun(NamedTuple):
             own = x if source.factor is None else x / source.factor
             return any(slot in self.tape.activations and is_same(own, self.values[slot]) for slot in node.inputs)
 
-        found = [
-            node
-            for node in self.following(held)
-            if node.call.op_type == call.op_type
-            and all(reads(node, x, source) for x, source in zip(operands, held, strict=True) if source is not None)
-        ]
+        sources = [(x, source) for x, source in zip(operands, held, strict=True) if source is not None]
+        alike = [node for node in self.following(held) if node.call.op_type == call.op_type]
+        direct = [node for node in alike if all(each.is_whole and each.slot in node.inputs for _, each in sources)]
+        # Where they dropped a step that changes nothing, only the values tell.
+        is_settled = any(node.call.key == call.key for node in direct)
+        found = direct if is_settled else [node for node in alike if all(reads(node, *each) for each in sources)]
         return sorted(found, key=lambda node: node.scope.node not in call.key.split("|"))
 
     def readers_towards(self, slot: int, node: Node) -> list[int]:

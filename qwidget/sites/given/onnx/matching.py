@@ -38,7 +38,6 @@ class Matching:
         self.uses: dict[int, dict[int, Held]] = defaultdict(dict)  # how each slot reaches each call, or -1 the outputs
         self.results: dict[Port, Held] = {}  # by their port
         self.absorbed: dict[str, str] = {}  # a float call that their graph lacks, and the call before it
-        self.factors: dict[Port, Tensor] = {}  # of the gains and shifts into which they moved factors
         self.lone_weights: list[str] = []
         self.lone_marks: list[str] = []
         self.differing: list[str] = []  # the keys of float calls that they compute otherwise, with no quantizer
@@ -140,19 +139,17 @@ class Matching:
         if node is None:
             return self._unmatched(kind, held, source, coded, results)
         factor = found.factor if found else None
-        if not found or (factor is not None and node in partners):
-            self._pair_constants(node, operands, held, coded, is_moved=bool(found))
+        if not found:
+            self._pair_constants(node, operands, held, coded)
         self._use(held, node)
         grid = held[0].grid if kind is Kind.MOVE and held[0] and call.op_type != "pad" else b""
         made = [Held(slot, True, factor, (), grid) for slot in node.outputs]
         return [(run.value(each, x), each) for x, each in zip(results, made, strict=True)]
 
-    def _pair_constants(
-        self, node: Node, operands: list[Tensor], held: Sources, coded: Mapping[int, Coded], *, is_moved: bool
-    ) -> None:
+    def _pair_constants(self, node: Node, operands: list[Tensor], held: Sources, coded: Mapping[int, Coded]) -> None:
         theirs = [at for at, each in enumerate(held) if each is None]
         ours = [at for at, slot in enumerate(node.inputs) if slot not in self.run.tape.activations]
-        is_explained = is_moved or bool(coded) or not any(held)
+        is_explained = bool(coded) or not any(held)
         for at, position in itertools.zip_longest(theirs, ours):
             port = Port(node.call.key, position, False)
             value = None if position is None else self.run.values[node.inputs[position]]
@@ -161,8 +158,6 @@ class Matching:
             elif at in coded:
                 arranged = coded[at].moved(functools.partial(torch.reshape, shape=value.shape))
                 self.pairs[port] = Pair(port, arranged, distance(operands[at], value))
-            elif is_moved and not torch.equal(x := operands[at].reshape(value.shape), value):
-                self.factors[port] = torch.where(value == 0, 1, x / value)
             elif not is_explained and node.call.op_type == "add":
                 is_explained = self._corrects_bias(node.inputs[1 - position], value.flatten() - operands[at].flatten())
         self.differing += [] if is_explained else [node.call.key]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qwidget.numerics.dtypes import FP32, QUINT8
-from qwidget.numerics.transforms import Multiplication, Scaling, Transform
+from qwidget.numerics.transforms import Scaling, Transform
 from qwidget.ops import kinds
 from qwidget.sites.assembly import assemble, weight_identity, weight_operands
 from qwidget.sites.backend import Backend
@@ -38,7 +38,6 @@ class Placing:
         self._absorbed = {key: before for matching in matchings for key, before in matching.absorbed.items()}
         for matching in reversed(matchings):
             self.pairs |= {port: (pair, matching) for port, pair in matching.pairs.items()}
-            self.transforms |= {port: Scaling(_MOVED, factor) for port, factor in matching.factors.items()}
             for slot in matching.uses:
                 self._place_marks(matching, slot)
 
@@ -61,16 +60,10 @@ class Placing:
             rest = held.marks[is_shared:]
             if at < 0 or tape.nodes[at].call.key not in self._graph.names:
                 self.lone_marks += [mark.name for mark, _ in rest]
-            else:
+            elif rest:
                 self.lone_marks += [mark.name for mark, _ in rest[:-1]]
                 for position in (position for position, each in enumerate(tape.nodes[at].inputs) if each == slot):
-                    port = Port(tape.nodes[at].call.key, position, False)
-                    if rest:
-                        self._add(port, *rest[-1])
-                    if held.factor is not None:
-                        self.transforms[port] = (Multiplication if held.is_multiplied else Scaling)(_MOVED, held.factor)
-                        if result is not None and not held.is_multiplied:
-                            self.transforms[result] = Scaling(_MOVED, held.factor)
+                    self._add(Port(tape.nodes[at].call.key, position, False), *rest[-1])
 
     def _add(self, port: Port, mark: Mark, factor: Tensor | None) -> None:
         self.marks[port] = mark
@@ -155,8 +148,6 @@ class Placing:
         if rows is not None or pair.columns is not None:
             factor = (1 if rows is None else rows) / (1 if pair.columns is None else pair.columns)
             self.transforms[port] = Scaling(_MOVED, torch.as_tensor(factor))
-        if pair.rows is not None:
-            self.transforms[port._replace(position=2)] = Scaling(_MOVED, pair.rows)
         if pair.coded is None:
             return site
         coded = in_its_own_bits(pair.coded, any_width=self._any_width) if op.op_type in kinds.WEIGHTED else pair.coded
