@@ -49,6 +49,7 @@ def test_the_graph_by_mouse_and_by_keyboard(server):
 
         node("class_head").click()  # a module is selected while an error is followed, too
         kernel.until("{name.partition('.')[0] for name, _ in dashboard.selected} == {'class_head'}")
+        node("class_head").locator(".qw-node-twist").click()
 
         node("box_head").focus()
         for key in ("f", "ArrowLeft", "Home", "ArrowDown", "ArrowDown", "ArrowRight", "ArrowRight", "Enter"):

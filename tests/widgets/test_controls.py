@@ -150,20 +150,30 @@ def test_the_worst_batch_is_that_of_the_chosen_output(show):
         assert f"by L1 at {name}, is {batch}" in screen.text("qw-worst-input")
 
 
+@pytest.fixture
+def analysis():
+    """The output of `0` clips, and `1` has no site. There are more sites than a flip measures again at once."""
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.SiLU(), nn.Flatten(), *(nn.Tanh() for _ in range(10))), torch.randn(16, 4, 2)
+    analysis = qwidget.analyze(model, x)
+    analysis.configure("0", range=0.1)
+    return analysis
+
+
 def test_per_layer_gives_no_unmeasured_advice_unasked(screen):
     screen.open("Per layer")
     assert screen.text("qw-layer-advice") == ""
-    screen.dashboard.selected = "box_head.mul"
-    assert re.match("box_head.mul: Clipping.*may be harmless", screen.text("qw-layer-advice"))
+    screen.dashboard.selected = "0"
+    assert re.match("0: Clipping.*may be harmless", screen.text("qw-layer-advice"))
 
 
 def test_after_stop_and_a_bulk_flip_no_bar_shows_clipping_as_rounding(analysis, screen):
     screen.control("Stop").click()
-    screen.dashboard.selected = "stem.0"  # or the inspector would measure the worst site again
+    screen.dashboard.selected = "2"  # or the inspector would measure the worst site again
     screen.tell_table("flip", *screen.table().index, dtype="qint16")
     screen.dashboard.wait()
     worst = screen.markup("qw-worst").partition("</button>")[0]
-    assert "box_head.mul" in worst
+    assert "0 · output" in worst
     assert "qw-tone-round" not in worst
     screen.control("Re-run").click()
     screen.dashboard.wait()
