@@ -136,7 +136,8 @@ class Regions:
 
     def _pass(self, region: Region, tape: Tape, node: Node, carried: dict[int, Tensor]) -> dict[int, Tensor]:
         """Add a call to the region. It gives the origins of the call's results, where a factor comes through."""
-        key, found = node.call.key, {}
+        key = node.call.key
+        found: dict[int, Tensor] = {}
         for at, slot in reversed(list(enumerate(tape.data_inputs(node)))):
             if slot not in carried or node.kind is Kind.FILL or region.is_pinned[carried[slot]].all():
                 continue

@@ -84,7 +84,7 @@ def _round_block(
     firsts, lasts = (end.split(1, 1) if isinstance(end, Tensor) else [end] * count for end in ends)
     rows = zip(targets.split(1, 1), weights.split(1, 1), scale.split(1, 1), firsts, lasts, strict=True)
     for done, (code, weight, step, first, last) in enumerate(rows, 1):
-        torch.clamp(dtype.round_(code.div_(step)), first, last, out=code)  # type: ignore[arg-type]
+        torch.clamp(dtype.round_(code.div_(step)), first, last, out=code)
         weight.addcmul_(code, step, value=-1)
         if done < count:
             targets[:, done:].addcmul_(feedback[:, done:, done - 1 : done], weight)
