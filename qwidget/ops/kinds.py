@@ -63,7 +63,7 @@ _FILLS = _words("""
     new_zeros new_ones new_full new_empty new_tensor
 """)
 FROM_PYTHON = _words("tensor as_tensor asarray new_tensor")  # they can make a tensor of an array or a list
-_RANDOM = _words("rand randn randint randperm rand_like randn_like randint_like normal uniform bernoulli multinomial")
+RANDOM = _words("rand randn randint randperm rand_like randn_like randint_like normal uniform bernoulli multinomial")
 RESIZINGS = CASTS | _words("view reshape expand broadcast_to repeat tile")
 INPUT, OVERWRITE, GETITEM, SETITEM, ITEM, LEN = "input", "overwrite", "getitem", "setitem", "item", "len"
 LINEAR, FAKE_QUANTIZE = "linear", "fake_quantize"
@@ -225,7 +225,7 @@ def may_fill(op_type: str) -> bool:
 def makes_activation(call: Call, kind: Kind) -> bool:
     """Whether the result is no constant even if the operands are: a layer's, such as a position embedding, or noise."""
     op_type = call.op_type
-    is_random = op_type in _RANDOM or (op_type in DROPOUTS and kind is Kind.COMPUTE)
+    is_random = op_type in RANDOM or (op_type in DROPOUTS and kind is Kind.COMPUTE)
     return kind in (Kind.INPUT, Kind.OPAQUE) or op_type in AFFINE or op_type in LOOKUPS or is_random
 
 

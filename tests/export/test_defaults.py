@@ -121,6 +121,12 @@ def test_a_model_with_state_is_refused(path):
     assert not path.exists()
 
 
+def test_a_recipe_that_makes_the_answer_infinite_is_refused_for_that(path):
+    x = torch.cat([torch.full((1, 6), 1e4), torch.rand(7, 6) + 0.1])
+    with pytest.raises(qwidget.QwidgetError, match="output '0' is mostly infinite or NaN"):
+        qwidget.analyze(zoo.Wired(lambda m, x: x.rsqrt()), x).export_onnx(path)
+
+
 class Timed(nn.Module):
     def forward(self, x, step, note=""):
         return (x * step).sin()

@@ -4,6 +4,7 @@ That tool is given nodes, and quantizes every tensor that they read and write. S
 whose tensors are just the plan's. The scale and zero point of each tensor then go in as an override.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -135,7 +136,8 @@ def _chosen_nodes(sites: FileSites, plan: Plan, owners: dict[ir.Value, Site], re
 
 def _check_reach(sites: FileSites, plan: Plan, touched: set[ir.Value]) -> None:
     """A quantizer that only serves layers with float weights is dropped. Any other that no node brings is refused."""
-    missed = [site for site in outline(plan).schemes if touched.isdisjoint(sites.values(site.port))]
+    inexact = (site for site in outline(plan).schemes if not site.is_weight or math.prod(site.shape) > 1)
+    missed = [site for site in inexact if touched.isdisjoint(sites.values(site.port))]
     idle = []
     for site in missed:
         value = sites.values(site.port)[0]

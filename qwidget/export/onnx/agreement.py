@@ -102,7 +102,7 @@ def disagreeing_ports(plan: Plan, expected: Simulated, found: Simulated) -> Iter
     # A site inside a node of the file is seen only after the moves that follow it there.
     owners = ((op.result, layout.by_id[op.grid]) for op in layout.ops if op.result and op.grid and op.moves)
     sites = {port: site for port, site in owners if site.port not in expected.tensors} | sites
-    noise = {op.result for op in layout.ops if op.op_type in kinds._RANDOM}
+    noise = {op.result for op in layout.ops if op.op_type in kinds.RANDOM}
     for port, x in expected.tensors.items():
         quantizer = plan.quantizer(sites[port]) if port in sites else None
         # Indices are fed but not compared: quantization makes ties, which either side may break its own way.

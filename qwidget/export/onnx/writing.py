@@ -21,6 +21,7 @@ from qwidget.files import PathLike, parse_target
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
+from qwidget.simulation.running.replayer import RECIPE_RUN
 from qwidget.simulation.running.simulator import Simulator
 from qwidget.sites.given.onnx.source import OnnxSource
 from qwidget.sites.layout import Op
@@ -78,6 +79,7 @@ def checked_model(study: Study, plan: Plan, style: Style) -> Job[Checked]:
         raise QwidgetError(STATE)
     arguments.refuse_varying_values(study)
     deployment, style = described(simulator, plan), like_their_file(study, style)
+    _refuse_a_lost_answer(simulator, plan)
     if style.portable:
         deployment.require("A portable ONNX file", functools.partial(npu.needs_another_op, plan))
     choices, reason = [[]] if style.portable else choices_of_axes(simulator), "The model's code fixes that size."
@@ -101,6 +103,18 @@ def checked_model(study: Study, plan: Plan, style: Style) -> Job[Checked]:
     draft.release()
     final = yield from part_of(verified(study, plan, lowered, style, draft.in_style), 2, 3)
     return Checked(enforced(final.lowered, conditions), extents, final.in_float, caveats + final.caveats)
+
+
+def _refuse_a_lost_answer(simulator: Simulator, plan: Plan) -> None:
+    """The simulation hands an infinity on, where a real quantizer makes some number of it. No file could agree."""
+    example = simulator.examples[0]
+    found = simulator.outputs(0, example, plan.setting, remember=RECIPE_RUN)
+    for name in (name for name in plan.layout.main_outputs if name in found and name in example.outputs):
+        if found[name].isfinite().sum() < example.outputs[name].isfinite().sum() / 2:
+            raise QwidgetError(
+                f"Under this recipe, the output {name!r} is mostly infinite or NaN, as when a norm divides by a value "
+                "that was rounded to zero. No file is written. advice() names the site, or a better backend."
+            )
 
 
 def float_file(simulator: Simulator, plan: Plan, extents: Sequence[Extent]) -> Lowered:
