@@ -41,7 +41,7 @@ colab: $(COLAB)/.ready
 bundle: $(NODE_READY)
 	cd js && npm run build
 
-BENCHMARKS ?= first_answer speed language checkpoint formats tuning repairs growth memory executor generation deployment dashboard ppq gpu
+BENCHMARKS ?= first_answer speed language checkpoint formats tuning repairs growth memory executor generation deployment onnx_nodes onnx_blame dashboard ppq gpu
 
 bench: $(PYTHON_READY) chromium
 	@set -e; for name in $(BENCHMARKS); do echo "== $$name"; TQDM_DISABLE=1 $(BIN)/python -m tests.benchmarks.$$name; done

@@ -37,7 +37,8 @@ def name_tensors(tensors: Mapping[str, torch.Tensor]) -> None:
 
 def off_tape(work: Callable[[], T]) -> T:
     """Run `work` where the tracer does not see it. Nothing that it returns may change with quantization."""
-    return handle_torch_function(off_tape, (), work) if torch._C._is_torch_function_mode_enabled() else work()
+    itself: Callable[..., T] = off_tape
+    return handle_torch_function(itself, (), work) if torch._C._is_torch_function_mode_enabled() else work()
 
 
 def traceable_forward(module: fx.GraphModule, path: str) -> Callable[..., Any]:

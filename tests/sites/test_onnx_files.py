@@ -83,6 +83,7 @@ def chain():
     x = b.Relu(
         b.Conv(b.input("x", (4, 3, 8, 8)), b.weight(8, 3, 3, 3) * b.weight(8, 1, 1, 1), b.weight(8), name="first")
     )
+    x = b.MaxPool(x, kernel_shape=[2, 2])
     return b.model(b.Conv(x, b.weight(4, 8, 3, 3), name="second")), b.feeds
 
 

@@ -51,7 +51,7 @@ def _mark_activations(copy: GraphCopy, plan: Plan, deployment: Deployment) -> se
     quantized = {site.port: site for site in deployment.quantizers}
     for op in layout.ops:
         result = op.result and quantized.get(op.result)
-        if result and op.fused and op.fused_types[-1] in kinds.RELUS:
+        if result and not result.is_moved and op.fused and op.fused_types[-1] in kinds.RELUS:
             _before_relu(copy, result)
     indices = (op.keys[0] for op in layout.ops if op.op_type in kinds.ORDERINGS)
     ports = [op.result for op in layout.ops if op.result]

@@ -71,7 +71,9 @@ class _Lowering:
         self._names, self._style, self._portable = simulator.graph.names, style, style.portable
         self._hazards = Hazards(plan, deployment, style.fenced)
         self._sites = {site.port: site for site in plan.layout.sites}
-        self._grids = {op.result: op.grid for op in plan.layout.ops if op.moves}
+        # A tensor that another tool gave a factor is divided by it again, and so has left its grid.
+        moved = {site.id for site in plan.layout.sites if site.is_moved}
+        self._grids = {op.result: op.grid for op in plan.layout.ops if op.moves and op.grid not in moved}
         self._owners: dict[ir.Value | None, Site] = {}  # of the quantizers that values come straight from
         self._moved: dict[ir.Value | None, Site] = {}  # and of the grids that moved values still lie on
         self._taken = names_in(graph)

@@ -30,7 +30,7 @@ class Pass:
 
     def outputs(self, feeds: Mapping[str, Tensor]) -> dict[str, Any]:
         graph = self._program.file.model.graph
-        self.values |= {value: feeds[value.name] for value in graph.inputs if value.name in feeds}
+        self.values |= {value: feeds[str(value.name)] for value in graph.inputs if value.name in feeds}
         name_tensors(feeds)
         results = self._graph(graph)
         enter_scope()
@@ -52,7 +52,7 @@ class Pass:
         except Exception as error:
             if isinstance(error, QwidgetError) or is_out_of_memory(error):
                 raise
-            shapes = ", ".join(str(tuple(x.shape)) for x in inputs if hasattr(x, "shape"))
+            shapes = ", ".join(str(tuple(x.shape)) for x in inputs if isinstance(x, Tensor | Known))
             raise QwidgetError(
                 f"The node {step.name!r} ({node.op_type}) of {self._program.file.name} cannot run on inputs of shapes "
                 f"{shapes or '()'}: {str(error).strip()[:400]}\nCheck the shapes and values of the batch."

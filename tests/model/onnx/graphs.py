@@ -51,13 +51,17 @@ class Builder:
         return model
 
 
-def run(model, feeds, *, optimized=False):
+def run(model, feeds, **options):
+    return session(model, **options).run(None, feeds)
+
+
+def session(model, *, optimized=False):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     if not optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    return onnxruntime.InferenceSession(source, options).run(None, feeds)
+    return onnxruntime.InferenceSession(source, options)
 
 
 def sqnr(float_model, quantized, feeds, **options):

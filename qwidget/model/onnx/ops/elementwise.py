@@ -87,8 +87,8 @@ def _is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) ->
 @op("Clip")
 def _clip(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     if isinstance(min, Tensor) or isinstance(max, Tensor):
-        x = x if min is None else x.clamp(min=min)  # type: ignore[arg-type]
-        return x if max is None else x.clamp(max=max)  # type: ignore[arg-type]
+        x = x if min is None else x.clamp(min=min)
+        return x if max is None else x.clamp(max=max)
     if (min, max) == (0, 6) and x.is_floating_point():
         return F.relu6(x)
     return x if min is None and max is None else x.clamp(min, max)

@@ -27,7 +27,8 @@ class Coded(NamedTuple):
     @staticmethod
     def rounded(name: str, grid: Grid, x: Tensor) -> "Coded":
         codes, *parameters = grid.encode(x)
-        return Coded(name, grid.dtype, codes, *(grid.spread(each, codes).float().expand_as(x) for each in parameters))
+        scale, zero_point = (grid.spread(each, codes).float().expand_as(x) for each in parameters)
+        return Coded(name, grid.dtype, codes, scale, zero_point)
 
     @property
     def values(self) -> Tensor:

@@ -90,7 +90,7 @@ def _rewrite(graph: Rewriter, node: NodeProto) -> bool:
         operands = [x, scale, graph.dequantized(zero, *parameters), *node.input[3:]]
         graph.emit("Pad", operands, [y], node.name, **attributes(node))
     else:
-        return node.op_type == "Cast" and _cast(graph, node)
+        return _cast(graph, node) if node.op_type == "Cast" else node.op_type == "Add" and _second_bias(graph, node)
     return True
 
 
@@ -126,6 +126,19 @@ def _parameters_after(graph: Rewriter, codes: str) -> tuple[str, str] | None:
             scale, zero = inputs(reader, at + 3)[at + 1 :]
             return scale, zero
     return None
+
+
+def _second_bias(graph: Rewriter, node: NodeProto) -> bool:
+    """A correction that is added to a product just before its bias is a part of that bias."""
+    for x, bias in (node.input, reversed(node.input)):
+        first = graph.makers.get(x)
+        if first is not None and first.op_type == "Add" and len(graph.readers[x]) == 1:
+            terms = [graph.constant(name) for name in (first.input[1], bias)]
+            if terms[0] is not None and terms[1] is not None and terms[0].shape == terms[1].shape != ():
+                graph.added.append(onnx.numpy_helper.from_array(terms[0] + terms[1], f"{x} summed"))
+                graph.emit("Add", [first.input[0], f"{x} summed"], list(node.output), node.name)
+                return True
+    return False
 
 
 def _cast(graph: Rewriter, node: NodeProto) -> bool:

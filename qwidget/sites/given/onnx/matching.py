@@ -90,7 +90,7 @@ class Matching:
 
     def _mark(self, mark: Mark, x: Tensor, held: Held) -> tuple[Tensor, Held]:
         if mark.grid is not None and held.grid == mark.key:  # quantizing again changes nothing
-            return x, held
+            return x, self._after_relu(held)
         if not held.is_whole:
             self.lone_marks.append(mark.name)
             return x, held
@@ -99,6 +99,17 @@ class Matching:
             held = held._replace(slot=node.outputs[0])
             x = self.run.value(held, x)
         return x, held._replace(marks=(*held.marks, (mark, held.factor)), grid=mark.key)
+
+    def _after_relu(self, held: Held) -> Held:
+        """One quantizer on both sides of a ReLU is the quantizer of its result, and the ReLU fuses with its layer."""
+        relu = self.run.maker(held.slot)
+        if held.marks or relu.call.op_type != "relu" or self.run.sole_reader(relu.inputs[0]) is not relu:
+            return held
+        before = next(iter(self.uses[relu.inputs[0]].values()), None)
+        if before is None or len(before.marks) != 1:
+            return held
+        del self.uses[relu.inputs[0]]
+        return held._replace(marks=before.marks)
 
     def _layer(self, call: Call, operands: list[Tensor], held: Sources, y: Tensor) -> Results | None:
         run, factor = self.run, held[0].factor if held[0] else None
@@ -135,10 +146,14 @@ class Matching:
                 found = run.find(y, own, None)
             if not found and call.op_type in (kinds.MUL, kinds.DIV) and (same := run.find(y, [source.slot], None)):
                 return [(y, source._replace(factor=same.factor, grid=b"", is_multiplied=True))]
+        factor = found.factor if found else None
+        if not found and not coded and source and source.factor is not None and call.op_type == kinds.ADD:
+            # The factor of a layer is estimated from its rounded weight, so its bias does not match exactly.
+            factor = source.factor
+            y, operands = y / factor, [x / factor for x in operands]
         node = run.maker(found.slot) if found else _likeliest(run, call, partners, y, is_sure=bool(coded) or not source)
         if node is None:
             return self._unmatched(kind, held, source, coded, results)
-        factor = found.factor if found else None
         if not found:
             self._pair_constants(node, operands, held, coded)
         self._use(held, node)
@@ -158,7 +173,7 @@ class Matching:
             elif at in coded:
                 arranged = coded[at].moved(functools.partial(torch.reshape, shape=value.shape))
                 self.pairs[port] = Pair(port, arranged, distance(operands[at], value))
-            elif not is_explained and node.call.op_type == "add":
+            elif not is_explained and node.call.op_type == kinds.ADD:
                 is_explained = self._corrects_bias(node.inputs[1 - position], value.flatten() - operands[at].flatten())
         self.differing += [] if is_explained else [node.call.key]
 

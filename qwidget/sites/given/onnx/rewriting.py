@@ -87,10 +87,10 @@ class Rewriter:
         dtype: DType | None = None,
     ) -> str:
         """An int32 is a bias, which gets no site."""
-        parameters = (spread(each, codes.shape, axis, block_size) for each in (scale, zero_point))
+        scales, zeros = (spread(each, codes.shape, axis, block_size) for each in (scale, zero_point))
         is_bias = codes.dtype == np.int32
         dtype = dtype or dtype_of(np.dtype(np.int16) if is_bias else codes.dtype, name)
-        coded = Coded(name, dtype, torch.from_numpy(codes.astype(np.float32)), *parameters, block_size=block_size)  # type: ignore[misc]
+        coded = Coded(name, dtype, torch.from_numpy(codes.astype(np.float32)), scales, zeros, block_size)
         new = f"{name} as float {len(self.added)}"
         self.added.append(numpy_helper.from_array(coded.values.numpy().astype(scale.dtype), new))
         if not is_bias:

@@ -111,7 +111,7 @@ class OnnxSource(Source):
         tape = trace(self._float_model, batch, observing(seen.__setitem__)).tape
         values = {slot: x for port, x in seen.items() if (slot := tape.slot(port)) is not None}
         coded = {
-            id(held.frozen): self._lowered.coded[held.name]
+            id(held.frozen): self._lowered.coded[held.name].moved(lambda x: x.to(theirs.device))
             for held in theirs.constants.values()
             if held.name in self._lowered.coded
         }

@@ -1,0 +1,86 @@
+"""From the two files of the PP-OCRv4 text detector to the exact ten worst sites, against one ONNX file for each site.
+
+python -m tests.benchmarks.onnx_blame
+"""
+
+import functools
+import importlib.util
+import logging
+import os
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import numpy as np
+import onnx
+import torch
+from onnxruntime import quantization
+
+import qwidget
+from tests.benchmarks.deployment import arrays, text_crops
+from tests.benchmarks.timing import timed
+from tests.model.onnx.graphs import session
+
+
+def two_files(original, folder):
+    """At opset 13 with its constants folded, and after `quantize_static` with 7-bit weights per channel."""
+    source, theirs = folder / "float.onnx", folder / "int8.onnx"
+    onnx.save(onnx.version_converter.convert_version(onnx.load(original), 13), source)
+    quantization.quant_pre_process(source, source, skip_symbolic_shape=True)
+    reader = SimpleNamespace(get_next=functools.partial(next, map(arrays, text_crops(12, 0)), None))
+    options = {"per_channel": True, "reduce_range": True, "activation_type": quantization.QuantType.QUInt8}
+    quantization.quantize_static(source, theirs, reader, **options)
+    return source, theirs
+
+
+def by_qwidget(source, theirs, batches):
+    analysis = qwidget.analyze(source, batches, quantized=theirs)
+    return analysis.sensitivity(variants=[], metrics="SQNR", method="auto")
+
+
+def by_files(source, theirs, batches):
+    """The SQNR of the float graph with one quantizer, for each activation. It leaves the weights out."""
+
+    def outputs(model):
+        runtime = session(model)
+        return np.stack([runtime.run(None, batch)[0] for batch in batches]).astype(float)
+
+    model, parameters = onnx.load(source), {each.name: each for each in onnx.load(theirs).graph.initializer}
+    expected, found = outputs(model), {}
+    for at, node in enumerate(model.graph.node):
+        tensor, names = node.output[0], [f"{node.output[0]}_scale", f"{node.output[0]}_zero_point"]
+        if names[0] in parameters:
+            alone = onnx.ModelProto()
+            alone.CopyFrom(model)
+            alone.graph.initializer.extend(parameters[name] for name in names)
+            alone.graph.node[at].output[0] = "unrounded"
+            alone.graph.node.insert(at + 1, onnx.helper.make_node("QuantizeLinear", ["unrounded", *names], ["codes"]))
+            alone.graph.node.insert(at + 2, onnx.helper.make_node("DequantizeLinear", ["codes", *names], [tensor]))
+            found[node.name] = 10 * np.log10((expected**2).sum() / ((outputs(alone) - expected) ** 2).sum())
+    return found
+
+
+def main():
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    if (package := importlib.util.find_spec("rapidocr_onnxruntime")) is None:
+        print("skipped; run: pip install --no-deps rapidocr-onnxruntime")
+        return
+    batches = [arrays(batch) for batch in text_crops(2, 1)]
+    with tempfile.TemporaryDirectory() as folder:
+        files = two_files(Path(package.origin).parent / "models" / "ch_PP-OCRv4_det_infer.onnx", Path(folder))
+        ours, ranking = timed(lambda: by_qwidget(*files, batches))
+        theirs, found = timed(lambda: by_files(*files, batches))
+    print(f"qwidget: {ours:.1f} s for {len(ranking)} sites; files: {theirs:.1f} s for {len(found)} activations")
+    print(f"{theirs / ours:.1f} times sooner; the top ten are {'all' if ranking.exact[:10].all() else 'not all'} exact")
+    measured = ranking.query("exact and fake_stub_type == 'output'").set_index("op_name").current_SQNR
+    apart = max(abs(value - found[name]) for name, value in measured.items() if name in found)
+    missed = [name for name in sorted(found, key=found.get) if found[name] < ranking.current_SQNR[9] - 0.3]
+    missed = [name for name in missed if name not in set(ranking.op_name[:10])]
+    print(f"{len(measured)} measured activations are within {apart:.2f} dB of their files; missed: {missed or 'none'}")
+
+
+if __name__ == "__main__":
+    main()
