@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from qwidget.analysis import Analysis
 from qwidget.errors import QwidgetError, unknown
 from qwidget.files import PathLike
 from qwidget.jobs import finish
+from qwidget.model.decoders import DECODER_IDS, LABELS
 from qwidget.model.environment import drawing_from, measuring
 from qwidget.model.float_model import FloatModel
 from qwidget.model.memory import explaining_memory
@@ -42,6 +43,12 @@ class _Default(str):
 
 
 _SYMMETRIC, _MINMAX = _Default("symmetric"), _Default("minmax")
+
+
+class _Unshifted(NamedTuple):
+    """The model of a saved analysis whose decoder was given no ids. Before version 3, labels did not become ids."""
+
+    model: Any
 
 
 @explaining_memory()
@@ -92,7 +99,7 @@ def analyze(
         device: Where to run; by default where the model is. The model itself is not moved.
         memory_limit: Bytes, or a text like `"2GB"`, for all caches. By default a quarter of free memory.
         executor: A Dask `Client` or a `concurrent.futures` executor to spread the sweep over.
-        padding_mask: The name of an input whose zeros mark padding, which errors and fits leave out. By default it is
+        padding_mask: The name of an input that marks padding, which errors and fits leave out. By default it is
             `attention_mask`, and for a decoder `decoder_attention_mask` or else labels of -100. False counts padding.
         copy_weights: False reads the model's own tensors, which halves the memory. They must then stay as they are:
             after a change, the next call that needs them raises. By default they are copied unless they take more
@@ -119,9 +126,11 @@ def analyze(
         raise QwidgetError(f"copy_weights is True, False or None; got {copy_weights!r}.")
     transport = None if executor is None else transport_for(executor)
     with torch.inference_mode(False):
+        module = as_module(model.model if isinstance(model, _Unshifted) else model)
         float_model = FloatModel(
-            as_module(model), forward, device, recipe.expand, copy_weights, stacked_experts=recipe.stacked_experts
+            module, forward, device, recipe.expand, copy_weights, stacked_experts=recipe.stacked_experts
         )
+    float_model.shifts_labels = not isinstance(model, _Unshifted)
     limit = parse_memory_limit(memory_limit, float_model.device)
     with measuring(float_model.device):
         source = source_for(float_model, recipe.backend, recipe.observer, quantized)
@@ -175,6 +184,8 @@ def load(path: PathLike, model: Any = None, data: Any = None, **options: Any) ->
         if options.get(name) is None or (isinstance(options[name], str) and options[name] == kept[name]):
             options.pop(name, None)
     options = {"max_batches": batches, **kept, **options}
+    if LABELS in saved.description.binding and DECODER_IDS not in saved.description.binding:
+        model = _Unshifted(model)
     fresh = analyze(model, data, recipe=history.plan.start.recipe, **options)._study
     return Analysis(fresh, resume(document, saved, fresh, is_calibration_given=options.get("calibration") is not None))
 

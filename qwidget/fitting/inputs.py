@@ -95,9 +95,13 @@ class LayerInputs:
             for site in (dict.fromkeys(self._first_reader.values()) if is_first else hessians)
         }
 
+        # A calibrated range holds the padding, so a rescaling that ignored it could widen that range.
+        activations = (site for site in self._simulator.layout.sites if not site.is_weight and not site.cache)
+        has_ranges = any(site.dtype.scaled and not site.dynamic for site in activations)
+
         def look(example: Example, port: Port, x: Tensor) -> None:
             if port in sums:
-                sums[port].add(x, example.padding.for_fit(port, x))
+                sums[port].add(x, example.padding.for_fit(port, x), pads_peaks=has_ranges)
 
         yield from self.batches.run(self._simulator, look)
         if is_first:

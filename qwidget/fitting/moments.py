@@ -20,14 +20,15 @@ class MomentSums:
         self._total: Tensor | int = 0
         self._count: Tensor | int = 0
 
-    def add(self, x: Tensor, is_real: Tensor | None) -> None:
-        """`is_real` broadcasts to `x`, and marks what is no padding."""
+    def add(self, x: Tensor, is_real: Tensor | None, *, pads_peaks: bool = False) -> None:
+        """`is_real` broadcasts to `x`, and marks what is no padding. With `pads_peaks`, the peaks cover all of `x`."""
         geometry = self._geometry
         if not x.numel():
             return
         x = x.detach().float().nan_to_num(0, 0, 0)
         if self._has_moments:
-            peak = x.abs().movedim(geometry.channel_axis, 0).reshape(x.shape[geometry.channel_axis], -1).amax(1)
+            sizes = x.abs() if is_real is None or pads_peaks else x.abs() * is_real
+            peak = sizes.movedim(geometry.channel_axis, 0).reshape(x.shape[geometry.channel_axis], -1).amax(1)
             self._peak = peak if self._peak is None else torch.maximum(self._peak, peak)
         real = None if is_real is None else is_real.expand_as(x).reshape(-1, *x.shape[geometry.channel_axis :])
         x = x.reshape(-1, *x.shape[geometry.channel_axis :])

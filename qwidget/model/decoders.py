@@ -18,7 +18,9 @@ def with_decoder_ids(float_model: FloatModel, batch: Any) -> Any:
     Labels are kept from the model, so that it returns no loss. Without them T5 fails, and BART decodes its source.
     """
     model: Any = float_model.root
-    if not isinstance(batch, Mapping) or DECODER_IDS not in float_model.signature.parameters:
+    if not (
+        float_model.shifts_labels and isinstance(batch, Mapping) and DECODER_IDS in float_model.signature.parameters
+    ):
         return batch
     labels = batch.get(LABELS)
     is_given = batch.get(DECODER_IDS) is not None or batch.get("decoder_inputs_embeds") is not None

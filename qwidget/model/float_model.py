@@ -51,6 +51,7 @@ class FloatModel:
         _refuse_unusable(self.modules)
         self.stacked_experts = stacked_experts and has_experts(self.modules)
         self.signature = signature_of(self.root)
+        self.shifts_labels = True  # into a decoder's ids, where a batch has none
         tensors = [*model.parameters(), *model.buffers()]
         self.device = _usable_device((tensors[0].device if tensors else "cpu") if device is None else device)
         self.float_dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.get_default_dtype())

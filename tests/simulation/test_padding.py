@@ -117,6 +117,40 @@ def test_the_mask_is_found_however_the_model_gets_it(batch, forward):
     assert qwidget.analyze(Tokens(), batch, forward=forward).error().equals(expected)
 
 
+HIDDEN = torch.zeros(4, 8).masked_fill(LEFT == 0, -1e4)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [HIDDEN, HIDDEN[:, None, None], LEFT[..., None].bool(), (LEFT[:, None, None] * torch.ones(8, 8).tril()).log()],
+    ids=["additive", "for keys", "for channels", "queries by keys"],
+)
+def test_a_mask_of_another_form_marks_the_same_padding(mask):
+    expected = qwidget.analyze(Tokens(), [padded(LEFT)]).error()
+    assert qwidget.analyze(Tokens(), [padded(LEFT) | {"attention_mask": mask}]).error().equals(expected)
+
+
+@pytest.mark.parametrize("padding_mask", [None, "src_key_padding_mask"])
+def test_torch_s_own_masks_are_true_at_the_padding(padding_mask):
+    torch.manual_seed(0)
+    model = nn.Transformer(8, 2, 1, 1, 16, batch_first=True).eval().requires_grad_(False)
+    batch = {"src": padded(RIGHT)["x"], "tgt": padded(LEFT)["x"]}
+    batch |= {f"{name}_key_padding_mask": x == 0 for name, x in [("src", RIGHT), ("memory", RIGHT), ("tgt", LEFT)]}
+    analysis = qwidget.analyze(model, [batch], backend="w8a8", padding_mask=padding_mask)
+    expected = decibels(model(**batch)[LEFT == 1], analysis.quantized_model()(**batch)[LEFT == 1])
+    assert analysis.error()["SQNR"].iloc[0] == pytest.approx(expected, abs=0.01)
+
+
+def test_an_analysis_in_which_bart_decoded_its_source_resumes_so(tmp_path, monkeypatch):
+    model, batch = translator("bart")
+    with monkeypatch.context() as before_version_3:
+        before_version_3.setattr("qwidget.model.batches.with_decoder_ids", lambda _, batch: batch)
+        analysis = qwidget.analyze(model, [batch], backend=INT4)
+    analysis.save(tmp_path / "old.qwidget")
+    resumed = qwidget.load(tmp_path / "old.qwidget", model, [batch])
+    assert resumed.error().equals(analysis.error())
+
+
 def test_a_language_model_s_labels_mark_its_padding_but_not_its_prompt():
     model = nn.Sequential(nn.Embedding(40, 8), nn.Linear(8, 40))
 
@@ -140,6 +174,16 @@ def test_what_lies_in_the_padding_changes_no_table_and_no_fit():
         columns += [analysis.worst_inputs().L1, *(sweep.current_SQNR for sweep in sweeps)]
         tables.append([value for column in columns for value in column])
     assert tables[0] == pytest.approx(tables[1], rel=1e-4)
+
+
+def test_what_lies_in_the_padding_changes_no_rescaling():
+    model, errors = Tokens(), []
+    model.first = nn.Sequential(model.first, nn.Linear(8, 8))
+    for garbage in (1.0, 30.0):
+        analysis = qwidget.analyze(model, padded(LEFT, garbage), backend="w8a8")
+        analysis.configure("first.1", rescale=0.5)
+        errors.append(analysis.error()["SQNR"].iloc[0])
+    assert errors[0] == pytest.approx(errors[1], rel=1e-5)
 
 
 @pytest.mark.parametrize("padding_mask", [None, False, "attention_mask"])

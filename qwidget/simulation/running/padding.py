@@ -7,14 +7,14 @@ from typing import Literal
 
 from torch import Tensor
 
-from qwidget.model.aliases import is_dense
 from qwidget.model.batches import Batch
 from qwidget.model.decoders import DECODER_IDS, IGNORED, LABELS
+from qwidget.model.masks import MASK, TORCH_MASKS, is_usual_mask, real_positions
 from qwidget.ops import kinds
 from qwidget.tape.positions import follow
 from qwidget.tape.tape import Port, Tape
 from qwidget.tape.tracing.recorder import input_key
-from qwidget.tape.tracing.sequences import MASK, SequenceCall
+from qwidget.tape.tracing.sequences import SequenceCall, feeds_a_decoder
 from qwidget.trees import Hole, map_leaves
 
 PaddingMask = str | Literal[False] | None
@@ -56,12 +56,14 @@ def find_padding(
     """`calls` are those that the run noted, and `indices` the index tensors of its gathers."""
     if rule is False or (rule is not None and rule not in batch.inputs):
         return Padding()
-    named = None if rule is None else batch.tensors[batch.inputs[rule]].cpu() != 0
-    is_usual = rule is None or rule.endswith(MASK)
+    if isinstance(rule, ByShape):
+        return _by_shape(tape, batch.tensors[batch.inputs[rule]].cpu() != 0)
+    named = None if rule is None else real_positions(rule, batch.tensors[batch.inputs[rule]])
+    is_usual = rule is None or is_usual_mask(rule)
     seeds = dict(_seeds(tape, batch_call(batch, tape), None if is_usual else named))
     for call in calls if is_usual else ():
         seeds |= dict(_seeds(tape, call, None))
-    if named is not None and (isinstance(rule, ByShape) or named.dim() != 2 or not seeds):
+    if named is not None and (named.dim() != 2 or not seeds):
         return _by_shape(tape, named)
     if all(mask.all() for mask in seeds.values()):
         return Padding()
@@ -79,7 +81,7 @@ def batch_call(batch: Batch, tape: Tape) -> SequenceCall:
     map_leaves(batch.skeleton, Hole, lambda path, hole: values.setdefault(".".join(path), batch.tensors[hole.index]))
     values |= {name: batch.tensors[index] for name, index in batch.inputs.items()}
     slots = {name: slot for name in batch.inputs if (slot := tape.slot(Port(input_key(name)))) is not None}
-    return SequenceCall(slots, values, any(name.startswith((_DECODER + "input", "tgt")) for name in slots))
+    return SequenceCall(slots, values, feeds_a_decoder(slots))
 
 
 def decoder_targets(batch: Batch, tape: Tape, calls: Sequence[SequenceCall]) -> Tensor | None:
@@ -99,7 +101,11 @@ def decoder_targets(batch: Batch, tape: Tape, calls: Sequence[SequenceCall]) -> 
 
 def _seeds(tape: Tape, call: SequenceCall, named: Tensor | None) -> Iterator[tuple[int, Tensor]]:
     """The masks of a call's inputs. `query_attention_mask` is for the inputs whose names start with `query_`."""
-    masks = {name.removesuffix(MASK): x.cpu() != 0 for name, x in call.values.items() if _is_mask(name, x)}
+    masks = {
+        TORCH_MASKS.get(name, name).removesuffix(MASK): real
+        for name, x in call.values.items()
+        if is_usual_mask(name) and (real := real_positions(name, x)).dim() == 2 and real.any()
+    }
     masks |= {} if named is None else {"": named}
     if call.has_decoder and _DECODER not in masks and (labels := call.values.get(LABELS)) is not None:
         masks[_DECODER] = labels.cpu() != IGNORED
@@ -129,11 +135,6 @@ def _told_by_labels(values: Mapping[str, Tensor]) -> Tensor | None:
         return None
     real = labels != IGNORED
     return real.cpu() if bool((ids == labels)[real].all()) and len(ids[~real].unique()) == 1 else None
-
-
-def _is_mask(name: str, x: Tensor) -> bool:
-    """An additive mask has zeros at the real positions."""
-    return name.endswith(MASK) and x.dim() == 2 and is_dense(x) and bool(x.any()) and not bool((x < 0).any())
 
 
 def _by_shape(tape: Tape, mask: Tensor) -> Padding:

@@ -9,9 +9,9 @@ from torch import Tensor
 from qwidget.errors import QwidgetError
 from qwidget.model.batches import Batch
 from qwidget.model.decoders import IGNORED
+from qwidget.model.masks import MASK, real_positions
 from qwidget.simulation.running.examples import Example
 from qwidget.simulation.running.padding import PaddingMask
-from qwidget.tape.tracing.sequences import MASK
 from qwidget.trees import take_apart
 
 PERPLEXITY = "perplexity"
@@ -23,9 +23,9 @@ def next_token_loss(outputs: Mapping[str, Tensor], example: Example, padding_mas
     name = _logits(outputs)
     logits, targets = outputs[name], example.targets
     if targets is None:
-        given = _by_name(example.batch)
-        mask = given.get(padding_mask or MASK, example.padding.positions(name, logits))
-        targets = _following(_tokens(given, example.batch), mask)
+        given, mask = _by_name(example.batch), padding_mask or MASK
+        real = real_positions(mask, given[mask]) if mask in given else example.padding.positions(name, logits)
+        targets = _following(_tokens(given, example.batch), real)
     if logits.shape[:-1] != targets.shape:
         raise QwidgetError(
             f"perplexity needs logits for each token, but the logits are {tuple(logits.shape)} and the tokens "
@@ -43,11 +43,11 @@ def next_token_loss(outputs: Mapping[str, Tensor], example: Example, padding_mas
     return float(torch.cat(losses).cpu().double().sum()) / max(count, 1), count
 
 
-def _following(tokens: Tensor, mask: Tensor | None) -> Tensor:
+def _following(tokens: Tensor, real: Tensor | None) -> Tensor:
     targets = torch.full_like(tokens, IGNORED, dtype=torch.int64)
     targets[..., :-1] = tokens[..., 1:]
-    if mask is not None and mask.shape == tokens.shape:  # padding is no target, and on the left it predicts nothing
-        targets[..., :-1].masked_fill_((mask[..., 1:] == 0) | (mask[..., :-1] == 0), IGNORED)
+    if real is not None and real.shape == tokens.shape:  # padding is no target, and on the left it predicts nothing
+        targets[..., :-1].masked_fill_(~(real[..., 1:] & real[..., :-1]).to(tokens.device), IGNORED)
     return targets
 
 

@@ -1,14 +1,13 @@
 """Noting the calls that hand sequences to the model or to a part of it, since their keywords say what is padding."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from qwidget.model.decoders import DECODER_IDS, LABELS
-
-MASK = "attention_mask"
+from qwidget.model.masks import MASK, is_usual_mask
 
 
 class SequenceCall(NamedTuple):
@@ -28,9 +27,17 @@ def sequence_call(module: nn.Module, named: Mapping[str, Any], find: Callable[[T
     tensors = {name: value for name, value in named.items() if isinstance(value, Tensor) and not value.is_nested}
     return SequenceCall(
         {name: slot for name, tensor in tensors.items() if (slot := find(tensor)) is not None},
-        {name: x.clone() for name, x in tensors.items() if x.dim() == 2 and name.endswith((MASK, LABELS, DECODER_IDS))},
-        DECODER_IDS in tensors or (LABELS in tensors and DECODER_IDS in inspect.signature(module.forward).parameters),
+        {
+            name: x.clone()
+            for name, x in tensors.items()
+            if is_usual_mask(name) or (x.dim() == 2 and name.endswith((LABELS, DECODER_IDS)))
+        },
+        feeds_a_decoder(tensors) or (LABELS in tensors and DECODER_IDS in inspect.signature(module.forward).parameters),
     )
+
+
+def feeds_a_decoder(names: Iterable[str]) -> bool:
+    return any(name.startswith(("decoder_input", "tgt")) for name in names)
 
 
 def _is_ids(value: Any) -> bool:
