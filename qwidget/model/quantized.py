@@ -23,12 +23,16 @@ def refusal_as_quantized(module: nn.Module, where: str) -> str | None:
             f"The model is already converted to integer kernels, at {where}. "
             "Pass the float model, or the prepared model from before convert()."
         )
-    weight = tensors.get("weight")
+    # A buffer of bytes may be a table or a mask, so only its name tells that it holds codes.
+    weights = [
+        x for name, x in tensors.items() if "mask" not in name and ("weight" in name or isinstance(x, nn.Parameter))
+    ]
     if (
         any(type(tensor).__module__.startswith(_PACKAGES) for tensor in held)
         or any(tensors.get(name) is not None for name in _CODES)
-        or (weight is not None and weight.dim() > 1 and weight.dtype in _NARROW)
+        or any(x is not None and x.dtype in _NARROW and x.dim() > 1 for x in weights)
         or "quantization_scheme" in vars(module)  # compressed-tensors leaves it on a layer that it has unpacked
+        or type(module).__module__.startswith("optimum.quanto")  # until it is frozen, it rounds on each call
     ):
         return f"The model is already quantized, at {where}. {_POINTER}"
     return None

@@ -280,8 +280,13 @@ def test_freeze_indices_keeps_the_float_order():
 
 def test_unusable_models_are_refused():
     converted = torch.ao.quantization.quantize_dynamic(mlp().eval())
+    by_hand, stacked = mlp(), mlp()
+    by_hand.register_buffer("weight_int8", torch.ones(2, 2, dtype=torch.int8))
+    stacked.down_proj = nn.Parameter(torch.ones(2, 2, 2).to(torch.float8_e4m3fn), requires_grad=False)
     for model, message in [
         (converted, "already converted"),
+        (by_hand, "already quantized"),
+        (stacked, "already quantized"),
         (Wired(lambda m, x: x.argmax(1)), "no float tensor"),
         (nn.LazyLinear(2), "no values yet"),
         (F.relu, "nn.Module"),
