@@ -205,6 +205,10 @@ def write_python(recipe: Recipe) -> str:
     lines = [f"# analysis = qwidget.analyze({', '.join(options)})"]
     for edit in recipe.edits:
         changes = _plain_changes(edit)
+        if changes == {"given": False}:
+            lines.append(f"analysis.configure({edit.op!r}, stub={edit.stub!r}, given=False)")
+            continue
+        changes.pop("given", None)  # any other choice implies it
         dtype = changes.pop("dtype", None)
         # A scale belongs to the dtype that it was set at.
         if scale_dtype := changes.pop("scale_dtype", dtype if edit.scale else None):

@@ -9,8 +9,13 @@ from qwidget.study.study import Study
 def python_code(study: Study, plan: Plan) -> str:
     """The recipe's own code, with the other arguments of `analyze` that its numbers depend on."""
     call, _, edits = plan.recipe.to_python().partition("\n")
-    if study.description.provenance is not None:  # which brings its own backend
+    if (theirs := study.description.provenance) is not None:  # which brings its own backend
         call = re.sub(r"backend=.*, (?=observer=)", "quantized=quantized, ", call, count=1)
+        is_for_vllm = not theirs.format.startswith(("bitsandbytes", "ONNX"))
+        if is_for_vllm and not plan.backend.joint_layers:
+            call = call.replace(
+                "observer=", "backend=qwidget.Backend.preset('w4a16', joint_layers=False), observer=", 1
+            )
     options = study.evaluator.as_options()
     if options.get("task_metric") is None or options.get("higher_is_better"):
         options.pop("higher_is_better", None)

@@ -46,6 +46,7 @@ def site_dtypes(plan: Plan) -> dict[str, Any]:
     return {
         "dtypes": [plan.dtype(site).name for site in sites],
         "edited": [row for row, site in enumerate(sites) if site in plan.edits],
+        "given": [row for row, site in enumerate(sites) if plan.is_given(site)],
         "repairs": [", ".join(plan.repairs(site)) for site in sites],
     }
 

@@ -4,8 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+import torch
+
 from qwidget.jobs import Job
 from qwidget.numerics.metrics import Metric
+from qwidget.numerics.stored import Stored
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.setting import Setting
@@ -14,12 +18,24 @@ from qwidget.sites.given.source import GAP_DB
 from qwidget.sites.layout import Site
 from qwidget.study.study import Study
 
+_MOST_LINES = 32
+
 
 class BesideNearest(NamedTuple):
     """The error with one site alone quantized."""
 
     theirs: Score
     nearest: Score  # by nearest rounding in the same scheme, under a range of our own
+
+
+class Levels(NamedTuple):
+    """The grids of a given weight, on the scale that their model holds it."""
+
+    low: float  # the outermost ends of them all
+    high: float
+    scales: int  # each has a grid
+    lines: list[float]  # the values of the widest grid; none if they are too many to draw
+    top_step: float  # between its last two values
 
 
 def anew(site: Site) -> Edit:
@@ -47,6 +63,22 @@ def known_beside_nearest(study: Study, plan: Plan, site: Site, metrics: Sequence
 
 def _both_ways(plan: Plan, site: Site) -> list[Setting]:
     return [plan.start.alone([site]), plan.start.alone_after(site, anew(site))]
+
+
+def given_levels(plan: Plan, site: Site) -> Levels | None:
+    """None unless the site is a weight that still has the tool's codes, and their scales are at hand."""
+    is_coded = site.given is not None and isinstance(site.given.quantizer, Stored) and plan.is_given(site)
+    if not is_coded or (found := plan.parameters(site)) is None:
+        return None
+    dtype, (scale, zero_point) = site.dtype, (each.ravel() for each in np.broadcast_arrays(*found))
+    ends = (np.array([[dtype.qmin], [dtype.qmax]]) - zero_point) * scale
+    if not np.isfinite(ends).all():
+        return None
+    widest = np.abs(scale).argmax()
+    codes = dtype.round_(torch.linspace(dtype.qmin, dtype.qmax, 4 * _MOST_LINES**2)).unique().numpy()
+    lines = (codes - zero_point[widest]) * scale[widest] if len(codes) <= _MOST_LINES else np.empty(0)
+    step = float(dtype.top_step * abs(scale[widest]))
+    return Levels(float(ends.min()), float(ends.max()), scale.size, lines.tolist(), step)
 
 
 def provenance_lines(study: Study) -> list[str]:

@@ -12,7 +12,7 @@ from qwidget.study.study import Study
 
 GRADES = ("Excellent", "Good", "Fair", "Poor", "Ruined")
 UNKNOWN, SUSPECT, FLOAT = "Unknown", "Suspect", "Float"
-_HIDDEN_CAUSES = ("mixed_range_concat", "zero_input")  # faults whose harm the figures do not show
+_HIDDEN_CAUSES = ("mixed_range_concat", "zero_input", "runtime_gap")  # faults whose harm the figures do not show
 
 
 class _Scale(NamedTuple):

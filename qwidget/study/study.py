@@ -141,11 +141,13 @@ class Study:
 
     @property
     def broken_outputs(self) -> list[str]:
-        """The main outputs that have no error to measure, since they are NaN or infinite with nothing quantized."""
-        shares = [self.examples.non_finite(index) for index in range(self.batches * self.has_model)]
-        return [
-            name for name in self.layout.main_outputs if any(self.evaluator.is_broken(each, name) for each in shares)
-        ]
+        """The outputs that have no error to measure, since they are NaN or infinite with nothing quantized."""
+        names = self.layout.float_outputs
+        if not self.has_model:
+            said = {each.text for _, found in self.caveats.items() for each in found if each.kind == "non_finite"}
+            return [name for name in names if any(text.startswith(f"output {name} of the float") for text in said)]
+        shares = [self.examples.non_finite(index) for index in range(self.batches)]
+        return [name for name in names if any(self.evaluator.is_broken(each, name) for each in shares)]
 
     def loss(self, score: Score, outputs: Sequence[str] | None = None) -> np.ndarray:
         """The objective's loss at each of `outputs`, by default its own."""

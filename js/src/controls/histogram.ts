@@ -5,13 +5,15 @@ import { type Grid, type Histogram, clippedShare, moveEnd, stepOf } from "../his
 import { type View, watch } from "../model";
 
 interface State {
-  site: (Histogram & { name: number; source: string; grid: Grid | null; movable: boolean }) | null;
+  site:
+    | (Histogram & { name: number; source: string; grid: Grid | null; movable: boolean; given: boolean })
+    | null;
   /** Counts the kernel's answers, so that a range it refused springs back. */
   settled: number;
 }
 
-const PLOT_HELP =
-  "How many values lie where, on a log scale. Drag a handle to trade clipping against rounding.";
+const PLOT_HELP = "How many values lie where, on a log scale.";
+const DRAG_HELP = " Drag a handle to trade clipping against rounding.";
 const MOST_GRID_LINES = 32;
 const KEY_FACTOR = 1.1;
 const KEY_REST_MS = 400;
@@ -57,13 +59,7 @@ export function render({ model, el }: View<State>) {
       "aria-label": `${end} end of the range`,
     }),
   }));
-  const plot = element(
-    "div",
-    "qw-plot",
-    { title: PLOT_HELP },
-    svg,
-    ...ends.flatMap(({ shade, handle }) => [shade, handle]),
-  );
+  const plot = element("div", "qw-plot", {}, svg, ...ends.flatMap(({ shade, handle }) => [shade, handle]));
   const [extent, caption] = [element("span", "qw-values"), element("span")];
   el.append(element("div", "qw-histogram", {}, plot, element("div", "qw-extent", {}, extent, caption)));
 
@@ -78,6 +74,7 @@ export function render({ model, el }: View<State>) {
     const site = model.get("site");
     el.hidden = !site;
     if (!site) return;
+    setAttribute(plot, "title", PLOT_HELP + (site.movable ? DRAG_HELP : ""));
     const [smallest, largest] = [site.edges[0]!, site.edges.at(-1)!];
     if (!dragging) {
       // A symmetric range can be dragged out until it holds the larger tail.
@@ -106,7 +103,7 @@ export function render({ model, el }: View<State>) {
     } else {
       const [first, last] = [formatNumber(smallest), formatNumber(largest)];
       setText(extent, `${site.source}: ${smallest === largest ? `all ${first}` : `${first} to ${last}`}`);
-      setText(caption, gridCaption);
+      setText(caption, grid && site.given ? `◆ ${gridCaption || "their grid"}` : gridCaption);
     }
     for (const { end, shade, handle } of ends) {
       shade.hidden = handle.hidden = !grid;
@@ -127,8 +124,10 @@ export function render({ model, el }: View<State>) {
   function drawGrid(grid: Grid): string {
     const every = Math.max(1, Math.ceil(grid.levels / MOST_GRID_LINES));
     const count = Math.ceil(grid.levels / every);
-    const marks = Array.from({ length: count }, (_, n) => `M${x(grid.low + n * every * stepOf(grid))},0V100`);
-    setAttribute(lines!, "d", marks.join(""));
+    const levels =
+      grid.fixed?.lines ?? Array.from({ length: count }, (_, n) => grid.low + n * every * stepOf(grid));
+    setAttribute(lines!, "d", levels.map((level) => `M${x(level)},0V100`).join(""));
+    if (grid.fixed) return grid.fixed.several ? "their widest grid" : "";
     if (!count) return grid.widest ? "widest channel" : "";
     return every === 1 ? "1 step a line" : `${every} steps a line`;
   }

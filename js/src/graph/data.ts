@@ -27,6 +27,8 @@ export interface Op {
 export interface Recipe {
   dtypes: string[];
   edited: number[];
+  /** The sites that are still as another tool quantized them. */
+  given?: number[];
   /** Sets of dtype buttons, and which set each site has. Absent where nothing can be edited. */
   buttons?: { sets: DtypeButton[][]; setOf: number[] };
   /** In words; empty for a site that no repair reaches. */

@@ -1,6 +1,6 @@
 import { element, setAttribute, setText } from "../dom";
 import { isPressed, sharedButtons } from "../dtypes";
-import { markRepaired } from "../repaired";
+import { markGiven, markRepaired } from "../marks";
 import { type Item, groupsAround, isGroup, titleOf } from "./hierarchy";
 import type { Box } from "./layout";
 import { dtypeTone } from "./legend";
@@ -17,6 +17,7 @@ export class NodeView {
   readonly frame: HTMLElement;
   private readonly value = element("span", "qw-node-value");
   private readonly repaired = element("span", "qw-repaired");
+  private readonly given = element("span", "qw-given");
   private readonly detail = element("bdi");
   private readonly dtypes = element("span", "qw-node-dtypes");
   private readonly bar = element("span", "qw-node-bar");
@@ -35,7 +36,7 @@ export class NodeView {
       `qw-node ${kind}`,
       { role: "treeitem", [naming]: item.name, "aria-level": String(groupsAround(item).length + 1) },
       element("div", "qw-node-head", {}, ...twist, name, this.repaired, this.value),
-      element("div", "qw-node-foot", {}, this.dtypes, detail, this.flips),
+      element("div", "qw-node-foot", {}, this.given, this.dtypes, detail, this.flips),
       this.bar,
     );
     this.frame = element("div", `qw-frame qw-frame-${item.kind}`);
@@ -63,6 +64,7 @@ export class NodeView {
 
     setText(this.value, reading?.text ?? "");
     markRepaired(this.repaired, repairsText(item, allSites, state));
+    markGiven(this.given, allSites.filter((site) => state.given.has(site)).length, allSites.length);
     setText(this.dtypes, dtypesText(item, allSites, dtypes, state));
     setText(this.detail, detailText(item, reading, state));
     setAttribute(node, "title", description(item, sites, reading, state));

@@ -19,6 +19,7 @@ export class GraphState {
   results!: Results;
   recipe!: Recipe;
   edited = new Set<number>();
+  given = new Set<number>();
   private passing = { vertices: new Set<number>(), sites: new Set<number>() };
   private selectedVertices = new Set<number>();
   private readonly siteById: Map<string, number>;
@@ -38,6 +39,7 @@ export class GraphState {
     const sites = new Set(filter.sites);
     this.passing = { vertices: new Set([...filter.ops, ...ends]), sites };
     [this.recipe, this.results, this.edited] = [recipe, results, new Set(recipe.edited)];
+    this.given = new Set(recipe.given);
     const metric = results.metrics.nodes;
     this.own = new Readings(results.own, metric, metric.bar, (site) => sites.has(site));
     this.gain = new Readings(results.gain, metric, "gain", (site) => sites.has(site));

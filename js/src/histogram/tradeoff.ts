@@ -12,6 +12,8 @@ export interface Grid {
   symmetric: boolean;
   /** Set where each channel has a range of its own. The ends then only cap those, so they go no wider than this. */
   widest?: [number, number] | null;
+  /** Set for a weight's stored codes. The ends are the outermost of its grids, and the rest is of the widest. */
+  fixed?: { lines: number[]; step: number; several: boolean };
 }
 
 /** The share of the values between two points, taking each bin as evenly filled. */
@@ -27,7 +29,8 @@ export function shareBetween({ edges, counts }: Histogram, low: number, high: nu
   return total > 0 ? inside / total : 0;
 }
 
-export const stepOf = ({ low, high, levels }: Grid): number => (levels > 1 ? (high - low) / (levels - 1) : 0);
+export const stepOf = ({ low, high, levels, fixed }: Grid): number =>
+  fixed?.step ?? (levels > 1 ? (high - low) / (levels - 1) : 0);
 
 /** The share that a grid would clip: what lies more than half a step outside it. */
 export function clippedShare(histogram: Histogram, grid: Grid): number {

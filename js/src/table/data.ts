@@ -32,7 +32,7 @@ export interface Sort {
 }
 
 /** What is known about a number; the codes are shared with `qwidget/widgets/controls/table.py`. */
-export const STATES = ["measured", "estimate", "stale", "failed", "empty"] as const;
+export const STATES = ["measured", "estimate", "stale", "failed", "empty", "undefined"] as const;
 
 export interface Numbers {
   values: Float64Array;

@@ -1,7 +1,7 @@
 import { element, setAttribute, setText } from "../dom";
 import { type DtypeButton, isPressed, sharedButtons } from "../dtypes";
 import { formatNumber, splitAtBlock } from "../format";
-import { markRepaired } from "../repaired";
+import { markGiven, markRepaired } from "../marks";
 import { type Column, type Data, errorSize } from "./data";
 import type { Line } from "./order";
 import type { TableState } from "./state";
@@ -14,7 +14,9 @@ const STATE_NOTES = {
   stale: "(from before the last edit)",
   failed: "Quantized like this, the model fails or its output changes shape.",
   empty: "",
+  undefined: "The float model itself gives NaN or infinity at this output, so there is no error to measure.",
 };
+const STATE_TEXTS: Record<string, string> = { failed: "fails", undefined: "NaN" };
 
 /** What every row needs to know in order to draw itself. */
 export interface RowContext {
@@ -109,11 +111,11 @@ function numberCell(node: HTMLElement, column: Column): Cell {
     const row = worstRow(data, column, line);
     const value = row === undefined ? NaN : data.value(column.key, row);
     const known = row === undefined ? "empty" : data.state(column.key, row);
-    const state = Number.isNaN(value) && known !== "failed" ? "empty" : known;
+    const state = Number.isNaN(value) && !STATE_TEXTS[known] ? "empty" : known;
     const digits = formatNumber(value, column.format, column.bar === "gain");
     setText(
       text,
-      state === "failed" ? "fails" : state === "estimate" && Number.isFinite(value) ? `≈${digits}` : digits,
+      STATE_TEXTS[state] ?? (state === "estimate" && Number.isFinite(value) ? `≈${digits}` : digits),
     );
     setAttribute(node, "data-state", state);
     setAttribute(node, "title", `${digits && value} ${STATE_NOTES[state]}`.trim() || null);
@@ -136,7 +138,8 @@ function dtypeCell(node: HTMLElement, column: Column): Cell {
   const mark = element("span", "qw-what-if-mark", {
     title: "A what-if: the backend's target cannot run this",
   });
-  node.append(group, other, mark);
+  const given = element("span", "qw-given");
+  node.append(group, given, other, mark);
   let shown = "";
   let buttons: HTMLButtonElement[] = [];
   return (line, { state, editable, pending }) => {
@@ -153,6 +156,11 @@ function dtypeCell(node: HTMLElement, column: Column): Cell {
       button.classList.toggle("qw-pending", button.dataset["dtype"] === pending.get(line.id)?.dtype);
     }
     setText(other, pressed ? "" : sharedText(state.data, column.key, line.rows));
+    markGiven(
+      given,
+      line.rows.filter((row) => state.data.value("given", row) === 1).length,
+      line.rows.length,
+    );
     const isWhatIf = line.rows.some((row) => state.data.value("what_if", row) === 1);
     setText(mark, isWhatIf ? "?" : "");
     node.classList.toggle(

@@ -24,6 +24,7 @@ from qwidget.reports.sites import cost, coverage
 from qwidget.reports.summary import notes, summary
 from qwidget.reports.sweep import Sweep
 from qwidget.reports.verdict import RULE, Verdict, verdict
+from qwidget.sites.layout import SiteId
 from qwidget.storage.html import charts, tables
 from qwidget.storage.html.graph import graph_data
 from qwidget.study.study import Study
@@ -88,6 +89,9 @@ def _gather(study: Study, plan: Plan, method: str) -> Job[_Results]:
 def _page(study: Study, plan: Plan, results: _Results, deployed: Benchmark | None) -> str:
     layout, sweep, layers = plan.layout, results.sweep, results.layers
     swept = sweep[sweep.exact | sweep.filter(like="current_").notna().any(axis=1)]
+    if study.description.provenance is not None:
+        ids = zip(swept.op_name, swept.fake_stub_type, strict=True)
+        swept = swept.assign(given=["◆" * plan.is_given(layout.by_id[SiteId(*each)]) for each in ids])
     objective = study.objective.name
     types = {op.name: [op.op_type, *op.fused_types] for op in layout.ops}
     data: dict[str, Any] = {

@@ -27,6 +27,7 @@ _PLAIN: dict[str, Column] = {
     "fake_stub_type": {"label": "site", "width": 64, "help": "The op's output, its weight or its input."},
     "op_type": {"label": "type", "width": 96},
     "dtype": {"width": 64},
+    "given": {"width": 56, "help": "◆ where the site is still as the other tool quantized it."},
     "output": {"help": "The model output that the row's error is measured at."},
     "flops": {"format": "count", "descending": True, "help": "Multiply-accumulates for one batch."},
     "flops_share": {"format": "percent", "descending": True},
@@ -38,7 +39,8 @@ _BARS = {"current": {}, "clip": {"tone": "clip"}, "round": {"tone": "round"}, ""
 
 
 def sensitivity_table(table: pd.DataFrame, objective: str) -> dict[str, Any]:
-    shown = ["op_name", "fake_stub_type", "op_type", "dtype", *["output"] * (table.output.nunique() > 1)]
+    shown = ["op_name", "fake_stub_type", "op_type", "dtype", *["given"] * ("given" in table)]
+    shown += ["output"] * (table.output.nunique() > 1)
     shown += [f"{variant}_{objective}" for variant in ("current", "clip", "round", "qint16")]
     shown.append("current_L1" if objective == "SQNR" else "current_SQNR")
     sort = {"key": f"current_{objective}", "descending": objective == "KL"}

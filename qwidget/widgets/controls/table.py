@@ -24,6 +24,7 @@ class State(IntEnum):
     STALE = 2
     FAILED = 3  # measured, and the quantized model gave nothing to compare
     EMPTY = 4
+    UNDEFINED = 5  # the float model's own output is NaN or infinite, so nothing can be measured there
 
 
 class TableState(ipywidgets.Widget):

@@ -16,6 +16,7 @@ from qwidget.sites.layout import Site, SiteId
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import State
 from qwidget.widgets.panels.advice import ADVICE, Findings
+from qwidget.widgets.panels.given import ANEW, change_hands
 from qwidget.widgets.panels.grade import current_verdict
 from qwidget.widgets.panels.parts import at_outputs, counted
 from qwidget.widgets.panels.site_range import scaled_grid
@@ -42,6 +43,8 @@ _PHRASES = {
     "zero_input": "an input that was all zeros in calibration",
     "index_change": "a change in what gets picked",
     "unsuited_backend": "a backend that does not suit this model",
+    "bad_codes": "codes that are worse than nearest rounding",
+    "runtime_gap": "error that the real model's kernels add",
 }
 _OPENINGS = {
     "non_finite": "The main cause is ",
@@ -49,6 +52,7 @@ _OPENINGS = {
     "mixed_range_concat": "The figures above hide a fault: ",
     "zero_input": "Beware of ",
     "index_change": "The figures above count ",
+    "runtime_gap": "The figures above leave out ",
 }
 """Causes that come first whatever their fix gains, since the headline's figure does not show their harm."""
 
@@ -181,12 +185,17 @@ class Cause:
         opening = _NOTHING_TO_MEND * self._is_excellent + opening
         sentence = [f"{opening} largest error{scope} comes from ", tag("b", verb), f" the {site.stub} of ", link, "."]
         if verb == "clipping" and wider_gain < _SOME_GAIN_DB and not self._is_excellent:
-            sentence.append(" It needs a wider range; more bits will not help.")
+            # A flip gives a given site a new range too.
+            sentence.append(
+                f" It needs a wider range{'; more bits will not help' * (not session.plan.is_given(site))}."
+            )
         parts: list[str] = [tag("p.qw-stale" if state == State.STALE else "p", *sentence)]
         if not session.editable or state == State.STALE:
             return parts
         if verb == "clipping" and self._wider_range(site):
             parts.append(button("qw-button.qw-primary", "Try a wider range", "widen", site.id))
+        elif verb == "clipping" and site.is_weight and session.plan.is_given(site):
+            parts.append(button("qw-button.qw-primary", "Try it anew", ANEW, site.id))
         elif verb != "clipping" and (dtype := self._wider_dtype(site, ranking)):
             parts.append(button("qw-button.qw-primary", f"Try {dtype.removeprefix('q')}", "flip", [site.id, dtype]))
         return parts
@@ -218,6 +227,8 @@ class Cause:
         session = self._session
         if action == "flip":
             session.flip(subject[:1], subject[1])
+        elif action == ANEW:
+            change_hands(session, session.sites_of([subject]), ANEW)
         elif action == "widen":
             with session.editing():
                 session.edit(list(filter(None, map(self._wider_range, session.sites_of([subject])))))

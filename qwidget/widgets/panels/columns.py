@@ -29,6 +29,7 @@ def sensitivity_columns(
     buttons: Sequence[object],
     wide_dtypes: bool,
     has_experts: bool,
+    has_given: bool,
 ) -> list[Column]:
     """`buttons` holds the rows' sets of dtype buttons. `wide_dtypes` makes room for one more, or for a name."""
 
@@ -36,6 +37,7 @@ def sensitivity_columns(
         return _error(style, key, label, f"{help} {style.name} at the model's output.", **more)
 
     plain = {"hidden": True, "bar": None}
+    in_given_range = "; a given site keeps its range" * has_given
     gain = [
         _column(
             "gain",
@@ -54,7 +56,9 @@ def sensitivity_columns(
         _column(
             "dtype",
             "dtype",
-            "Click to requantize. The range stays, and the grid changes.",
+            "Click to quantize the site anew from float. The dtype that it came with gives it back."
+            if has_given
+            else "Click to requantize. The range stays, and the grid changes.",
             kind="dtype",
             buttons=buttons,
             width=164 if wide_dtypes else 124,
@@ -76,7 +80,10 @@ def sensitivity_columns(
         *[_column("tokens", "tokens", "How many calibration sent to this expert.", format="count", width=60)]
         * has_experts,
         _column("op_type", "type", "The torch function that the op calls.", kind="text", hidden=True),
-        *(error(name, name, f"Only this site, at {name}.", **plain) for name in ("qint8", "qint16", "fp16")),
+        *(
+            error(name, name, f"Only this site, at {name}{in_given_range}.", **plain)
+            for name in ("qint8", "qint16", "fp16")
+        ),
         _column("qint8-qint16", "qint8−qint16", "The first of those less the second.", format=style.format, **plain),
         error("cumulative", "cumulative", "This site and all before it, without your edits.", **plain),
         error("tuned_cumulative", "tuned cumulative", "The same, with your edits.", **plain),

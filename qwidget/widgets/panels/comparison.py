@@ -117,7 +117,8 @@ class Comparison:
                 return [session.missing_text] * len(plans)
             scores.append(score)
         position = worst_outputs(session, *scores)[0]
-        return [style.digits(score.of(style.metric)[position]).replace("NaN", "fails") for score in scores]
+        lacking = "NaN" if session.layout.outputs[position].name in session.study.broken_outputs else "fails"
+        return [style.digits(score.of(style.metric)[position]).replace("NaN", lacking) for score in scores]
 
 
 def _with_change(before: float, after: float, format: Format) -> list[str]:

@@ -78,7 +78,7 @@ class Export:
         self._format = ipywidgets.Dropdown(
             description="Format", options=list(self._formats), _dom_classes=["qw-format"]
         )
-        name = re.sub(r"[^\w-]+", "-", f"{session.study.description.model}-{session.plan.backend.name}").strip("-")
+        name = _suggested_name(session.study, session.plan)
         self._path = ipywidgets.Text(name + self.format.suffix, description="Save as", _dom_classes=["qw-path"])
         self._start = push_button("Export", "Check the recipe in that format, and write it", self._ask, "qw-primary")
         self._format.observe(self._format_chosen, "value")
@@ -125,7 +125,10 @@ class Export:
             return [tag("div", tag("b", "Wrote "), _named(last.path), f".{since}", caveats if last.caveats else "")]
         if obstacles is None:
             return [tag("p.qw-note", f"Checking whether this recipe can leave as {noun}…")]
-        return [tag("p", f"Export writes this recipe as {noun}, after checking it against the simulation.")]
+        what = "this recipe"
+        if theirs := session.study.description.provenance:
+            what = theirs.name + ", with your edits," * bool(session.plan.edits)
+        return [tag("p", f"Export writes {what} as {noun}, after checking it against the simulation.")]
 
     def _check(self, session: Session) -> Iterator[object]:
         plan, chosen = session.plan, self.format
@@ -179,6 +182,13 @@ class Export:
 
         yield from map_steps(stepwise(export.format.write(session.study, export.plan, export.path), guarded), note)
         export.is_written = True
+
+
+def _suggested_name(study: Study, plan: Plan) -> str:
+    name = f"{study.description.model}-{plan.backend.name}"
+    if theirs := study.description.provenance:
+        name = f"{theirs.name.removeprefix('the ').removesuffix('.onnx')}-edited"
+    return re.sub(r"[^\w-]+", "-", name).strip("-")
 
 
 def _is_taken(path: Path) -> bool:

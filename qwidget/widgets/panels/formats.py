@@ -85,7 +85,7 @@ class FormatList:
         scheme, found, error = plan.scheme_after(site, edit), session.results.formats.get(site), "–"
         if found and found.plan is plan and (score := session.study.known(found.value[name], [style.metric])):
             (value,) = score.of(style.metric)[session.layout.output_positions(ranking.outputs)]
-            error = style.digits(value).replace("NaN", "fails")
+            error = ranking.text_of(value, unit=False)
         bits = f"{site_bits(site, scheme) / site.elements if site.elements else scheme.dtype.bits:.3g} bits"
         can_run = plan.can_run(site, scheme)
         return button(
@@ -95,9 +95,9 @@ class FormatList:
             edit.dtype,
             edit.group_size,
             edit.dynamic,
-            title=f"{style.title} with only this site quantized, as {scheme}. "
+            title=f"{style.title} with only this site quantized{' anew' * site.is_given}, as {scheme}. "
             + ("Click to use it." if can_run else "A what-if: the backend's target cannot run it."),
-            aria_current="true" if scheme == plan.scheme(site) else None,
+            aria_current="true" if scheme == plan.scheme(site) and not plan.is_given(site) else None,
             disabled=not session.editable,
         )
 

@@ -27,7 +27,9 @@ class Header:
         self._redo = push_button("Redo", "Make the edit again", lambda: self._act(history.redo))
         self._reset = push_button("Reset", "Drop every edit; Undo brings them back", lambda: self._act(self._restart))
         buttons = line(self._undo, self._redo, self._reset, self._copy, css_class="qw-buttons")
-        self.widget = line(self._title, self._notes, buttons)
+        given = MarkupView("qw-provenance")
+        given.show(provenance(session))
+        self.widget = line(self._title, self._notes, buttons, given)
 
     def paint(self) -> None:
         session = self._session
@@ -55,10 +57,18 @@ class Header:
 
 def title(session: Session) -> Markup:
     description, recipe = session.study.description, session.plan.recipe
+    source = "prepared" if description.is_prepared else f"{recipe.backend.name}, {parse_observer(recipe.observer)}"
     facts = [
         *([] if session.editable else ["opened without its model"]),
-        "prepared" if description.is_prepared else f"{recipe.backend.name}, {parse_observer(recipe.observer)}",
+        *([] if description.provenance else [source]),
         counted(len(session.layout.sites), "site") + (f", {len(recipe.edits):,} edited" if recipe.edits else ""),
         counted(description.batches, "batch", "batches"),
     ]
     return join([tag("b", description.model), " ", " · ".join(facts)])
+
+
+def provenance(session: Session) -> Markup:
+    """Another tool's model, after the sign that marks its sites. It is too long to share the title's line."""
+    if (theirs := session.study.description.provenance) is None:
+        return Markup()
+    return join(["◆ Given by ", tag("b", theirs.name), f" · {theirs.format} · {theirs.scheme}"])

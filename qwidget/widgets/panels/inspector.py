@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 
 from qwidget.reports.detail import SiteDetail, gather_statistics, site_detail
+from qwidget.reports.given import beside_nearest
 from qwidget.reports.local import local_error
 from qwidget.sites.layout import Site
 from qwidget.widgets.charts.channels import ChannelChart
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.panels.formats import FormatList, list_formats
+from qwidget.widgets.panels.given import GivenChoice
 from qwidget.widgets.panels.parts import Changes, TitledChart, cell_text, set_visible, stack
 from qwidget.widgets.panels.repair_choices import RepairChoices, find_obstacles
 from qwidget.widgets.panels.site_range import SiteRange, scaled_grid
@@ -42,6 +44,8 @@ def _inspect(session: Session) -> Iterator[object]:
     table = yield from local_error(study, rows.plan, [site])
     results.shares[site] = Found(rows.plan, table.iloc[0])
     yield from rows.measure(site, CAUSES)
+    if site.is_given:
+        yield from beside_nearest(study, rows.plan, site, [session.style.metric])
     yield from study.measure_alone(formats, [session.style.metric])
     rows.read(site, OTHER_DTYPES)
 
@@ -55,11 +59,12 @@ class Inspector:
         self._name, self._facts = MarkupView("qw-site-name", lambda: session.select([])), MarkupView("qw-facts")
         self._range, self._repairs, self._formats = SiteRange(session), RepairChoices(session), FormatList(session)
         self._links = MarkupView("qw-neighbours", lambda op: session.reveal(keys_of_op(session.layout, op)[::-1][:1]))
-        self._chart = ChannelChart()
+        self._given, self._chart = GivenChoice(session), ChannelChart()
         self._channels = TitledChart(self._chart.figure)
         self._details = stack(
             self._range.histogram,
             self._facts,
+            self._given.widget,
             self._range.choices,
             self._repairs.widget,
             self._formats.widget,
@@ -78,6 +83,7 @@ class Inspector:
             self._paint_values(site)
         ranking = session.ranking(rows=[session.cells.row_of[site]])  # as the table reads its row
         self._paint_facts(site, ranking)
+        self._given.paint(site, ranking)
         self._repairs.paint(site)
         self._formats.paint(site, ranking)
 

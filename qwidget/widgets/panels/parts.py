@@ -114,4 +114,5 @@ def cell_text(ranking: RankedRows, variant: str, *, unit: bool = False) -> Marku
     text = ranking.style.text(value) if unit else ranking.style.digits(value)
     if state == State.STALE:
         return tag("span.qw-stale", text)
-    return join([{State.ESTIMATE: f"≈{text}", State.FAILED: "fails", State.EMPTY: "–"}.get(state, text)])
+    words = {State.ESTIMATE: f"≈{text}", State.FAILED: "fails", State.EMPTY: "–", State.UNDEFINED: "NaN"}
+    return join([words.get(state, text)])

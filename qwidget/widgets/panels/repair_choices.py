@@ -112,6 +112,8 @@ class RepairChoices:
     def _menu(self, site: Site, choice: str, edit: Edit) -> Markup:
         options, value, obstacle = _OPTIONS[choice], getattr(edit, choice), self._obstacle(site, choice, edit)
         current = next((text for text, each in options.items() if each == value), str(value))
+        if choice == "rounding" and value is None and self._session.plan.is_given(site):
+            current = "given"
         help = obstacle or f"{_HELP[choice]}. Repair may turn it on, unless you pick never"
         return dropdown(_LABELS[choice], options, current, site.id, choice, help=help, disabled=bool(obstacle))
 

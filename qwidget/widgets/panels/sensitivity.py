@@ -13,6 +13,7 @@ from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import RowKey, Table
 from qwidget.widgets.panels.columns import sensitivity_columns, worst_first
 from qwidget.widgets.panels.dtypes import MOST_BUTTONS, QuickDtype, common_dtypes, quick_dtypes
+from qwidget.widgets.panels.given import ANEW, BACK, bulk_buttons, change_hands, sites_to
 from qwidget.widgets.panels.inspector import Inspector
 from qwidget.widgets.panels.layers import Trend, layer_style
 from qwidget.widgets.panels.parts import Changes, Inputs, line, stack
@@ -49,7 +50,7 @@ class SensitivityTab:
         self._button_sets = list(sets)  # `_quick` has each site's place in it
         self._has_rare_dtypes = False
         self._has_extra_button = bool(sets) and len(common_dtypes(sets)) > MOST_BUTTONS
-        self._edited = self._what_if = np.zeros(len(sites))
+        self._edited = self._what_if = self._given = np.zeros(len(sites))
         self._table = Table(
             "Sensitivity of each site", "qw-sites", session.select, session.flip, partial(bring_forward, session)
         )
@@ -57,7 +58,7 @@ class SensitivityTab:
         self._worst = WorstSites(session)
         self._trend = Trend(session)
         self._inspector = Inspector(session)
-        self._bulk = MarkupView("qw-bulk", self._flip_many)
+        self._bulk = MarkupView("qw-bulk", self._edit_many)
         self._inputs, self._ranked_by = Inputs(), Changes()
         self._rankings = rankings = ipywidgets.ToggleButtons(
             options=[("Alone", "current"), ("Gain if fixed", "gain")],
@@ -103,6 +104,7 @@ class SensitivityTab:
             beyond = what_ifs(plan)
             self._what_if = np.array([site in beyond for site in sites], float)
             self._edited = np.array([site in plan.edits for site in sites], float)
+            self._given = np.array([plan.is_given(site) for site in sites], float)
         values = {variant: ranking.values(variant) for variant in _VARIANTS}
         states = {variant: ranking.states(variant) for variant in _VARIANTS}
         with np.errstate(invalid="ignore"):
@@ -113,7 +115,7 @@ class SensitivityTab:
         values |= {"flops": self._flops[rows], "flops_share": self._flops[rows] / self._total_flops}
         values |= {name: column[rows] for name, column in self._tokens.items()}
         values["button_set"] = np.array(self._quick)[rows]
-        values |= {"edited": self._edited[rows], "what_if": self._what_if[rows]}
+        values |= {"edited": self._edited[rows], "what_if": self._what_if[rows], "given": self._given[rows]}
         places = rows.tolist()
         texts = {
             "dtype": [self._dtypes[row] for row in places],
@@ -127,6 +129,7 @@ class SensitivityTab:
             several_outputs=len(session.outputs) > 1,
             buttons=self._button_sets,
             has_experts=bool(self._tokens),
+            has_given=session.study.description.provenance is not None,
             wide_dtypes=self._has_rare_dtypes or self._has_extra_button,
         )
         keys, sort = [self._keys[row] for row in places], worst_first(session.style, view.ranking)
@@ -154,7 +157,14 @@ class SensitivityTab:
         kinds = {sites[row].is_weight: sites[row] for row in rows}.values()
         options = {name: name for name, dtype in DTYPES.items() if all(takes(site, dtype) for site in kinds)}
         more = dropdown("", options, "…", help=f"Set {which} to any other dtype")
-        self._bulk.show(tag("span.qw-note", f"Set {which} to"), *buttons, more)
+        hands = bulk_buttons(self._session.plan, [sites[row] for row in rows])
+        self._bulk.show(tag("span.qw-note", f"Set {which} to"), *buttons, more, hands)
 
-    def _flip_many(self, dtype: str) -> None:
-        self._session.flip([self._keys[row] for row in self._bulk_rows()[0]], dtype)
+    def _edit_many(self, choice: str) -> None:
+        """The choice is a dtype, or an action of `bulk_buttons`."""
+        session = self._session
+        sites = [session.layout.sites[row] for row in self._bulk_rows()[0]]
+        if choice in (ANEW, BACK):
+            change_hands(session, sites_to(choice, session.plan, sites), choice)
+        else:
+            session.flip([site.id for site in sites], choice)

@@ -11,6 +11,7 @@ from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.unsetting import without_range
 from qwidget.reports.detail import SiteDetail
+from qwidget.reports.given import anew, given_levels
 from qwidget.sites.layout import Site
 from qwidget.widgets.controls.histogram import Histogram
 from qwidget.widgets.controls.markup import MarkupView
@@ -45,8 +46,9 @@ class SiteRange:
             "source": source,
             "edges": edges.tolist(),
             "counts": (shares * has_values).tolist(),
-            "grid": grid and self._describe(site, grid),
-            "movable": session.editable,
+            "grid": self._describe(site, grid) if grid else _describe_given(session.plan, site),
+            "movable": session.editable and grid is not None,
+            "given": session.plan.is_given(site),
         }
         self.histogram.update(site=shown)
         static = [self._observer(site), self._per_channel(site, grid)] if grid else []
@@ -77,6 +79,7 @@ class SiteRange:
         edit = plan.edits.get(site) or Edit(*site.id)
         usual = "preset" if site.own_grid else str(parse_observer("minmax" if site.is_weight else plan.recipe.observer))
         current = "by hand" if edit.has_fixed_range else _picked(edit.observer, usual) if edit.observer else usual
+        current = "given" if plan.is_given(site) else current
         help = "The rule that chooses the range. Repair may change the first one, and keeps any other"
         options = {usual: None} | {_picked(parse_observer(name), usual): name for name in OBSERVERS}
         return dropdown(
@@ -125,6 +128,9 @@ class SiteRange:
         if value is not None:
             self._edit(site, **{choice: value})
             return
+        if self._session.plan.is_given(site):
+            self._edit(site, **anew(site).changes)
+            return
         self._session.select([key])
         with self._session.editing():
             self._session.revise(lambda plan: without_range(plan, site), f"{site.name} {site.stub}: no range set")
@@ -134,6 +140,14 @@ class SiteRange:
         self._session.select([site.id])
         with self._session.editing():
             self._session.edit([Edit(*site.id, **changes)])
+
+
+def _describe_given(plan: Plan, site: Site) -> dict[str, Any] | None:
+    """A given weight's grids. Their codes are fixed, so there is no range to drag."""
+    if (found := given_levels(plan, site)) is None:
+        return None
+    fixed = {"lines": found.lines, "step": found.top_step, "several": found.scales > 1}
+    return {"low": found.low, "high": found.high, "levels": 0, "symmetric": False, "fixed": fixed}
 
 
 def _picked(observer: Observer, usual: str) -> str:

@@ -7,7 +7,7 @@ from markupsafe import Markup
 
 from qwidget.widgets.controls.table import State
 from qwidget.widgets.panels.grade import current_verdict
-from qwidget.widgets.panels.header import title
+from qwidget.widgets.panels.header import provenance, title
 from qwidget.widgets.panels.headline import figures
 from qwidget.widgets.state.cells import CAUSES
 from qwidget.widgets.state.session import Session
@@ -71,7 +71,8 @@ class Snapshot:
         note = tag("p", tag("small", "A static copy (≈ marks an estimate). Run the notebook for the dashboard."))
         # The last two classes keep MathJax from reading a name with dollar signs as a formula.
         selector = f"div.qw-snapshot.{self._css_class}.tex2jax_ignore.mathjax_ignore"
-        return tag(selector, tag("p", title(session)), tag("p", tag("b", self._text())), table, note)
+        heading = Markup("<br>").join(filter(None, (title(session), provenance(session))))
+        return tag(selector, tag("p", heading), tag("p", tag("b", self._text())), table, note)
 
 
 def _number(text: str, state: State) -> str:

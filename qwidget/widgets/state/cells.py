@@ -1,6 +1,6 @@
 """The sweep's cells as arrays that are updated a row at a time, so that painting never waits for the study."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 
@@ -23,8 +23,12 @@ class SweepCells:
     when shown, because an old `restored` must not meet a new whole.
     """
 
-    def __init__(self, layout: Layout, outputs: Sequence[str], styles: Iterable[MetricStyle]) -> None:
+    def __init__(
+        self, layout: Layout, outputs: Sequence[str], styles: Iterable[MetricStyle], broken: Container[str] = ()
+    ) -> None:
+        """`broken` has the outputs that are not finite in the float model."""
         self.outputs, self.styles = list(outputs), list(styles)
+        self.is_broken = np.array([name in broken for name in outputs], bool)
         self._metrics = [style.metric for style in self.styles]
         self._signs = np.array([[1.0 if style.higher_is_better else -1.0] for style in self.styles])
         self.row_of = {site: row for row, site in enumerate(layout.sites)}
@@ -96,8 +100,8 @@ class RankedRows:
         values = cells.values[by][rows, self._metric][:, places]
         sizes = values if by == "gain" else style.error_size(values)
         # A measured NaN means that quantizing the site breaks the model, which is as bad as it gets.
-        broken = (cells.states[by][rows] == State.MEASURED)[:, None] & (by != "gain")
-        sizes = np.where(np.isnan(sizes), np.where(broken, np.inf, -np.inf), sizes)
+        fails = (cells.states[by][rows] == State.MEASURED)[:, None] & (by != "gain") & ~cells.is_broken[places]
+        sizes = np.where(np.isnan(sizes), np.where(fails, np.inf, -np.inf), sizes)
         # An output that the site does not feed shows no error and no gain. It must not win a tie.
         errors = (style.error_size(cells.values[each][rows, self._metric][:, places]) for each in ("current", "qint8"))
         unfed = np.all([error == 0 for error in errors], axis=0)
@@ -119,7 +123,15 @@ class RankedRows:
 
     def states(self, variant: str) -> np.ndarray:
         states = self._cells.states[variant][self.rows]
-        return np.where((states == State.MEASURED) & np.isnan(self.values(variant)), State.FAILED, states)
+        lacks_number = np.isnan(self.values(variant))
+        states = np.where((states == State.MEASURED) & lacks_number, State.FAILED, states)
+        return np.where(self._cells.is_broken[self._places] & lacks_number, State.UNDEFINED, states)
+
+    def text_of(self, value: float, *, unit: bool = True) -> str:
+        """A number that was measured at the first row's output."""
+        if np.isnan(value):
+            return "NaN" if self._cells.is_broken[self._places[0]] else "fails"
+        return self.style.text(value) if unit else self.style.digits(value)
 
     def clip_shares(self) -> np.ndarray:
         """Clipping's part of the error energy of clipping and rounding; NaN until both are known.

@@ -224,7 +224,7 @@ class Session:
         self.worker.cancel()
 
     def _new_cells(self, outputs: Sequence[str]) -> SweepCells:
-        return SweepCells(self.layout, list(dict.fromkeys(outputs)), self.metrics.values())
+        return SweepCells(self.layout, list(dict.fromkeys(outputs)), self.metrics.values(), self.study.broken_outputs)
 
     def _apply_filters(self) -> None:
         view, layout = self.view, self.layout
