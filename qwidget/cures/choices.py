@@ -4,18 +4,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from qwidget.cures.clashes import has_own_range
-from qwidget.numerics.dtypes import DTYPES, DType
+from qwidget.numerics.dtypes import DTYPES, FP8, FP32, DType
 from qwidget.numerics.observers import Observer
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.schemes import takes
 from qwidget.sites.layout import Site
+from qwidget.sites.vllm import serves_cache
 
 _SMALL_GROUP = 32
 
 
 def listed_dtypes(plan: Plan, site: Site) -> list[DType] | None:
     """Those that the target lists for this kind of site, narrowest first; None if it takes any."""
+    if site.cache:
+        return [FP8, FP32] if serves_cache(plan.backend) else None
     names = plan.backend.weight_dtypes if site.is_weight else plan.backend.activation_dtypes
     return None if names is None else sorted((DTYPES[name] for name in names), key=lambda dtype: dtype.bits)
 
@@ -37,7 +40,7 @@ def regrids(plan: Plan, site: Site) -> Iterator[dict[str, Any]]:
     if not scheme.dtype.is_integer or site.own_quantizer:
         return
     is_open = plan.grid(site) is not None and scheme.granularity == "tensor" and not has_own_range(plan, site)
-    if is_open and site.is_weight and site.axis is not None:
+    if is_open and (site.is_weight or site.cache) and site.axis is not None:
         changes.append({"per_channel": True})
     if scheme.symmetric:
         changes.append({"symmetric": False})
@@ -56,7 +59,7 @@ def more_scales(plan: Plan, site: Site) -> Iterator[dict[str, Any]]:
         return
     if site.is_weight and scheme.dtype.bits < 7 and not site.width % _SMALL_GROUP:
         change = {"group_size": _SMALL_GROUP} if (scheme.group_size or site.width) > _SMALL_GROUP else {}
-    elif site.stub == "input" and site.block_axes == (-1,) and scheme.granularity == "tensor":
+    elif (site.stub == "input" or site.cache) and site.block_axes == (-1,) and scheme.granularity == "tensor":
         change = {"dynamic": "token"}
     if change and can_offer(plan, site, Edit(*site.id, **change)):
         yield change

@@ -26,7 +26,7 @@ def kernels(plan: Plan) -> dict[Op, Kernel]:
     """Of the ops that multiply. Any other runs in float at no great cost once a site beside it does."""
     layout, found = plan.layout, {}
     for op in layout.ops if runs_whole_ops(plan.backend) else ():
-        if op.products and (sites := layout.sites_of[op]):
+        if op.products and (sites := [site for site in layout.sites_of[op] if not site.cache]):
             factors = (layout.by_id[each] for product in op.products for each in product[1:] if each)
             shared = dict.fromkeys(site for site in (*sites, *factors) if site.stub == "output")
             found[op] = Kernel([site for site in sites if site.stub != "output"], list(shared))

@@ -73,6 +73,8 @@ def _partners(plan: Plan, coming: Mapping[Site, DType] | None = None) -> Mapping
     for site in stacked:
         if is_quantized[site.op.siblings]:
             by_stub.setdefault(site.stub, []).append(site)
+    if vllm.serves_cache(plan.backend):
+        by_stub["output"] = layout.cache_sites
     return layout.partners | {site: sites for sites in by_stub.values() for site in sites}
 
 
@@ -141,7 +143,7 @@ def refused_layers(plan: Plan, among: Iterable[Site]) -> dict[Site, str]:
     for site in among:
         weight, source = operands(plan.layout, site.op)
         inputs = plan.scheme(source) if source else None
-        if weight and (reason := vllm.objection(site.op, plan.scheme(weight), inputs)):
+        if weight and not site.cache and (reason := vllm.objection(site.op, plan.scheme(weight), inputs)):
             found[site] = reason
     return found
 
@@ -179,6 +181,8 @@ def _source_of_scale(plan: Plan, site: Site) -> object:
 def describe_split(partners: list[Site]) -> str:
     names = list(dict.fromkeys(site.name for site in partners))
     listed = f"{', '.join(names[:-1])} and {names[-1]}" if len(names) < 5 else f"{names[0]} to {names[-1]}"
+    if partners[0].cache:
+        return "a checkpoint has one scheme for the whole key-value cache, and these sites differ."
     if len({site.op.expert for site in partners}) > 1:
         return f"the {partners[0].stub}s of the experts, {listed}, are loaded under one scheme, and they differ."
     return f"vLLM runs {listed} as one, so their {partners[0].stub}s need one scheme and one scale, and they differ."

@@ -26,7 +26,7 @@ from qwidget.recipes.schemes import check_choices, check_site, dtype_of, scheme_
 from qwidget.recipes.setting import Setting
 from qwidget.sites.backend import Backend, can_run
 from qwidget.sites.layout import Layout, Site
-from qwidget.sites.vllm import has_joint_scale
+from qwidget.sites.vllm import cache_objection, has_joint_scale, serves_cache
 from qwidget.tape.tape import Port
 
 
@@ -87,7 +87,7 @@ class Plan:
         """Whether the backend's target can run the site as it is, or under `scheme`. Anything else is a what-if."""
         scheme = scheme or self.scheme(site)
         if site.cache:  # a backend's lists are those of its layers' kernels
-            return True
+            return not (serves_cache(self.backend) and cache_objection(scheme))
         if self.backend.joint_layers and site.op.op_type in kinds.LOOKUPS:  # no checkpoint for vLLM holds a table
             return not scheme.dtype.scaled
         return can_run(self.backend, scheme, is_weight=site.is_weight) or scheme == scheme_of(site, None, site.dtype)

@@ -238,7 +238,7 @@ class Layout:
     @cached_property
     def joint(self) -> dict[Site, list[Site]]:
         """For each site, those that share a scale for the whole tensor with it in vLLM, itself included."""
-        return self._grouped(lambda site: site.op.joint and (site.op.joint, site.stub))
+        return self._grouped(lambda site: not site.cache and site.op.joint and (site.op.joint, site.stub))
 
     @cached_property
     def partners(self) -> dict[Site, list[Site]]:
@@ -246,7 +246,7 @@ class Layout:
 
         def key(site: Site) -> object:
             owner = (site.op.op_type == LINEAR and site.op.siblings) or site.op.joint
-            return owner and (owner, site.stub)
+            return not site.cache and owner and (owner, site.stub)
 
         return self._grouped(key)
 

@@ -6,8 +6,10 @@ The facts are those of its compressed-tensors loader and of its models' `packed_
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
+from qwidget.numerics.dtypes import FP8
 from qwidget.numerics.scheme import Scheme
 from qwidget.ops import kinds
+from qwidget.sites.backend import Backend
 from qwidget.sites.layout import Op
 
 # vLLM joins the children of one module by name, so it is not enough that they read the same tensor.
@@ -84,6 +86,19 @@ def objection(op: Op, weights: Scheme, inputs: Scheme | None) -> str | None:
         return None
     pair = f"{'affine ' * (not weights.symmetric)}weights in {weights} with inputs in {inputs or 'float'}"
     return f"vLLM has no kernel for {pair}. What fits is the backend's own scheme, or fp32."
+
+
+def cache_objection(scheme: Scheme) -> str | None:
+    """Why vLLM would refuse a checkpoint whose key-value cache has this scheme."""
+    is_static = scheme.granularity in ("tensor", "channel") and not scheme.dynamic
+    if not scheme.dtype.scaled or (scheme.dtype == FP8 and is_static):
+        return None
+    return f"vLLM loads no cache as {scheme}. What fits is fp8 with a scale for the tensor or for each head."
+
+
+def serves_cache(backend: Backend) -> bool:
+    """Whether the cache is meant for vLLM. One that starts in a dtype which vLLM lacks is free of its rules."""
+    return backend.joint_layers and backend.kv_cache == FP8.name
 
 
 def _has_kernel(weights: Scheme, inputs: Scheme | None) -> bool:

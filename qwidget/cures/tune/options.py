@@ -13,17 +13,17 @@ from qwidget.cures.kernels import runs_whole_ops
 from qwidget.cures.ranges import mask_range, useful_range, wider_range
 from qwidget.cures.saturation import window
 from qwidget.cures.survey import Survey, float_survey
-from qwidget.cures.tune.request import Request
+from qwidget.cures.tune.request import Request, moving_under
 from qwidget.jobs import Job, part_of
 from qwidget.numerics.dtypes import FP32, QINT8, QINT16, DType
 from qwidget.numerics.observers import Observer
 from qwidget.numerics.statistics import Statistics
 from qwidget.recipes.edit import RANGE_CHOICES, Edit
-from qwidget.recipes.partners import moving_together
 from qwidget.recipes.plan import Plan
+from qwidget.recipes.schemes import takes
 from qwidget.reports.given import anew
 from qwidget.reports.patterns import clips
-from qwidget.reports.sites import site_bits
+from qwidget.reports.sites import CACHE_BYTES, site_bits
 from qwidget.sites.layout import Site
 from qwidget.sites.vllm import has_joint_scale
 from qwidget.study.study import Study
@@ -49,13 +49,17 @@ Menu = dict[Site, list[Option]]
 def make_menu(study: Study, plan: Plan, request: Request) -> Job[Menu]:
     survey = yield from part_of(float_survey(study, plan), 0, 10)
     edits = {
-        site: [None, *(() if site in request.skipped else _edits(study, plan, site, request, survey))]
+        site: [None, *(_edits(study, plan, site, request, survey) if request.may_change(site) else ())]
         for site, twins in plan.layout.tied.items()
         if site is twins[0]
     }
-    cells = {site: [plan.alone_after(site, edit) for edit in row] for site, row in edits.items()}
+    # The error of the weights would drown out the differences between the ways to spend a budget on the cache.
+    is_cache_budget = request.cost == CACHE_BYTES and not request.goals
+    weighed = {site: row for site, row in edits.items() if site.cache or not is_cache_budget}
+    cells = {site: [plan.alone_after(site, edit) for edit in row] for site, row in weighed.items()}
     noise = yield from part_of(Meter(study, request.outputs, request.objective).harms(cells), 1, 10, 9)
-    together, rows = moving_together(plan), dict[Site, Menu]()
+    noise |= {site: np.zeros((1, len(request.outputs))) for site in edits if site not in weighed}
+    together, rows = moving_under(plan, request.cost), dict[Site, Menu]()
     for site, row in edits.items():
         schemes = [plan.scheme_after(site, edit) for edit in row]
         rows.setdefault(together[site][0], {})[site] = [
@@ -113,7 +117,11 @@ def allowed_dtypes(plan: Plan, site: Site, request: Request) -> Iterator[DType]:
         if dtype.is_integer and site.dtype.is_integer and dtype.bits == site.dtype.bits:
             dtype = site.dtype  # the backend's own grid, signed or not
         is_in_reach = dtype != now and (dtype.bits >= now.bits or dtype.bits <= site.dtype.bits)
-        if is_in_reach and can_offer(plan, site, Edit(*site.id, dtype=dtype.name)):
+        if request.cost == CACHE_BYTES and request.dtypes:  # no checkpoint holds a mixed cache, so any is a what-if
+            is_offered = site.cache is not None and takes(site, dtype)
+        else:
+            is_offered = can_offer(plan, site, Edit(*site.id, dtype=dtype.name))
+        if is_in_reach and is_offered:
             yield dtype
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Sequence
 
 from qwidget.cures.choices import can_offer, listed_dtypes
-from qwidget.cures.tune.request import Goal, Request
+from qwidget.cures.tune.request import Goal, Request, moving_under
 from qwidget.cures.tune.result import Step
 from qwidget.cures.tune.solver import Choice, Solver
 from qwidget.numerics.dtypes import FP32, QINT4
 from qwidget.numerics.metrics import TASK
 from qwidget.recipes.edit import Edit
-from qwidget.recipes.partners import moving_together
 from qwidget.recipes.plan import Plan
+from qwidget.reports.sites import CACHE_BYTES
 from qwidget.study.study import Study
 
 
@@ -42,14 +42,14 @@ def task_failure(study: Study, key: int) -> str | None:
 
 
 def _cheaper_dtype(plan: Plan, request: Request) -> str:
-    dtypes, sites = request.dtypes or (), [site for site in plan.layout.sites if site not in request.skipped]
+    dtypes, sites = request.dtypes or (), [site for site in plan.layout.sites if request.may_change(site)]
     if QINT4 in dtypes:
         return ""
     for site in sites:
         if plan.dtype(site).bits > site.dtype.bits and all(dtype.bits > site.dtype.bits for dtype in dtypes):
             return f"; {site.dtype.name!r} among dtypes lets earlier flips be undone"
     narrower = (site for site in sites if site.dtype.scaled and plan.dtype(site).bits > QINT4.bits)
-    if any(can_offer(plan, site, Edit(*site.id, dtype=QINT4.name)) for site in narrower):
+    if any(request.cost == CACHE_BYTES or can_offer(plan, site, Edit(*site.id, dtype=QINT4.name)) for site in narrower):
         return "; 'qint4' among dtypes allows cheaper recipes"
     return ""
 
@@ -66,10 +66,12 @@ def _bottleneck(plan: Plan, request: Request, goal: Goal, tried: Iterable[Choice
     if not choice[site].noise[position]:
         return "No site is left that causes any error alone."
     dtype, listed = choice[site].dtype, listed_dtypes(plan, site)
-    together = moving_together(plan)[site]
+    together = moving_under(plan, request.cost)[site]
     partners = " and the layers that must match it" * (len(together) > len(plan.layout.tied[site]))
     if not request.skipped.isdisjoint(together):
         why = "which prefixes or skip_prefixes keeps as it is"
+    elif not request.may_change(site):
+        why = "which is no part of the cache, so tuning for cache_bytes keeps it as it is"
     elif plan.backend.float_head and site.dtype == FP32:
         why = "which the backend starts in float, so tune leaves its dtype to you; raise it with set_dtype"
     elif request.max_promoted is not None and dtype == plan.dtype(site):

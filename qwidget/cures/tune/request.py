@@ -12,8 +12,10 @@ from qwidget.numerics import metrics, objectives
 from qwidget.numerics.dtypes import DType, parse_dtype
 from qwidget.numerics.metrics import Metric
 from qwidget.numerics.objectives import Objective
+from qwidget.recipes.partners import moving_together
+from qwidget.recipes.plan import Plan
 from qwidget.recipes.selection import select_outputs, select_sites, several
-from qwidget.reports.sites import COSTS
+from qwidget.reports.sites import CACHE_BYTES, cost_names
 from qwidget.simulation.scoring.evaluator import NO_TASK
 from qwidget.sites.layout import Site
 from qwidget.study.study import Study
@@ -69,6 +71,10 @@ class Request:
     max_promoted: int | None = None
     objective: Objective = objectives.SQNR  # the loss by which sites are weighed
 
+    def may_change(self, site: Site) -> bool:
+        """Under a cost in cache bytes, raising any other site would be free, so those stay as they are."""
+        return site not in self.skipped and (self.cost != CACHE_BYTES or site.cache is not None)
+
     @property
     def metrics(self) -> list[Metric]:
         return list(dict.fromkeys(goal.metric for goal in self.goals))
@@ -79,6 +85,11 @@ class Request:
         budget = [] if self.budget is None else [f"{self.cost} <= {self.budget:.4g}"]
         ops = [] if self.max_promoted is None else [f"at most {self.max_promoted} op{'s' * (self.max_promoted != 1)}"]
         return f"Tune: {', '.join([*dict.fromkeys(goal.label for goal in self.goals), *budget, *ops])}"
+
+
+def moving_under(plan: Plan, cost: str) -> Mapping[Site, list[Site]]:
+    """For each site, those that take one scheme with it. Spending cache bytes means giving each site its own."""
+    return plan.layout.tied if cost == CACHE_BYTES else moving_together(plan)
 
 
 def parse_request(
@@ -96,8 +107,12 @@ def parse_request(
     layout = study.layout
     if target is None and budget is None and max_promoted is None:
         raise QwidgetError(f"Give a target, such as {_FORMS}, a budget in the units of cost(), or max_promoted.")
-    if str(cost).strip().lower() not in COSTS:
-        raise unknown("cost", cost, COSTS)
+    if (name := str(cost).strip().lower()) == CACHE_BYTES and not layout.cache_sites:
+        raise QwidgetError(
+            "This backend has no sites in the key-value cache. Add them with Backend.preset(name, kv_cache='fp8')."
+        )
+    if name not in cost_names(layout):
+        raise unknown("cost", cost, cost_names(layout))
     if budget is not None and not (_is_number(budget) and 0 < budget < math.inf):
         raise QwidgetError(
             f"budget is a positive number in the units of cost(), as in 1.1 * analysis.cost()['bits']; got {budget!r}."
@@ -116,7 +131,7 @@ def parse_request(
         goals=goals,
         outputs=tuple(select_outputs(layout, [goal.output for goal in goals], chosen or study.objective_outputs)),
         dtypes=None if dtypes is None else tuple(dict.fromkeys(map(parse_dtype, several(dtypes)))),
-        cost=str(cost).strip().lower(),
+        cost=name,
         budget=None if budget is None else float(budget),
         skipped=frozenset(twin for site in skipped for twin in layout.tied[site]),
         max_promoted=None if max_promoted is None else int(max_promoted),

@@ -87,8 +87,8 @@ class Tuner:
     def _check_request(self) -> Job[None]:
         """Refuse at once what no recipe can change."""
         study, request, plan = self.study, self.request, self.plan
-        if request.dtypes and plan.layout.sites:
-            kinds = {site.is_weight: site for site in plan.layout.sites}.values()
+        if request.dtypes and plan.layout.sites and request.cost != sites.CACHE_BYTES:
+            kinds = {(site.is_weight, bool(site.cache)): site for site in plan.layout.sites}.values()
             lists = [listed_dtypes(plan, site) for site in kinds]
             usable = {dtype for each in lists for dtype in each or ()} | {site.dtype for site in plan.layout.sites}
             widths = {dtype.bits for dtype in usable if dtype.is_integer}

@@ -11,9 +11,10 @@ from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 
 from qwidget.cures.kernels import Kernel, is_float, kernels
 from qwidget.cures.tune.options import Menu, Option
+from qwidget.cures.tune.request import moving_under
 from qwidget.numerics.dtypes import FP32
-from qwidget.recipes.partners import moving_together
 from qwidget.recipes.plan import Plan
+from qwidget.reports.sites import CACHE_BYTES
 from qwidget.sites.layout import Op, Site, SiteId
 
 Choice = dict[Site, Option]
@@ -30,7 +31,7 @@ class Solver:
     """A variable per option, then one per op that a rule counts or keeps whole, and per pair that `bops` multiplies."""
 
     def __init__(self, plan: Plan, menu: Menu, cost: str, max_promoted: int | None = None) -> None:
-        self._layout, self._menu, self._together = plan.layout, menu, moving_together(plan)
+        self._layout, self._menu, self._together = plan.layout, menu, moving_under(plan, cost)
         self._options = [option for options in menu.values() for option in options]
         self._numbers = itertools.count()
         self._columns = {site: [next(self._numbers) for _ in options] for site, options in menu.items()}
@@ -177,7 +178,7 @@ class Solver:
         if cost == "bops":
             prices = self._product_prices(variables)
         else:
-            counts = [cost == "bits" or site.is_weight for site, row in self._menu.items() for _ in row]
+            counts = [_share_in(cost, site) for site, row in self._menu.items() for _ in row]
             prices = np.pad(bits * counts, (0, variables - len(bits)))
         unit = prices[prices > 0].min() if prices.any() else 1.0
         prices = prices / max(unit, prices.max() * 1e-6)
@@ -217,6 +218,13 @@ class Solver:
         entries = [(value, row, column) for row, rule in enumerate(rows) for column, value in rule.items()]
         values, *positions = zip(*entries, strict=True)
         return sparse.csr_matrix((values, tuple(positions)), shape=(len(self._rules), len(self._prices)))
+
+
+def _share_in(cost: str, site: Site) -> float:
+    """How much of the site's bits the cost counts."""
+    if cost == CACHE_BYTES:
+        return site.cache.per_token / max(site.elements, 1) if site.cache else 0.0
+    return float(cost == "bits" or site.is_weight)
 
 
 def _starts_in_float(plan: Plan, kernel: Kernel) -> bool:

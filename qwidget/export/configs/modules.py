@@ -26,7 +26,7 @@ class ModuleSchemes(NamedTuple):
         return self.weight.op.op_type == kinds.LINEAR
 
 
-def module_schemes(plan: Plan, tool: str) -> dict[str, ModuleSchemes]:
+def module_schemes(plan: Plan, tool: str, *, has_cache: bool = False) -> dict[str, ModuleSchemes]:
     """For each linear layer and embedding, by its path. Quantizers anywhere else are refused, and so are repairs."""
     if is_onnx_model(plan):
         raise QwidgetError(f"{tool} quantizes torch models, and this is an ONNX model. Use config_for('onnxruntime').")
@@ -44,7 +44,9 @@ def module_schemes(plan: Plan, tool: str) -> dict[str, ModuleSchemes]:
             if call is not first and (call[2:] != first[2:] or weight.tie != first.weight.tie or is_static):
                 reasons[weight] = "one module makes several products here, which differ in weight, scheme or range."
     for site in schemes:
-        if site.stub == "output":
+        if site.cache:
+            reasons[site] = None if has_cache else "it has no config for the key-value cache. What fits is fp32."
+        elif site.stub == "output":
             reasons[site] = "it quantizes only weights and inputs. What fits is a backend such as w4a16 or w8a8."
         elif site not in housed:
             reasons[site] = "it quantizes only nn.Linear and nn.Embedding modules. What fits is fp32."

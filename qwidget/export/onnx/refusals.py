@@ -25,6 +25,8 @@ def refused_schemes(plan: Plan) -> list[str]:
 def _objection(site: Site, scheme: Scheme) -> str | None:
     """Why opset 21 has no form for this site, and what would fit."""
     dtype = scheme.dtype
+    if site.cache:
+        return "the operators of opset 21 keep no key-value cache. What fits is fp32, or export_pretrained."
     if dtype.block is not None:
         element = "fp8" if dtype.bits == 8 else "qint4"
         fit = f"{element} with group_size={scheme.group_size}" if site.is_weight else "qint8 or fp8"

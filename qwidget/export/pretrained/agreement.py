@@ -52,6 +52,7 @@ def check(
         simulator.float_model.float_dtype.itemsize > 2
         and not cast
         and not any(each.inputs for each in modules.values())
+        and not any(site.cache for site in plan.setting.quantizers)
     )
     for name in plan.layout.main_outputs:
         if name in simulated and not _agree(

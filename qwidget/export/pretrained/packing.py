@@ -8,12 +8,14 @@ from compressed_tensors.compressors.mx_utils import compress_mx_scale
 from compressed_tensors.quantization import QuantizationScheme
 from torch import Tensor
 
+from qwidget.export.layers import Deployment
 from qwidget.export.pretrained.modules import QuantizedModule
 from qwidget.numerics.blocks import Blocks, to_rows
 from qwidget.numerics.dtypes import DType
 from qwidget.numerics.formats.nvfp4 import tensor_scale
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Encoded, Quantizer
+from qwidget.numerics.scheme import Scheme
 from qwidget.numerics.stored import Stored
 
 
@@ -75,10 +77,25 @@ def _input_tensors(module: QuantizedModule, float_dtype: torch.dtype) -> dict[st
         return {"input_global_scale": 1 / _tensor_scale(quantizer)}
     if scheme is None or scheme.dynamic:
         return {}
-    assert isinstance(quantizer, Grid)
-    tensors = {"input_scale": torch.tensor(quantizer.scale).view(1).to(float_dtype)}
+    return _static_tensors("input", scheme, quantizer, float_dtype)
+
+
+def cache_tensors(deployment: Deployment, scheme: Scheme, float_dtype: torch.dtype) -> dict[str, Tensor]:
+    """The scales of the key-value cache, by their names in the model."""
+    tensors: dict[str, Tensor] = {}
+    for site, quantizer in deployment.quantizers.items():
+        if site.cache:
+            stem = f"{site.cache.module}.{'k' if site.cache.is_keys else 'v'}"
+            tensors |= _static_tensors(stem, scheme, quantizer, float_dtype)
+    return tensors
+
+
+def _static_tensors(stem: str, scheme: Scheme, grid: Quantizer | None, float_dtype: torch.dtype) -> dict[str, Tensor]:
+    assert isinstance(grid, Grid)
+    shape = (-1, 1, 1) if scheme.granularity == "channel" else (1,)  # a cache's scales for its heads
+    tensors = {f"{stem}_scale": torch.tensor(grid.scale).view(shape).to(float_dtype)}
     if not scheme.symmetric:
-        tensors["input_zero_point"] = _signed(torch.tensor(quantizer.zero_point).view(1), scheme.dtype)
+        tensors[f"{stem}_zero_point"] = _signed(torch.tensor(grid.zero_point).view(shape), scheme.dtype)
     return tensors
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from torch import nn
 
 from qwidget.export.layers import by_reason, listed
-from qwidget.export.pretrained import experts, given, schemes
+from qwidget.export.pretrained import cache, experts, given, schemes
 from qwidget.export.pretrained.modules import FORMAT, LayerCall, layer_calls, stored_scheme
 from qwidget.model.experts import expert_of
 from qwidget.model.float_model import FloatModel
@@ -14,6 +14,7 @@ from qwidget.recipes.partners import describe_split, refused_layers, splits
 from qwidget.recipes.plan import Plan
 from qwidget.sites.given.checkpoints.source import CheckpointSource
 from qwidget.sites.layout import Site
+from qwidget.sites.vllm import cache_objection
 
 
 def is_transformers_model(model: nn.Module) -> bool:
@@ -51,6 +52,7 @@ def vllm_objections(float_model: FloatModel, plan: Plan) -> list[str]:
     edited = {site.op for site in plan.layout.sites if site in quantized and not plan.is_given(site)}
     among = [site for site in plan.layout.sites if site in quantized and site.op in edited]
     found = by_reason(refused_layers(plan, among).items())
+    found += by_reason((site, cache_objection(plan.scheme(site))) for site in among if site.cache)
     if split := splits(plan, among):
         others = f" So do {len(split) - 1} more set{'s' * (len(split) > 2)}." * (len(split) > 1)
         found.append(f"joint layers that differ: {describe_split(split[0])}{others} Give them the same edits.")
@@ -71,7 +73,7 @@ def _beyond_the_format(float_model: FloatModel, plan: Plan) -> Iterable[tuple[Si
     modules = {path: module for module, path in float_model.modules.items()}
     homes = {site: calls for calls in layer_calls(float_model, plan.layout).values() for call in calls for site in call}
     for site in plan.layout.sites:
-        if (scheme := stored_scheme(float_model, plan, site)) is None:
+        if site.cache or (scheme := stored_scheme(float_model, plan, site)) is None:
             continue
         if site not in homes:
             yield site, _homeless(site, modules)
@@ -83,6 +85,7 @@ def _beyond_the_format(float_model: FloatModel, plan: Plan) -> Iterable[tuple[Si
         else:
             own_grid = plan.grid(site) if site.own_grid and not site.is_weight else None
             yield site, schemes.objection(site, scheme, own_grid, float_model.float_dtype)
+    yield from cache.objections(float_model, plan)
 
 
 def _beyond_the_stacks(float_model: FloatModel, plan: Plan) -> Iterable[tuple[Site, str]]:

@@ -27,7 +27,7 @@ def objection(site: Site, scheme: Scheme, grid: Grid | None, model_dtype: torch.
         )
     if dtype.block is not None:
         return _block_objection(site, scheme, model_dtype)
-    if site.is_weight:
+    if site.is_weight or site.cache:
         return None
     if scheme.granularity == "channel":
         return "an input has no scales per channel. What fits is per_channel=False, or dynamic='token'."

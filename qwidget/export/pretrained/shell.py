@@ -1,7 +1,7 @@
 """A model of the user's kind that has no values. The libraries write on it, and make the config from it."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from compressed_tensors.quantization import (
     QuantizationConfig,
     QuantizationScheme,
     QuantizationStatus,
+    is_cached_attention_module,
     preset_name_to_scheme,
 )
 from torch import nn
@@ -80,12 +81,12 @@ def arguments(scheme: Scheme, *, is_weight: bool) -> QuantizationArgs:
     if dtype.block is not None:
         preset = preset_name_to_scheme(schemes.BLOCK_PRESETS[dtype.name], [])
         return preset.weights if is_weight else preset.input_activations
-    is_tiled = scheme.tile_rows > 1
+    is_tiled, is_per_head = scheme.tile_rows > 1, scheme.granularity == "channel" and not is_weight
     return QuantizationArgs(
         num_bits=dtype.bits,
         type="int" if dtype.is_integer else "float",
         symmetric=scheme.symmetric,
-        strategy="block" if is_tiled else scheme.granularity,
+        strategy="block" if is_tiled else "attn_head" if is_per_head else scheme.granularity,
         group_size=None if is_tiled else scheme.group_size,
         block_structure=[scheme.tile_rows, scheme.group_size] if is_tiled else None,
         dynamic=scheme.dynamic,
@@ -120,7 +121,19 @@ def _loads_packed(shell: Any, paths: list[str]) -> bool:
     return True
 
 
-def compressor_for(shell: Any, of_experts: QuantizationScheme | None = None) -> ModelCompressor:
+def check_attention(shell: Any, cached: Collection[str]) -> None:
+    """A checkpoint does not name the modules whose cache is quantized: the library picks them as it loads."""
+    picked = {path for path, module in shell.named_modules() if is_cached_attention_module(module)}
+    if differing := sorted(picked.symmetric_difference(cached)):
+        raise QwidgetError(
+            f"{FORMAT} cannot hold the key-value cache of this model: at {listed(differing)}, only one of "
+            "compressed-tensors and the simulation quantizes keys and values. What fits is fp32 at every cache site."
+        )
+
+
+def compressor_for(
+    shell: Any, of_experts: QuantizationScheme | None = None, of_cache: Scheme | None = None
+) -> ModelCompressor:
     """Some modules have another name on disk. The library lists that one, and transformers matches the other."""
     compressor, unrenamed = ModelCompressor.from_pretrained_model(shell), copy.copy(shell)
     unrenamed._weight_conversions = None
@@ -136,5 +149,10 @@ def compressor_for(shell: Any, of_experts: QuantizationScheme | None = None) -> 
         config.config_groups[f"group_{len(config.config_groups)}"] = of_experts
         if config.format != of_experts.format:
             config.format = CompressionFormat.mixed_precision.value
-        compressor.quantization_config = config
+    if of_cache is not None:
+        config = config or QuantizationConfig(
+            config_groups={}, format="dense", quantization_status=QuantizationStatus.FROZEN
+        )
+        config.kv_cache_scheme = arguments(of_cache, is_weight=False)
+    compressor.quantization_config = config
     return compressor

@@ -8,13 +8,14 @@ from safetensors import SafetensorError
 from qwidget.errors import QwidgetError, warn
 from qwidget.export.layers import describe
 from qwidget.export.pretrained.agreement import check
+from qwidget.export.pretrained.cache import cache_scheme
 from qwidget.export.pretrained.experts import Place, keep_float_stacks_whole, stored_parts, targets
 from qwidget.export.pretrained.folder import filling
 from qwidget.export.pretrained.given import with_their_tensors
 from qwidget.export.pretrained.modules import quantized_modules
-from qwidget.export.pretrained.packing import packed
+from qwidget.export.pretrained.packing import cache_tensors, packed
 from qwidget.export.pretrained.refusals import vllm_objections
-from qwidget.export.pretrained.shell import compressor_for, describe_group, put_schemes, shell_of
+from qwidget.export.pretrained.shell import check_attention, compressor_for, describe_group, put_schemes, shell_of
 from qwidget.export.pretrained.state import float_state
 from qwidget.files import PathLike
 from qwidget.jobs import Job, Progress
@@ -40,6 +41,9 @@ def write(simulator: Simulator, plan: Plan, folder: PathLike, theirs: Checkpoint
             name: state[name].clone() if is_untied else state[name] for name in shell.state_dict() if name in state
         }
         put_schemes(shell, modules)
+        if of_cache := cache_scheme(float_model, plan):
+            check_attention(shell, {site.cache.module for site in plan.layout.sites if site.cache})
+            state |= cache_tensors(deployment, of_cache, float_model.float_dtype)
         experts = {path: module for path, module in modules.items() if module.site.op.is_stacked_expert}
         parts, first = stored_parts(shell, experts), next(iter(experts.values()), None)
         of_experts = first and describe_group(targets(parts), first.weights, first.inputs)
@@ -62,7 +66,7 @@ def write(simulator: Simulator, plan: Plan, folder: PathLike, theirs: Checkpoint
             raise OSError(str(error)) from error
         except (ValueError, RuntimeError) as error:
             raise QwidgetError(f"transformers cannot save this model: {error}") from error
-        compressor_for(shell, of_experts).update_config(temporary)
+        compressor_for(shell, of_experts, of_cache).update_config(temporary)
         del state
         check(simulator, plan, modules, temporary, theirs.other_dtype if theirs else None)
     if not plan.backend.joint_layers and (found := vllm_objections(float_model, plan)):

@@ -39,6 +39,7 @@ class Checkpoint:
     is_served: bool = True  # whether the format's target is vLLM
     # Readies a copy of a loaded model for one run.
     prepare: Callable[[nn.Module], None] = field(default=lambda _: None)
+    caches: Mapping[str, tuple[Input, Input]] = field(default_factory=dict)  # keys and values, by attention module
 
 
 def weight_of(
@@ -78,11 +79,13 @@ def weight_of(
 
 
 def static_input(scheme: Scheme, scale: Tensor, zero_point: Tensor | None) -> Input:
-    dtype, offset = scheme.dtype, 0 if zero_point is None else int(zero_point.float().item())
-    step = np.asarray(scale.float().item(), np.float32)
-    if not 0 < step < np.inf:
+    """With a scale for each head of a cache, the grid is still to be given its axis."""
+    dtype, shape = scheme.dtype, (-1,) if scheme.granularity == "channel" else ()
+    step = owned(scale).float().reshape(shape).cpu().numpy()
+    offset = np.zeros_like(step) if zero_point is None else zero_point.float().reshape(step.shape).cpu().numpy()
+    if not ((step > 0) & (step < np.inf)).all():
         raise ValueError(f"the scale of its input is {step}")
-    return Input(scheme, Grid(dtype, dtype.qmin, dtype.qmax, step, np.asarray(offset, np.int64)))
+    return Input(scheme, Grid(dtype, dtype.qmin, dtype.qmax, step, offset.astype(np.int64)))
 
 
 def owned(tensor: Tensor) -> Tensor:

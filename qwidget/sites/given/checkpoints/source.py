@@ -17,6 +17,7 @@ from qwidget.numerics.transforms import Scaling, Transform
 from qwidget.ops import kinds
 from qwidget.sites.backend import Backend
 from qwidget.sites.given.checkpoints import belonging, targets
+from qwidget.sites.given.checkpoints.cache import along_heads, moved_factors
 from qwidget.sites.given.checkpoints.contents import Contents, open_contents
 from qwidget.sites.given.checkpoints.factors import Factors, Recovery
 from qwidget.sites.given.checkpoints.formats import READERS
@@ -45,6 +46,8 @@ class CheckpointSource(Source):
             self.checkpoint, linear_only=is_linear, joint_layers=asked.joint_layers or not asked.float_head
         )
         self.provenance = Provenance(self.contents.name, self.checkpoint.format, targets.describe(self.checkpoint))
+        attention = self.contents.float_modules(self.checkpoint.caches)
+        self._caches = {path: self.checkpoint.caches[theirs] for theirs, (path, _) in attention.items()}
         self.prescaled: set[str] = set()  # the layers that multiply their own input by factors
         self.unreached: list[str] = []  # the quantized layers that no batch runs
         self.other_dtype: torch.dtype | None = None  # of their float tensors, if that is not the float model's
@@ -53,13 +56,15 @@ class CheckpointSource(Source):
     def layout(self, graph: Graph, calibrated: Container[Port]) -> tuple[Layout, list[str]]:
         layout = place(graph, self.backend, calibrated)
         pairs = [LayerPair.of(graph, site, self.pairing) for site in layout.sites if site.is_weight]
-        if not any(pair.names for pair in pairs):
+        if self.checkpoint.layers and not any(pair.names for pair in pairs):
             raise QwidgetError(f"The data reaches none of the layers that {self.contents.name} has quantized.")
         belonging.check_sites(graph, pairs, self.pairing)
         caches = [output.name for output in layout.outputs if output.name not in layout.main_outputs]
         factors = Recovery(graph, pairs, self.pairing, caches).factors()
         belonging.check_values(pairs, factors, self.pairing)
-        self.transforms = _transforms(factors)
+        moved = {site.port: moved_factors(graph, site, factors) for site in layout.cache_sites}
+        scalings = {port: Scaling(_MOVED, each) for port, each in moved.items() if each is not None}
+        self.transforms = scalings | _transforms(factors)
         self._results = {
             Port(pair.site.port.key): (pair.names[0].rpartition(".")[0], factors.rows.get(pair))
             for pair in reversed(pairs)  # a module that runs several times is watched in its first call
@@ -85,7 +90,10 @@ class CheckpointSource(Source):
 
     def _site(self, site: Site, pair: LayerPair | None, factors: Factors) -> Site:
         site = replace(site, dtype=FP32, is_moved=site.port in self.transforms)
-        if pair is not None and site.is_weight:
+        if site.cache is not None:
+            if theirs := self._caches.get(site.cache.module):
+                return _given(site, *along_heads(site, theirs[not site.cache.is_keys], self.pairing))
+        elif pair is not None and site.is_weight:
             shift = belonging.bias_shift(pair, factors, self.pairing)
             if pair.stored is not None and pair.layer.weight is not None:
                 return _given(site, pair.layer.weight.scheme, pair.stored.with_bias_shift(shift))
@@ -104,6 +112,13 @@ class CheckpointSource(Source):
             raise QwidgetError(
                 f"No calibration batch reaches {lacking[0]}, whose input is quantized. Leave calibration= out, "
                 "or add a batch that takes this path."
+            )
+        cached = {site.cache.module for site in layout.sites if site.cache}
+        if len(cached & self._caches.keys()) < len(self.checkpoint.caches):
+            missed = next((path for path in self._caches if path not in cached), "an attention module")
+            raise QwidgetError(
+                f"{self.contents.name} quantizes the keys and values of {missed}, and qwidget finds no cache there. "
+                "It may be an encoder's, or the data may not reach it."
             )
         reached = {name for pair in pairs for name in pair.names}
         self.unreached = [name for name in self.pairing.layers if name not in reached]
@@ -127,7 +142,7 @@ class CheckpointSource(Source):
 def _read(contents: Contents) -> Checkpoint:
     with contents.reading():
         checkpoint = next(filter(None, (read(contents) for read in READERS)), None)
-    if checkpoint is None or not checkpoint.layers:
+    if checkpoint is None or not (checkpoint.layers or checkpoint.caches):
         found = f" Its quant_method is {contents.method!r}." * bool(contents.method)
         raise QwidgetError(
             f"No quantized layer of a known format is in {contents.name}.{found} qwidget reads compressed-tensors, "
@@ -144,7 +159,7 @@ def _given(site: Site, scheme: Scheme, quantizer: Quantizer | None) -> Site:
         given=Given(Origin.TOOL, quantizer),
         dtype=scheme.dtype,
         symmetric=scheme.symmetric,
-        per_channel=site.is_weight and scheme.granularity != "tensor",
+        per_channel=scheme.granularity != "tensor" if site.is_weight else scheme.granularity == "channel",
         group_size=scheme.group_size,
         tile_rows=scheme.tile_rows,
         dynamic="tensor" if is_whole_tensor else "token" if scheme.dynamic else None,

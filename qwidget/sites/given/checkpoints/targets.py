@@ -36,6 +36,7 @@ def target_of(checkpoint: Checkpoint, *, linear_only: bool, joint_layers: bool) 
         activation_dtypes=[*(scheme.dtype.name for scheme in inputs), FP32.name],
         weight_dtypes=[dtype.name for dtype in (*dtypes, FP32)],
         granularities=[*granularities, *["tensor", "token"] * is_per_token],
+        kv_cache=next((keys.scheme.dtype.name for keys, _ in checkpoint.caches.values()), None),
     )
 
 
@@ -53,6 +54,7 @@ def describe(checkpoint: Checkpoint) -> str:
         if schemes:
             others = f" (and {len(schemes) - 1} more scheme{'s' * (len(schemes) > 2)})" * (len(schemes) > 1)
             parts.append(f"{role} as {'affine ' * (not schemes[0].symmetric)}{schemes[0]}{others}")
+    parts += [f"the key-value cache as {keys.scheme}" for keys, _ in checkpoint.caches.values()][:1]
     return "; ".join(parts)
 
 

@@ -4,6 +4,7 @@ import copy
 import functools
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ from qwidget.sites.given.checkpoints.layers import (
 FORMAT = "compressed-tensors"
 Arguments = Mapping[str, Any]
 _E2M1 = (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_DYNAMIC_CACHE = "a key-value cache whose scales are taken as the model runs"
 _NOT_YET_ROUNDED = ("initialized", "calibration", "frozen")  # the statuses under which `weight` is the float one
 
 
@@ -38,13 +40,44 @@ def read(contents: Contents) -> Checkpoint | None:
         groups, settings = _groups_of_model(contents), _settings_of_model(contents.model)
         if not groups:
             return None
+        attention = [path for path in groups if hasattr(contents.model.get_submodule(path), "kv_cache")]
+        cached = {path: groups.pop(path)["input_activations"] for path in attention}
     elif contents.method in (FORMAT, "compressed_tensors", "sparseml"):
         groups, settings = _groups_of_folder(contents), contents.settings
+        cached = dict.fromkeys(_attention_of_folder(contents), settings.get("kv_cache_scheme"))
     else:
         return None
     _refuse_extras(contents, settings)
     layers = contents.layers(groups, lambda path: _layer(contents, path, groups[path]))
-    return Checkpoint(FORMAT, layers, prepare=_unpack_as_it_runs)
+    caches = {path: _cache(contents, path, arguments) for path, arguments in cached.items()}
+    return Checkpoint(FORMAT, layers, prepare=_unpack_as_it_runs, caches=caches)
+
+
+def _attention_of_folder(contents: Contents) -> list[str]:
+    scheme, paths = contents.settings.get("kv_cache_scheme"), contents.holding("k_scale", "v_scale")
+    if scheme and scheme.get("dynamic"):
+        raise unsupported(_DYNAMIC_CACHE)
+    if bool(scheme) != bool(paths):
+        raise ValueError("it has a kv_cache_scheme and no scales for it, or the other way round")
+    return paths
+
+
+def _cache(contents: Contents, path: str, arguments: Arguments) -> tuple[Input, Input]:
+    with contents.reading(path):
+        is_per_head = arguments.get("strategy") == "attn_head"
+        scheme = _scheme({**arguments, "strategy": "tensor"} if is_per_head else arguments, is_weight=False)
+        if scheme.dynamic:
+            raise unsupported(_DYNAMIC_CACHE)
+        scheme = replace(scheme, granularity="channel") if is_per_head else scheme
+        keys, values = (
+            static_input(
+                scheme,
+                contents.tensor(path, f"{letter}_scale"),
+                None if scheme.symmetric else contents.tensor(path, f"{letter}_zero_point"),
+            )
+            for letter in "kv"
+        )
+        return keys, values
 
 
 def _refuse_extras(contents: Contents, settings: Arguments) -> None:
@@ -53,8 +86,8 @@ def _refuse_extras(contents: Contents, settings: Arguments) -> None:
             "It is rotated (it has a transform_config, as after SpinQuant or QuIP), so its layers no longer match "
             "those of the float model, and qwidget cannot tell which of them is to blame."
         )
-    if settings.get("kv_cache_scheme") or contents.holding("k_scale", "v_scale", "q_scale"):
-        raise unsupported("its quantized key-value cache or attention")
+    if contents.holding("q_scale"):
+        raise unsupported("the quantized queries of its attention")
     if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise unsupported("weights that are stored as sparse")
 
@@ -80,7 +113,7 @@ _ACTIVATIONS = ("input_activations", "output_activations")
 def _groups_of_folder(contents: Contents) -> dict[str, Arguments]:
     """A path as a target wins over a pattern, and a pattern over a class."""
     settings, paths = contents.settings, contents.holding("weight", "weight_packed")
-    by_target = {target: group for group in settings["config_groups"].values() for target in group["targets"]}
+    by_target = {target: group for group in (settings["config_groups"] or {}).values() for target in group["targets"]}
     targets = sorted(by_target, key=lambda target: (target.startswith("re:"), target))
     ours, scaled, found = contents.float_modules(paths), set(contents.holding("weight_scale", "input_scale")), {}
     for path in paths:
@@ -200,7 +233,8 @@ def _unpack_as_it_runs(model: nn.Module) -> None:
         return
     hook.remove()
     for module in model.modules():
-        if getattr(getattr(module, "quantization_status", None), "value", None) == "compressed":
+        status = getattr(getattr(module, "quantization_status", None), "value", None)
+        if status == "compressed" and not hasattr(module, "kv_cache"):
             module.forward = functools.partial(_run_unpacked, module, module.forward.__func__)  # type: ignore[attr-defined]
 
 
