@@ -132,8 +132,13 @@ for limit, cause in ((8, "rounding"), (3, "clipping")):
     assert ("clipping" in analysis.advice().cause.tolist()) == (cause == "clipping")
     rows.append(screen.table().iloc[0])
 assert rows[1]["clip"] < rows[0]["clip"] and rows[1]["round"] > rows[0]["round"]
+screen.open("Samples")
+assert 'data-view="scatter"' in screen.markup("qw-sample")
 """,
     "2-int16-and-clipping": """
+screen.open("Samples")
+assert 'data-view="signals"' in screen.markup("qw-sample")
+screen.open("Sensitivity")
 two_worst, weight = screen.table().current.nsmallest(2).index, ("conv1d", "weight")
 for site in two_worst:
     screen.flip(*site, "qint16")
@@ -156,6 +161,8 @@ analysis.reset()
 screen.dashboard.selected = None
 screen.click("qw-bulk", "8")
 assert analysis.error().task_metric["0"] > start.task_metric_float - 0.015
+screen.open("Samples")
+assert 'alt="The input"' in screen.markup("qw-sample") and 'data-view="classes"' in screen.markup("qw-sample")
 """,
     "4-detector-concat": """
 assert screen.text("qw-grade").endswith(("Suspect", "Ruined"))

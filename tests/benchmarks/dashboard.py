@@ -2,7 +2,8 @@
 
 Times are wall-clock, taken in the page from the input event to the frame that shows the answer. The browser, the
 server and the kernel share the machine, so other work on it slows them.
-An argument, `table` or `graph`, picks one case.
+The cases `text` and `picture` step through the Samples tab, with 2,048 tokens and with pictures of 1024 pixels a side.
+An argument, `table`, `graph`, `text` or `picture`, picks one case.
 """
 
 import os
@@ -10,12 +11,15 @@ import statistics
 import sys
 import tempfile
 
+import torch
 from playwright.sync_api import expect
 from torch import nn
 
+import qwidget
 from tests.browser.jupyter import Server, chromium
 
 BLOCKS = 600  # of five sites each
+VOCABULARY = 4096
 REPEATS = 10
 CLICK_TARGET_MS = 300
 OPEN_TARGET_MS = 2000
@@ -60,6 +64,20 @@ class Block(nn.Module):
 
 def deep_model():
     return nn.Sequential(*(Block() for _ in range(BLOCKS))).eval()
+
+
+def long_texts():
+    torch.manual_seed(0)
+    blocks = (Block() for _ in range(100))
+    model = nn.Sequential(nn.Embedding(VOCABULARY, 16), *blocks, nn.Linear(16, VOCABULARY))
+    analysis = qwidget.analyze(model, list(torch.randint(VOCABULARY, (REPEATS + 1, 1, 2048))))
+    return analysis.widget(tokenizer=[f" word{number}" for number in range(VOCABULARY)])
+
+
+def large_pictures():
+    torch.manual_seed(0)
+    layers = [each for _ in range(4) for each in (nn.Conv2d(3, 3, 3, padding=1), nn.Tanh())]
+    return qwidget.analyze(nn.Sequential(*layers), list(torch.rand(REPEATS + 1, 1, 3, 1024, 1024))).widget()
 
 
 def time_of(page, act, condition, event="click"):
@@ -119,24 +137,41 @@ def measure_graph(page):
     return times
 
 
-CASES = {"table": measure_table, "graph": measure_graph}
+def measure_samples(page):
+    """A step is done when another sample is in the page, with its pictures decoded."""
+    page.get_by_role("tab", name="Samples").click()
+    page.locator(".qw-sample section").first.wait_for(timeout=600_000)
+    shown = """document.querySelector(".qw-sample-parts:not([data-seen])")
+        && [...document.querySelectorAll(".qw-sample img")].every((image) => image.complete)"""
+    times = []
+    for _ in range(REPEATS):
+        page.locator(".qw-sample-parts").evaluate("node => node.dataset.seen = ''")
+        times.append(time_of(page, page.get_by_role("button", name="Next ▶").click, shown))
+    return {"next sample": times}
+
+
+CASES = {"table": measure_table, "graph": measure_graph, "text": measure_samples, "picture": measure_samples}
+SAMPLE_CELLS = {
+    case: f"from tests.benchmarks.dashboard import {name}\n{name}()"
+    for case, name in (("text", "long_texts"), ("picture", "large_pictures"))
+}
 
 
 def report(server, case):
-    with server.open("lab", CELL) as tab:
+    with server.open("lab", SAMPLE_CELLS.get(case, CELL)) as tab:
         ranked = {"table": "[data-state=measured]", "graph": ":is([data-state=estimate], [data-state=measured])"}
-        expect(tab.page.locator(f"[data-key=current]{ranked[case]}").first).to_be_visible()
+        expect(tab.page.locator(f"[data-key=current]{ranked.get(case, '')}").first).to_be_visible(timeout=600_000)
         times = CASES[case](tab.page)
-        running = tab.page.locator(".qw-busy").is_visible()
-        flipped = tab.kernel.value("len(analysis.recipe.edits)")
-    print(f"\n{case}: {flipped} of {REPEATS} flips reached the recipe. Sweep still running at the end: {running}.")
+        print(f"\n{case}: sweep still running at the end: {tab.page.locator('.qw-busy').is_visible()}.")
+        if case not in SAMPLE_CELLS:
+            print(f"{tab.kernel.value('len(analysis.recipe.edits)')} of {REPEATS} flips reached the recipe.")
     print(f"{'ms':<18}{'median':>8}{'worst':>8}")
     for name, values in times.items():
         print(f"{name:<18}{statistics.median(values):>8.0f}{max(values):>8.0f}")
 
 
 def main(cases):
-    print(f"{5 * BLOCKS + 1:,} sites, {os.cpu_count()} cores.")
+    print(f"The table and the graph have {5 * BLOCKS + 1:,} sites. {os.cpu_count()} cores.")
     print(f"A click should show within {CLICK_TARGET_MS} ms, and the Graph tab open within {OPEN_TARGET_MS} ms.")
     with tempfile.TemporaryDirectory() as folder, chromium() as browser, Server(folder, browser) as server:
         for case in cases:

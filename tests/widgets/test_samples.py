@@ -14,6 +14,7 @@ from torch import nn
 import qwidget
 from qwidget import QwidgetError
 from qwidget.demos.planted import demo_model_and_data
+from qwidget.extras import require_extra
 from qwidget.widgets.lifetime import parts_of
 from qwidget.widgets.text.numbers import number_text
 from qwidget.widgets.text.words import Words
@@ -259,6 +260,39 @@ def test_the_view_suits_the_output(samples, function, x, options, view):
         screen.dashboard.selected = site.op_name, site.fake_stub_type
         screen.dashboard.wait()
         assert "SQNR" in screen.text("qw-sample-site")
+
+
+@pytest.mark.filterwarnings("ignore")
+@torch.no_grad()
+def test_two_onnx_files(samples, tmp_path):
+    text, paths = ids(2, 6), [tmp_path / "float.onnx", tmp_path / "quantized.onnx"]
+    torch.onnx.export(
+        Speller(), (text,), paths[0], input_names=["input_ids"], output_names=["h", "logits"], dynamo=False
+    )
+    require_extra("onnx")
+    from onnxruntime import InferenceSession, quantization
+
+    quantization.quantize_dynamic(*paths, op_types_to_quantize=["MatMul"], reduce_range=True)
+    x, y = (torch.tensor(InferenceSession(each).run(["logits"], {"input_ids": text.numpy()})[0]) for each in paths)
+    screen = samples(qwidget.analyze(paths[0], {"input_ids": text.numpy()}, quantized=paths[1]))
+    worst = int(kl(x, y).mean(1).argmax())
+    assert f"logits KL {number_text(float(kl(x, y)[worst].mean()))}" in screen.text("qw-sample")
+    act(screen, "pin", "logits", 2)
+    act(screen, "continue", "logits", 2)
+    assert [each[0] for each in continued(screen)] == [each[worst, 2].argmax() for each in (x, y)]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_another_tools_checkpoint(samples, tmp_path):
+    from tests.sites.checkpoints import BATCH, INT4, LAYER, compressed, language_model, loaded, logits, smoothed
+
+    model = language_model()
+    folder = compressed(smoothed(model), tmp_path, INT4)
+    divergences = kl(logits(model), logits(loaded(folder))).mean(1)
+    screen = samples(qwidget.analyze(model, BATCH, quantized=folder), selected=f"{LAYER}.mlp.up_proj")
+    assert screen.text("qw-sample-place") == f"batch 0, sample {divergences.argmax()}"
+    assert f"logits KL {number_text(float(divergences.max()))}" in screen.text("qw-sample")
+    assert "the same in every sample" in screen.text("qw-sample-site")
 
 
 def test_no_sample_is_stored_anywhere(samples, tmp_path):

@@ -1,6 +1,5 @@
 """Class scores, maps, signals and scatters. `labels` names the quantized models, which follow the float one."""
 
-import colorsys
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,11 +14,8 @@ from qwidget.widgets.text.numbers import number_text
 from qwidget.widgets.text.words import Words
 
 _HEIGHT = 100  # of a plot, in its own units
-_MOST_KEYS = 8
-# Neighbouring classes differ in lightness as well as in hue.
-_PALETTE = np.array(
-    [colorsys.hls_to_rgb((0.6 + 0.382 * number) % 1, (0.25, 0.75, 0.5)[number % 3], 0.6) for number in range(256)]
-)
+# Okabe and Ito's colours suit colour-blind readers. They go to the commonest classes, and grey to the rest.
+_PALETTE = np.frombuffer(bytes.fromhex("0072b2 f0e442 d55e00 56b4e9 009e73 cc79a7 e69f00 222222 999999"), np.uint8)
 
 
 def classes(view: Classes, labels: Sequence[str], words: Words) -> Markup:
@@ -52,22 +48,23 @@ def maps(view: Maps, labels: Sequence[str]) -> Markup:
 
 
 def class_maps(view: ClassMaps, labels: Sequence[str], words: Words) -> Markup:
-    colours = (_PALETTE * 255).astype(np.uint8)
-    shown = [
-        figure(label, image(colours[each % len(colours)], label))
-        for label, each in zip(("float", *labels), view.maps, strict=True)
-    ]
-    shares = [_note(f"{number_text(each, 'percent')} change class") for each in view.changed]
+    palette = _PALETTE.reshape(-1, 3)
     numbers, counts = np.unique(view.maps, return_counts=True)
-    keys = (
-        tag(
-            "span.qw-key",
-            words.class_name(int(number), view.width),
-            style=f"--qw-error: #{colours[number % len(colours)].tobytes().hex()}",
-        )
-        for number in numbers[np.argsort(-counts)[:_MOST_KEYS]]
+    commonest = numbers[np.argsort(-counts, kind="stable")[: len(palette) - 1]]
+    colours = np.tile(palette[-1], (view.width, 1))
+    colours[commonest] = palette[: len(commonest)]
+    named = zip(("float", *labels), view.maps, strict=True)
+    shown = [figure(label, image(colours[each], label)) for label, each in named]
+    shares = [_note(f"{number_text(each, 'percent')} differ") for each in view.changed]
+    names = [words.class_name(int(each), view.width) for each in commonest] + ["others"] * (
+        len(numbers) > len(commonest)
     )
-    return join([_row(*shown, *_differences(view.differences, labels, shares)), tag("p.qw-keys", *keys)])
+    keys = (
+        tag("span.qw-key", name, style=f"--qw-error: #{colour.tobytes().hex()}")
+        for name, colour in zip(names, palette, strict=False)
+    )
+    legend = tag("p.qw-keys", tag("span", "the likeliest class:"), *keys)
+    return join([_row(*shown, *_differences(view.differences, labels, shares)), legend])
 
 
 def signals(view: Signals, labels: Sequence[str]) -> Markup:

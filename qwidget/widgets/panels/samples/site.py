@@ -18,10 +18,9 @@ _STANDS_OUT, _LEAST_SHARE, _MOST = 5, 0.02, 0.75
 
 
 def site_errors(site: Site, found: Sequence[SiteError | None], labels: Sequence[str]) -> Markup:
-    """All the maps of a kind share a scale, which the values that are not clipped set."""
+    """All the maps share a scale, which the values that are not clipped set."""
     errors = [each for each in found if each]
-    full = _largest([each.both for each in errors])
-    full_spatial = _largest([each.spatial for each in errors if each.spatial])
+    full = _largest([cells for each in errors for cells in (each.both, each.spatial) if cells])
     scope = "the same in every sample" if site.is_weight else "in this sample"
     scope = "in the whole batch" if any(each.is_whole_batch for each in errors) else scope
     keys = [scale("rounding 0", number_text(full), "round"), tag("span.qw-key.qw-key-clip", "clipped")]
@@ -32,7 +31,8 @@ def site_errors(site: Site, found: Sequence[SiteError | None], labels: Sequence[
         if error is None:
             parts.append(tag("p.qw-note", named, "It is not quantized, or this sample does not reach it."))
             continue
-        spatial = _image(error.spatial, full_spatial, "The error at each pixel") if error.spatial else ""
+        caption = tag("span.qw-across", "all channels")
+        spatial = tag("div", _image(error.spatial, full, "The error at each pixel"), caption) if error.spatial else ""
         parts += [tag("p", named, _sentence(site, error)), tag("div.qw-site-maps", spatial, _both(site, error, full))]
     return join(parts)
 
