@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qwidget.model.batches import sample_axis
 from qwidget.model.decoders import DECODER_IDS
+from qwidget.ops import kinds
 from qwidget.simulation.running.examples import Example
 from qwidget.sites.axes import channels_first
 from qwidget.sites.layout import Output
@@ -95,8 +96,11 @@ def _arrangement(example: Example, output: Output, tokens: Tensor | None) -> Cal
         if tokens is not None and tokens.numel() == shape[0]:  # one sequence, or several end to end
             return lambda x: x.unflatten(0, (len(torch.atleast_2d(tokens)), -1))
         return lambda x: x[:, None]
-    if len(shape) == 2:
-        return (lambda x: x) if tokens is not None and tokens.shape == shape else None
+    if len(shape) == 2:  # a layer's result has classes there, even if they are as many as the positions
+        tape = example.tape
+        maker = tape.producer.get(tape.outputs[output.name])
+        has_features = maker is not None and tape.nodes[maker].call.op_type in kinds.LINEAR_LAYERS
+        return (lambda x: x) if tokens is not None and tokens.shape == shape and not has_features else None
     if len(shape) < 3:
         return None
     samples = sample_axis(shape, example.batch.size) or 0

@@ -225,6 +225,20 @@ def test_maps_share_a_scale_and_clipped_values_are_marked(samples):
     assert re.search("1 of 48 values clipped.*row 1, column 5 holds", screen.text("qw-sample-site"))
 
 
+@torch.no_grad()
+def test_scores_of_positions_name_their_tokens(samples):
+    class Pointer(Speller):
+        def forward(self, input_ids):
+            hidden = self.table(input_ids)
+            return {"start_logits": self.mix(hidden)[..., 0], "logits": self.mix(hidden.mean(1))}
+
+    model, text = Pointer(), ids(1, 12)
+    screen = samples(qwidget.analyze(model, text), tokenizer=LETTERS)
+    start, label = (int(each.argmax()) for each in model(text).values())
+    assert f"floatw{text[0, start]}, at {start} " in screen.text("qw-sample")
+    assert f"floatclass {label} " in screen.text("qw-sample")
+
+
 def _wave(*shape):
     return torch.linspace(0, 9, shape[-1]).sin().expand(shape).clone()
 

@@ -16,7 +16,7 @@ from qwidget.numerics.metrics import Metric
 from qwidget.reports.error import scores_classes
 from qwidget.reports.positions import row_sqnr
 from qwidget.reports.samples import pictures
-from qwidget.reports.samples.views import Clues, Incomparable, Text, View, likeliest, view_of
+from qwidget.reports.samples.views import Classes, Clues, Incomparable, Text, View, likeliest, view_of
 from qwidget.reports.sequences import is_for_decoder, sequences_of, token_inputs
 from qwidget.simulation.running.examples import Example
 from qwidget.simulation.running.simulator import Outputs
@@ -80,6 +80,9 @@ class BatchOutput:
         positions, tokens = sequences.positions(own).numpy(), sequences.tokens_of(own).numpy()
         if self.output.is_vocabulary:
             return Text(positions, tokens, self.divergences(sample), [likeliest(each) for each in parts])
+        if self.output.is_logits and self._x.dim() == 2:  # such as where an answer starts
+            chances = [each.flatten().float().softmax(0).cpu().numpy() for each in parts]
+            return Classes(chances, list(zip(tokens.tolist(), positions.tolist(), strict=True)))
         return Text(positions, tokens, [row_sqnr(parts[0], each) for each in parts[1:]], [])
 
     def _obstacle(self, run: Outputs) -> str | None:

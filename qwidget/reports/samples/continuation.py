@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qwidget.errors import QwidgetError
 from qwidget.jobs import Job, Progress
+from qwidget.model.decoders import DECODER_IDS, LABELS
 from qwidget.model.turns import turn
 from qwidget.numerics.divergence import divergences
 from qwidget.recipes.setting import FLOAT, Setting
@@ -59,14 +60,13 @@ def _generated(study: Study, setting: Setting, example: Example, prompt: Tensor,
     named = {name.rpartition(".")[2]: batch.tensors[index] for name, index in batch.inputs.items()}
     own = {name: x[sample, None] for name, x in named.items() if x.shape[:1] == (batch.size,)}
     if root.config.is_encoder_decoder:
-        inputs = {name: x for name, x in own.items() if not is_for_decoder(name) and name != "labels"}
-        inputs = {name: x for name, x in inputs.items() if not name.startswith("decoder_")}
-        inputs |= {"decoder_input_ids": ids} if ids.numel() else {}
+        inputs = {name: x for name, x in own.items() if not name.startswith(("decoder_", LABELS))}
+        inputs |= {DECODER_IDS: ids} if ids.numel() else {}
     else:
         inputs = {name: x for name, x in own.items() if x.dim() > 2 and not name.endswith("mask")}  # pictures, say
         inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     limits = (getattr(root.config, name, None) for name in ("max_target_positions", "max_position_embeddings"))
-    room = next(filter(None, limits), ids.shape[1] + NEW_TOKENS) - ids.shape[1] + 1
+    room = next(filter(None, limits), ids.shape[1] + NEW_TOKENS) - ids.shape[1]
     greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
     with turn():
         found = model.generate(

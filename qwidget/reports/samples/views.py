@@ -28,6 +28,7 @@ class Text:
 @dataclass(frozen=True)
 class Classes:
     probabilities: list[np.ndarray]
+    tokens: list[tuple[int, int]] | None = None  # with their positions, if the model chooses among those of its input
 
 
 @dataclass(frozen=True)

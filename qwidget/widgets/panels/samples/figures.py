@@ -21,17 +21,24 @@ _PALETTE = np.frombuffer(bytes.fromhex("0072b2 f0e442 d55e00 56b4e9 009e73 cc79a
 def classes(view: Classes, labels: Sequence[str], words: Words) -> Markup:
     width = len(view.probabilities[0])
     orders = [np.argsort(-each, kind="stable")[:TOP] for each in view.probabilities]
+
+    def name(number: int) -> str:
+        if view.tokens is None:
+            return words.class_name(number, width)
+        token, position = view.tokens[number]
+        return f"{words.token(token).strip()}, at {position:,}"
+
     lists = (
         ranking(
             label,
-            [words.class_name(int(number), width) for number in order],
+            [name(number) for number in order.tolist()],
             probabilities[order].tolist(),
             [place == 0 and number != orders[0][0] for place, number in enumerate(order)],
         )
         for label, probabilities, order in zip(("float", *labels), view.probabilities, orders, strict=True)
     )
     unfit = f"The names are for {words.classes:,} classes, and this output has {width:,}."
-    return join([_row(*lists), _note(unfit) if words.classes and not words.fits(width) else ""])
+    return join([_row(*lists), _note(unfit) if words.classes and not view.tokens and not words.fits(width) else ""])
 
 
 def maps(view: Maps, labels: Sequence[str]) -> Markup:
