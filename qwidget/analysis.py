@@ -90,6 +90,8 @@ class Analysis:
     def cost(self) -> pd.Series:
         """`weight_bytes`, `bops` (multiply-accumulates x the bits of both operands) and `bits` (over all sites).
 
+        With sites in the key-value cache there is also `cache_bytes`, for one token.
+
         >>> analysis.cost()["weight_bytes"]
         """
         return pd.Series(sites.cost(self._plan), name="cost")
@@ -344,7 +346,7 @@ class Analysis:
                 meet; or by output, `{"logits": {"SQNR": 30}, "boxes": {"L1": 0.5}}`.
             dtypes: What a site may become: by default the backend's wider ones, or `"qint16"` if it lists none.
                 With `"qint4"` among them, harmless sites are lowered.
-            cost: `"bits"`, `"weight_bytes"` or `"bops"`, as in `cost()`.
+            cost: `"bits"`, `"weight_bytes"`, `"bops"` or `"cache_bytes"`, as in `cost()`.
             prefixes: Only the sites of these ops may change.
             skip_prefixes: The sites of these ops stay as they are.
             budget: The most that the recipe may cost, in the units of `cost()`.

@@ -30,7 +30,7 @@ from qwidget.numerics.observers import OBSERVERS
 from qwidget.recipes.recipe import Recipe
 from qwidget.reports.error import whole_model
 from qwidget.reports.methods import METHODS
-from qwidget.sites.backend import BACKENDS
+from qwidget.sites.backend import BACKENDS, Backend
 
 OK, MISSED, REFUSED, CRASHED, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -84,6 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--recipe", metavar="FILE", help="a recipe to apply; it brings its own backend and observer")
     add("--quantized", metavar="PATH", help="a checkpoint or ONNX file that another tool made of the model")
     add("--backend", choices=BACKENDS, type=str.lower)
+    add("--kv-cache", metavar="DTYPE", help="also quantize the key-value cache, as in fp8 or qint4")
     add("--observer", choices=OBSERVERS, type=str.lower)
     add("--objective", choices=OBJECTIVES, type=str.upper, help="by default KL for a vocabulary's logits, else SQNR")
     add(
@@ -169,6 +170,10 @@ def _report(arguments: argparse.Namespace) -> int:
     options = _model_and_data(arguments) | {name: value for name, value in flags.items() if value}
     if arguments.count_padding:
         options["padding_mask"] = False
+    if arguments.kv_cache:
+        if options.get("recipe") or options.get("quantized"):
+            raise QwidgetError("A recipe or a quantized model brings its own backend, so it goes with no --kv-cache.")
+        options["backend"] = Backend.preset(options.get("backend") or "symmetric", kv_cache=arguments.kv_cache)
     analysis = analyze(**options)
     goals = [goal for target in arguments.fail_under for goal in parse_request(analysis._study, target).goals]
     analysis.to_html(files["-o"], method=arguments.method, benchmark=runtime)

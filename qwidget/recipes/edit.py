@@ -106,6 +106,8 @@ class Edit:
         changes = later.changes
         stated = [name for name in changes if changes[name] is not False or name == "per_channel"]
         replaced: dict[str, Any] = dict.fromkeys(each for name in stated for each in _REPLACES.get(name, ()))
+        if later.dynamic is False:  # the groups of a cache are dynamic too
+            replaced["group_size"] = None
         return dataclasses.replace(self, **(replaced | changes))
 
 

@@ -79,6 +79,8 @@ def _of_types(layout: Layout, types: Any) -> set[Op]:
         op: {op.op_type, *op.fused_types, *op.classes, *(cls.rpartition(".")[2] for cls in op.classes)}
         for op in layout.ops
     }
+    for site in layout.cache_sites:
+        labels[site.op].add(KV_CACHE)
     found: set[Op] = set()
     for wanted in several(types):
         text = f"{wanted.__module__}.{wanted.__name__}" if isinstance(wanted, type) else str(wanted)

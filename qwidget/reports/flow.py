@@ -21,6 +21,7 @@ def structure(description: Description, layout: Layout, outputs: Sequence[Output
     places = {op: place for place, op in enumerate(layout.ops)}
     place_of = {name: places[op] for name, op in layout.op_named.items()}
     rows = {site: row for row, site in enumerate(layout.sites)}
+    labels = {site.op: {"label": site.name.rpartition(".")[2]} for site in layout.cache_sites}
     ops = [
         {
             "name": op.name,
@@ -28,6 +29,7 @@ def structure(description: Description, layout: Layout, outputs: Sequence[Output
             "module": _enclosing_module(op),
             "sources": [place_of[name] for name in op.sources],
             "minor": (op.moves or op.result is None) and not layout.sites_of[op],
+            **labels.get(op, {}),
         }
         for op in layout.ops
     ]

@@ -75,7 +75,7 @@ def cost(plan: Plan) -> dict[str, float]:
 
     sizes = {site: site_bits(site, plan.scheme(site)) for site in layout.sites if layout.tied[site][0] is site}
     products = (product for op in layout.ops for product in op.products)
-    cached = sum(token_bits(site, plan.scheme(site)) for site in layout.cache_sites) / 8
+    cached = sum(token_bits(site, plan.scheme(site)) for site in layout.cache_sites if site in sizes) / 8
     return {
         "weight_bytes": sum(size for site, size in sizes.items() if site.is_weight) / 8,
         "bops": float(sum(product.flops * bits(product.left) * bits(product.right) for product in products)),

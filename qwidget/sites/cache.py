@@ -31,6 +31,11 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     heads: int | None  # the axis, if they have one of their own
     per_token: int
+    continues: bool = False  # it adds to the cache that an earlier call of the module filled
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}.{self.letter}_cache".lstrip(".")
 
 
 def cache_entries(tape: Tape) -> tuple[list[Entry], list[Gap]]:
@@ -56,16 +61,23 @@ def cache_entries(tape: Tape) -> tuple[list[Entry], list[Gap]]:
         elif _is_latent(tape, values, module):
             reason = "it caches a latent vector in place of keys and values, which cache sites cannot simulate"
         else:
+            past = [tape.nodes[tape.producer[slot]].kind for slot in pair[0].past if _holds_tokens(tape, slot)]
             for entry in (_entry(tape, module, "k", keys), _entry(tape, module, "v", values)):
-                entries.setdefault(entry.port, entry)
-            continue
+                entries.setdefault(entry.port, entry._replace(continues=bool(past)))
+            if Kind.INPUT not in past:
+                continue
+            reason = "the batch brings the keys and values of earlier tokens, and those stay as they are"
         gaps.append(Gap(module or "(model)", "attention", reason))
     return list(entries.values()), gaps
 
 
+def _holds_tokens(tape: Tape, slot: int) -> bool:
+    return slot in tape.activations and slot in tape.producer and math.prod(tape.values[slot].shape) > 0
+
+
 def _have_caches(tape: Tape, found: Sequence[Attention], routes: Sequence[tuple[Route, Route]]) -> list[bool]:
     """A pass that keeps a cache shows this. In any other, only an encoder that feeds a decoder is left out."""
-    if any(stored := [keys.is_stored or values.is_stored for keys, values in routes]):
+    if any(stored := [bool(keys.past or values.past) for keys, values in routes]):
         return stored
     bits = {each.position: 1 << number for number, each in enumerate(found)}
     upstream = [0] * len(tape.values)  # the attentions that each slot depends on
@@ -154,9 +166,16 @@ def with_cache_sites(layout: Layout, graph: Graph, backend: Backend, calibrated:
 
 def _sites(layout: Layout, backend: Backend, entries: Sequence[Entry]) -> Iterator[Site]:
     op_of = {key: op for op in layout.ops for key in op.keys}
-    uses: Counter[str] = Counter()  # a module that is called again, as for a second step, has sites for each call
+    uses: Counter[str] = Counter()
+    # A module that is called again has sites for each call. Those that fill one cache are tied, and share a range.
+    caches: dict[str, list[Port]] = {}
+    ports: dict[Port, list[Port]] = {}
     for entry in entries:
-        name = f"{entry.module}.{entry.letter}_cache".lstrip(".")
+        cache = caches[entry.name] = caches.get(entry.name, []) if entry.continues else []
+        cache.append(entry.port)
+        ports[entry.port] = cache
+    for entry in entries:
+        name, shared = entry.name, ports[entry.port]
         yield Site(
             name=f"{name}({uses[name]})" if uses[name] else name,
             stub="output",
@@ -167,7 +186,8 @@ def _sites(layout: Layout, backend: Backend, entries: Sequence[Entry]) -> Iterat
             symmetric=backend.symmetric,
             axis=entry.heads,
             min_scale=backend.min_scale,
-            observes=(entry.port,),
+            observes=tuple(shared),
+            tie=str(shared[0]) if len(shared) > 1 else None,
             cache=Cached(entry.module, entry.letter == "k", entry.per_token),
         )
         uses[name] += 1

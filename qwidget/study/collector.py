@@ -19,6 +19,7 @@ from qwidget.sites.backend import Backend
 from qwidget.sites.cache import cache_entries
 from qwidget.sites.fusion import fuse
 from qwidget.sites.given.source import EVERY_RESULT
+from qwidget.sites.layout import Site
 from qwidget.tape.graph import Graph
 from qwidget.tape.tape import Call, Port, tensors_in
 from qwidget.tape.tracing.tracer import trace
@@ -54,6 +55,9 @@ class Collector:
             with drawing_from(None, self._float_model.device):
                 trace(self._float_model, example.batch, functools.partial(self._reading_caches, new))
             self._heads |= new
+
+    def of_cache(self, site: Site) -> Statistics:
+        return functools.reduce(Statistics.merge, (self.cache_statistics[port] for port in site.observes))
 
     def _reading_caches(self, heads: Mapping[Port, int | None], call: Call, operands: list[Tensor]) -> Any:
         result = call.run(operands)

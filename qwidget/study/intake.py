@@ -123,7 +123,7 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
     simulator.baseline = baseline
     fitter = Fitter(simulator, kept)
     calibrated = Calibration.of(layout, collector.statistics, simulator.weights.tensor, fitter.fits)
-    calibrated.known |= {site.id: collector.cache_statistics[site.port] for site in layout.cache_sites}
+    calibrated.known |= {site.id: collector.of_cache(site) for site in layout.cache_sites}
     factory = QuantizerFactory(calibrated, parse_observer(recipe.observer))
     default = objectives.KL if any(output.is_vocabulary for output in layout.outputs) else objectives.SQNR
     evaluator = Evaluator(

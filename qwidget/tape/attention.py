@@ -37,7 +37,7 @@ class Route(NamedTuple):
 
     new: list[Held]  # the forms that they take before a cache stores them or their heads are repeated, in order
     slots: set[int]  # all that hold them on the way
-    is_stored: bool  # whether this pass put them in a cache
+    past: list[int]  # where the cache that this pass put them in came from; empty if it put them in none
 
 
 def attentions(tape: Tape) -> Iterator[Attention]:
@@ -103,13 +103,13 @@ def _summed_and_own(tape: Tape, product: Node, position: int) -> tuple[int, int]
 
 def route(tape: Tape, end: Held, earlier: int) -> Route:
     """Follow keys or values back from an attention. What was computed up to the position `earlier` is the past."""
-    steps, slots, is_stored = [end], {end.slot}, False
+    steps, slots, past = [end], {end.slot}, list[int]()
     unscaled: list[Held] | None = None
     while (held := steps[-1]).slot in tape.producer:
         node = tape.nodes[tape.producer[held.slot]]
-        if (stored := _stored_operand(tape, node, held, earlier)) is not None:
-            steps, unscaled, is_stored = [held._replace(slot=stored)], None, True
-        elif not is_stored and _only_scales(tape, node):  # part of attention if a cache lies before it
+        if stored := _past_and_new(tape, node, held, earlier):
+            steps, unscaled, past = [held._replace(slot=stored[-1])], None, past + stored[:-1]
+        elif not past and _only_scales(tape, node):  # part of attention if a cache lies before it
             unscaled, steps = unscaled or steps, [held._replace(slot=node.inputs[0])]
         elif (source := _before_move(tape, node, held)) is not None:
             is_repeated = _size(tape, source.slot) < _size(tape, held.slot)
@@ -117,7 +117,7 @@ def route(tape: Tape, end: Held, earlier: int) -> Route:
         else:
             break
         slots.add(steps[-1].slot)
-    return Route((unscaled or steps)[::-1], slots, is_stored)
+    return Route((unscaled or steps)[::-1], slots, past)
 
 
 def _size(tape: Tape, slot: int) -> int:
@@ -129,8 +129,8 @@ def _only_scales(tape: Tape, node: Node) -> bool:
     return is_product and all(_size(tape, slot) == 1 for slot in node.inputs[1:])
 
 
-def _stored_operand(tape: Tape, node: Node, held: Held, earlier: int) -> int | None:
-    """The new tokens' operand, if this call adds them to those of the past."""
+def _past_and_new(tape: Tape, node: Node, held: Held, earlier: int) -> list[int] | None:
+    """The origins of the past and then the new tokens' operand, if this call joins the two."""
     floats = [slot for slot in node.inputs if tape.is_float(slot)]
     shape = tape.values[held.slot].shape
     if node.call.op_type == "cat":
@@ -140,20 +140,23 @@ def _stored_operand(tape: Tape, node: Node, held: Held, earlier: int) -> int | N
         floats.reverse()
     elif node.call.op_type not in kinds.WRITES | {"copy"}:
         return None
-    if not floats or floats[-1] not in tape.activations:
+    if len(floats) < 2 or floats[-1] not in tape.activations:
         return None
     new = tape.values[floats[-1]].shape
     fits = len(new) == len(shape) and new[held.features] == shape[held.features]
-    return floats[-1] if fits and all(_is_past(tape, slot, earlier) for slot in floats[:-1]) else None
+    past = [_origin(tape, slot) for slot in floats[:-1]]
+    return [*past, floats[-1]] if fits and all(_is_past(tape, slot, earlier) for slot in past) else None
 
 
 def _is_past(tape: Tape, slot: int, earlier: int) -> bool:
-    while slot in tape.activations and tape.producer.get(slot, -1) > earlier:
-        node = tape.nodes[tape.producer[slot]]
-        if node.kind is not Kind.MOVE:
-            return node.kind is Kind.INPUT
+    position = tape.producer.get(slot, -1)
+    return slot not in tape.activations or position <= earlier or tape.nodes[position].kind is Kind.INPUT
+
+
+def _origin(tape: Tape, slot: int) -> int:
+    while slot in tape.producer and (node := tape.nodes[tape.producer[slot]]).kind is Kind.MOVE and node.inputs:
         slot = node.inputs[0]
-    return True
+    return slot
 
 
 def _before_move(tape: Tape, node: Node, held: Held) -> Held | None:

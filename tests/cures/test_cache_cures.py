@@ -34,6 +34,7 @@ def test_the_sweep_and_advice_find_the_values_of_the_one_layer(model):
     assert finding.op_name == LOUD
     analysis.apply(finding)
     assert analysis.error().KL["logits"] < before / 5
+    assert analysis.cost()["cache_bytes"] == 4 * 32 * 6 / 8  # more scales cure it, and no more bits
 
 
 @pytest.mark.parametrize(("start", "dtypes"), [("qint4", None), ("fp8", ["qint4"])])

@@ -139,6 +139,22 @@ def test_an_encoder_decoder_caches_in_the_decoder_alone(use_cache):
     torch.testing.assert_close(analysis.quantized_model().generate(IDS, use_cache=True, **GREEDY).logits, expected)
 
 
+def test_the_steps_of_one_forward_function_fill_one_cache(llama):
+    def two_steps(model, ids):
+        cache = ByHand(model.config)
+        return torch.cat([model(part, past_key_values=cache).logits for part in ids.split(6, 1)], 1)
+
+    stepped, whole = (
+        qwidget.analyze(llama, IDS, backend=cache_only("qint4"), forward=forward)
+        for forward in (two_steps, lambda model, ids: model(ids).logits)
+    )
+    for analysis in (stepped, whole):
+        analysis.set_dtype("model.layers.0.self_attn.k_cache", "qint8")
+    assert stepped.cost()["cache_bytes"] == whole.cost()["cache_bytes"] == 3 * 16 + 32
+    assert stepped.error().SQNR.item() == pytest.approx(whole.error().SQNR.item(), abs=0.01)
+    assert len(stepped.sensitivity()) == 8
+
+
 class Attends(nn.Module):
     def __init__(self, *, shares=False):
         super().__init__()
@@ -178,5 +194,8 @@ def test_a_glob_that_reaches_weights_leaves_the_caches_scheme_alone(llama):
     analysis.configure("*self_attn*", group_size=16)
     caches = analysis.sites().query("op_type == 'kv_cache'")
     assert (len(caches), set(caches.granularity), set(caches.dtype)) == (4, {"tensor"}, {"fp8"})
+    analysis.configure("*_cache", group_size=8)
+    analysis.configure("*_cache", dynamic=False)
+    assert not [edit for edit in analysis.recipe.edits if edit.stub == "output"]
     with pytest.raises(QwidgetError, match="token by token"):
         analysis.configure("*.k_cache", dynamic="tensor")

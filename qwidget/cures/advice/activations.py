@@ -7,7 +7,7 @@ import numpy as np
 
 from qwidget.cures import ranges
 from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Evidence, Fix
-from qwidget.cures.advice.fixes import finer_dtypes
+from qwidget.cures.advice.fixes import finer_dtypes, same_dtype
 from qwidget.cures.advice.wording import called, listing, named, number, percent, span
 from qwidget.cures.saturation import window
 from qwidget.numerics.dtypes import QINT16
@@ -67,14 +67,14 @@ def outliers(evidence: Evidence) -> Iterator[Candidate]:
             continue
         peak = max(-seen.low, seen.high)
         typical, zeroed = _typical_and_zeroed(seen, grid)
-        channel, ratio = _largest_channel(seen)
+        (channel, ratio), unit = _largest_channel(seen), "head" if site.cache else "channel"
         if ratio >= _OUTLIER_CHANNEL:
             blame = (
-                f"Channel {channel} of {called(site)} reaches {number(peak)}, "
-                f"which is {ratio:.0f} times the median channel"
+                f"{unit.title()} {channel} of {called(site)} reaches {number(peak)}, "
+                f"which is {ratio:.0f} times the median {unit}"
             )
         elif peak >= _LONG_TAIL * typical > 0:
-            where = "" if channel is None else f" (the largest is in channel {channel})"
+            where = "" if channel is None else f" (the largest is in {unit} {channel})"
             blame = f"A few large values stretch {called(site)} to {span(*seen.range)}{where}"
         else:
             continue
@@ -85,7 +85,8 @@ def outliers(evidence: Evidence) -> Iterator[Candidate]:
         wider = {"range": ranges.wider_range(plan, site, seen, QINT16)} if site in evidence.survey.clipped else {}
         # A channel that large can drown the output's SQNR as it drowns the site's, so it needs no low figure.
         below_db = math.inf if ratio >= _OUTLIER_CHANNEL and zeroed >= 0.1 else ORDINARY_DB
-        yield Candidate.at(site, "outliers", text, finer_dtypes(plan, [site], **wider), part="round", below_db=below_db)
+        fixes = [*(same_dtype(plan, [site]) if site.cache else ()), *finer_dtypes(plan, [site], **wider)]
+        yield Candidate.at(site, "outliers", text, fixes, part="round", below_db=below_db)
 
 
 def mask_constant(evidence: Evidence) -> Iterator[Candidate]:

@@ -30,6 +30,7 @@ def same_dtype(plan: Plan, sites: Sequence[Site]) -> list[Fix]:
     for site in sites:
         for change in (*regrids(plan, site), *more_scales(plan, site)):
             words = " and ".join(_WORDS[name].format(value) for name, value in change.items())
+            words = words.replace("channel", "head") if site.cache else words
             edits.setdefault(words, {})[site] = Edit(*site.id, **change)
     return [
         Fix(f"Give {listing([called(site) for site in each])} {words}.", tuple(each.values()))

@@ -26,6 +26,7 @@ _FINDINGS, _OPS = 3, 3
 _NEAR_DB, _WORTH_DB = 3.0, 1.0
 _OUTLIER_CHANNEL = 4.0  # its peak over the median channel's
 _HOPS = 4  # from an activation to the layer that reads it
+_HOPS_THROUGH_ATTENTION = 12
 
 
 def prefer_repairs(meter: Meter, plan: Plan, findings: Sequence[Finding]) -> Job[list[Finding]]:
@@ -116,7 +117,7 @@ def _layers_after(plan: Plan, site: Site) -> Iterator[Site]:
     """The weights of the nearest layers that read the site's tensor, or the weight itself."""
     layout = plan.layout
     names = layout.readers[site.op.name] if site.stub == "output" else [site.op.name]
-    for _ in range(_HOPS):
+    for _ in range(_HOPS_THROUGH_ATTENTION if site.cache else _HOPS):
         weights = {name: [each for each in layout.sites_of[layout.op_named[name]] if each.is_weight] for name in names}
         yield from (each for found in weights.values() for each in found)
         names = [reader for name, found in weights.items() if not found for reader in layout.readers[name]]

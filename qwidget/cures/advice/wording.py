@@ -13,7 +13,7 @@ def named(each: Op | Site) -> str:
 
 
 def called(site: Site) -> str:
-    return site.name if site.op.op_type == kinds.INPUT else f"the {site.stub} of {named(site)}"
+    return site.name if site.op.op_type == kinds.INPUT or site.cache else f"the {site.stub} of {named(site)}"
 
 
 def span(low: float, high: float) -> str:

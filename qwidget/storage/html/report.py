@@ -97,7 +97,11 @@ def _page(study: Study, plan: Plan, results: _Results, deployed: Benchmark | Non
     data: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
-        "types": list((types | {site.name: types[site.op.name] for site in layout.sites}).items()),
+        "types": list(
+            (
+                types | {site.name: [site.op_type] if site.cache else types[site.op.name] for site in layout.sites}
+            ).items()
+        ),
         "outputs": layout.main_outputs,
         "tables": {
             **({"sensitivity": tables.sensitivity_table(swept, objective)} if len(swept) else {}),

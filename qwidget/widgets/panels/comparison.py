@@ -129,10 +129,15 @@ def _costs(before: Plan, after: Plan) -> Iterator[_Column]:
     first, second = cost_of(before), cost_of(after)
     for name, kind, texts in (
         ("weights", "weight_bytes", [number_text(each["weight_bytes"], "bytes") for each in (first, second)]),
+        (
+            "cache per token",
+            "cache_bytes",
+            [number_text(each.get("cache_bytes", 0), "bytes") for each in (first, second)],
+        ),
         ("compute", "bops", [compute_text(before), compute_text(after)]),
         ("all bits", "bits", [number_text(each["bits"], "count") for each in (first, second)]),
     ):
-        if first[kind]:
+        if first.get(kind):
             yield [name, *texts, number_text(second[kind] / first[kind] - 1, "percent", signed=True)]
 
 

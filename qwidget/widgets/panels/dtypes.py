@@ -8,10 +8,12 @@ from qwidget.cures.levels import can_fill_8_bits, fewer_levels
 from qwidget.numerics.dtypes import DTYPES
 from qwidget.recipes.plan import Plan
 from qwidget.sites.layout import Site
+from qwidget.sites.vllm import serves_cache
 from qwidget.widgets.state.flips import OWN
 
 MOST_BUTTONS = 5
 _USUAL = ("qint4", "qint8", "qint16", "fp16", "fp32")
+_FOR_CACHES = ("qint4", "qint8", "fp8", "fp16")
 
 
 class QuickDtype(NamedTuple):
@@ -27,6 +29,8 @@ _EACH_ITS_OWN = QuickDtype(OWN, "own", "the dtype that each starts with", is_own
 def quick_dtypes(plan: Plan, site: Site) -> tuple[QuickDtype, ...]:
     """The site's own dtype, float, and what the backend can run between them; or else the usual widths."""
     listed = plan.backend.weight_dtypes if site.is_weight else plan.backend.activation_dtypes
+    if site.cache:
+        listed = ("fp8",) if serves_cache(plan.backend) else _FOR_CACHES
     if listed is not None:
         listed = [name for name in listed if plan.can_run(site, plan.start.scheme(site, DTYPES[name]))]
     own = _button(site.dtype.name)

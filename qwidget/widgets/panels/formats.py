@@ -1,5 +1,7 @@
 """The inspector's list of formats: the site's error in each, beside its bits. A click takes that format."""
 
+from typing import Any
+
 from markupsafe import Markup
 
 from qwidget.cures.levels import can_fill_8_bits, fewer_levels
@@ -20,6 +22,7 @@ from qwidget.widgets.text.markup import button, dropdown, join, tag
 
 _COMPARED = ("qint4", "nf4", "mxfp4", "nvfp4", "qint8", "fp8", "mxfp8", "qint16", "fp16", "bf16")
 _GROUP_SIZE = 32
+_MORE_FOR_CACHES: tuple[dict[str, Any], ...] = ({"dynamic": "token"}, {"group_size": _GROUP_SIZE})
 
 
 def compared_formats(plan: Plan, site: Site) -> dict[str, Edit]:
@@ -36,6 +39,8 @@ def compared_formats(plan: Plan, site: Site) -> dict[str, Edit]:
     else:
         offers.append(Edit(*site.id, dtype="qint8", dynamic="token"))
         start = Edit(*site.id, dtype=site.dtype.name, dynamic=site.dynamic or False)
+    if site.cache:
+        offers += [Edit(*site.id, dtype="qint4", **more) for more in _MORE_FOR_CACHES]
     if site.dtype.scaled and not site.dtype.block:
         offers.append(start)
     edits: dict[str, Edit] = {}

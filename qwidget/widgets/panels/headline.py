@@ -190,4 +190,8 @@ def _cost_figures(plan: Plan) -> list[Figure]:
         "weights", number_text(cost_of(plan)["weight_bytes"], "bytes"), "The size of the weights that have a site."
     )
     compute = Figure("compute", compute_text(plan), "Multiply-accumulates times the bits of both operands.")
-    return [weights, compute] if compute.value else [weights]
+    figures = [weights, compute] if compute.value else [weights]
+    if plan.layout.cache_sites:
+        size = number_text(cost_of(plan)["cache_bytes"], "bytes")
+        figures.append(Figure("cache per token", size, "The keys and values that one token adds to the cache."))
+    return figures

@@ -100,6 +100,8 @@ class Inspector:
             return
         shape = "×".join(map(str, site.shape)) or "scalar"
         facts = f"{site.stub} of {site.op.op_type} · {shape}"
+        if site.cache:
+            facts = f"{'keys' if site.cache.is_keys else 'values'} as they enter the cache · {shape}"
         if session.plan.grid(site) is None and session.plan.dtype(site).scaled:  # no one grid to draw
             facts += f" · {session.plan.scheme(site)}"
         if (count := len(session.sites_of(selection))) > 1:
@@ -117,7 +119,9 @@ class Inspector:
         set_visible(self._channels.widget, channels is not None)
         if channels is not None:
             ends = (float(grid.low), float(grid.high)) if grid and grid.axis is None else None
-            self._channels.name("Channel ranges", limit="the grid's ends" if ends else None)
+            self._channels.name(
+                "Head ranges" if site.cache else "Channel ranges", limit="the grid's ends" if ends else None
+            )
             self._chart.show(*channels, ends)
         self._paint_links(detail)
 

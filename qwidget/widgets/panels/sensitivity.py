@@ -120,7 +120,7 @@ class SensitivityTab:
         texts = {
             "dtype": [self._dtypes[row] for row in places],
             "repairs": [self._repairs[row] for row in places],
-            "op_type": [sites[row].op.op_type for row in places],
+            "op_type": [sites[row].op_type for row in places],
             "output": ranking.outputs,
         }
         columns = sensitivity_columns(

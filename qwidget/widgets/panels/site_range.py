@@ -16,7 +16,7 @@ from qwidget.sites.layout import Site
 from qwidget.widgets.controls.histogram import Histogram
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.state.session import Session
-from qwidget.widgets.text.markup import checkbox, dropdown
+from qwidget.widgets.text.markup import checkbox, dropdown, join
 
 _GROUP_SIZES = {"none": False, **{str(size): size for size in (16, 32, 64, 128, 256)}}
 _DYNAMIC = {"no": False, "token": "token", "tensor": "tensor"}
@@ -87,18 +87,25 @@ class SiteRange:
         )
 
     def _scales(self, site: Site) -> Markup:
-        """More scales: groups for a weight, and ranges taken as the model runs for an activation."""
+        """More scales: groups for a weight, ranges taken as the model runs for an activation, and both for a cache."""
         scheme, disabled = self._session.plan.scheme(site), not self._session.editable
         if not scheme.dtype.scaled or scheme.dtype.block is not None:
             return Markup()
-        if site.is_weight:
-            current, help = str(scheme.group_size or "none"), "A scale for every so many inputs of each channel"
-            return dropdown("Groups", _GROUP_SIZES, current, site.id, "group_size", help=help, disabled=disabled)
-        current, help = (
-            scheme.granularity if scheme.dynamic else "no",
-            "Take the range from the tensor as the model runs",
-        )
-        return dropdown("Dynamic", _DYNAMIC, current, site.id, "dynamic", help=help, disabled=disabled)
+        controls = []
+        if site.is_weight or site.cache:
+            current = str(scheme.group_size or "none")
+            help = f"A scale for every so many {'values of each head' if site.cache else 'inputs of each channel'}"
+            controls.append(
+                dropdown("Groups", _GROUP_SIZES, current, site.id, "group_size", help=help, disabled=disabled)
+            )
+        if not site.is_weight and not (site.cache and scheme.group_size):
+            current, help = (
+                scheme.granularity if scheme.dynamic else "no",
+                "Take the range from the tensor as the model runs",
+            )
+            kinds = {name: kind for name, kind in _DYNAMIC.items() if not (site.cache and kind == "tensor")}
+            controls.append(dropdown("Dynamic", kinds, current, site.id, "dynamic", help=help, disabled=disabled))
+        return join(controls)
 
     def _per_channel(self, site: Site, grid: Grid) -> Markup:
         plan, is_on, obstacle = self._session.plan, grid.axis is not None, ""
@@ -110,8 +117,9 @@ class SiteRange:
         elif not is_on and edit.range and _exceeds(edit.range, self._calibrated(site, grid)):
             obstacle = "Each channel would go back to its calibrated range, and clip again. Pick an observer first."
         disabled = bool(obstacle) or not self._session.editable
-        help = obstacle or "Give each channel a scale of its own"
-        return checkbox("Per channel", is_on, site.id, "per_channel", help=help, disabled=disabled)
+        unit = "head" if site.cache else "channel"
+        help = obstacle or f"Give each {unit} a scale of its own"
+        return checkbox(f"Per {unit}", is_on, site.id, "per_channel", help=help, disabled=disabled)
 
     def _dragged(self, row: int, low: float, high: float) -> None:
         site = self._session.layout.sites[row]

@@ -12,11 +12,12 @@ from qwidget.errors import QwidgetError
 from qwidget.numerics.dtypes import DTYPES, FP32, QINT4
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
+from qwidget.reports.sites import CACHE_BYTES, cost_names
 from qwidget.widgets.panels.headline import cost_of, worst_outputs
 from qwidget.widgets.panels.parts import set_visible
 from qwidget.widgets.state.session import Session
 
-COSTS = {"bits": "bits", "weight_bytes": "weight bytes", "bops": "compute"}
+COSTS = {"bits": "bits", "weight_bytes": "weight bytes", "bops": "compute", CACHE_BYTES: "cache bytes"}
 
 
 class _NumberField(ipywidgets.Text):
@@ -31,15 +32,18 @@ class _NumberField(ipywidgets.Text):
             raise QwidgetError(f"Type a number beside “{self.description}”, such as 30, 0.5 or 1e-3.") from None
 
 
-def _dtype_choices(plan: Plan) -> list[tuple[str, tuple[str, ...]]]:
+def _dtype_choices(plan: Plan, cost: str) -> list[tuple[str, tuple[str, ...]]]:
     """First the wider dtypes that Tune takes by itself, for which it is told none. Then those and one more."""
-    sites = {(site.is_weight, site.dtype): site for site in plan.layout.sites if site.dtype.scaled}.values()
+    is_for_cache = cost == CACHE_BYTES
+    among = plan.layout.cache_sites if is_for_cache else plan.layout.sites
+    sites = {(site.is_weight, bool(site.cache), site.dtype): site for site in among if site.dtype.scaled}.values()
     wider = sorted({dtype for site in sites for dtype in wider_dtypes(plan, site)}, key=lambda each: each.bits)
     names = [dtype.name for dtype in wider]
     choices: list[tuple[str, tuple[str, ...]]] = [(_spelled(names), ())]
     for extra in (QINT4, DTYPES["fp16"], FP32):
         others = (site for site in sites if site.dtype != extra)
-        if extra not in wider and any(can_offer(plan.start, site, Edit(*site.id, extra.name)) for site in others):
+        offers = (is_for_cache or can_offer(plan.start, site, Edit(*site.id, extra.name)) for site in others)
+        if extra not in wider and any(offers):
             choices.append((_spelled([*names, extra.name]), (*names, extra.name)))
     return choices
 
@@ -55,13 +59,19 @@ class TuneForm:
         self._target = _NumberField(_dom_classes=["qw-target"])
         self._budget = _NumberField("10", _dom_classes=["qw-budget"])
         self._aim = ipywidgets.Dropdown(description="Tune to", options=[("a target", "target"), ("a budget", "budget")])
-        self._cost = ipywidgets.Dropdown(description="Cost", options=[(text, name) for name, text in COSTS.items()])
+        costs = [(text, name) for name, text in COSTS.items() if name in cost_names(session.layout)]
+        self._cost = ipywidgets.Dropdown(description="Cost", options=costs)
         self._dtypes = ipywidgets.Dropdown(
-            description="May use", options=_dtype_choices(session.plan), _dom_classes=["qw-may-use"]
+            description="May use", options=_dtype_choices(session.plan, self._cost.value), _dom_classes=["qw-may-use"]
         )
+        self._cost.observe(self._offer_dtypes, "value")
         for control in (self._aim, self._cost):
             control.observe(lambda _: session.paint(), "value")
         self.controls = self._aim, self._target, self._budget, self._cost, self._dtypes
+
+    def _offer_dtypes(self, change: traitlets.Bunch) -> None:
+        if CACHE_BYTES in (change.old, change.new):
+            self._dtypes.options, self._dtypes.index = _dtype_choices(self._session.plan, change.new), 0
 
     @property
     def offers_int4(self) -> bool:
