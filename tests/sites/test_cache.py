@@ -118,7 +118,8 @@ def test_each_scheme_is_right_and_outlasts_a_recipe_and_a_file(llama, choices, q
     assert_as_by_hand(analysis, llama, quantize)
     analysis.save(tmp_path / "saved.qwidget")
     for loaded in (qwidget.load(tmp_path / "saved.qwidget"), qwidget.load(tmp_path / "saved.qwidget", llama, IDS)):
-        assert (loaded.recipe, loaded.cost()) == (analysis.recipe, analysis.cost())
+        assert loaded.recipe == analysis.recipe
+        assert loaded.cost().equals(analysis.cost())
         assert loaded.error().equals(analysis.error())
 
 
