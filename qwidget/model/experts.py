@@ -43,9 +43,10 @@ def has_experts(modules: Mapping[nn.Module, str]) -> bool:
 
 def is_stack(module: nn.Module) -> bool:
     """Whether transformers' `use_experts_implementation` decides how the module runs, so that we know what it does."""
-    is_marked = {"has_gate", "has_bias", "is_transposed", "is_concatenated"} <= vars(module).keys()
+    if not {"has_gate", "has_bias", "is_transposed", "is_concatenated"} <= vars(module).keys():
+        return False  # first, since the class of a scripted module has no `forward` to read
     is_unpatched = hasattr(type(module).forward, "__wrapped__") and "forward" not in vars(module)
-    return is_marked and is_unpatched and not getattr(module, "_is_expert_parallel", False)
+    return is_unpatched and not getattr(module, "_is_expert_parallel", False)
 
 
 def one_by_one(stack: Any, path: str, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
