@@ -8,7 +8,7 @@ keeps its own scales. transformers loads all stacks of experts under one scheme,
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from qwidget.numerics.dtypes import DTYPES, FP32, DType
+from qwidget.numerics.dtypes import DTYPES, FP8, FP32, DType
 from qwidget.numerics.observers import Observer, parse_observer
 from qwidget.ops import kinds
 from qwidget.recipes.edit import Edit
@@ -83,7 +83,10 @@ def _choices(edit: Edit, names: Iterable[str]) -> dict[str, Any]:
 
 
 def _other_halves(plan: Plan, chosen: dict[Site, Edit]) -> Iterator[tuple[Site, Edit]]:
-    """No kernel takes a quantized input on float weights, so an input goes to float with them, and comes back."""
+    """No kernel takes a quantized input on float weights, so an input goes to float with them, and comes back.
+
+    Nor does any take fp8 experts on float inputs, so those weights follow their inputs.
+    """
     for op in dict.fromkeys(site.op for site, edit in chosen.items() if edit.dtype):
         weight, source = operands(plan.layout, op)
         if weight is None or source is None:
@@ -96,6 +99,8 @@ def _other_halves(plan: Plan, chosen: dict[Site, Edit]) -> Iterator[tuple[Site, 
                 yield weight, Edit(*weight.id, dtype=plan.backend.weights)
         elif DTYPES[after[weight]].scaled and not plan.dtype(weight).scaled and source not in chosen:
             yield source, Edit(*source.id, dtype=source.dtype.name)
+        elif op.expert and DTYPES[after[weight]] == FP8 and not DTYPES[after[source]].scaled and weight not in chosen:
+            yield weight, Edit(*weight.id, dtype=FP32.name)
 
 
 def moving_together(plan: Plan) -> dict[Site, list[Site]]:

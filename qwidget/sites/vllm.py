@@ -82,9 +82,12 @@ def objection(op: Op, weights: Scheme, inputs: Scheme | None) -> str | None:
         return "vLLM reads a quantized embedding only packed, and transformers only unpacked. What fits is fp32."
     if weights.dtype.name in ("mxfp4", "mxfp8"):
         return f"under {weights.dtype.name} weights, vLLM quantizes the inputs too, in its own way. What fits is nvfp4."
-    if _has_kernel(weights, inputs):
+    if _has_kernel(weights, inputs) and (not op.expert or _has_kernel_for_experts(weights, inputs)):
         return None
     pair = f"{'affine ' * (not weights.symmetric)}weights in {weights} with inputs in {inputs or 'float'}"
+    if op.expert:
+        cure = "What fits is integers on float inputs, or int8 or fp8 per channel on the same per token, or fp32."
+        return f"vLLM has no kernel for experts that have {pair}. {cure}"
     return f"vLLM has no kernel for {pair}. What fits is the backend's own scheme, or fp32."
 
 
@@ -99,6 +102,17 @@ def cache_objection(scheme: Scheme) -> str | None:
 def serves_cache(backend: Backend) -> bool:
     """Whether the cache is meant for vLLM. One that starts in a dtype which vLLM lacks is free of its rules."""
     return backend.joint_layers and backend.kv_cache == FP8.name
+
+
+def _has_kernel_for_experts(weights: Scheme, inputs: Scheme | None) -> bool:
+    """Of the pairs that a plain layer takes. It refuses static integer inputs, and merges the ranges of fp8 ones."""
+    if weights.dtype.block is not None or (weights.tile_rows > 1 and inputs is not None):
+        return True
+    if inputs is None:
+        return weights.dtype.is_integer
+    is_per_token = inputs.granularity == "token" and inputs.symmetric and inputs.dtype.bits == 8
+    fits = weights.dtype.bits == 4 or (weights.dtype.bits == 8 and weights.granularity == "channel")
+    return is_per_token and weights.symmetric and fits
 
 
 def _has_kernel(weights: Scheme, inputs: Scheme | None) -> bool:

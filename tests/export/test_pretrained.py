@@ -199,6 +199,18 @@ def test_other_architectures_load(name, tmp_path):
     assert not torch.equal(found, logits(model, batch))
 
 
+def test_falcon_leaves_packed_for_vllm_although_its_initializer_asks_for_weights(tmp_path):
+    model, batch = OTHERS["falcon"]()
+    analysis = qwidget.analyze(model.eval(), batch, backend="w4a16")
+    analysis.export_pretrained(tmp_path)
+    assert torch.equal(loaded_logits(tmp_path), logits(analysis.quantized_model()))
+    assert sum(name.endswith("weight_packed") for name in load_file(tmp_path / "model.safetensors")) == 4
+    analysis.set_dtype("*.dense", "qint8")
+    with pytest.warns(UserWarning, match="for vLLM only"):
+        analysis.export_pretrained(tmp_path)
+    assert sum(name.endswith("weight_packed") for name in load_file(tmp_path / "model.safetensors")) == 4
+
+
 def test_codes_that_transformers_cannot_load_packed_take_a_byte_and_a_warning(tmp_path):
     analysis = analysed(lm_head={"dtype": "qint4"})
     with pytest.warns(UserWarning, match="embed_tokens packed"):

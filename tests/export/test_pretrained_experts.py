@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 import qwidget
 from qwidget import Backend, QwidgetError
 from qwidget.export.pretrained import obstacles
+from qwidget.recipes.edit import Edit
+from qwidget.recipes.partners import with_partners
 from tests.sites.test_experts import BATCH, EXPERTS, IDS, mixture, routed
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -48,19 +50,31 @@ def test_experts_leave_packed_and_a_float_layer_of_them_stays_a_stack(kind, impl
     assert all(re.match(pattern, name) and not re.match(pattern, name.replace("s.0.", "s.1.", 1)) for name in expected)
 
 
-def test_experts_alone_leave_in_fp8(tmp_path):
+@pytest.mark.parametrize(("backend", "dtype"), [("w8a8", torch.int8), ("fp8_dynamic", torch.float8_e4m3fn)])
+def test_experts_leave_unpacked_where_their_inputs_are_quantized(backend, dtype, tmp_path):
     model = mixture()
-    analysis = qwidget.analyze(model, BATCH, backend="fp8_dynamic")
-    analysis.export_pretrained(tmp_path / "whole")
+    analysis = qwidget.analyze(model, BATCH, backend=backend)
     analysis.set_dtype("*.self_attn.*", "fp32")
+    analysis.export_pretrained(tmp_path)
+    assert load_file(tmp_path / "model.safetensors")[f"{EXPERTS}.3.up_proj.weight"].dtype == dtype
+    theirs = qwidget.analyze(model, BATCH, quantized=tmp_path)
+    assert theirs.error()["KL"].iloc[0] == pytest.approx(analysis.error()["KL"].iloc[0], rel=1e-3)
     analysis.set_dtype("*", "fp32", stub="input")  # transformers leaves the inputs of experts in float
-    tensors = assert_loads_as_simulated(analysis, model, tmp_path / "out")
-    assert tensors[f"{EXPERTS}.3.up_proj.weight"].dtype == torch.float8_e4m3fn
+    found = type(model).from_pretrained(tmp_path)(**BATCH).logits
+    torch.testing.assert_close(found, analysis.quantized_model()(**BATCH).logits, rtol=1e-4, atol=1e-5)
+
+
+def test_fp8_experts_are_never_left_on_float_inputs_which_vllm_refuses():
+    analysis = qwidget.analyze(mixture(), BATCH, backend="fp8_dynamic")
+    edits = with_partners(analysis._plan, [Edit(f"{EXPERTS}.1.down_proj", "input", dtype="fp32")])
+    assert not obstacles(analysis._study, analysis._plan.with_edits(edits))
+    analysis.set_dtype(f"{EXPERTS}.*", "fp32", stub="input")
+    assert "no kernel for experts" in obstacles(analysis._study, analysis._plan)[0]
 
 
 REFUSALS = {
     r"experts\.1\.down_proj.*one scheme": ("qwen3_moe", "w4a16", {"dtype": "qint8"}),
-    "only packed": ("qwen3_moe", "w8a8", {}),
+    "no stored scale": ("qwen3_moe", Backend.preset("w8a8", dynamic=False), {}),
     "symmetric integers": ("qwen3_moe", Backend.preset("w4a16", symmetric_weights=False), {}),
     "no form of this model": ("gpt_oss", "w4a16", {}),
 }

@@ -28,15 +28,16 @@ def check(
     plan: Plan,
     modules: Mapping[str, QuantizedModule],
     folder: Path,
+    kind: type,
     cast: torch.dtype | None = None,
 ) -> None:
-    """`cast` is the dtype to which another tool rounded the float tensors, which the simulation leaves out."""
+    """Load it as a `kind`. `cast` is the dtype to which another tool rounded the float tensors, and we did not."""
     example, device = simulator.examples[0], simulator.float_model.device
     simulated = simulator.outputs(0, example, plan.setting)
     draws = drawing_from(example.draws, device) if example.draws else contextlib.nullcontext()
     try:
         with measuring(device), torch.random.fork_rng(devices=[]):
-            loaded = _load(simulator.float_model.root, folder).to(device)
+            loaded = _load(kind, simulator.float_model.root, folder).to(device)
             with draws:
                 found = dict(zip(simulated, _outputs(simulator, loaded), strict=False))
             for path, module in modules.items():
@@ -68,8 +69,8 @@ def _refusal(fault: str, cure: str) -> QwidgetError:
     return QwidgetError(f"The checkpoint was not written, because once loaded back {fault}. {cure}")
 
 
-def _load(model: Any, folder: Path) -> Any:
-    loaded, report = type(model).from_pretrained(
+def _load(kind: Any, model: Any, folder: Path) -> Any:
+    loaded, report = kind.from_pretrained(
         folder,
         dtype="auto",
         attn_implementation=model.config._attn_implementation,

@@ -117,11 +117,8 @@ def _scheme_objection(weights: Scheme, inputs: Scheme | None) -> str | None:
         )
     if inputs is None:
         return None
-    if is_packed:
-        return (
-            "transformers loads integer experts only packed, and vLLM runs packed experts only on float inputs. "
-            "What fits is fp32 at the inputs of the experts, or the fp8_dynamic backend."
-        )
+    if (weights.dtype.bits, weights.dtype.is_integer) != (8, inputs.dtype.is_integer) or inputs.dtype.bits != 8:
+        return "experts take quantized inputs only in int8 or fp8, like their weights. What fits is fp32 at the inputs."
     if inputs.granularity != "token" or weights.granularity != "channel":
         return "an expert's input has no stored scale. What fits is dynamic='token', on weights per channel."
     return None

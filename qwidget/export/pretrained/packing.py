@@ -53,6 +53,8 @@ def packed(
             each.chunk(2)[halves[0]].clone() if len(each) > 1 else each.clone() for each in (codes, scale, zero_point)
         )
     steps = codes - spread(zero_point, codes, module)
+    if (size := module.weights.group_size) and (parts := codes.shape[1] // size // scale.shape[1]) > 1:
+        scale, zero_point = (each.repeat_interleave(parts, dim=1) for each in (scale, zero_point))  # see in_one_scheme
     if module.weights.granularity == "tensor":
         scale, zero_point = scale.view(1), zero_point.view(1)
     # The library rounds as it packs. Under a scale of one, that leaves our codes as they are.

@@ -21,8 +21,19 @@ from torch import nn
 from qwidget.errors import QwidgetError, warn
 from qwidget.export.layers import listed
 from qwidget.export.pretrained import schemes
+from qwidget.export.pretrained.initializers import takes_packed
 from qwidget.export.pretrained.modules import FORMAT, QuantizedModule
 from qwidget.numerics.scheme import Scheme
+
+# vLLM takes int8 experts on int8 inputs only unpacked. transformers reads all experts by the first group that mentions
+# them, and multiplies unpacked codes by their scales only if that group says fp8. So this one does, and names no layer.
+_UNPACKED_EXPERTS = {
+    "experts_are_unpacked": QuantizationScheme(
+        targets=["re:^no layer: this has transformers read the int8 experts unpacked$"],
+        weights=QuantizationArgs(num_bits=8, type="float", strategy="channel"),
+        format=CompressionFormat.float_quantized,
+    )
+}
 
 
 def shell_of(model: Any, dtype: torch.dtype, *, untie: bool) -> Any:
@@ -38,7 +49,9 @@ def shell_of(model: Any, dtype: torch.dtype, *, untie: bool) -> Any:
     return shell
 
 
-def put_schemes(shell: Any, modules: Mapping[str, QuantizedModule]) -> None:
+def put_schemes(shell: Any, modules: Mapping[str, QuantizedModule], *, for_vllm: bool) -> list[str]:
+    """Returns the layers that are packed for vLLM, although the model's initializer asks for their weights."""
+    awkward: list[str] = []
     groups: dict[tuple[Scheme | None, Scheme | None, type], list[str]] = {}
     present = dict(shell.named_modules())
     for path, module in modules.items():
@@ -53,8 +66,12 @@ def put_schemes(shell: Any, modules: Mapping[str, QuantizedModule]) -> None:
     for (weights, inputs, kind), paths in groups.items():
         targets = ["Linear"] if len(groups) == 1 and _can_target_class(shell, paths) else paths
         described = describe_group(targets, weights, inputs, kind)
-        if weights and described.format == CompressionFormat.pack_quantized and not _loads_packed(shell, paths):
-            described.format = CompressionFormat.naive_quantized
+        is_packed = described.format == CompressionFormat.pack_quantized
+        if weights and is_packed and not takes_packed(shell_of(shell, shell.dtype, untie=False), paths):
+            if for_vllm and not shell.config.is_encoder_decoder:  # vLLM does not run T5 and its kin
+                awkward += paths
+            else:
+                described.format = CompressionFormat.naive_quantized
         if weights and weights.dtype.is_integer and described.format == CompressionFormat.naive_quantized:
             warn(
                 f"transformers cannot load {listed(paths)} packed, so each {weights.dtype.name} code "
@@ -62,6 +79,7 @@ def put_schemes(shell: Any, modules: Mapping[str, QuantizedModule]) -> None:
             )
         for path in paths:
             vars(present[path]).update(quantization_scheme=described, quantization_status=QuantizationStatus.COMPRESSED)
+    return awkward
 
 
 def describe_group(
@@ -106,21 +124,6 @@ def _can_target_class(shell: Any, paths: list[str]) -> bool:
     return is_plain and all(type(shell.get_submodule(path)) is nn.Linear for path in paths)
 
 
-def _loads_packed(shell: Any, paths: list[str]) -> bool:
-    """A packed module has no `weight`. `from_pretrained` runs the model's initializer, which may ask for one."""
-    trial = shell_of(shell, shell.dtype, untie=False)
-    for module in trial.modules():
-        vars(module).pop("_is_hf_initialized", None)
-    for path in paths:
-        del trial.get_submodule(path).weight
-    try:
-        with torch.random.fork_rng(devices=[]):
-            trial.initialize_weights()
-    except AttributeError:
-        return False
-    return True
-
-
 def check_attention(shell: Any, cached: Collection[str]) -> None:
     """A checkpoint does not name the modules whose cache is quantized: the library picks them as it loads."""
     picked = {path for path, module in shell.named_modules() if is_cached_attention_module(module)}
@@ -147,6 +150,8 @@ def compressor_for(
             config_groups={}, format=of_experts.format, quantization_status=QuantizationStatus.COMPRESSED
         )
         config.config_groups[f"group_{len(config.config_groups)}"] = of_experts
+        if of_experts.format == CompressionFormat.int_quantized:
+            config.config_groups = _UNPACKED_EXPERTS | config.config_groups
         if config.format != of_experts.format:
             config.format = CompressionFormat.mixed_precision.value
     if of_cache is not None:

@@ -6,12 +6,13 @@ import torch
 from safetensors import SafetensorError
 
 from qwidget.errors import QwidgetError, warn
-from qwidget.export.layers import describe
+from qwidget.export.layers import describe, listed
 from qwidget.export.pretrained.agreement import check
 from qwidget.export.pretrained.cache import cache_scheme
 from qwidget.export.pretrained.experts import Place, keep_float_stacks_whole, stored_parts, targets
 from qwidget.export.pretrained.folder import filling
 from qwidget.export.pretrained.given import with_their_tensors
+from qwidget.export.pretrained.initializers import in_one_scheme, lenient, unpack_on_loading
 from qwidget.export.pretrained.modules import quantized_modules
 from qwidget.export.pretrained.packing import cache_tensors, packed
 from qwidget.export.pretrained.refusals import vllm_objections
@@ -40,8 +41,12 @@ def write(simulator: Simulator, plan: Plan, folder: PathLike, theirs: Checkpoint
         state = {
             name: state[name].clone() if is_untied else state[name] for name in shell.state_dict() if name in state
         }
-        put_schemes(shell, modules)
-        if of_cache := cache_scheme(float_model, plan):
+        awkward = put_schemes(shell, modules, for_vllm=plan.backend.joint_layers)
+        of_cache = cache_scheme(float_model, plan)
+        alike = in_one_scheme(modules, may_regroup=theirs is None) if awkward and not of_cache else None
+        if alike:
+            put_schemes(shell, modules := alike, for_vllm=True)
+        if of_cache:
             check_attention(shell, {site.cache.module for site in plan.layout.sites if site.cache})
             state |= cache_tensors(deployment, of_cache, float_model.float_dtype)
         experts = {path: module for path, module in modules.items() if module.site.op.is_stacked_expert}
@@ -68,7 +73,16 @@ def write(simulator: Simulator, plan: Plan, folder: PathLike, theirs: Checkpoint
             raise QwidgetError(f"transformers cannot save this model: {error}") from error
         compressor_for(shell, of_experts, of_cache).update_config(temporary)
         del state
-        check(simulator, plan, modules, temporary, theirs.other_dtype if theirs else None)
+        kind = type(float_model.root)
+        if alike:
+            unpack_on_loading(temporary)
+        elif awkward:
+            kind = lenient(kind)
+            warn(
+                f"this checkpoint is for vLLM only: transformers cannot load {listed(awkward)} packed here. "
+                "For transformers, analyse under Backend.preset(name, joint_layers=False)."
+            )
+        check(simulator, plan, modules, temporary, kind, theirs.other_dtype if theirs else None)
     if not plan.backend.joint_layers and (found := vllm_objections(float_model, plan)):
         warn(f"this checkpoint is for transformers only, because of {found[0]}")
 
