@@ -54,6 +54,13 @@ def test_advice_names_the_op_that_overflows_float16():
     assert "bfloat16" in row.fix
 
 
+def test_repair_and_tune_do_not_blame_quantization_for_an_overflow():
+    analysis = qwidget.analyze(overflowing(), torch.randn(16, 32).half(), backend="weight_only")
+    assert "already NaN or infinite" in str(analysis.tune({"SQNR": 30}))
+    with pytest.raises(qwidget.QwidgetError, match="already NaN or infinite"):
+        analysis.repair()
+
+
 def test_a_division_by_zero_is_not_blamed_on_float16():
     model, x = nn.Linear(8, 8).half(), torch.randn(16, 8).half()
     analysis = qwidget.analyze(model, x, backend="weight_only", forward=lambda model, x: 1 / model(x).relu())

@@ -9,6 +9,7 @@ from qwidget.cures.repair.holdout import held_out
 from qwidget.cures.repair.methods import METHODS, Edits, Scope, Skip, is_chosen
 from qwidget.cures.repair.result import RepairResult, RepairStep, make_result
 from qwidget.cures.repair.verdict import Losses, measure_losses
+from qwidget.errors import QwidgetError
 from qwidget.jobs import Job, part_of
 from qwidget.numerics.metrics import SQNR
 from qwidget.recipes.edit import RANGE_CHOICES, Edit
@@ -90,6 +91,11 @@ class RepairSearch:
         return plan.with_edits(filter(is_free, self.edits))
 
     def run(self) -> Job[RepairResult]:
+        if broken := [name for name in self._real.outputs if name in self._study.broken_outputs]:
+            raise QwidgetError(
+                f"With nothing quantized, output {broken[0]} is already NaN or infinite, so no repair can be judged. "
+                "advice() names the op that makes it so."
+            )
         judging = yield from part_of(self._judging_arena(), 0, 1, 0)
         for done, method in enumerate(self._methods):
             self.method = method

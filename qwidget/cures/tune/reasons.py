@@ -24,6 +24,8 @@ def why_not_met(study: Study, request: Request, steps: Sequence[Step], best: Ste
     goal = max(best.missed, key=best.relative_shortfall)
     if goal.metric == TASK and (failure := task_failure(study, best.plan.setting.key)):
         return failure
+    if goal.output in study.broken_outputs:
+        return f"With nothing quantized, output {goal.output} is already NaN or infinite. See advice()."
     reason = f"The best recipe found has {shortfall(best, goal)}."
     if costs := [step.cost for step in steps if not step.missed]:
         return f"{reason} The target costs about {min(costs):,.0f} {request.cost}, which is over the budget."
