@@ -24,6 +24,7 @@ from qwidget.numerics.observers import ObserverSpec
 from qwidget.recipes.history import History
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.recipe import Recipe
+from qwidget.recipes.recipe_text import before_version_3
 from qwidget.simulation.running.cache import parse_memory_limit
 from qwidget.simulation.running.padding import PaddingMask
 from qwidget.simulation.scoring.evaluator import parse_task
@@ -197,7 +198,7 @@ def _starting_recipe(recipe: Recipe | None, backend: str | Backend, observer: Ob
     if not isinstance(recipe, Recipe):
         raise QwidgetError(f"recipe must be a qwidget.Recipe; got {type(recipe).__name__}. Use Recipe.load(path).")
     for name, given in (
-        ("backend", backend is not _SYMMETRIC),
+        ("backend", backend is not _SYMMETRIC and recipe.backend != before_version_3(named.backend)),
         ("observer", observer is not _MINMAX),
         ("expand", named.expand),
     ):

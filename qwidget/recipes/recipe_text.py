@@ -144,6 +144,12 @@ def _backend_of(given: Any, version: float) -> Any:
     return dataclasses.replace(Backend() if built_in is None or is_own else built_in, **given)
 
 
+def before_version_3(backend: Backend) -> Backend:
+    """What the words that make this backend made then. A program may give them beside a recipe of that time."""
+    today, then = BACKENDS.get(backend.name), _BEFORE_VERSION_3.get(backend.name, {})
+    return dataclasses.replace(backend, **{x: then[x] for x in then if getattr(backend, x) == getattr(today, x)})
+
+
 def _parse(text: str | bytes) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}

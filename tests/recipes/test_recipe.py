@@ -262,3 +262,13 @@ def test_per_tensor_outlives_a_range_that_is_replaced(passing):
     for change in ({"per_channel": False}, passing, {"observer": "mse"}):
         analysis.configure("0", stub="weight", **change)
     assert isinstance(analysis.sites().query("fake_stub_type == 'weight'").scale.item(), float)
+
+
+@pytest.mark.parametrize(
+    ("stored", "given"),
+    [("w4a16", "w4a16"), ({"name": "w4a16", "group_size": 4}, qwidget.Backend.preset("w4a16", group_size=4))],
+)
+def test_an_older_recipe_may_come_with_the_backend_that_it_was_made_under(stored, given):
+    recipe = qwidget.Recipe.from_json(json.dumps({"format": "qwidget-recipe", "version": 2, "backend": stored}))
+    analysis = qwidget.analyze(torch.nn.Linear(8, 8), torch.randn(2, 8), backend=given, recipe=recipe)
+    assert not analysis.recipe.backend.joint_layers
