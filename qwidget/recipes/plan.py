@@ -229,9 +229,13 @@ class Plan:
     def with_edits(self, edits: Iterable[Edit]) -> "Plan":
         """This plan with the choices of `edits` laid over its own. It is the one path by which recipes change."""
         merged, edits = dict(self.edits), list(edits)
-        for site in self._losing_their_scale(edits):
+        freed = self._losing_their_rescale(edits)
+        for site in self._losing_their_scale([*edits, *(Edit(*each.id, rescale=False) for each in freed)]):
             if (kept := dataclasses.replace(merged.pop(site), range=None, scale=None, scale_dtype=None)).changes:
                 merged[site] = tidied(site, kept)
+        for site in freed:
+            if (kept := dataclasses.replace(merged.pop(site), rescale=None)).changes.keys() - {"given"}:
+                merged[site] = kept
         for edit in edits:
             for site in self.layout.tied[site_of(self.layout, edit)]:
                 choices = (merged.pop(site, None) or Edit(*site.id)).with_choices(edit)
@@ -267,6 +271,13 @@ class Plan:
         if tidy.changes.keys() - {"dtype", "given"}:  # an edit that gives no grid is refused now, not in a later report
             self.factory.quantizer(site, tidy, DTYPES["qint8"])
         return tidy
+
+    def _losing_their_rescale(self, edits: Iterable[Edit]) -> list[Site]:
+        """The layers whose rescaling reaches a site that is given back, since the tool's scales do not suit it."""
+        back = {twin.id for edit in edits if edit.given for twin in self.layout.tied[site_of(self.layout, edit)]}
+        ended = (group for group in (self.groups if back else ()) if not back.isdisjoint(group.sites))
+        readers = {each for group in ended for each in group.readers}
+        return [site for site in self.edits if site.id in readers]
 
     def _losing_their_scale(self, edits: Iterable[Edit]) -> set[Site]:
         """The sites whose range is in the units of a rescaling that these edits change or end."""

@@ -106,6 +106,17 @@ def test_one_click_quantizes_anew_and_one_gives_back(pair, analysis, show):
     assert not analysis.sites().given.any()
 
 
+def test_giving_back_ends_a_rescaling_that_reaches_the_site(analysis, show):
+    start = analysis.error().SQNR["0"]
+    analysis.configure("2", rescale=0.5)  # which divides the rows of the layer before it
+    screen = show(analysis, background=False)
+    assert screen.table().given.tolist() == [0, 0]
+    screen.dashboard.selected = "0"
+    screen.click("qw-given-choice", "◆ As given")
+    assert analysis.sites().given.all()
+    assert analysis.error().SQNR["0"] == start
+
+
 def test_the_report_and_a_saved_analysis_show_what_is_given(analysis, show, tmp_path):
     analysis.configure("2", given=False)
     live = show(analysis, background=False)
@@ -137,13 +148,16 @@ def test_a_static_input_shows_their_range_and_moves_with_its_joint_layers(llama,
     assert histogram["grid"]["high"] == pytest.approx(127 * 0.002)
     assert histogram["given"]
     assert histogram["movable"]
-    assert screen.text("qw-given-choice").endswith("more harm than our own range.")
+    assert screen.text("qw-given-choice").endswith("more harm than a range calibrated here.")
     assert re.search('selected="True"[^>]*>given<', screen.markup("qw-choices"))
+    screen.open("Advice")
+    assert "Widen the range of" in screen.text("qw-findings")
+    assert "will not help" not in screen.text("qw-findings")  # since a flip would give it a new range
     screen.choose("observer", None)
     assert {edit.op for edit in analysis.recipe.edits} == {QUERY, KEY, f"{LAYER}.self_attn.v_proj"}
     screen.open("Deploy")
     assert screen.control("Save as").value == "w8a8-edited"
-    assert screen.text("qw-export").startswith("Export writes w8a8, with your edits, as a compressed-tensors")
+    assert screen.text("qw-export").startswith("Export writes a copy of w8a8, with your edits, as a compressed-tensors")
     assert screen.text("qw-configs").endswith("torchaollm-compressor")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from qwidget.cures import ranges
 from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Evidence, Fix
 from qwidget.cures.advice.fixes import finer_dtypes, same_dtype
-from qwidget.cures.advice.wording import called, listing, named, number, percent, span
+from qwidget.cures.advice.wording import called, listing, named, not_by_int16, number, percent, span
 from qwidget.cures.saturation import window
 from qwidget.numerics.dtypes import QINT16
 from qwidget.numerics.grid import Grid
@@ -46,7 +46,7 @@ def clipping(evidence: Evidence) -> Iterator[Candidate]:
         wider = ranges.wider_range(plan, site, seen, grid.dtype)
         fixes = [
             Fix(
-                f"Widen the range of {called(site)} to {span(*wider)}. int16 will not help: a flip keeps the range.",
+                f"Widen the range of {called(site)} to {span(*wider)}.{not_by_int16(plan, site)}",
                 (Edit(*site.id, range=wider),),
             ),
             *finer_dtypes(plan, [site], range=ranges.wider_range(plan, site, seen, QINT16)),
@@ -55,7 +55,7 @@ def clipping(evidence: Evidence) -> Iterator[Candidate]:
             f"{percent(count / total)} of the values of {called(site)} are clipped: they span {span(*seen.range)}, "
             f"and the grid covers {span(grid.low.min(), grid.high.max())}."
         )
-        if is_starved:
+        if is_starved and not plan.is_given(site):
             text += f" Calibration gave it only {known_values} values: calibrate on more data that reaches it."
         yield Candidate.at(site, "clipping", text, fixes, part="clip", below_db=_SEVERE_DB if is_chance else _SLIGHT_DB)
 

@@ -7,7 +7,7 @@ import torch
 
 from qwidget.cures.advice.candidates import ORDINARY_DB, Candidate, Evidence, Fix, Severity
 from qwidget.cures.advice.fixes import finer_dtypes
-from qwidget.cures.advice.wording import called, listing, named, number, percent, span
+from qwidget.cures.advice.wording import called, listing, named, not_by_int16, number, percent, span
 from qwidget.cures.ranges import outward
 from qwidget.numerics.observers import Observer
 from qwidget.ops import kinds
@@ -52,7 +52,7 @@ def weight_clipping(evidence: Evidence) -> Iterator[Candidate]:
                 f"and the grid covers {span(grid.low.min(), grid.high.max())}."
             )
             fix = Fix(
-                f"Widen the range of {called(site)} to all of its values. int16 will not help: a flip keeps the range.",
+                f"Widen the range of {called(site)} to all of its values.{not_by_int16(evidence.plan, site)}",
                 (Edit(*site.id, observer=Observer()),),
             )
             yield Candidate.at(site, "clipping", text, [fix], part="clip", below_db=ORDINARY_DB)

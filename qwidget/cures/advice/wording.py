@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from qwidget.ops import kinds
+from qwidget.recipes.plan import Plan
 from qwidget.sites.layout import Op, Site
 
 
@@ -10,6 +11,11 @@ def named(each: Op | Site) -> str:
     """The name, for a sentence. A bare "2" from a Sequential becomes "linear 2"."""
     op = each.op if isinstance(each, Site) else each
     return f"{op.op_type} {each.name}" if each.name[0].isdigit() else each.name
+
+
+def not_by_int16(plan: Plan, site: Site) -> str:
+    """For a site that clips. It does not hold for a given one, which any edit quantizes anew under a range of ours."""
+    return "" if plan.is_given(site) else " int16 will not help: a flip keeps the range."
 
 
 def called(site: Site) -> str:

@@ -56,7 +56,7 @@ def sensitivity_columns(
         _column(
             "dtype",
             "dtype",
-            "Click to quantize the site anew from float. The dtype that it came with gives it back."
+            "Click to quantize the site anew from float. ◆ marks a site that is still as the tool gave it."
             if has_given
             else "Click to requantize. The range stays, and the grid changes.",
             kind="dtype",

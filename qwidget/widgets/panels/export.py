@@ -127,7 +127,7 @@ class Export:
             return [tag("p.qw-note", f"Checking whether this recipe can leave as {noun}…")]
         what = "this recipe"
         if theirs := session.study.description.provenance:
-            what = theirs.name + ", with your edits," * bool(session.plan.edits)
+            what = f"a copy of {theirs.name}" + ", with your edits," * bool(session.plan.edits)
         return [tag("p", f"Export writes {what} as {noun}, after checking it against the simulation.")]
 
     def _check(self, session: Session) -> Iterator[object]:

@@ -71,7 +71,7 @@ class GivenChoice:
         pair = known_beside_nearest(session.study, plan, site, [style.metric])
         values = [score.of(style.metric)[position] for score in pair or ()]
         theirs, ours = [ranking.text_of(value) for value in values] or [session.missing_text] * 2
-        rival = "nearest rounding" if site.is_weight else "our own range"
+        rival = "nearest rounding" if site.is_weight or site.dynamic else "a range calibrated here"
         is_anew = site in plan.edits and plan.edits[site].changes == anew(site).changes
         scheme, alone = plan.start.scheme(site), f"{style.title} with only this site quantized"
         back = "" if plan.is_given(site) else " Click to drop its edits, and any rescaling that reaches it."

@@ -23,7 +23,7 @@ def flip_edit(plan: Plan, site: Site, dtype: str) -> Edit:
 
 def _is_at_most_flipped(plan: Plan, site: Site) -> bool:
     """Then going back to another tool's dtype goes back to its codes, where any other edit would quantize anew."""
-    return site not in plan.edits or plan.edits[site].changes.keys() == {"dtype", "given"}
+    return site not in plan.edits or plan.edits[site].changes.keys() <= {"dtype", "given"}
 
 
 def pressed_dtype(plan: Plan, site: Site) -> str:
