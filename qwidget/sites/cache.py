@@ -54,12 +54,12 @@ def cache_entries(tape: Tape) -> tuple[list[Entry], list[Gap]]:
         steps = (attention.position, *(tape.producer[each.slot] for each in (keys, values) if each))
         module = posixpath.commonpath([tape.nodes[each].scope.path.replace(".", "/") for each in steps])
         module = module.replace("/", ".")
-        if not is_cached:
+        if _is_latent(tape, attention.values, module):
+            reason = "it caches a latent vector in place of keys and values, which cache sites cannot simulate"
+        elif not is_cached:
             reason = "it keeps no keys or values from one token to the next, so it has no cache sites"
         elif keys is None or values is None:
             reason = "its keys or values are constants, or serve another purpose too, so it has no cache sites"
-        elif _is_latent(tape, values, module):
-            reason = "it caches a latent vector in place of keys and values, which cache sites cannot simulate"
         else:
             past = [tape.nodes[tape.producer[slot]].kind for slot in pair[0].past if _holds_tokens(tape, slot)]
             for entry in (_entry(tape, module, "k", keys), _entry(tape, module, "v", values)):

@@ -54,7 +54,7 @@ def attentions(tape: Tape) -> Iterator[Attention]:
 
 def _around_softmax(tape: Tape, softmax: Node) -> Attention | None:
     rank = len(tape.values[softmax.outputs[0]].shape)
-    if softmax.call.argument(1, "dim") not in (-1, rank - 1):
+    if softmax.call.argument(1, "dim", -1) not in (-1, rank - 1):
         return None
     before, after = _to_product(tape, softmax, forward=False), _to_product(tape, softmax, forward=True)
     if not before or not after:

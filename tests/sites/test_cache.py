@@ -190,6 +190,14 @@ def test_a_model_whose_keys_and_values_cannot_be_found_is_refused():
         qwidget.analyze(Attends(shares=True), torch.randn(2, 5, 8), backend=cache_only("fp8"))
 
 
+def test_attention_that_is_expanded_keeps_its_cache_and_latent_attention_is_refused(llama):
+    assert_as_by_hand(qwidget.analyze(llama, IDS, backend=cache_only("qint4"), expand="attention"), llama, per_tensor)
+    ranks = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    latent = language_model("deepseek_v3", num_key_value_heads=4, head_dim=8, **ranks)
+    with pytest.raises(QwidgetError, match="caches a latent vector"):
+        qwidget.analyze(latent, IDS, backend=cache_only("fp8"))
+
+
 def test_a_glob_that_reaches_weights_leaves_the_caches_scheme_alone(llama):
     analysis = qwidget.analyze(llama, IDS, backend=Backend.preset("w4a16", kv_cache="fp8"))
     analysis.configure("*self_attn*", group_size=16)

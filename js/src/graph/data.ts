@@ -21,6 +21,8 @@ export interface Op {
   sources: number[];
   /** It has no site, and only rearranges values or gives no floats. */
   minor: boolean;
+  /** In place of its own name within the module, if it fills a key-value cache. */
+  label?: string;
 }
 
 /** What the recipe says of each site. */

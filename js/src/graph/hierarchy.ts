@@ -61,7 +61,11 @@ export class Hierarchy {
       return modules.get(path)!;
     };
     const addLeaf = (leaf: Item) => leaf.vertices.push(this.leaves.push(leaf) - 1);
-    for (const op of ops) addLeaf(add("op", op.name, moduleAt(op.module), op.minor));
+    for (const op of ops) {
+      const leaf = add("op", op.name, moduleAt(op.module), op.minor);
+      leaf.label = op.label ?? leaf.label;
+      addLeaf(leaf);
+    }
     for (const module of modules.values()) module.children = foldRuns(module.children, this.sources);
     for (const output of outputs) addLeaf(add("output", output.name, this.root));
     adopt(this.root);
