@@ -183,6 +183,13 @@ def test_a_cache_site_acts_after_the_site_of_the_op_that_makes_its_tensor():
         assert analysis.error().SQNR.item() == pytest.approx(float(decibels), abs=0.01)
 
 
+def test_a_cache_in_float_leaves_the_other_site_on_its_tensor_to_an_onnx_file(tmp_path):
+    torch.manual_seed(0)
+    analysis = qwidget.analyze(Attends(), torch.randn(2, 5, 8), backend=Backend(kv_cache="fp32"))
+    analysis.export_onnx(tmp_path / "model.onnx")
+    assert b"mul/output" in (tmp_path / "model.onnx").read_bytes()
+
+
 def test_a_model_whose_keys_and_values_cannot_be_found_is_refused():
     with pytest.raises(QwidgetError, match="runs none that can be seen"):
         qwidget.analyze(nn.Sequential(nn.Linear(8, 8), nn.Softmax(-1)), torch.randn(2, 8), backend=cache_only("fp8"))

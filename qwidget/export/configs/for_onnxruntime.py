@@ -27,6 +27,8 @@ def config(study: Study, plan: Plan) -> dict[str, Any]:
         )
     schemes = outline(plan).schemes
     refuse(OPENING, by_reason((site, repair_objection(plan, site)) for site in schemes))
+    cached = "it has no config for the key-value cache. What fits is fp32."
+    refuse(OPENING, by_reason((site, cached) for site in schemes if site.cache))
     moved = "their tool moved factors into it, which the float file lacks. What fits is export_onnx."
     refuse(OPENING, by_reason((site, moved) for site in schemes if site.is_moved))
     sites = FileSites(program, study.simulator.graph, plan)

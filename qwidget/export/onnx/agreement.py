@@ -98,7 +98,7 @@ class OpByOp:
 
 def disagreeing_ports(plan: Plan, expected: Simulated, found: Simulated) -> Iterator[Port]:
     layout = plan.layout
-    sites = {site.port: site for site in layout.sites}
+    sites = {site.port: site for site in layout.sites if not site.cache}
     # A site inside a node of the file is seen only after the moves that follow it there.
     owners = ((op.result, layout.by_id[op.grid]) for op in layout.ops if op.result and op.grid and op.moves)
     sites = {port: site for port, site in owners if site.port not in expected.tensors} | sites
@@ -113,7 +113,7 @@ def disagreeing_ports(plan: Plan, expected: Simulated, found: Simulated) -> Iter
 def disagreements(plan: Plan, expected: Simulated, found: Simulated) -> Iterator[str]:
     """The tensors that lie more than a step apart, in words."""
     names = {op.result: f"the result of {op.name}" for op in plan.layout.ops}
-    names |= {site.port: f"the {site.stub} of {site.name}" for site in plan.layout.sites}
+    names |= {site.port: f"the {site.stub} of {site.name}" for site in plan.layout.sites if not site.cache}
     yield from (names[port] for port in disagreeing_ports(plan, expected, found))
     for name in dict.fromkeys([*expected.outputs, *found.outputs]):
         is_in_both = name in expected.outputs and name in found.outputs

@@ -70,7 +70,7 @@ class _Lowering:
         self._plan, self._deployment, self._captured, self._graph = plan, deployment, captured, graph
         self._names, self._style, self._portable = simulator.graph.names, style, style.portable
         self._hazards = Hazards(plan, deployment, style.fenced)
-        self._sites = {site.port: site for site in plan.layout.sites}
+        self._sites = {site.port: site for site in plan.layout.sites if not site.cache}  # a cache leaves in float
         # A tensor that another tool gave a factor is divided by it again, and so has left its grid.
         moved = {site.id for site in plan.layout.sites if site.is_moved}
         self._grids = {op.result: op.grid for op in plan.layout.ops if op.moves and op.grid not in moved}
