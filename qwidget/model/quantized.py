@@ -7,6 +7,8 @@ _POINTER = "Pass its float original as the model, and this one as quantized=."
 _PACKAGES = ("bitsandbytes", "torchao", "gptqmodel", "auto_gptq", "awq", "hqq", "optimum.quanto", "auto_round")
 _NARROW = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
 _CODES = ("qweight", "weight_packed", "W_q")
+UNPACKED = "has_unpacked_weights"
+"""In the config of an export that transformers unpacks as it loads, after which nothing else shows it as quantized."""
 
 
 def refusal_as_quantized(module: nn.Module, where: str) -> str | None:
@@ -35,4 +37,6 @@ def refusal_as_quantized(module: nn.Module, where: str) -> str | None:
         or type(module).__module__.startswith("optimum.quanto")  # until it is frozen, it rounds on each call
     ):
         return f"The model is already quantized, at {where}. {_POINTER}"
+    if getattr(vars(module).get("config"), UNPACKED, None) is True:
+        return "The model is already quantized. Pass its float original as the model, and its folder as quantized=."
     return None

@@ -205,6 +205,8 @@ def test_falcon_leaves_packed_for_vllm_although_its_initializer_asks_for_weights
     analysis.export_pretrained(tmp_path)
     assert torch.equal(loaded_logits(tmp_path), logits(analysis.quantized_model()))
     assert sum(name.endswith("weight_packed") for name in load_file(tmp_path / "model.safetensors")) == 4
+    with pytest.raises(QwidgetError, match="already quantized"):
+        qwidget.analyze(type(model).from_pretrained(tmp_path), batch)
     analysis.set_dtype("*.dense", "qint8")
     with pytest.warns(UserWarning, match="for vLLM only"):
         analysis.export_pretrained(tmp_path)

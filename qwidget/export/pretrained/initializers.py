@@ -15,6 +15,7 @@ from torch import nn
 from transformers.quantizers.quantizer_compressed_tensors import CompressedTensorsHfQuantizer
 
 from qwidget.export.pretrained.modules import QuantizedModule
+from qwidget.model.quantized import UNPACKED
 
 
 def takes_packed(trial: Any, paths: Iterable[str]) -> bool:
@@ -53,7 +54,7 @@ def unpack_on_loading(folder: Path) -> None:
     """Have transformers build plain layers and unpack into them. vLLM ignores this."""
     path = folder / "config.json"
     config = json.loads(path.read_text(encoding="utf-8"))
-    config["quantization_config"]["dequantize"] = True
+    config["quantization_config"]["dequantize"] = config[UNPACKED] = True
     path.write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
 
 
