@@ -12,6 +12,7 @@ from qwidget.errors import QwidgetError
 from qwidget.fitting.batches import CalibrationBatches
 from qwidget.fitting.fitter import Fitter
 from qwidget.jobs import Job, Progress, finish, part_of
+from qwidget.model.float_model import FloatModel
 from qwidget.numerics.fitted import lacks_scales, unfitted
 from qwidget.numerics.metrics import TASK, Metric, parse_metric
 from qwidget.numerics.objectives import Objective
@@ -164,8 +165,12 @@ class Study:
         return self.description.batches
 
     @property
+    def float_model(self) -> FloatModel:
+        return self.simulator.float_model
+
+    @property
     def device(self) -> torch.device:
-        return self.simulator.float_model.device
+        return self.float_model.device
 
     @property
     def graph(self) -> Graph:
@@ -282,6 +287,7 @@ class Study:
                     outputs = self._failed(setting, error)
                     runs = simulator.outputs_alone(index, example, injectors[position + 1 :])
                 accumulator.add(example, outputs)
+                del outputs  # they may be large, and the next run needs the room
                 if index + 1 == len(simulator.examples):
                     self._store(setting, accumulator)
                 yield Progress(index * len(accumulators) + position + 1, steps)

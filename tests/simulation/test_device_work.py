@@ -82,6 +82,13 @@ def test_error_needs_little_beside_the_logits():
     assert counted(analysis.error).peak < 2 * TOKENS * VOCABULARY * 4
 
 
+def test_a_sweep_holds_the_logits_of_one_cell_at_a_time():
+    analysis = analyze(2, "w4a16")
+    analysis._study.simulator.cache.limit = 0
+    work = counted(lambda: analysis.sensitivity("layers.1", variants=["qint8", "qint3"]))
+    assert work.peak < 2 * TOKENS * VOCABULARY * 4
+
+
 def test_a_cell_scores_caches_only_when_one_is_named(tmp_path):
     def sweep(analysis, outputs=None):
         return analysis.sensitivity("layers.", output_names=outputs, variants="restored", metrics="SQNR")

@@ -1,6 +1,7 @@
 """The evaluation batches with the float model's answers: in memory up to a limit, on disk beyond it."""
 
 import dataclasses
+import functools
 import io
 import shutil
 import tempfile
@@ -75,12 +76,11 @@ class Examples:
         if index not in self._spilled:
             return example
         try:
-            content = self._path(index).read_bytes()
+            if _checksum(self._path(index)) != self._spilled[index]:
+                raise QwidgetError(f"A batch kept in {self._folder} was cut short or changed. Call analyze again.")
+            return with_spilled(example, self._path(index))
         except OSError as error:
             raise QwidgetError(f"A batch kept in {self._folder} is gone ({error}). Call analyze again.") from error
-        if zlib.crc32(content) != self._spilled[index]:
-            raise QwidgetError(f"A batch kept in {self._folder} was cut short or changed. Call analyze again.")
-        return with_spilled(example, content)
 
     def as_kept(self, index: int) -> tuple[Example, Tensor | None]:
         """The example without reading it in. If it is on disk, it lacks its tensors, and its file comes mapped."""
@@ -114,15 +114,13 @@ class Examples:
             self.size += size
         else:
             try:
-                content = io.BytesIO()
-                torch.save((example.batch.tensors, example.outputs, example.own), content)
-                self._path(len(self)).write_bytes(content.getbuffer())
+                torch.save((example.batch.tensors, example.outputs, example.own), self._path(len(self)))
+                self._spilled[len(self)] = _checksum(self._path(len(self)))
             except (OSError, RuntimeError) as error:
                 raise QwidgetError(
                     f"The batches exceed memory_limit and could not be written to a temporary folder ({error}). "
                     "Raise the limit, pass fewer batches, or point TMPDIR to a larger disk."
                 ) from error
-            self._spilled[len(self)] = zlib.crc32(content.getbuffer())
             example = dataclasses.replace(
                 example, batch=dataclasses.replace(example.batch, tensors=[]), outputs={}, own={}
             )
@@ -135,11 +133,17 @@ class Examples:
         return self._folder / f"{index}.pt"
 
 
-def with_spilled(example: Example, content: bytes) -> Example:
+def with_spilled(example: Example, file: Path | io.BytesIO) -> Example:
     """The example with the tensors that were written to disk in its place."""
-    tensors, outputs, own = torch.load(io.BytesIO(content), weights_only=True)
+    tensors, outputs, own = torch.load(file, weights_only=True)
     batch = dataclasses.replace(example.batch, tensors=tensors)
     return dataclasses.replace(example, batch=batch, outputs=outputs, own=own)
+
+
+def _checksum(path: Path) -> int:
+    """In pieces, so that a batch is never in memory twice."""
+    with path.open("rb") as file:
+        return functools.reduce(lambda crc, piece: zlib.crc32(piece, crc), iter(lambda: file.read(1 << 20), b""), 0)
 
 
 def _bytes(tensor: Tensor) -> int:

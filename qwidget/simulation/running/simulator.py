@@ -71,21 +71,20 @@ class Simulator:
         with measuring(self.float_model.device):
             base = self.replayer.float_values(index, example, sites) if self.can_replay(index) else None
             source = self._source(tape, sites[0], base) if base is not None and len(sites) == 1 else None
-        seen: list[tuple[Tensor, Outputs]] = [] if source is None else [(source, example.unquantized)]
-        for injector in injectors:
+            changes = [None if source is None else _quantized(each, sites[0], source) for each in injectors]
+            twins = [_first_equal([source, *changes], position + 1) for position in range(len(changes))]
+
+        def run(injector: Injector, changed: Tensor | None) -> Outputs:
             with measuring(self.float_model.device):
                 injector = self._injector(index, example, injector)
-                changed = outputs = None
-                if source is not None:
-                    quantizer = injector.setting.quantizers[sites[0]]
-                    changed = injector.layer(sites[0]).weight if sites[0].is_weight else quantizer(source)
-                    outputs = next((known for other, known in seen if torch.equal(changed, other)), None)
-                if outputs is None:
-                    values = base and self.replayer.from_run(tape, Run(FLOAT, base), injector, patch=changed)
-                    outputs = self._outputs(example, injector, values or None)
-                    if changed is not None:
-                        seen.append((changed, outputs))
-            yield outputs
+                values = base and self.replayer.from_run(tape, Run(FLOAT, base), injector, patch=changed)
+                return self._outputs(example, injector, values or None)
+
+        known = {0: example.unquantized}  # logits can be large, so they stay only while a later variant needs them
+        for position, twin in enumerate(twins):
+            if twin not in known:
+                known[twin] = run(injectors[position], changes[position])
+            yield known[twin] if twin in twins[position + 1 :] else known.pop(twin)
 
     def tensors(self, index: int, setting: Setting) -> Mapping[Port, Tensor]:
         """The result of every op, and the tensor at every activation site, for batch `index`.
@@ -241,3 +240,14 @@ class Simulator:
             else:
                 self.run_model(example, watch, FLOAT)
         return indices
+
+
+def _quantized(injector: Injector, site: Site, source: Tensor) -> Tensor:
+    return injector.layer(site).weight if site.is_weight else injector.setting.quantizers[site](source)
+
+
+def _first_equal(tensors: Sequence[Tensor | None], position: int) -> int:
+    x, earlier = tensors[position], enumerate(tensors[:position])
+    return next(
+        (at for at, other in earlier if x is not None and other is not None and torch.equal(x, other)), position
+    )

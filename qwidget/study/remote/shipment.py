@@ -1,6 +1,7 @@
 """What a worker needs in order to measure, as one file, and the study that it builds from that."""
 
 import dataclasses
+import io
 import pickle
 from typing import IO
 
@@ -48,7 +49,7 @@ def unpack(path: str) -> Study:
     task_metric, skeletons = pickle.loads(task) if task else (None, [(None, None)] * description.batches)
     examples = Examples(limit // 2)
     for (example, spilled), (given, returned) in zip(batches, skeletons, strict=True):
-        example = example if spilled is None else with_spilled(example, spilled.numpy().tobytes())
+        example = example if spilled is None else with_spilled(example, io.BytesIO(spilled.numpy().data))
         batch = dataclasses.replace(example.batch, skeleton=given)
         examples.append(dataclasses.replace(example, batch=batch, skeleton=returned))
     float_model = FloatModel(nn.Identity(), device=device)  # never run: a worker declines what needs the real model
