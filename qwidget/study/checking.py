@@ -2,6 +2,7 @@
 
 import functools
 import math
+import traceback
 
 from torch import Tensor
 
@@ -25,7 +26,8 @@ def check_against_real(study: Study, source: Source, setting: Setting) -> Check 
     except Exception as error:
         if isinstance(error, QwidgetError) or is_out_of_memory(error):
             raise
-        return Check(failure=f"{type(error).__name__}: {error}")
+        where = traceback.extract_tb(error.__traceback__)[-1]  # a bare assertion has no words of its own
+        return Check(failure=f"{type(error).__name__}: {str(error) or where.line}")
     if real is None:
         return None
     simulated, checks = study.outputs(0, setting)[1], []

@@ -1,7 +1,9 @@
 """Another tool's model is read as it is: the simulation gives its logits, and a wrong pair is refused."""
 
 import copy
+import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -11,6 +13,8 @@ from torchao import quantization as ao
 
 import qwidget
 from qwidget import QwidgetError
+from qwidget.sites.given.checkpoints.bits import signed
+from qwidget.sites.given.checkpoints.formats import compressed_tensors as reader
 from tests.sites.checkpoints import (
     BATCH,
     INT4,
@@ -52,6 +56,9 @@ def nearer_by(model, quantized, real):
     """How much nearer the simulation is to the real logits than those are to float, in dB."""
     analysis = qwidget.analyze(model, BATCH, quantized=quantized)
     assert analysis.sites().query("dtype != 'fp32'").given.all()
+    check = analysis._study.description.check
+    if check is not None:  # the model that analyze ran is the real one
+        assert check.real_db == pytest.approx(decibels(logits(model), real), abs=0.01), check
     return decibels(real, logits(analysis.quantized_model())) - decibels(logits(model), real)
 
 
@@ -73,6 +80,29 @@ def test_compressed_tensors_gives_the_logits_of_transformers(tmp_path, weights, 
     expected = logits(real)  # which unpacks it
     assert nearer_by(model, tmp_path, expected) > least
     assert nearer_by(model, real, expected) > least
+
+
+def test_a_folder_is_checked_by_its_own_library_where_that_is_installed(llama, tmp_path, monkeypatch):
+    folder, before = compressed(smoothed(llama), tmp_path, INT4), logits(llama)
+    check = qwidget.analyze(llama, BATCH, quantized=folder)._study.description.check
+    assert check.real_db == pytest.approx(decibels(before, logits(loaded(folder))), abs=1e-4)
+    assert check.apart_db > 100
+    assert torch.equal(logits(llama), before)
+    with monkeypatch.context() as patch:  # a reader that is wrong shows
+        patch.setattr(reader, "signed", lambda codes, bits: signed(codes, bits) // 2 * 2)
+        assert "better than its quantizers imply" in qwidget.analyze(llama, BATCH, quantized=folder).summary()
+    monkeypatch.setitem(sys.modules, "compressed_tensors", None)
+    assert qwidget.analyze(llama, BATCH, quantized=folder)._study.description.check is None
+
+
+def test_gains_that_were_only_rounded_are_no_moved_factors(tmp_path):
+    model = language_model("gemma2", torch.bfloat16)
+    theirs = copy.deepcopy(model)
+    for gain in (each for each in theirs.parameters() if each.dim() == 1):
+        gain.data = (gain.data + 1) - 1  # as llm-compressor leaves them
+    analysis = qwidget.analyze(model, BATCH, quantized=compressed(theirs, tmp_path, INT4))
+    assert "moved" not in analysis.summary()
+    analysis.configure(f"{LAYER}.mlp.up_proj", rescale=0.5)
 
 
 def test_a_loaded_checkpoint_is_checked_and_stays_packed(llama, folder):
@@ -236,6 +266,7 @@ def test_a_loaded_checkpoint_is_not_taken_for_float(folder, has_run):
         ({"intermediate_size": 64}, r"model.layers.0.mlp.gate_proj.weight has the shape \(64, 64\)"),
         ({"num_hidden_layers": 2}, "nothing for model.layers.1.self_attn.q_proj"),
         ({"num_hidden_layers": 0}, "the float model has no model.layers.0"),
+        ({"rope_theta": 500000.0}, "rope_theta is 500000 in the config of one, and 10000 in"),
     ],
 )
 def test_another_model_is_refused_at_the_first_layer_that_shows_it(folder, changes, words):
@@ -308,5 +339,9 @@ def test_files_that_are_cut_short_missing_or_pickles(llama, folder, tmp_path):
     refused("does not read .bin")
     (tmp_path / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-100])
     refused("model.safetensors cannot be read.*cut short")
+    for outside in (folder / "model.safetensors", "../model.safetensors"):
+        index = {"weight_map": {"lm_head.weight": str(outside)}}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+        refused("outside the folder")
     refused("No quantized layer", copy.deepcopy(llama))
     refused("the same object", llama)

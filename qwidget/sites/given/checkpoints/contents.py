@@ -7,7 +7,7 @@ import contextlib
 import copy
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from qwidget.errors import QwidgetError, is_out_of_memory
 from qwidget.extras import require_extra
 from qwidget.files import parse_path
+from qwidget.model.constants import BORROWING
 from qwidget.model.float_model import FloatModel, unwrapped
 from qwidget.sites.given.checkpoints.layers import Layer, Refused
 from qwidget.sites.given.checkpoints.names import partners
@@ -35,6 +36,7 @@ class Contents:
     float_model: FloatModel
     model: nn.Module | None = None
     folder: Path | None = None
+    config: Mapping[str, Any] = field(default_factory=dict)  # the whole of its config.json, or the model's `config`
 
     @property
     def method(self) -> str:
@@ -117,7 +119,8 @@ def open_contents(quantized: object, float_model: FloatModel) -> Contents:
             "safetensors files. For one on the Hugging Face Hub, pass huggingface_hub.snapshot_download(name)."
         )
     name = printable(folder.resolve().name)
-    return Contents(name, _settings(folder), _Files(folder), float_model, folder=folder)
+    config = _json(folder / "config.json") if (folder / "config.json").exists() else {}
+    return Contents(name, _settings(folder, config), _Files(folder), float_model, folder=folder, config=config)
 
 
 def _of_model(model: nn.Module, float_model: FloatModel) -> Contents:
@@ -130,13 +133,18 @@ def _of_model(model: nn.Module, float_model: FloatModel) -> Contents:
     tensors = {name: tensor for name, tensor in held.items() if isinstance(tensor, Tensor)}
     if lacking := next((name for name, tensor in tensors.items() if tensor.is_meta), None):
         raise QwidgetError(f"The quantized model has no values for {lacking}. Load it whole, or pass its folder.")
-    return Contents(f"the quantized {type(model).__name__}", {}, tensors, float_model, model)
+    return Contents(f"the quantized {type(model).__name__}", {}, tensors, float_model, model, config=config_of(model))
+
+
+def config_of(model: nn.Module) -> Mapping[str, Any]:
+    return getattr(getattr(model, "config", None), "__dict__", {})
 
 
 def working_copy(model: nn.Module) -> nn.Module:
     """Quantized layers change as they first run, so a copy runs in their place. It shares the plain weights' memory."""
     plain = (each for each in model.parameters() if type(each) is nn.Parameter)
-    return copy.deepcopy(model, {id(each): nn.Parameter(each.data, requires_grad=False) for each in plain})
+    with BORROWING:  # another analysis may be running the float model, with its wrappers on
+        return copy.deepcopy(model, {id(each): nn.Parameter(each.data, requires_grad=False) for each in plain})
 
 
 def _json(path: Path) -> dict[str, Any]:
@@ -149,8 +157,7 @@ def _json(path: Path) -> dict[str, Any]:
     return found
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    config = _json(folder / "config.json") if (folder / "config.json").exists() else {}
+def _settings(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
     homes = [config, *(each for each in [config.get("text_config")] if isinstance(each, dict))]
     found = [home.get(key) for home in homes for key in ("quantization_config", "compression_config")]
     settings = next((each for each in found if each and isinstance(each, dict)), None)
@@ -170,7 +177,10 @@ class _Files(Mapping[str, Tensor]):
         require_extra("checkpoints")
         listed = _json(folder / _INDEX).get("weight_map") if (folder / _INDEX).exists() else None
         if isinstance(listed, dict):
-            files = [folder / Path(str(name)).name for name in dict.fromkeys(map(str, listed.values()))]
+            names = dict.fromkeys(map(Path, map(str, listed.values())))
+            if outside := next((name for name in names if name.anchor or ".." in name.parts), None):
+                raise QwidgetError(f"{folder / _INDEX} names {printable(str(outside))}, which is outside the folder.")
+            files = [folder / name for name in names]
         elif (folder / "model.safetensors").exists():
             files = [folder / "model.safetensors"]
         else:

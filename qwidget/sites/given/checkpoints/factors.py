@@ -76,7 +76,9 @@ class Recovery:
             if held.name not in of_layers and (theirs := self._pairing.changed(name, held.frozen)) is not None:
                 if not theirs.is_floating_point() or not tape.is_float(slot):
                     raise self._pairing.mismatch(f"they differ in {held.name}")
-                found[slot] = functools.partial(Change, held.frozen.float(), theirs.float(), held.name)
+                # llm-compressor holds Gemma's gains as 1 + w while it works. That rounds them, and moves nothing.
+                if not torch.equal(((held.frozen.float() + 1).to(theirs.dtype).float() - 1).to(theirs.dtype), theirs):
+                    found[slot] = functools.partial(Change, held.frozen.float(), theirs.float(), held.name)
         return found
 
     def _columns(self, rows: Mapping[LayerPair, Tensor]) -> dict[LayerPair, Tensor]:

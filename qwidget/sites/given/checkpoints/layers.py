@@ -40,6 +40,8 @@ class Checkpoint:
     # Readies a copy of a loaded model for one run.
     prepare: Callable[[nn.Module], None] = field(default=lambda _: None)
     caches: Mapping[str, tuple[Input, Input]] = field(default_factory=dict)  # keys and values, by attention module
+    # For a folder: the format's own library runs a layer, from its path, the float model's module and the input.
+    run_layer: Callable[..., Tensor] | None = None
 
 
 def weight_of(

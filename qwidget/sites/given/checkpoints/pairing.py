@@ -1,6 +1,8 @@
 """Which of a checkpoint's tensors stands for which of the float model's, and whether the two belong together."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,12 +10,13 @@ from torch import Tensor
 from qwidget.errors import QwidgetError
 from qwidget.model.constants import Constant
 from qwidget.sites.given.checkpoints import experts
-from qwidget.sites.given.checkpoints.contents import Contents, tensor_name
+from qwidget.sites.given.checkpoints.contents import Contents, config_of, tensor_name
 from qwidget.sites.given.checkpoints.layers import Layer
 from qwidget.sites.given.checkpoints.names import by_shape, partners
 from qwidget.trees import printable
 
 _CHUNK = 1 << 18  # elements that are compared at a time
+_CONSTANTS = ("rope_theta", "rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "num_attention_heads")
 
 
 class Pairing:
@@ -55,6 +58,9 @@ class Pairing:
         # A head that the float model lacks is no reason to refuse, but one more numbered layer is.
         if extra := next((name for name in self.layers if name not in found and any(map(str.isdigit, name))), None):
             raise self.mismatch(f"the float model has no {printable(extra)}")
+        mine, other = _constants(config_of(contents.float_model.root)), _constants(contents.config)
+        for key in (key for key in mine if key in other and not math.isclose(mine[key], other[key], rel_tol=1e-4)):
+            raise self.mismatch(f"{key} is {mine[key]:g} in the config of one, and {other[key]:g} in that of the other")
 
     def name_of(self, held: Constant, module: str = "") -> str | None:
         """Their name for one of the float model's tensors. Of tied ones, that in `module` comes first."""
@@ -105,6 +111,12 @@ class Pairing:
                 raise QwidgetError(f"{self.contents.name} holds {printable(theirs)} as {tensor.dtype}, without scales.")
         if not fits:
             raise self.mismatch(f"{printable(name)} has the shape {tuple(ours.shape)} in one, and {shape} in the other")
+
+
+def _constants(config: Mapping[str, Any]) -> dict[str, float]:
+    """The numbers of a transformers config that change what the model computes, though no tensor shows them."""
+    homes = [each for each in (config, config.get("rope_parameters")) if isinstance(each, Mapping)]
+    return {key: home[key] for home in homes for key in _CONSTANTS if isinstance(home.get(key), int | float)}
 
 
 def is_same(theirs: Callable[[], Tensor], ours: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Running a loaded quantized model on a batch of the float model."""
+"""Running the quantized model itself on a batch of the float model."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -9,7 +9,21 @@ from torch import Tensor, nn
 from qwidget.model.batches import Batch
 from qwidget.model.float_model import Forward
 from qwidget.sites.given.checkpoints.contents import working_copy
+from qwidget.sites.given.checkpoints.pairing import Pairing
 from qwidget.trees import names_of, take_apart
+
+
+def assemble(pairing: Pairing, run_layer: Callable[..., Tensor], twin: nn.Module) -> None:
+    """Make a working copy of the float model into a folder's model, so that the folder's tensors are all it takes."""
+    for name, ours in twin.state_dict(keep_vars=True).items():
+        if (theirs := pairing.theirs.get(name)) is None:
+            continue
+        path, _, leaf = name.rpartition(".")
+        module = twin.get_submodule(path)
+        if theirs in pairing.layers:
+            module.forward = functools.partial(run_layer, theirs.rpartition(".")[0], module)
+        elif (changed := pairing.changed(theirs, ours)) is not None:
+            setattr(module, leaf, nn.Parameter(changed.to(ours.dtype), requires_grad=False))
 
 
 def run_copy(

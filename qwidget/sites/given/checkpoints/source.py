@@ -23,7 +23,7 @@ from qwidget.sites.given.checkpoints.factors import Factors, Recovery
 from qwidget.sites.given.checkpoints.formats import READERS
 from qwidget.sites.given.checkpoints.layers import Checkpoint
 from qwidget.sites.given.checkpoints.pairing import Pairing
-from qwidget.sites.given.checkpoints.running import run_copy
+from qwidget.sites.given.checkpoints.running import assemble, run_copy
 from qwidget.sites.given.checkpoints.weights import LayerPair
 from qwidget.sites.given.source import Provenance, RealRun, Source
 from qwidget.sites.layout import Given, Layout, Origin, Site
@@ -65,8 +65,12 @@ class CheckpointSource(Source):
         moved = {site.port: moved_factors(graph, site, factors) for site in layout.cache_sites}
         scalings = {port: Scaling(_MOVED, each) for port, each in moved.items() if each is not None}
         self.transforms = scalings | _transforms(factors)
+        is_folder = self.contents.model is None  # which runs in a copy of the float model
         self._results = {
-            Port(pair.site.port.key): (pair.names[0].rpartition(".")[0], factors.rows.get(pair))
+            Port(pair.site.port.key): (
+                pair.site.name if is_folder else pair.names[0].rpartition(".")[0],
+                factors.rows.get(pair),
+            )
             for pair in reversed(pairs)  # a module that runs several times is watched in its first call
             if pair.names and pair.site.name == pair.site.op.module and not pair.site.op.is_stacked_expert
         }
@@ -76,8 +80,12 @@ class CheckpointSource(Source):
         return replace(layout, sites=tuple(sites)), self._notes(pairs, layout)
 
     def run(self, batch: Batch, results: Collection[Port] = ()) -> RealRun | None:
-        if self.contents.model is None:
-            return None
+        model, prepare = self.contents.model, self.checkpoint.prepare
+        if model is None:
+            if self.checkpoint.run_layer is None:
+                return None
+            model = self.contents.float_model.root
+            prepare = functools.partial(assemble, self.pairing, self.checkpoint.run_layer)
         tensors: dict[Port, Tensor] = {}
 
         def note(port: Port, rows: Tensor | None, result: Tensor) -> None:
@@ -86,7 +94,7 @@ class CheckpointSource(Source):
         wanted = {port: self._results[port] for port in results if port in self._results}
         watched = {path: functools.partial(note, port, rows) for port, (path, rows) in wanted.items()}
         forward = self.contents.float_model.forward
-        return RealRun(run_copy(self.contents.model, self.checkpoint.prepare, forward, batch, watched), tensors)
+        return RealRun(run_copy(model, prepare, forward, batch, watched), tensors)
 
     def _site(self, site: Site, pair: LayerPair | None, factors: Factors) -> Site:
         site = replace(site, dtype=FP32, is_moved=site.port in self.transforms)

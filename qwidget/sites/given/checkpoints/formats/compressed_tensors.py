@@ -1,7 +1,5 @@
 """compressed-tensors, which llm-compressor and `export_pretrained` write."""
 
-import copy
-import functools
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,6 +15,7 @@ from qwidget.numerics.formats.nvfp4 import NVFP4
 from qwidget.numerics.scheme import Scheme
 from qwidget.sites.given.checkpoints.bits import signed, unpack
 from qwidget.sites.given.checkpoints.contents import Contents
+from qwidget.sites.given.checkpoints.formats.compressed_running import NOT_YET_ROUNDED, folder_runner, unpack_as_it_runs
 from qwidget.sites.given.checkpoints.layers import (
     Checkpoint,
     Input,
@@ -32,7 +31,6 @@ FORMAT = "compressed-tensors"
 Arguments = Mapping[str, Any]
 _E2M1 = (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _DYNAMIC_CACHE = "a key-value cache whose scales are taken as the model runs"
-_NOT_YET_ROUNDED = ("initialized", "calibration", "frozen")  # the statuses under which `weight` is the float one
 
 
 def read(contents: Contents) -> Checkpoint | None:
@@ -50,7 +48,12 @@ def read(contents: Contents) -> Checkpoint | None:
     _refuse_extras(contents, settings)
     layers = contents.layers(groups, lambda path: _layer(contents, path, groups[path]))
     caches = {path: _cache(contents, path, arguments) for path, arguments in cached.items()}
-    return Checkpoint(FORMAT, layers, prepare=_unpack_as_it_runs, caches=caches)
+    runner = (
+        None
+        if contents.model is not None or caches
+        else folder_runner(contents, {path: groups[path] for path in layers})
+    )
+    return Checkpoint(FORMAT, layers, prepare=unpack_as_it_runs, caches=caches, run_layer=runner)
 
 
 def _attention_of_folder(contents: Contents) -> list[str]:
@@ -210,7 +213,7 @@ def _weight(contents: Contents, path: str, group: Arguments) -> Weight:
     if packed is not None and not dtype.is_integer:
         more["levels"] = torch.tensor([*_E2M1, *(-each for each in _E2M1)], dtype=torch.float32, device=codes.device)
     if codes.is_floating_point() and codes.itemsize > 1:
-        codes = _rounded(codes, scheme, scale, zero_point, more, is_exact=group["status"] not in _NOT_YET_ROUNDED)
+        codes = _rounded(codes, scheme, scale, zero_point, more, is_exact=group["status"] not in NOT_YET_ROUNDED)
     return weight_of(codes, scale, zero_point, scheme, **more)
 
 
@@ -225,23 +228,3 @@ def _rounded(
         steps = steps.to(weight.dtype) + zero_point.to(weight.dtype)
     steps = (steps + zero_point if is_exact else steps).float().nan_to_num_(0).contiguous()
     return scheme.dtype.round_(steps.clamp_(scheme.dtype.qmin, scheme.dtype.qmax))
-
-
-def _unpack_as_it_runs(model: nn.Module) -> None:
-    """A loaded model unpacks all its weights in its first run. Here each layer does so for one call."""
-    if (hook := getattr(model, "ct_decompress_hook", None)) is None:
-        return
-    hook.remove()
-    for module in model.modules():
-        status = getattr(getattr(module, "quantization_status", None), "value", None)
-        if status == "compressed" and not hasattr(module, "kv_cache"):
-            module.forward = functools.partial(_run_unpacked, module, module.forward.__func__)  # type: ignore[attr-defined]
-
-
-def _run_unpacked(layer: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
-    from compressed_tensors.compressors import decompress_module
-
-    twin = copy.copy(layer)
-    twin._parameters, twin._buffers = dict(layer._parameters), dict(layer._buffers)
-    decompress_module(twin)
-    return forward(twin, *args, **kwargs)
