@@ -9,7 +9,7 @@ import pytest
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
-PRETRAINED = ("resnet18", "distilbert", "smollm2")
+PRETRAINED = ("resnet18", "distilbert", "smollm2", "minilm-onnx")
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 CLAIMS = {
@@ -40,6 +40,22 @@ assert 0.4 < mixed / at_int4 < 0.6 and 0.025 < extra_bytes < 0.04 and "Paris" in
 with torch.no_grad():
     exact, rough = (each(**text).logits.float().log_softmax(-1) for each in (model, loaded))
 assert abs((exact.exp() * (exact - rough)).sum(-1).mean() / mixed - 1) < 0.02
+""",
+    "minilm-onnx": """
+sites = analysis.sites()
+assert sites.groupby(["op_type", "fake_stub_type"]).size().tolist() == [3, 36, 36]
+assert 16 < published < 18.5 and 16 < 10 * np.log10(
+    ((x := onnxruntime.InferenceSession(float_file).run(None, batch)[0][batch["attention_mask"] == 1]) ** 2).sum()
+    / ((x - onnxruntime.InferenceSession(int8_file).run(None, batch)[0][batch["attention_mask"] == 1]) ** 2).sum()
+) < 18.5
+worst = ranking.head(10)
+assert worst.exact.all() and worst.current_SQNR[0] > 24
+feed_forward = worst.op_name.str.match(r"/encoder/layer.[0-5]/(intermediate|output)/")
+assert (feed_forward & (worst.fake_stub_type == "input")).sum() > 5
+assert analysis.error().SQNR.item() >= 24 and 0 < sites.given.sum() < len(sites)
+assert sqnr["mended"] > sqnr["published"] + 5 and share["published"] < share["mended"] < 0.55
+analysis.reset()
+assert analysis.sites().given.all()
 """,
     "1-clipping-and-rounding": """
 assert at_4_bits["clipping alone"].is_monotonic_increasing and at_4_bits["clipping alone"][12] == float("inf")

@@ -103,6 +103,7 @@ FILES = {
     "QDQ transformer": (BERT, static, SEVEN_BITS),
     "QDQ transformer unfolded": (BERT, static, {"fold": False}),
     "QOperator": (CNN, static, SEVEN_BITS | OPERATORS),
+    "QOperator per tensor": (CNN, static, OPERATORS | {"activation_type": QuantType.QUInt8, "reduce_range": True}),
     "QOperator transformer": (BERT, static, SEVEN_BITS | OPERATORS | {"fold": False}),
     "dynamic": (BERT, dynamic, {"per_channel": True, "reduce_range": True}),
     "dynamic products": (

@@ -63,7 +63,7 @@ def dtype_of(stored: np.dtype, where: str) -> DType:
 
 def spread(parameter: np.ndarray, shape: tuple[int, ...], axis: int, block_size: int) -> Tensor:
     """A scale or zero point for each element, from those of the tensor, of each entry of `axis`, or of each block."""
-    x = torch.from_numpy(parameter.astype(np.float32))
+    x = torch.from_numpy(np.array(parameter, np.float32))
     if x.numel() == 1:
         x = x.reshape(())
     elif block_size:

@@ -80,6 +80,8 @@ class FloatRun(NamedTuple):
         # Where they dropped a step that changes nothing, only the values tell.
         is_settled = any(node.call.key == call.key for node in direct)
         found = direct if is_settled else [node for node in alike if all(reads(node, *each) for each in sources)]
+        if not found and call.key in self.tape.index:  # an operand differs, as a quantized mask may
+            return [self.node(call.key)]
         return sorted(found, key=lambda node: node.scope.node not in call.key.split("|"))
 
     def readers_towards(self, slot: int, node: Node) -> list[int]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_LARGEST = 1e15  # masks are cut to this, so that their squares are finite
+_MASK, _CUT = 1e8, 1e2  # a tensor that holds a mask is cut, or the mask would hide every other difference
 
 
 def distance(theirs: Tensor, ours: Tensor) -> float:
@@ -12,8 +12,8 @@ def distance(theirs: Tensor, ours: Tensor) -> float:
         return 2.0
     a, b = (x.reshape(-1).float() for x in (theirs, ours))
     apart, size = (a - b).norm(), b.norm()
-    if not (apart + size).isfinite():
-        a, b = (x.nan_to_num().clamp(-_LARGEST, _LARGEST) for x in (a, b))
+    if not apart + size < _MASK:
+        a, b = (x.nan_to_num().clamp(-_CUT, _CUT) for x in (a, b))
         apart, size = (a - b).norm(), b.norm()
     return 0.0 if apart == 0 else min(float(apart / size), 2.0)
 
