@@ -35,7 +35,10 @@ class Setting:
 
     @cached_property
     def key(self) -> int:
-        """Equal for settings that compute the same, in any process. Results are cached under it."""
+        """Equal for settings that compute the same, in any process. Results are cached under it.
+
+        Saved analyses hold these keys, so neither this formula nor any quantizer's `key` may change.
+        """
         tokens = (token(site, quantizer) for site, quantizer in self.quantizers.items())
         return reduce(xor, tokens, FROZEN_INDICES * self.freeze_indices + _BASELINE * self.is_baseline)
 

@@ -256,7 +256,7 @@ def test_odd_values_and_fallbacks_survive(tmp_path):
 
 
 def test_the_keys_of_results_never_change(saved):
-    """Saved files hold their results under these keys. docs/formats.md spells them out."""
+    """Saved files hold their results under these keys."""
     sites = {site.id: site for site in saved[0]._plan.layout.sites}
     grid = Grid(QINT8, -128, 127, np.array([0.5, 0.25], np.float32), np.zeros(2, np.int64), 0)
     setting = {sites["conv", "weight"]: grid, sites["mean", "output"]: Grid(QINT8, -128, 127).only("clip")}
