@@ -9,7 +9,7 @@ import pytest
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
-PRETRAINED = ("resnet18", "distilbert", "smollm2", "minilm-onnx")
+PRETRAINED = ("resnet18", "distilbert", "smollm2", "quantized-already", "minilm-onnx")
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 CLAIMS = {
@@ -40,6 +40,16 @@ assert 0.4 < mixed / at_int4 < 0.6 and 0.025 < extra_bytes < 0.04 and "Paris" in
 with torch.no_grad():
     exact, rough = (each(**text).logits.float().log_softmax(-1) for each in (model, loaded))
 assert abs((exact.exp() * (exact - rough)).sum(-1).mean() / mixed - 1) < 0.02
+""",
+    "quantized-already": """
+sites = analysis.sites()
+assert (sites.dtype != "fp32").sum() == sites.given.sum() == 420 - 10
+with torch.no_grad():
+    exact, rough = (each(**text).logits.log_softmax(-1) for each in (model, quantized))
+assert abs((exact.exp() * (exact - rough)).sum(-1).mean() / as_given - 1) < 0.25 and as_given > 0.5
+assert (ranking.fake_stub_type[:5] == "input").all() and ranking.op_name[:5].str.contains(".mlp.").all()
+assert worst.endswith("down_proj") and shares.zeroed_share > 0.9 and shares.clipped_share < 0.005
+assert as_mended < as_given / 2 and after < before / 2 and analysis.cost()["weight_bytes"] == given_bytes
 """,
     "minilm-onnx": """
 sites = analysis.sites()
