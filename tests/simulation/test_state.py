@@ -225,6 +225,6 @@ def test_a_state_that_is_passed_in_is_updated_where_it_is():
     torch.testing.assert_close(run(analysis.quantized_model()), run(model), rtol=0, atol=0)
 
 
-def test_an_onnx_file_is_said_to_have_no_state(tmp_path):
-    with pytest.warns(UserWarning, match="each of its runs is a first call"):
+def test_an_onnx_file_cannot_hold_state_and_is_refused(tmp_path):
+    with pytest.raises(qwidget.QwidgetError, match="keeps state between calls"):
         qwidget.analyze(build(rebinds), FRAMES).export_onnx(tmp_path / "step.onnx")

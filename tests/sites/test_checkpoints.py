@@ -133,7 +133,8 @@ def test_the_gptq_and_awq_layouts(llama, tmp_path, method, options):
     ],
 )
 def test_bitsandbytes_loaded_and_saved(tmp_path, options, least):
-    model = language_model(intermediate_size=96)  # blocks of 64 cross the rows of down_proj
+    # Blocks of 64 cross the rows of down_proj. At an even width, bitsandbytes' AVX-512 kernel gets that wrong.
+    model = language_model(intermediate_size=95)
     model.save_pretrained(tmp_path / "float")
     config = hf.BitsAndBytesConfig(**options)
     real = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "float", quantization_config=config, device_map="cpu")

@@ -58,7 +58,7 @@ def make_menu(study: Study, plan: Plan, request: Request) -> Job[Menu]:
     weighed = {site: row for site, row in edits.items() if site.cache or not is_cache_budget}
     cells = {site: [plan.alone_after(site, edit) for edit in row] for site, row in weighed.items()}
     noise = yield from part_of(Meter(study, request.outputs, request.objective).harms(cells), 1, 10, 9)
-    noise |= {site: np.zeros((1, len(request.outputs))) for site in edits if site not in weighed}
+    noise |= {site: [np.zeros(len(request.outputs))] for site in edits if site not in weighed}
     together, rows = moving_under(plan, request.cost), dict[Site, Menu]()
     for site, row in edits.items():
         schemes = [plan.scheme_after(site, edit) for edit in row]

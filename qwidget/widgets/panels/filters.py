@@ -19,7 +19,7 @@ class Filters:
         self._shown: View | None = None
         self._typed: tuple[str, ...] | None = None
         self._inputs = inputs = Inputs()
-        types = sorted({each.op_type for each in (*layout.ops, *layout.cache_sites)})
+        types = sorted({op.op_type for op in layout.ops} | {site.op_type for site in layout.cache_sites})
         self._types = [("all", ()), *((name, (name,)) for name in types)]
         everything = "all" if session.study.objective_outputs == layout.float_outputs else "main"
         self._outputs = [(everything, ()), *((name, (name,)) for name in layout.float_outputs)]

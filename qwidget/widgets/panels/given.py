@@ -80,7 +80,7 @@ class GivenChoice:
             self._button(
                 site, ANEW, "Anew", ours, f"{alone}, from float as {scheme}, by {rival}. Click to use that.", is_anew
             ),
-            tag("p.qw-note", _comparison(*style.energy(values), rival) if values else ""),
+            tag("p.qw-note", _comparison(rival, *style.energy(values)) if values else ""),
         )
 
     def _button(self, site: Site, action: str, label: str, error: str, hint: str, is_current: bool) -> Markup:
@@ -99,7 +99,7 @@ class GivenChoice:
         change_hands(self._session, self._session.sites_of([key]), action)
 
 
-def _comparison(theirs: float, ours: float, rival: str) -> str:
+def _comparison(rival: str, theirs: float, ours: float) -> str:
     """From the two errors' energies."""
     if math.isnan(theirs) or math.isnan(ours):
         return ""
