@@ -10,7 +10,7 @@ from qwidget.numerics.scheme import Scheme
 from qwidget.ops import kinds
 from qwidget.recipes.partners import what_ifs
 from qwidget.recipes.plan import Plan
-from qwidget.sites.experts import FEW_TOKENS, rare_experts
+from qwidget.sites.experts import FEW_TOKENS, pooled_experts, rare_experts
 from qwidget.sites.layout import Gap, Layout, Site, SiteId
 from qwidget.study.study import Study
 
@@ -117,11 +117,11 @@ def expert_notes(study: Study, plan: Plan) -> list[str]:
         return []
     each = [f"{name} ({count} token{'s' * (count != 1)})" for name, count in rare.items()]
     names = ", ".join(each[:_EXPERTS_NAMED]) + ", and others that coverage() lists" * (len(each) > _EXPERTS_NAMED)
-    static = [site.op for site in plan.layout.sites if site.op.expert in rare and site.observes and not site.dynamic]
-    ranges = ""
-    if static and static[0].is_stacked_expert:
-        ranges = " Each takes the ranges that all the experts of its layer saw."
-    elif static:
+    own = (site for site in plan.layout.sites if site.op.expert in rare and not site.given)
+    static = {site.op.expert for site in own if site.observes and not site.dynamic}
+    if static <= pooled_experts(plan.layout, tokens):
+        ranges = " Their ranges cover what all the experts of their layer saw." * bool(static)
+    else:
         ranges = " Their ranges may clip, which advice() would find."
     return [
         f"Calibration sent under {FEW_TOKENS} tokens to {len(rare)} of {len(tokens)} experts: {names}."

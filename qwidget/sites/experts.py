@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qwidget.model.experts import STACKED_EXPERT, block_of, expert_of
 from qwidget.ops import kinds
@@ -46,16 +46,16 @@ def rerouted(layout: Layout, one: Mapping[Port, Tensor], other: Mapping[Port, Te
     return {op for op in layout.ops if STACKED_EXPERT in op.classes and (op.siblings or op.module) in stacks}
 
 
-def count_tokens(layout: Layout, rows: Mapping[str, int], modules: Iterable[str]) -> dict[str, int]:
-    """By expert, from the `rows` that each call got. `modules` tells of the experts that never ran."""
-    by_layer: Counter[str] = Counter()
+def count_tokens(layout: Layout, rows: Mapping[str, int], modules: Mapping[nn.Module, str]) -> dict[str, int]:
+    """For each expert with a linear layer, from the `rows` that each call got. `modules` has those that never ran."""
+    by_layer = Counter({path: 0 for module, path in modules.items() if isinstance(module, nn.Linear)})
     for op in layout.ops:
-        if op.expert:
+        if op.op_type in kinds.LINEAR_LAYERS:
             by_layer[op.module] += rows.get(op.keys[0], 0)
-    tokens = {expert: 0 for path in modules if (expert := expert_of(path))}
+    tokens: dict[str, int] = {}
     for module, count in by_layer.items():
-        expert = expert_of(module) or module
-        tokens[expert] = max(tokens.get(expert, 0), count)
+        if expert := expert_of(module):
+            tokens[expert] = max(tokens.get(expert, 0), count)
     return tokens
 
 
@@ -64,14 +64,23 @@ def rare_experts(tokens: Mapping[str, int]) -> dict[str, int]:
     return dict(sorted(((name, n) for name, n in tokens.items() if n < FEW_TOKENS), key=lambda each: each[1]))
 
 
+def pooled_experts(layout: Layout, tokens: Mapping[str, int]) -> set[str]:
+    """The rare experts that take their layer's ranges.
+
+    Those of a language model are alike. Others may each work on a scale of their own, so they keep what they have seen.
+    """
+    are_alike = any(op.is_stacked_expert or op.op_type in kinds.LOOKUPS for op in layout.ops)
+    return {name for name, count in rare_experts(tokens).items() if are_alike or not count}
+
+
 def with_pooled_ranges(layout: Layout, tokens: Mapping[str, int]) -> Layout:
-    """In a stack, a rare expert's ranges cover what all the experts saw at the same step."""
+    """A pooled range covers what all the experts of the layer saw at the same step."""
 
     def step(site: Site) -> object:
         return site.op.siblings, site.name.removeprefix(site.op.expert or ""), site.stub
 
-    rare = rare_experts(tokens)
-    calibrated = [site for site in layout.sites if site.op.is_stacked_expert and site.observes and not site.given]
+    rare = pooled_experts(layout, tokens)
+    calibrated = [site for site in layout.sites if site.op.expert and site.observes and not site.given]
     ports: dict[object, dict[Port, None]] = {}
     for site in calibrated:
         ports.setdefault(step(site), {}).update(dict.fromkeys(site.observes))

@@ -106,7 +106,7 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
     graph = Graph(first_run.tapes)
     layout, notes = source.layout(graph, collector.cache_statistics | collector.statistics)
     layout = with_vocabularies(layout, graph, declared_heads(float_model.modules))
-    tokens = count_tokens(layout, collector.rows, float_model.modules.values())
+    tokens = count_tokens(layout, collector.rows, float_model.modules)
     layout = with_pooled_ranges(layout, tokens)
     if not layout.float_outputs:
         raise QwidgetError(

@@ -105,17 +105,32 @@ def test_repairs_fit_each_expert_that_has_enough_tokens(skewed):
     assert result.skipped.reason.str.contains("only 0 tokens").any()
 
 
-def test_experts_in_modules_of_their_own_are_counted_even_if_they_never_run():
-    class Looped(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.experts = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
+class Looped(nn.Module):
+    """Its first expert gets all but three rows, the second those, the third none, and the fourth never runs."""
 
-        def forward(self, x):
-            return torch.cat([self.experts[0](x[:-3]), self.experts[1](x[-3:])])
+    def __init__(self, expert):
+        super().__init__()
+        self.experts = nn.ModuleList(expert() for _ in range(4))
 
-    summary = qwidget.analyze(Looped(), torch.randn(50, 8), backend=STATIC).summary()
-    assert "2 of 3 experts: experts.2 (0 tokens), experts.1 (3 tokens)." in summary
+    def forward(self, x):
+        return torch.cat([expert(rows) for expert, rows in zip(self.experts, x.tensor_split([-3, 50]), strict=False)])
+
+
+@pytest.mark.parametrize("reads_tokens", [True, False])
+def test_rare_experts_in_modules_of_their_own_are_counted_and_take_the_range_of_their_layer(reads_tokens):
+    x = torch.randn(50, 8, generator=torch.Generator().manual_seed(0))
+    x[0, 0] = 9
+    model = nn.Sequential(*[nn.Embedding.from_pretrained(x)] * reads_tokens)
+    model.add_module("m", Looped(lambda: nn.Linear(8, 8)))
+    analysis = qwidget.analyze(model, torch.arange(50) if reads_tokens else x, backend=STATIC)
+    assert "m.experts.2 (0 tokens), m.experts.3 (0 tokens), m.experts.1 (3 tokens)." in analysis.summary()
+    assert ("may clip" in analysis.summary()) != reads_tokens
+    peaks = analysis.sites().query("fake_stub_type == 'input'").scale * 127.5
+    assert peaks.tolist() == pytest.approx([9, 9 if reads_tokens else float(x[-3:].abs().max()), 9])
+
+
+def test_experts_without_a_linear_layer_have_no_count_of_tokens():
+    assert "token" not in qwidget.analyze(Looped(lambda: nn.Conv1d(2, 2, 1)), torch.randn(50, 2, 4)).summary()
 
 
 def test_experts_change_their_scheme_together_but_go_to_float_by_the_layer():
