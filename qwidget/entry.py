@@ -83,7 +83,8 @@ def analyze(
             It is read once. Tuples are passed by position and mappings by keyword; labels are kept aside.
         quantized: What another tool made of `model`, to be analysed with its own codes and scales: the folder of a
             compressed-tensors, GPTQ, AWQ, fp8 or bitsandbytes checkpoint, or a model under compressed-tensors,
-            bitsandbytes or torchao. It takes the place of `backend`.
+            bitsandbytes or torchao. Beside an ONNX model, it is the quantized ONNX file. It takes the place of
+            `backend`.
         calibration: Batches that set the ranges. Without them, `data` does.
         backend: `"symmetric"`, `"pytorch"`, `"matmul"`, `"weight_only"`, `"onnxruntime"`, `"onnxruntime_dynamic"`,
             `"w4a16"`, `"w8a8"`, `"fp8_dynamic"`, or a `Backend`.

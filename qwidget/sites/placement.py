@@ -7,7 +7,7 @@ from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 import numpy as np
 
 from qwidget.model.onnx import FOREIGN
-from qwidget.numerics.dtypes import parse_dtype
+from qwidget.numerics.dtypes import FP32, parse_dtype
 from qwidget.numerics.grid import Grid
 from qwidget.ops import kinds
 from qwidget.sites.assembly import assemble, describe_ops, grid_owner, weight_identity, weight_operands
@@ -19,6 +19,7 @@ from qwidget.sites.heads import with_float_ends
 from qwidget.sites.layout import Gap, Given, Layout, Op, Origin, Site
 from qwidget.sites.vllm import with_joints
 from qwidget.tape.graph import Graph
+from qwidget.tape.onnx_names import file_tensors
 from qwidget.tape.tape import Port
 
 
@@ -69,6 +70,15 @@ def place(
         sites = with_float_ends(sites, {*heads, *(routers(ops) if float_routers else ())})
     layout = _with_groups(assemble(graph, ops, _share_ranges(graph, sites, backend), gaps), backend)
     return with_cache_sites(layout, graph, backend, calibrated)
+
+
+def with_float_insides(layout: Layout, graph: Graph) -> Layout:
+    """An ONNX file can only quantize what passes between its nodes, so a site inside a fused node starts at fp32."""
+    inside = [site for site in layout.sites if not site.cache and not file_tensors(graph, site.port)]
+    sites = tuple(dataclasses.replace(site, dtype=FP32) if site in inside else site for site in layout.sites)
+    reason = "it is a step inside an ONNX node, where no file can hold a quantizer, so it starts in float"
+    gaps = dict.fromkeys(Gap(site.op.name, site.op.op_type, reason) for site in inside)
+    return dataclasses.replace(layout, sites=sites, gaps=(*layout.gaps, *gaps))
 
 
 def _with_groups(layout: Layout, backend: Backend) -> Layout:

@@ -128,7 +128,7 @@ def test_the_branches_of_an_if(path, taken):
             analysis.export_onnx(path)
 
 
-def test_a_site_inside_a_fused_node_is_refused_by_name(path):
+def test_a_site_inside_a_fused_node_starts_in_float_and_is_refused_by_name(path):
     text = """g (float[n, 16] x) => (float[n, 16] y) {
         [product] a = com.microsoft.FusedMatMul <alpha = 0.5> (x, w)
         [noise] b = RandomNormalLike <scale = 1e-6> (a)
@@ -137,7 +137,40 @@ def test_a_site_inside_a_fused_node_is_refused_by_name(path):
     data = [np.random.default_rng(0).normal(size=(64, 16)).astype(np.float32)]
     analysis = analysed(graphs.model_of(text, 13, w=(16, 16)), data, path)
     inside = analysis.sites().query("fake_stub_type == 'weight'").op_name.item()
+    assert_predicted(analysis, data, path)
+    assert "inside an ONNX node" in analysis.coverage().set_index("op_name").reason[inside]
+    analysis.set_dtype(inside, "qint8", "output")
     with pytest.raises(qwidget.QwidgetError, match=r"the output of product.*inside a FusedMatMul node"):
         analysis.export_onnx(path)
-    analysis.set_dtype(inside, "fp32", "output")
+
+
+def test_a_norm_that_the_runtimes_optimizer_wrote_does_not_keep_the_opset_from_rising(path):
+    text = """g (float[n, 32] x) => (float[n, 32] y) {
+        a = LayerNormalization <axis = -1> (x, gain)
+        y = MatMul (a, w)
+    }"""
+    data = [np.random.default_rng(0).normal(size=(64, 32)).astype(np.float32)]
+    model = graphs.model_of(text, 17, gain=(32,), w=(32, 32))
+    model.opset_import[0].version = 14
+    assert_predicted(analysed(model, data, path, backend="w4a16"), data, path)
+
+
+def test_a_quantized_output_may_be_a_step_from_the_simulation(path):
+    """Among so many values, some lie so near the middle of two codes that the runtime rounds them the other way."""
+    model = graphs.model_of("g (float[n, 1024] x) => (float[n, 1024] y) { y = MatMul (x, w) }", 13, w=(1024, 1024))
+    data = [np.random.default_rng(0).normal(size=(512, 1024)).astype(np.float32)]
+    assert_predicted(analysed(model, data, path), data, path)
+
+
+def test_a_fused_attention_and_nodes_without_names_are_exported_and_timed(path):
+    text = """g (float[n, 8, 16] x) => (float[n, 8, 16] y) {
+        a = com.microsoft.Attention <num_heads = 2> (x, packed, bias)
+        b = MatMul (a, w)
+        c = Relu (b)
+        y = MatMul (c, w)
+    }"""
+    data = [np.random.default_rng(0).normal(size=(16, 8, 16)).astype(np.float32)]
+    model = graphs.model_of(text, 13, packed=(16, 48), bias=(48,), w=(16, 16))
+    analysis = analysed(model, data, path, backend="onnxruntime")
     assert_predicted(analysis, data, path)
+    assert analysis.compare_per_layer(deployed=True).same_in_qatbc_qdiff.max() <= 1

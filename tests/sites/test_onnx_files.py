@@ -160,6 +160,40 @@ def test_an_lstm_is_read_and_what_is_not_simulated_is_said(pair):
     assert "hidden state" in analysis.summary()
 
 
+def with_positions(*, is_computed):
+    """A table that follows the length of the input: cut from a stored one, or computed as a rotary embedding's is."""
+    b = Builder()
+    x = b.input("x", (40, 16), ["length", 16])
+    length = b.Shape(x, end=1)
+    if is_computed:
+        positions = b.Cast(b.Range(0, b.Squeeze(length), 1), to=onnx.TensorProto.FLOAT)
+        table = b.Cos(b.Mul(b.Unsqueeze(positions, [1]), b.weight(16, spread=1)))
+    else:
+        table = b.Slice(b.weight(64, 16, spread=1), [0], length)
+    return b.model(b.MatMul(b.Mul(x, table, name="turn"), b.weight(16, 16))), b.feeds
+
+
+def test_a_table_that_is_cut_to_each_batch_is_not_exported_at_one_length(pair):
+    source, theirs, feeds = pair(functools.partial(with_positions, is_computed=False), static, fold=False)
+    qwidget.analyze(source, feeds, quantized=theirs).export_onnx(again := theirs.with_name("again.onnx"))
+    shorter = {"x": feeds["x"][:25]}
+    assert sqnr(source, again, shorter) == pytest.approx(sqnr(source, theirs, shorter), abs=0.3)
+
+
+def test_a_table_that_is_computed_from_quantized_positions_has_their_codes_at_one_length(pair):
+    source, theirs, feeds = pair(functools.partial(with_positions, is_computed=True), static, fold=False)
+    analysis, shorter = qwidget.analyze(source, feeds, quantized=theirs), {"x": feeds["x"][:25]}
+    assert error(analysis) == pytest.approx(sqnr(source, theirs, feeds), abs=0.3)
+    with pytest.raises(QwidgetError, match="the weight of turn: the graph computes it from the sizes"):
+        analysis.export_onnx(again := theirs.with_name("again.onnx"))
+    analysis.configure("turn", stub="weight", given=False)
+    analysis.export_onnx(again)
+    assert sqnr(source, again, feeds) == pytest.approx(error(analysis), abs=0.3)
+    assert sqnr(source, again, shorter) == pytest.approx(error(analysis), abs=2)
+    both = qwidget.analyze(source, [feeds, shorter], quantized=theirs)
+    assert "constants of these ops are not simulated: turn" in both.summary()
+
+
 def edited(path, change):
     model = onnx.load(path)
     for tensor in model.graph.initializer:

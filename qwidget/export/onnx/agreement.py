@@ -82,7 +82,8 @@ class OpByOp:
             if value.name in given and given[value.name].dim() != len(dims := value.type.tensor_type.shape.dim):
                 given[value.name] = given[value.name].reshape([dim.dim_value or 1 for dim in dims])
         results = {**feed, **self._session.run({**feed, **given})}
-        outputs = {value.name: results[value.name] for value in self._lowered.model.graph.output}
+        # An output that is an op's result itself is compared as that, since it may be a step apart.
+        outputs = {each.name: (results | tensors)[each.name] for each in self._lowered.model.graph.output}
         found = {
             port: (results if self._makers[name] == port and name in results else tensors)[name]
             for port, name in names.items()

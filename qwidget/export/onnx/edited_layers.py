@@ -1,6 +1,6 @@
 """Placeholders for the weights, biases and gains of a user's graph. One that the recipe leaves as it is gets none."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 import torch
@@ -18,11 +18,11 @@ from qwidget.tape.tape import Port
 _TAKES_A_BIAS = ("Conv", "ConvTranspose", "FusedConv")
 
 
-def mark_layers(copy: GraphCopy, plan: Plan, deployment: Deployment) -> None:
+def mark_layers(copy: GraphCopy, plan: Plan, deployment: Deployment, sized: Collection[Site]) -> None:
     transformed = plan.transforms
     by_tensor: dict[tuple[ir.Node, int], list[Site]] = {}
     unfolded = set()
-    for site in deployment.layers:
+    for site in (site for site in deployment.layers if site not in sized):
         is_changed = site in deployment.quantizers or site.port in transformed
         node, tensors = copy.node(site.port), file_tensors(copy.tapes, site.port)
         if node is not None and tensors and node not in copy.looped:

@@ -17,7 +17,7 @@ from qwidget.export.onnx.naming import names_in
 from qwidget.model.onnx.steps import Program
 from qwidget.recipes.plan import Plan
 from qwidget.tape.graph import Graph
-from qwidget.tape.onnx_names import FileTensor, node_name
+from qwidget.tape.onnx_names import FileTensor, file_tensors, node_name
 from qwidget.tape.tape import Port
 
 
@@ -32,6 +32,8 @@ class GraphCopy:
         twins = dict(zip(program.file.model.graph.all_nodes(), graph.all_nodes(), strict=True))
         self._nodes = {name: twins[step.node] for name, step in program.by_name.items()}
         self._operands = {node: [value and value.name for value in node.inputs] for node in twins.values()}
+        self._fixed = {value.name for value in program.fixed}
+        self._has_free_axes = not all(x.is_initializer() or (x.shape and x.shape.is_static()) for x in graph.inputs)
         self._ran = {self._nodes.get(node.scope.node) for tape in self.tapes.tapes for node in tape.nodes}
         loops = (node for node in graph.all_nodes() if node.op_type in ("Loop", "Scan"))
         self.looped = {node for loop in loops for node in loop.attributes["body"].as_graph().all_nodes()}
@@ -42,7 +44,6 @@ class GraphCopy:
     def _add_types(self) -> None:
         """The tapes know each tensor's dtype and rank. Its sizes hold only if those of the inputs are fixed."""
         graph = self.model.graph
-        is_fixed = all(each.is_initializer() or (each.shape and each.shape.is_static()) for each in graph.inputs)
         seen = {
             name: tape.values[slot] for tape in self.tapes.tapes for slot in tape.named for name in tape.named[slot]
         }
@@ -50,11 +51,16 @@ class GraphCopy:
             shape, dtype, *_ = seen[str(value.name)]
             value.dtype = from_torch_dtype(dtype)
             if value.shape is None and not value.is_graph_output():
-                value.shape = ir.Shape(shape if is_fixed else [None] * len(shape))
+                value.shape = ir.Shape([None] * len(shape) if self._has_free_axes else shape)
 
     def node(self, port: Port) -> ir.Node | None:
         """None for an input."""
         return self._nodes.get(node_name(self.tapes, port.key))
+
+    def follows_sizes(self, port: Port) -> bool:
+        """Whether the graph computes this constant from the sizes of its inputs, as it cuts a table of positions."""
+        names = [each.name for each in file_tensors(self.tapes, port)]
+        return self._has_free_axes and bool(names) and self._fixed.isdisjoint(names)
 
     def position(self, node: ir.Node, port: Port, tensors: Sequence[FileTensor]) -> int:
         names = {each.name for each in tensors}

@@ -40,7 +40,7 @@ def tagged(lowered: Lowered, layout: Layout) -> Lowered:
         while pending:
             if (name := pending.pop()) in makers and name not in renamed:
                 node = makers[name]
-                node.name = f"@op{number}@{node.name}"
+                node.name = f"@op{number}@{node.name or name}"
                 renamed |= {each: each if each in fixed else f"@op{number}@{each}" for each in node.output if each}
                 pending += node.input
     for node in nodes:

@@ -1,5 +1,8 @@
 """A user's graph keeps its opset, unless a quantizer needs a later one."""
 
+import contextlib
+from collections.abc import Iterator
+
 import onnx
 import onnx_ir as ir
 from onnxscript import version_converter
@@ -7,6 +10,7 @@ from onnxscript import version_converter
 from qwidget.errors import QwidgetError
 from qwidget.export.layers import Deployment
 from qwidget.export.onnx.capture import OPSET, quietly
+from qwidget.export.onnx.lowered import DOMAIN
 from qwidget.export.onnx.schemes import BYTES, storage
 from qwidget.numerics.blocks import Blocks
 from qwidget.numerics.stored import Stored
@@ -29,7 +33,7 @@ def upgrade(model: ir.Model, opset: int, file_name: str) -> None:
     old, present = model.graph, model.opset_imports.get("", opset)
     if present < opset:
         nodes = {node.outputs[0].name: node for node in old.all_nodes()}
-        with quietly():
+        with quietly(), _runtimes_ops_aside(model, present):
             version_converter.convert_version(model, opset, fallback=True)
         if model.opset_imports.get("") != opset:
             raise QwidgetError(
@@ -47,3 +51,15 @@ def upgrade(model: ir.Model, opset: int, file_name: str) -> None:
         [onnx.helper.make_opsetid("", max(present, opset))], ignore_unknown=True
     )
     model.ir_version = max(model.ir_version, least, 4)  # before 4, every initializer had to be an input
+
+
+@contextlib.contextmanager
+def _runtimes_ops_aside(model: ir.Model, opset: int) -> Iterator[None]:
+    """ONNX Runtime's optimizer writes its own norms into ONNX's domain, where the converter would stop at them."""
+    for node in model.graph.all_nodes():
+        if not node.domain and not onnx.defs.has(node.op_type, opset):
+            node.domain = DOMAIN
+    yield
+    for node in model.graph.all_nodes():
+        if node.domain == DOMAIN and "index" not in node.attributes:  # it is no placeholder
+            node.domain = ""

@@ -13,7 +13,7 @@ from qwidget.errors import QwidgetError, is_out_of_memory
 from qwidget.model.onnx.known import Known, constant
 from qwidget.model.onnx.ops.table import scalar
 from qwidget.model.onnx.runtime import Kernel, onnxruntime
-from qwidget.model.onnx.steps import CONTROL_FLOW, RANDOM, Form, Program, Step, reads
+from qwidget.model.onnx.steps import CONTROL_FLOW, MARK, RANDOM, Form, Program, Step, reads
 from qwidget.model.programs import enter_scope, name_tensors, off_tape
 
 _CPU = torch.device("cpu")
@@ -65,6 +65,8 @@ class Pass:
     def _results(self, step: Step, inputs: list[Any]) -> Sequence[Any]:
         node = step.node
         is_known = node.op_type not in (*RANDOM, *CONTROL_FLOW) and all(isinstance(x, Known | None) for x in inputs)
+        if is_known and node.op_type == MARK:  # the quantizer of a single number loses nothing
+            is_known = math.prod(inputs[0].shape) == 1
         if not is_known or step.function is None:
             enter_scope(step.module, 0, (f"onnx.{node.op_type}",), False, step.name)
         if node.op_type in CONTROL_FLOW:

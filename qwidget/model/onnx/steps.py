@@ -25,6 +25,7 @@ Form = Literal["tensor", "operand", "numbers"]
 
 CONTROL_FLOW = ("If", "Loop")
 RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
+MARK = "Mark"  # stands for a quantizer in another tool's graph, and has to be on the tape to be seen
 
 
 @dataclass(eq=False)

@@ -11,6 +11,7 @@ from torch import Tensor
 from qwidget.errors import QwidgetError
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.quantizer import Quantizer
+from qwidget.numerics.stored import Stored
 from qwidget.ops import kinds
 from qwidget.recipes.setting import Setting
 from qwidget.simulation.running.weights import Layer, Weights
@@ -63,7 +64,8 @@ class Injector:
                 rows = call.run(operands)
                 return for_rows(rows.reshape(-1, rows.shape[-1])).view(rows.shape)
             elif operands[site.port.position].shape != site.shape:  # it is spread over a batch of another size
-                operands[site.port.position] = quantizer(operands[site.port.position])
+                without_codes = quantizer.stretched(0) if isinstance(quantizer, Stored) else quantizer
+                operands[site.port.position] = without_codes(operands[site.port.position])
             else:
                 operands[site.port.position], bias = self.layer(site)
         if bias is None:

@@ -14,7 +14,7 @@ from qwidget.numerics.transforms import Transform
 from qwidget.sites.backend import Backend
 from qwidget.sites.heads import declared_heads
 from qwidget.sites.layout import Layout, Op
-from qwidget.sites.placement import place
+from qwidget.sites.placement import place, with_float_insides
 from qwidget.tape.graph import Graph
 from qwidget.tape.tape import Port
 
@@ -98,6 +98,8 @@ class Placed(Source):
     def __init__(self, float_model: FloatModel, backend: Backend) -> None:
         self.backend, self._heads = backend, declared_heads(float_model.modules)
         self._float_routers = not float_model.stacked_experts
+        self._has_whole_nodes = float_model.onnx is not None and not float_model.expand
 
     def layout(self, graph: Graph, calibrated: Container[Port]) -> tuple[Layout, list[str]]:
-        return place(graph, self.backend, calibrated, self._heads, float_routers=self._float_routers), []
+        layout = place(graph, self.backend, calibrated, self._heads, float_routers=self._float_routers)
+        return with_float_insides(layout, graph) if self._has_whole_nodes else layout, []

@@ -14,6 +14,7 @@ from qwidget.model.onnx.module import OnnxModel
 from qwidget.model.onnx.opening import QUANTIZED, module_of
 from qwidget.model.onnx.ops.table import op
 from qwidget.model.onnx.reading import OnnxFile
+from qwidget.model.onnx.steps import MARK
 from qwidget.numerics.dtypes import DTYPES
 from qwidget.numerics.grid import Grid
 from qwidget.ops.decompositions import quantizer_marker
@@ -31,7 +32,7 @@ class Lowered(NamedTuple):
     notes: list[str]
 
 
-@op(f"{DOMAIN}.Mark")
+@op(f"{DOMAIN}.{MARK}")
 def _marker(x: Tensor, *, mark: str) -> Tensor:
     marked: Tensor = quantizer_marker(x, mark)
     return marked

@@ -9,6 +9,7 @@ import torch
 from onnx import NodeProto, helper, numpy_helper
 
 from qwidget.errors import QwidgetError
+from qwidget.model.onnx.steps import MARK
 from qwidget.numerics.dtypes import DType
 from qwidget.numerics.grid import Grid
 from qwidget.sites.given.onnx.coded import Coded, Mark, dtype_of, spread
@@ -57,7 +58,7 @@ class Rewriter:
 
     def mark(self, x: str, y: str, grid: Grid | None) -> str:
         self.marks[y] = Mark(y, grid)
-        return self.emit(f"{DOMAIN}.Mark", [x], [y], mark=y)
+        return self.emit(f"{DOMAIN}.{MARK}", [x], [y], mark=y)
 
     def grid(self, y: str, scale: str, zero_point: str, axis: int = 1, stored: np.dtype | None = None) -> Grid:
         scales, zeros = self.parameter(scale).astype(np.float32), self.parameter(zero_point)

@@ -10,6 +10,7 @@ from qwidget.errors import QwidgetError
 from qwidget.model.batches import Batch, bound_batch
 from qwidget.model.float_model import FloatModel
 from qwidget.model.onnx.reading import read
+from qwidget.numerics.stored import Stored
 from qwidget.ops import kinds
 from qwidget.sites.backend import Backend
 from qwidget.sites.given.onnx import targets
@@ -20,7 +21,7 @@ from qwidget.sites.given.onnx.placing import Placing
 from qwidget.sites.given.onnx.running import RealModel
 from qwidget.sites.given.onnx.weights import is_misfit, overflowing_biases
 from qwidget.sites.given.source import EVERY_RESULT, Provenance, RealRun, Source
-from qwidget.sites.layout import Layout, Op
+from qwidget.sites.layout import Layout, Op, Site
 from qwidget.tape.graph import Graph
 from qwidget.tape.replay import observing
 from qwidget.tape.tape import Port
@@ -78,6 +79,11 @@ class OnnxSource(Source):
                     placing.lone_marks,
                 ),
                 ("These ops differ in the two files by more than a quantizer, which is not simulated:", differing),
+                (
+                    "For all sizes but the first batch's, the rounded steps that compute the constants of these ops "
+                    "are not simulated:",
+                    [site.op.name for site in layout.sites if _has_codes_for_one_size(graph, site)],
+                ),
             )
             if names
         ]
@@ -151,6 +157,15 @@ class OnnxSource(Source):
             f"{self.file.name} was not made from {self._program.file.name}: {reason}. "
             "Pass the float file that the quantizer was given."
         )
+
+
+def _has_codes_for_one_size(graph: Graph, site: Site) -> bool:
+    """As for the table of a rotary embedding, which their graph computes from quantized positions."""
+    if site.given is None or not isinstance(site.given.quantizer, Stored):
+        return False
+    return any(
+        tape.values[tape.slot(site.port) or 0].shape != site.shape for tape, _ in graph.appearances(site.port.key)
+    )
 
 
 def _listed(names: list[Any]) -> str:
