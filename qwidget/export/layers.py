@@ -48,7 +48,7 @@ def outline(plan: Plan) -> Outline:
 
 
 def is_onnx_model(plan: Plan) -> bool:
-    return any(name.startswith("onnx.") for op in plan.layout.ops for name in op.classes)
+    return any(op.is_onnx_node for op in plan.layout.ops)
 
 
 class QuantizedLayer(NamedTuple):

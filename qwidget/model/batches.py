@@ -66,6 +66,8 @@ class BatchReader:
             raise QwidgetError(
                 f"`{name}` is a {type(data).__name__}, not batches. Pass a tensor, a list of batches or a DataLoader."
             )
+        if hasattr(data, "get_next"):  # a CalibrationDataReader of ONNX Runtime
+            data = iter(data.get_next, None)
         if isinstance(data, Tensor | np.ndarray | tuple | Mapping) or not isinstance(data, Iterable):
             data = [] if data is None else [data]
         self._float_model, self._data, self.name = float_model, data, name

@@ -47,6 +47,8 @@ class Call:
         """The arguments with `operands` in their holes. Only those that are containers have to be walked."""
 
         def filled(value: Any) -> Any:
+            if type(value) is tuple and _ATOMS.issuperset(map(type, value)):  # such as a conv's strides
+                return value
             return map_arguments(value, Hole, lambda hole: operands[hole.index])
 
         args = [operands[a.index] if type(a) is Hole else a if type(a) in _ATOMS else filled(a) for a in self.args]

@@ -138,6 +138,8 @@ def _checked(tape: Tape, node: Node, result: Any) -> list[Tensor]:
         if result != node.expected:
             raise Diverged(node.call.op_type)
         return []
+    if isinstance(result, Tensor) and len(node.outputs) == 1 and result.shape == tape.values[node.outputs[0]].shape:
+        return [result]  # the usual case, and much quicker to tell
     tensors = tensors_in(result)
     if STACKED_EXPERT in node.scope.classes:  # Python never reads how many rows an expert has
         return tensors

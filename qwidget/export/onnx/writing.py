@@ -37,7 +37,9 @@ class Checked(NamedTuple):
 
 
 def write(study: Study, plan: Plan, path: PathLike, style: Style) -> Job[None]:
-    parse_target(path)
+    target, program = parse_target(path), study.simulator.float_model.onnx
+    if program and (original := program.file.path) and target.exists() and target.resolve() == original.resolve():
+        raise QwidgetError(f"{path} is the float model itself, which would be lost. Choose another name.")
     yield Progress(0, 1)
     checked = yield from checked_model(study, plan, style)
     for caveat in checked.caveats:  # before the file takes its place, since a filter may make a warning an error

@@ -5,6 +5,7 @@ import onnx
 import pytest
 import torch
 from onnx import helper, numpy_helper
+from onnxruntime.quantization import CalibrationDataReader
 from torch import nn
 
 import qwidget
@@ -223,3 +224,23 @@ def test_the_command_line_takes_npz_feeds_and_never_unpickles(saved, tmp_path, c
     ):
         assert cli.main([*report, *more]) == cli.REFUSED
         assert message in capsys.readouterr().err
+
+
+def test_the_runtimes_own_data_reader_gives_batches():
+    model, feeds = graphs.convnet()
+
+    class Reader(CalibrationDataReader):
+        batches = iter([feeds, feeds])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    assert qwidget.analyze(model, Reader()).error().equals(qwidget.analyze(model, [feeds, feeds]).error())
+
+
+def test_an_export_does_not_replace_the_float_file(tmp_path):
+    model, feeds = graphs.convnet()
+    onnx.save(model, path := tmp_path / "float.onnx")
+    with pytest.raises(QwidgetError, match="the float model itself"):
+        qwidget.analyze(path, feeds).export_onnx(path)
+    assert onnx.load(path) == model

@@ -67,6 +67,10 @@ def _lower(proto: onnx.GraphProto, outer: Rewriter | None) -> Rewriter:
                 raise QwidgetError(f"qwidget cannot read the {node.op_type} node {node.name or node.output[0]!r}.")
             graph.nodes.append(NodeProto())
             graph.nodes[-1].CopyFrom(node)
+    graph.needed.update(*(node.input for node in graph.nodes), (each.name for each in (*proto.input, *proto.output)))
+    for index in reversed(range(len(proto.initializer))):  # codes and scales, which are most of the file
+        if proto.initializer[index].name not in graph.needed:
+            del proto.initializer[index]
     del proto.node[:], proto.value_info[:]
     proto.node.extend(graph.nodes)
     proto.initializer.extend(graph.added)

@@ -26,6 +26,7 @@ class Rewriter:
         self.coded: dict[str, Coded] = outer.coded if outer else {}  # by the name of the float initializer
         self.marks: dict[str, Mark] = outer.marks if outer else {}
         self.notes: list[str] = outer.notes if outer else []
+        self.needed: set[str] = outer.needed if outer else set()  # the tensors that the new nodes read
         self.passing: dict[str, str] = {}  # the nodes that now only hand on an input, by their output
         self.makers = {name: node for node in graph.node for name in node.output}
         self.readers: dict[str, list[NodeProto]] = defaultdict(list)

@@ -33,7 +33,7 @@ _UNSIGNED_WEIGHTS = {"session.x64quantprecision": "1"}  # products of two unsign
 
 
 class OnnxSource(Source):
-    """`file` is their file. After `layout`, `tensor_of[site.port]` is the tensor of codes in it for a given site."""
+    """`file` is their file."""
 
     def __init__(self, float_model: FloatModel, quantized: Any) -> None:
         assert float_model.onnx is not None
@@ -46,7 +46,6 @@ class OnnxSource(Source):
         self._any_width = any(entry.key.startswith("qwidget") for entry in self.file.proto.metadata_props)
         self.backend, scheme = targets.target_of(self._lowered, any_width=self._any_width)
         self.provenance = Provenance(self.file.name, targets.format_of(self.file), scheme)
-        self.tensor_of: dict[Port, str] = {}
         self._real = RealModel(self.file)
         self._is_partial = False  # whether the simulation lacks a part of their model
         self._overflowing: set[str] = set()
@@ -64,8 +63,6 @@ class OnnxSource(Source):
         placing = Placing(graph, matchings, any_width=self._any_width)
         layout = placing.layout(self.backend, calibrated)
         self.transforms = placing.transforms
-        self.tensor_of = {port: mark.name for port, mark in placing.marks.items()}
-        self.tensor_of |= {port: pair.coded.name for port, (pair, _) in placing.pairs.items() if pair.coded}
         self._real.note_marks(placing.marks, placing.transforms)
         self._lowered = self._lowered._replace(module=None, coded={})  # type: ignore[arg-type]
         lone = [name for matching in matchings for name in matching.lone_weights]
