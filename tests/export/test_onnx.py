@@ -215,14 +215,17 @@ def test_a_shortcut_for_an_unpadded_sample_does_not_fix_the_batch_size(path):
     assert sqnr(analysis.quantized_model()(x[1:]), run(path, optimized=False, x=x[1:])["0"]) > 45
 
 
-def test_a_step_that_an_exported_model_makes_on_another_line_keeps_its_site(path):
+@pytest.mark.parametrize(("backend", "op"), [("symmetric", "where"), ("weight_only", "a")])
+def test_a_step_that_an_exported_model_makes_on_another_line_with_or_without_a_site(path, backend, op):
     def forward(m, x):
         if torch.compiler.is_exporting():  # as T5 masks its position bias
-            return x + torch.where(torch.ones(x.shape[0], 1, dtype=torch.bool), m.a(x[:1]), 0.5)
-        return x + torch.where(torch.ones(1, 1, dtype=torch.bool), m.a(x[:1]), 0.5)
+            bias = torch.where(torch.ones(x.shape[0], 1, dtype=torch.bool), m.a(x[:1]), 0.5)
+        else:
+            bias = torch.where(torch.ones(1, 1, dtype=torch.bool), m.a(x[:1]), 0.5)
+        return x + bias.contiguous()
 
-    analysis = qwidget.analyze(zoo.Wired(forward, a=nn.Linear(6, 6)), zoo.rows(16))
-    analysis.set_dtype("where", "qint4")
+    analysis = qwidget.analyze(zoo.Wired(forward, a=nn.Linear(6, 6)), zoo.rows(16), backend=backend)
+    analysis.set_dtype(op, "qint4")
     analysis.export_onnx(path)
     assert_simulated(analysis, path, zoo.rows(16))
 

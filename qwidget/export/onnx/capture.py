@@ -89,7 +89,7 @@ def _export(simulator: Simulator, deployment: Deployment, extents: Sequence[Exte
     passes.ClearMetadataAndDocStringPass()(program.model)  # stack traces, with the paths of the user's files
     ports = list(run.marker.ports)
     name = functools.partial(name_exported, simulator, ports, list(tensors), run.outputs)
-    unchecked = _after_displaced(simulator, run.marker.displaced)
+    unchecked = _after_displaced(simulator, run.marker.displaced | run.marker.unreached)
     return Capture(program.model, ports, run.outputs, name, unchecked, conditions)
 
 

@@ -45,6 +45,11 @@ class Marker:
         self._results |= {site.port for site in layout.sites if site.port.is_result}
         self._relus = {op.keys[-1]: op.result for op in ops if op.fused and op.fused_types[-1] in kinds.RELUS}
 
+    @property
+    def unreached(self) -> set[str]:
+        """The keys of the steps that the exporter's run has left out, or made on another line."""
+        return {port.key for port in self._results if port and port not in self.ports}
+
     def __call__(self, call: Call, operands: list[Tensor]) -> Any:
         self.running = call = _on_the_cpu(_in_float32(self._as_on_the_tape(call)), self._device)
         is_autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") in WIDENED
