@@ -3,6 +3,7 @@
 import re
 
 from qwidget.recipes.plan import Plan
+from qwidget.recipes.recipe import Recipe
 from qwidget.study.study import Study
 
 
@@ -16,6 +17,16 @@ def python_code(study: Study, plan: Plan) -> str:
             call = call.replace(
                 "observer=", "backend=qwidget.Backend.preset('w4a16', joint_layers=False), observer=", 1
             )
+    return f"{_with_options(study, call)}\n{edits}"
+
+
+def call_under(study: Study, plan: Plan, backend: str) -> str:
+    """The call that makes this analysis anew under another backend, to which the edits do not carry over."""
+    recipe = Recipe(backend, observer=plan.recipe.observer, expand=plan.recipe.expand)
+    return _with_options(study, recipe.to_python().strip().removeprefix("# "))
+
+
+def _with_options(study: Study, call: str) -> str:
     options = study.evaluator.as_options()
     if options.get("task_metric") is None or options.get("higher_is_better"):
         options.pop("higher_is_better", None)
@@ -27,7 +38,7 @@ def python_code(study: Study, plan: Plan) -> str:
         "forward": study.live is not None and study.live.float_model.forward is not None,
     }
     arguments = {name: name for name, is_given in given.items() if is_given} | spelled
-    return f"{call.removesuffix(')')}, {', '.join(f'{name}={text}' for name, text in arguments.items())})\n{edits}"
+    return f"{call.removesuffix(')')}, {', '.join(f'{name}={text}' for name, text in arguments.items())})"
 
 
 def _has_own_calibration(study: Study) -> bool:

@@ -1,5 +1,8 @@
 """What the sentence under the headline puts first."""
 
+import html
+import re
+
 import torch
 from torch import nn
 
@@ -20,11 +23,25 @@ def test_a_free_repair_comes_ahead_of_more_bits(show):
     assert analysis.cost().equals(cost)
 
 
-def test_an_unsuited_backend_comes_first(show):
+def test_an_unsuited_backend_does_not_wait_for_the_search_and_gives_its_call(show, monkeypatch):
+    def failing(*_):
+        raise qwidget.QwidgetError("no search")
+
+    monkeypatch.setattr("qwidget.cures.advice.rules.survey", failing)
     torch.manual_seed(0)
-    text = show(qwidget.analyze(Encoder().eval(), torch.randn(4, 8, 32))).text("qw-cause")
-    assert "does not suit this model" in text
-    assert "onnxruntime_dynamic" in text
+    variables = {"qwidget": qwidget, "model": Encoder().eval(), "data": torch.randn(4, 8, 32)}
+    screen = show(qwidget.analyze(variables["model"], variables["data"]))
+    screen.click("qw-notice", "Dismiss")
+    exec(html.unescape(re.search('data-copy="([^"]*)"', screen.markup("qw-cause"))[1]), variables)
+    text, other = screen.text("qw-cause"), variables["analysis"]
+    assert "does not suit this model. Analyse it under the onnxruntime_dynamic backend" in text
+    assert f"at {other.error().SQNR.min():.1f} dB" in text
+
+
+def test_a_wider_range_is_offered_whichever_site_is_selected(analysis, show, monkeypatch):
+    monkeypatch.setattr("qwidget.widgets.panels.advice.advice", lambda *_: (yield) or [])
+    screen = show(analysis, output_names="boxes", selected="stem.0")
+    assert screen.text("qw-cause").endswith("box_head.mul. More bits will not help.Try a wider range")
 
 
 def test_a_float_model_s_overflow_is_not_blamed_on_a_site(show):

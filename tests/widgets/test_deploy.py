@@ -117,3 +117,18 @@ def test_a_speed_is_called_faster_only_beyond_its_spread():
     assert speed_text(1.3, 0.9, 1.6)[0] == "About as fast as float"
     assert speed_text(1.3, 1.2, 1.6) == ("1.30× as fast as float", "1.20 to 1.60 in half of the rounds")
     assert speed_text(0.5, 0.4, 0.8) == ("2.00× as slow as float", "1.25 to 2.50 in half of the rounds")
+
+
+def test_another_tool_s_call_is_offered_only_for_a_recipe_that_it_takes(show):
+    torch.manual_seed(0)
+    analysis = qwidget.analyze(nn.Sequential(nn.Linear(32, 8)), torch.randn(4, 32), backend="w4a16")
+    analysis.set_dtype("0", "qint8")
+    screen = show(analysis)
+    screen.open("Deploy")
+    screen.click("qw-configs", "torchao")
+    screen.dashboard.wait()
+    assert screen.text("qw-configs").endswith('analysis.config_for("torchao"), filter_fn=None)Copy')
+    analysis.configure("0", observer="mse")
+    screen.dashboard.wait()
+    assert "torchao cannot be told" in screen.text("qw-configs")
+    assert screen.text("qw-configs").endswith("What fits is Observer: minmax.")

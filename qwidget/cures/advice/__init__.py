@@ -8,6 +8,6 @@ A `Finding` has the table's `COLUMNS` as attributes, and `edits`, which is empty
 """
 
 from qwidget.cures.advice.findings import COLUMNS, Finding, advice_table, finding_of, known_advice
-from qwidget.cures.advice.rules import advice
+from qwidget.cures.advice.rules import advice, first_findings
 
-__all__ = ["COLUMNS", "Finding", "advice", "advice_table", "finding_of", "known_advice"]
+__all__ = ["COLUMNS", "Finding", "advice", "advice_table", "finding_of", "first_findings", "known_advice"]

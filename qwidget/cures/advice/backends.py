@@ -36,7 +36,8 @@ def unsuited_backend(meter: Meter, plan: Plan) -> Job[list[Finding]]:
         return []
     if not (poor := (yield from poor_outputs(meter, plan))):
         return []
-    name, kind = ("w8a8", "Language models") if _generates(study) else ("onnxruntime_dynamic", "Transformers like it")
+    name = usual_backend(study)
+    kind = "Language models" if _generates(study) else "Transformers like it"
     other, other_plan = _under(study, plan, name)
     at = poor[0]
     ours = (yield from meter.measure(plan.setting))[at]
@@ -50,6 +51,11 @@ def unsuited_backend(meter: Meter, plan: Plan) -> Job[list[Finding]]:
     )
     fix = f'Analyse it with backend="{name}", where {meter.name(at)} {meter.state(theirs)}.'
     return [Finding(output.op or output.name, "output", "unsuited_backend", message, fix, math.nan)]
+
+
+def usual_backend(study: Study) -> str:
+    """The one that a transformer of this kind is shipped under."""
+    return "w8a8" if _generates(study) else "onnxruntime_dynamic"
 
 
 def _attends(layout: Layout) -> bool:

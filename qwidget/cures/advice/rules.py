@@ -43,6 +43,14 @@ RULES: tuple[Callable[[Evidence], Iterable[Candidate]], ...] = (
 )
 
 
+def first_findings(study: Study, plan: Plan, outputs: Any = None) -> Job[list[Finding]]:
+    """Those that take only a run or two, and make the search among the sites needless."""
+    yield from study.fit(plan)
+    return (
+        yield from unsuited_backend(Meter(study, given(study, chosen_outputs(study, outputs)), study.objective), plan)
+    )
+
+
 def advice(study: Study, plan: Plan, outputs: Any = None) -> Job[list[Finding]]:
     """The findings at these outputs, best first. The task metric plays no part."""
     if (known := known_advice(study, plan, outputs)) is not None:

@@ -18,8 +18,8 @@ from qwidget.sites.layout import Site
 from qwidget.study.study import Study
 
 _HALVES = (
-    "The same data calibrates and evaluates, where a fit looks better than it is. So each repair was fitted on one "
-    "half of it and judged on the other; the figures are those of all the data. Pass calibration= for a fair figure."
+    "Each repair was judged on one half of the data after a fit on the other, but these figures flatter it, since they "
+    "come from the data of the final fit. Pass calibration= for a fair figure."
 )
 _UNSPLIT = (
     "The same data calibrates and evaluates, and it cannot be split in two, so nothing could tell a repair from a fit "

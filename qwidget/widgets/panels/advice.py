@@ -6,8 +6,10 @@ from typing import Any
 
 from markupsafe import Markup
 
-from qwidget.cures.advice import Finding, advice
+from qwidget.cures.advice import Finding, advice, first_findings, known_advice
+from qwidget.cures.advice.backends import usual_backend
 from qwidget.recipes.edit import Edit, describe_edits
+from qwidget.reports.code import call_under
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.panels.parts import at_outputs, counted
 from qwidget.widgets.state.results import Advice, Found
@@ -28,7 +30,16 @@ def _advise(session: Session) -> Iterator[object]:
     session.results.advice = Found(plan, Advice(findings, outputs))
 
 
-ADVICE = Task(Urgency.ADVICE, "advice", _advise, [RECIPE, "output_names"], "Advising")
+def _advise_early(session: Session) -> Iterator[object]:
+    """Under a backend that does not suit the model, the sweep takes minutes and points at the wrong cure."""
+    study, plan, outputs = session.study, session.plan, session.outputs
+    if session.editable and known_advice(study, plan, outputs) is None:
+        if findings := (yield from first_findings(study, plan, outputs)):
+            session.results.advice = Found(plan, Advice(findings, outputs, is_whole=False))
+
+
+_ADVISE = Task(Urgency.ADVICE, "advice", _advise, [RECIPE, "output_names"], "Advising")
+ADVICE = (Task(Urgency.CHARTS, "first advice", _advise_early, _ADVISE.after, "Advising"), _ADVISE)
 MOST_EDITS = 8
 _TITLE = "Advice"
 
@@ -77,7 +88,12 @@ class Findings:
         return button("qw-link", name, "inspect", [name, stub], title="Show it in the inspector")
 
     def apply(self, finding: Finding, label: str) -> Markup:
-        if not (finding.edits and self._session.editable):
+        session = self._session
+        if finding.cause == "unsuited_backend" and session.editable:  # another backend has other sites
+            call = call_under(session.study, session.plan, usual_backend(session.study))
+            hint = f"Another backend needs an analysis of its own. Run this in a cell:\n{call}"
+            return tag("button.qw-button.qw-primary", "Copy the call", type="button", data_copy=call, title=hint)
+        if not (finding.edits and session.editable):
             return Markup()
         return button("qw-button.qw-primary", label, "apply", self._offered.setdefault(finding, len(self._offered)))
 
@@ -95,7 +111,7 @@ class Findings:
 
 class AdviceTab:
     title = _TITLE
-    needs = (ADVICE,)
+    needs = ADVICE
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -105,9 +121,9 @@ class AdviceTab:
     def paint(self) -> None:
         session, findings = self._session, self._findings
         shown = findings.in_view()
-        if not findings.are_current:
+        if not (findings.are_current and session.results.advice and session.results.advice.value.is_whole):
             note = "Trying fixes, and measuring what they gain…"
-            if ADVICE not in session.worker.jobs:
+            if _ADVISE not in session.worker.jobs:
                 note = "Press Re-run for advice on this recipe." if session.editable else "No advice was saved."
         elif hidden := len(findings.found()) - len(shown):
             note = f"The filters hide {counted(hidden, 'finding')}."

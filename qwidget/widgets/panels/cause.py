@@ -1,6 +1,6 @@
 """The sentence under the headline: the main cause of the error, and its fix."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from qwidget.cures.advice.wording import called
 from qwidget.numerics.dtypes import QINT8, QINT16
 from qwidget.numerics.observers import Observer
 from qwidget.recipes.edit import Edit
+from qwidget.reports.detail import gather_statistics
 from qwidget.reports.verdict import GRADES
 from qwidget.sites.layout import Site, SiteId
 from qwidget.widgets.controls.markup import MarkupView
@@ -23,8 +24,10 @@ from qwidget.widgets.panels.site_range import scaled_grid
 from qwidget.widgets.state.cells import RankedRows
 from qwidget.widgets.state.session import Session
 from qwidget.widgets.state.sweeping import SWEEP
+from qwidget.widgets.state.view import FILTERS
 from qwidget.widgets.text.controls import naming_controls
 from qwidget.widgets.text.markup import button, join, tag
+from qwidget.widgets.work.agenda import RANKED, RECIPE, Task, Urgency
 
 _MAIN_GAIN_DB = 3.0  # a fix that halves the error energy has found the main cause, wherever its site ranks
 _SOME_GAIN_DB = 1.0
@@ -57,10 +60,19 @@ _OPENINGS = {
 """Causes that come first whatever their fix gains, since the headline's figure does not show their harm."""
 
 
+def _gather_clipped(session: Session) -> Iterator[object]:
+    """A wider range is offered from the worst site's values, which the inspector gathers only for the site it shows."""
+    with session.lock:
+        plan, ranking = session.plan, session.ranking("current")
+        clips = ranking.known and ranking.clip_shares()[ranking.order[0]] > 0.5
+    if clips and session.editable:
+        yield from gather_statistics(session.study, plan, [session.layout.sites[ranking.rows[ranking.order[0]]]])
+
+
 class Cause:
     """The sweep gives a first answer. Advice, which takes longer, replaces it with a fix that was measured."""
 
-    needs = (*SWEEP, ADVICE)
+    needs = (*SWEEP, *ADVICE, Task(Urgency.CHARTS, "clipped", _gather_clipped, [RECIPE, RANKED, *FILTERS, "metric"]))
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -130,10 +142,10 @@ class Cause:
             opening = f"{_NOTHING_TO_MEND}The main cause of the little error{self._scope()} is "
         if not finding.gain_db >= _MAIN_GAIN_DB:
             opening = _OPENINGS.get(finding.cause, opening)
+        fix, why = naming_controls(finding.fix), button("qw-link", "Why?", "explain", None)
         if finding.cause == "unsuited_backend":
-            return [tag("p", opening, tag("b", cause), f". {finding.fix} ", button("qw-link", "Why?", "explain", None))]
+            return [tag("p", opening, tag("b", cause), f". {fix} ", why), findings.apply(finding, "Apply fix")]
         link = findings.link(finding.op_name, finding.fake_stub_type)
-        fix = naming_controls(finding.fix)
         before, named, after = fix.partition(f" of {finding.op_name} ")
         named = named if finding.cause != "dominant_site" else ""
         peers = len(self._fellow_culprits(finding))
@@ -150,7 +162,7 @@ class Cause:
                 rest[-1:] = [rest[-1].removesuffix(unnamed), links, ". "]
             else:
                 rest += ["It edits ", links, " too. "]
-        sentence = tag("p", opening, tag("b", cause), *rest, button("qw-link", "Why?", "explain", None))
+        sentence = tag("p", opening, tag("b", cause), *rest, why)
         if findings.has_side_effects(finding):
             return [sentence, button("qw-button.qw-primary", "Review fix", "explain", None)]
         return [sentence, findings.apply(finding, "Apply fix")]
@@ -184,17 +196,15 @@ class Cause:
         scope = self._scope() + (" so far" if ranking.known < len(ranking.rows) else "")
         opening = _NOTHING_TO_MEND * self._is_excellent + opening
         sentence = [f"{opening} largest error{scope} comes from ", tag("b", verb), f" the {site.stub} of ", link, "."]
-        if verb == "clipping" and wider_gain < _SOME_GAIN_DB and not self._is_excellent:
-            # A flip gives a given site a new range too.
-            sentence.append(
-                f" It needs a wider range{'; more bits will not help' * (not session.plan.is_given(site))}."
-            )
+        is_given = session.plan.is_given(site)  # a flip would give it a new range too
+        if verb == "clipping" and wider_gain < _SOME_GAIN_DB and not (self._is_excellent or is_given):
+            sentence.append(" More bits will not help.")
         parts: list[str] = [tag("p.qw-stale" if state == State.STALE else "p", *sentence)]
         if not session.editable or state == State.STALE:
             return parts
         if verb == "clipping" and self._wider_range(site):
             parts.append(button("qw-button.qw-primary", "Try a wider range", "widen", site.id))
-        elif verb == "clipping" and site.is_weight and session.plan.is_given(site):
+        elif verb == "clipping" and site.is_weight and is_given:
             parts.append(button("qw-button.qw-primary", "Try it anew", ANEW, site.id))
         elif verb != "clipping" and (dtype := self._wider_dtype(site, ranking)):
             parts.append(button("qw-button.qw-primary", f"Try {dtype.removeprefix('q')}", "flip", [site.id, dtype]))

@@ -8,11 +8,11 @@ from markupsafe import Markup
 
 from qwidget.export.benchmark import benchmark
 from qwidget.export.benchmark.result import RUNTIMES, Benchmark
-from qwidget.export.layers import is_onnx_model
 from qwidget.jobs import Progress, map_steps
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import RowKey
-from qwidget.widgets.panels.export import CHECKPOINT, ONNX, Export, formats_for
+from qwidget.widgets.panels.configs import Configs
+from qwidget.widgets.panels.export import ONNX, Export
 from qwidget.widgets.panels.headline import cost_of
 from qwidget.widgets.panels.parts import counted, line, listing, push_button, set_visible, stack
 from qwidget.widgets.state.results import Found
@@ -31,11 +31,6 @@ _INTRODUCTION = (
     "Measure exports the float model and this recipe to ONNX, and runs both on your evaluation data. It shows whether "
     "the recipe is faster on this machine, whether its error is as predicted, and which ops still run in float."
 )
-_CONFIG_CALLS = {
-    "onnxruntime": ("ONNX Runtime", 'keywords = analysis.config_for("onnxruntime")  # for quantize_static or _dynamic'),
-    "torchao": ("torchao", 'quantize_(model, analysis.config_for("torchao"), filter_fn=None)'),
-    "llmcompressor": ("llm-compressor", 'modifier = GPTQModifier(**analysis.config_for("llmcompressor"))'),
-}
 
 
 class DeployTab:
@@ -44,8 +39,8 @@ class DeployTab:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._found: dict[int, Found[Benchmark]] = {}  # by the key of its setting, the latest last
-        self._export = Export(session, self.title)
-        self.needs = self._export.needs
+        self._export, self._configs = Export(session, self.title), Configs(session, self.title)
+        self.needs = (*self._export.needs, *self._configs.needs)
         self._share = 0.0
         self._task = Task(Urgency.REQUEST, "benchmark", self._measure, label="Benchmarking")
         runtimes = [(label, name) for name, label in RUNTIMES.items()]
@@ -56,9 +51,7 @@ class DeployTab:
         self._fallbacks = MarkupView("qw-scroll qw-fallbacks", self._select)
         tables = stack(self._figures, self._fallbacks, css_class="qw-deploy")
         self._measuring = stack(line(self._runtime, self._start, css_class="qw-filters"), self._verdict, tables)
-        self._configs = MarkupView("qw-line qw-configs")
-        self._configs.show(*_config_buttons(session))
-        self.widget = stack(self._export.widget, self._measuring, self._configs)
+        self.widget = stack(self._export.widget, self._measuring, self._configs.widget)
 
     @property
     def _shown(self) -> Found[Benchmark] | None:
@@ -69,6 +62,7 @@ class DeployTab:
         session, found = self._session, self._shown
         is_running = self._task in session.worker.jobs
         self._export.paint()
+        self._configs.paint()
         # What is measured is the plain ONNX file, so it says nothing of another format.
         set_visible(self._measuring, self._export.format is ONNX and session.editable)
         self._start.disabled = is_running or self._export.obstacles != []
@@ -153,27 +147,6 @@ class DeployTab:
         session = self._session
         keys = [obstacle] if obstacle else keys_of_op(session.layout, name)
         session.reveal(keys, tab=SENSITIVITY if session.sites_of(keys) else session.view.tab)
-
-
-def _config_buttons(session: Session) -> list[Markup]:
-    """The tools that take this kind of model. What a tool cannot be told of the recipe, `config_for` says."""
-    sites = [site for site in session.layout.sites if site.dtype.scaled]
-    if not (session.editable and sites) or session.study.description.is_prepared:
-        return []
-    if is_onnx_model(session.plan):
-        tools = ["onnxruntime"]
-    elif any(site.stub == "output" and not site.cache for site in sites):  # no tool for torch quantizes those
-        return []
-    else:
-        tools = ["torchao", *["llmcompressor"] * (CHECKPOINT in formats_for(session.study, session.plan))]
-    buttons = (
-        tag("button.qw-button", name, type="button", data_copy=call, title=call)
-        for name, call in map(_CONFIG_CALLS.__getitem__, tools)
-    )
-    return [
-        tag("span.qw-note", "Or have another tool quantize the float model in these schemes. Copy the call for"),
-        *buttons,
-    ]
 
 
 def _verdict(result: Benchmark, outputs: Sequence[str]) -> Markup:

@@ -14,6 +14,8 @@ from qwidget.widgets.state.session import Session
 from qwidget.widgets.text.controls import naming_controls
 from qwidget.widgets.text.markup import join, tag
 
+_MOST_GAPS = 30
+
 
 class Header:
     needs = ()
@@ -38,9 +40,7 @@ class Header:
         self._redo.disabled = history.position == len(history.entries) - 1
         self._reset.disabled = not session.editable or not plan.edits
         if plan is not self._plan or not session.worker.jobs:
-            found = notes(session.study, session.plan)
-            items = tag("ul", *(tag("li", naming_controls(note)) for note in found))
-            self._notes.show(tag("details", tag("summary", counted(len(found), "note")), items) if found else "")
+            self._notes.show(_notes(session))
         if plan is not self._plan:
             self._plan = plan
             self._title.show(title(session))
@@ -53,6 +53,17 @@ class Header:
 
     def _restart(self) -> None:
         self._session.revise(lambda plan: plan.start, "Reset")
+
+
+def _notes(session: Session) -> Markup:
+    """What a reader must know, and then why each op that a note names is in float."""
+    if not (found := notes(session.study, session.plan)):
+        return Markup()
+    gaps = session.layout.gaps
+    items = [tag("li", naming_controls(note)) for note in found]
+    items += [tag("li.qw-note", tag("b", gap.op_name), f": {naming_controls(gap.reason)}") for gap in gaps[:_MOST_GAPS]]
+    items += [tag("li.qw-note", f"And {len(gaps) - _MOST_GAPS:,} more.")] * (len(gaps) > _MOST_GAPS)
+    return tag("details", tag("summary", counted(len(found), "note")), tag("ul", *items))
 
 
 def title(session: Session) -> Markup:

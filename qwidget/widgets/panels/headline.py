@@ -167,8 +167,8 @@ def _error_figures(session: Session) -> list[Figure]:
         samples = tag("span.qw-note", f"on {tokens}{counted(session.study.description.samples, 'sample')}")
         hint = f"How often {name!r} picks the class that the float model picks."
         share = number_text(score.of(TOP1)[position], "percent")
-        label = f"output {name}" if name.isdigit() else name
-        result.append(Figure(f"{label} · top-1 agreement", share, hint, samples, stale))
+        where = f"{'output ' * name.isdigit()}{name} · " * (len(outputs) > 1)
+        result.append(Figure(f"{where}top-1 agreement", share, hint, samples, stale))
     return [*result, *_task_figures(session, score, before, stale=stale)]
 
 

@@ -13,6 +13,7 @@ from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.panels.parts import counted
 from qwidget.widgets.panels.repair_choices import missing_calibration
 from qwidget.widgets.state.session import Session
+from qwidget.widgets.text.controls import naming_controls
 from qwidget.widgets.text.markup import button, tag
 from qwidget.widgets.text.metrics import MetricStyle, gain_text
 from qwidget.widgets.work.agenda import Task, Urgency
@@ -100,7 +101,7 @@ class Repair:
         if (run.base or self._session.plan) is not run.start:
             yield "The gains are for the recipe as it was when you pressed Repair."
         if run.search.note:
-            yield run.search.note
+            yield naming_controls(run.search.note)
 
     def _method(self, search: RepairSearch, method: str) -> Markup:
         step = next((each for each in search.steps if each.method == method), None)

@@ -26,6 +26,7 @@ class Found(NamedTuple, Generic[T]):
 class Advice(NamedTuple):
     findings: list[Finding]
     outputs: list[str]  # those that the gains are for
+    is_whole: bool = True  # or the search goes on
 
 
 class Layers(NamedTuple):

@@ -115,7 +115,7 @@ class SamplesTab:
         if given.picture is not None:
             heading = tag("h4", "input")
             parts.append(tag("section.qw-sample-picture", heading, figure("\xa0", image(given.picture, "The input"))))
-        for shown in sample.outputs:
+        for shown in sorted(sample.outputs, key=lambda each: isinstance(each.view, Text)):  # beside its token's detail
             kind = type(shown.view).__name__.lower()
             body = self._view(shown, labels)
             parts.append(tag("section", self._heading(shown, labels), body, data_view=kind, data_output=shown.output))
@@ -128,7 +128,9 @@ class SamplesTab:
         if len(labels) > 1:
             errors = [f"{error} in {label}" for error, label in zip(errors, labels, strict=True)]
         whole = ", for the whole batch" * shown.is_whole_batch
-        name = f"output {shown.output}" if shown.output.isdigit() else shown.output
+        name = shown.output
+        if name.isdigit():
+            name = f"output {name}" if len(self._session.layout.outputs) > 1 else "output"
         return tag("h4", name, tag("span", f" {style.name} {', '.join(errors)}{whole}"))
 
     def _view(self, shown: Shown, labels: Sequence[str]) -> Markup:
