@@ -46,9 +46,8 @@ RULES: tuple[Callable[[Evidence], Iterable[Candidate]], ...] = (
 def first_findings(study: Study, plan: Plan, outputs: Any = None) -> Job[list[Finding]]:
     """Those that take only a run or two, and make the search among the sites needless."""
     yield from study.fit(plan)
-    return (
-        yield from unsuited_backend(Meter(study, given(study, chosen_outputs(study, outputs)), study.objective), plan)
-    )
+    meter = Meter(study, given(study, chosen_outputs(study, outputs)), study.objective)
+    return (yield from unsuited_backend(meter, plan))
 
 
 def advice(study: Study, plan: Plan, outputs: Any = None) -> Job[list[Finding]]:

@@ -33,9 +33,9 @@ def _advise(session: Session) -> Iterator[object]:
 def _advise_early(session: Session) -> Iterator[object]:
     """Under a backend that does not suit the model, the sweep takes minutes and points at the wrong cure."""
     study, plan, outputs = session.study, session.plan, session.outputs
-    if session.editable and known_advice(study, plan, outputs) is None:
-        if findings := (yield from first_findings(study, plan, outputs)):
-            session.results.advice = Found(plan, Advice(findings, outputs, is_whole=False))
+    is_needed = session.editable and known_advice(study, plan, outputs) is None
+    if is_needed and (findings := (yield from first_findings(study, plan, outputs))):
+        session.results.advice = Found(plan, Advice(findings, outputs, is_whole=False))
 
 
 _ADVISE = Task(Urgency.ADVICE, "advice", _advise, [RECIPE, "output_names"], "Advising")

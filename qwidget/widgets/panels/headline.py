@@ -186,9 +186,8 @@ def _task_figures(session: Session, score: Score, before: Score | None, *, stale
 
 
 def _cost_figures(plan: Plan) -> list[Figure]:
-    weights = Figure(
-        "weights", number_text(cost_of(plan)["weight_bytes"], "bytes"), "The size of the weights that have a site."
-    )
+    hint = "The size of the weights that have a site. A file also holds the others, which may include an embedding."
+    weights = Figure("weights", number_text(cost_of(plan)["weight_bytes"], "bytes"), hint)
     compute = Figure("compute", compute_text(plan), "Multiply-accumulates times the bits of both operands.")
     figures = [weights, compute] if compute.value else [weights]
     if plan.layout.cache_sites:
