@@ -12,7 +12,7 @@ def python_code(study: Study, plan: Plan) -> str:
     call, _, edits = plan.recipe.to_python().partition("\n")
     if (theirs := study.description.provenance) is not None:  # which brings its own backend
         call = re.sub(r"backend=.*, (?=observer=)", "quantized=quantized, ", call, count=1)
-        is_for_vllm = not theirs.format.startswith(("bitsandbytes", "ONNX"))
+        is_for_vllm = not theirs.format.startswith(("bitsandbytes", "torchao", "ONNX"))
         if is_for_vllm and not plan.backend.joint_layers:
             call = call.replace(
                 "observer=", "backend=qwidget.Backend.preset('w4a16', joint_layers=False), observer=", 1

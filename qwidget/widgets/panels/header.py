@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from markupsafe import Markup
 
+from qwidget.cures.advice.wording import listing
 from qwidget.numerics.observers import parse_observer
 from qwidget.recipes.plan import Plan
 from qwidget.reports.code import python_code
@@ -13,8 +14,6 @@ from qwidget.widgets.panels.parts import counted, line, push_button
 from qwidget.widgets.state.session import Session
 from qwidget.widgets.text.controls import naming_controls
 from qwidget.widgets.text.markup import join, tag
-
-_MOST_GAPS = 30
 
 
 class Header:
@@ -56,13 +55,14 @@ class Header:
 
 
 def _notes(session: Session) -> Markup:
-    """What a reader must know, and then why each op that a note names is in float."""
+    """What a reader must know, and then why ops are in float."""
     if not (found := notes(session.study, session.plan)):
         return Markup()
-    gaps = session.layout.gaps
+    ops: dict[str, list[str]] = {}
+    for gap in session.layout.gaps:
+        ops.setdefault(gap.reason, []).append(gap.op_name)
     items = [tag("li", naming_controls(note)) for note in found]
-    items += [tag("li.qw-note", tag("b", gap.op_name), f": {naming_controls(gap.reason)}") for gap in gaps[:_MOST_GAPS]]
-    items += [tag("li.qw-note", f"And {len(gaps) - _MOST_GAPS:,} more.")] * (len(gaps) > _MOST_GAPS)
+    items += [tag("li.qw-note", f"{listing(names)}: {naming_controls(reason)}.") for reason, names in ops.items()]
     return tag("details", tag("summary", counted(len(found), "note")), tag("ul", *items))
 
 
