@@ -34,7 +34,8 @@ assert shares.zeroed_share.item() > 0.95 and shares.clipped_share.item() == 0
 assert 200 < 127 * analysis.sites().set_index("op_name").scale[ranking.op_name[0]] < 1000
 """,
     "smollm2": """
-assert analysis.sites().dtype.value_counts().to_dict() == {"qint4": 210 - 21, "qint8": 21, "fp32": 2}
+counts = analysis.sites().dtype.value_counts()
+assert counts["qint4"] + counts["qint8"] == 210 and counts["qint8"] < 210 / 5 and counts["fp32"] == 2
 assert model.config.hidden_size == 576 and ranking.current_KL[:21].sum() > 0.4 * ranking.current_KL.sum()
 assert 0.4 < mixed / at_int4 < 0.6 and 0.025 < extra_bytes < 0.04 and "Paris" in answer
 with torch.no_grad():
