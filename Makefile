@@ -12,7 +12,10 @@ demo: $(DEMO_READY)
 	@echo "== Starting the demo; Python takes a few seconds to load PyTorch"
 	@$(BIN)/qwidget demo $(ARGS)
 
-test: lint test-js test-python
+# The quick checks and the installs share the cores. The Python tests then have all of them.
+test:
+	$(MAKE) -j3 lint test-js chromium colab
+	$(MAKE) test-python
 
 lint: $(PYTHON_READY) $(NODE_READY)
 	$(BIN)/ruff check .
@@ -29,7 +32,7 @@ test-js: $(NODE_READY)
 	{ echo "qwidget/widgets/static was stale. It is rebuilt now: commit it."; exit 1; }; }
 
 test-python: $(PYTHON_READY) chromium colab
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 chromium: $(PYTHON_READY)
 	@[ -n "$$QWIDGET_CHROMIUM" ] || command -v chromium || command -v chromium-browser || command -v google-chrome || \
@@ -41,7 +44,7 @@ colab: $(COLAB)/.ready
 bundle: $(NODE_READY)
 	cd js && npm run build
 
-BENCHMARKS ?= first_answer speed language checkpoint formats tuning repairs growth memory executor generation deployment onnx_nodes onnx_blame dashboard ppq gpu
+BENCHMARKS ?= first_answer speed language checkpoint cache formats tuning repairs growth memory executor generation deployment onnx_nodes onnx_blame dashboard ppq gpu
 
 bench: $(PYTHON_READY) chromium
 	@set -e; for name in $(BENCHMARKS); do echo "== $$name"; TQDM_DISABLE=1 $(BIN)/python -m tests.benchmarks.$$name; done

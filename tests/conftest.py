@@ -5,6 +5,12 @@ from torch import nn
 import qwidget
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that no worker is left alone with one at the end."""
+    slow = {item.path for item in items if item.get_closest_marker("browser") or item.get_closest_marker("pretrained")}
+    items.sort(key=lambda item: item.path not in slow)
+
+
 class Small(nn.Module):
     """Two outputs, a folded batch norm and a tied weight. Its numbers need no random generator."""
 
