@@ -62,7 +62,8 @@ def test_a_float_model_that_is_not_finite_has_no_number_anywhere(tmp_path, spoil
         assert analysis.sensitivity(variants=[], method=method).current_SQNR.isna().all()
     assert analysis.advice().cause.tolist() == ["non_finite"]
     assert not analysis.tune({"SQNR": 0}).met
-    assert not analysis.repair().steps.kept.any()
+    with pytest.raises(qwidget.QwidgetError, match="already NaN or infinite"):
+        analysis.repair()
     analysis.save(tmp_path / "a")
     for each in (analysis, qwidget.load(tmp_path / "a")):
         assert "no number, since the float model gives NaN or infinity" in each.summary()

@@ -255,7 +255,7 @@ def test_names_stay_text(visit, tmp_path):
     page = visit(tmp_path / "a.html")
     assert (page.locator("script").count(), page.locator("img").count()) == (3, 0)
     assert page.locator("h1").all_text_contents() == [HOSTILE[3]]
-    assert page.locator("#summary bdi").all_text_contents() == HOSTILE
+    assert page.locator("#summary bdi").all_text_contents() == [HOSTILE[0], *HOSTILE]  # the verdict names one
     assert page.text_content("#recipe pre").splitlines()[1:] == analysis.recipe.to_python().splitlines()[1:]
     assert page.locator("#advice article").count() == len(analysis.advice()) > 0
     assert column(page, "layers", "op_name") == ["input.x", *HOSTILE]

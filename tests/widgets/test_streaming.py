@@ -117,12 +117,12 @@ def test_stop_keeps_the_sweep_stopped_until_rerun(analysis, gate, show):
 
 def test_a_failure_shows_and_the_other_work_goes_on(analysis, show, monkeypatch):
     def broken(*arguments):
-        raise MemoryError("out of memory")
+        raise OSError("the disk is gone")
 
     with monkeypatch.context() as patch:
         patch.setattr(error, "whole_model", broken)
         screen = show(analysis)
-    assert "MemoryError: out of memory" in screen.text("qw-notice")
+    assert "OSError: the disk is gone" in screen.text("qw-notice")
     assert screen.text("qw-progress") == "17/17 exact"
     screen.control("Re-run").click()
     screen.dashboard.wait()
