@@ -77,6 +77,14 @@ class Meter:
         digits = f"{loss:.3g}" if loss >= 1e-3 else f"{loss:.2e}".replace("e-0", "e-")  # as in the dashboard
         return f"a {self.objective.name} of {digits}"
 
+    def gained(self, decibels: float) -> str:
+        """A gain in the objective's own terms, for a sentence."""
+        if self.objective.metric == SQNR:
+            return f"{decibels:.1f} dB"
+        change = 10 ** (-decibels / 10) - 1
+        amount = "far" if not -0.995 < change < 10 else f"{abs(change):.0%}"
+        return f"a {amount} {'higher' if change > 0 else 'lower'} {self.objective.name}"
+
     def state(self, level: float) -> str:
         """The reading with its verb."""
         is_decibels = self.objective.metric == SQNR and math.isfinite(level)

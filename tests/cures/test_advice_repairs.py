@@ -34,6 +34,16 @@ def test_an_outlier_channel_is_rescaled_for_free(backend):
     assert analysis.cost().equals(cost)
 
 
+def test_under_kl_a_gain_is_told_in_kl():
+    model, x, calibration = outlier_channel()
+    model[0].weight[3], model[1].weight[:, 3] = 10, model[1].weight[:, 3] * 30
+    analysis = qwidget.analyze(model, x, calibration=calibration, backend="w4a16", objective="KL")
+    before, row = analysis.error().KL.iloc[0], analysis.advice().query("fix.str.contains('no bits')").iloc[0]
+    analysis.apply(row)
+    assert f"a {1 - analysis.error().KL.iloc[0] / before:.0%} lower KL" in row.fix
+    assert "dB" not in row.fix
+
+
 def test_advice_and_tune_see_a_rescaled_model_as_it_is():
     model, x, calibration = outlier_channel()
     by_hand, x = copy.deepcopy(model), x.index_fill(1, torch.tensor(7), 9.0)  # so that a channel is clipped

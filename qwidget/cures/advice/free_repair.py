@@ -48,7 +48,9 @@ def free_repair(meter: Meter, evidence: Evidence, findings: Sequence[Finding]) -
         return []
     cause, blame = cause_behind(plan, fix)
     message = f"{sentence(called(worst))} is the worst site. {blame}"
-    text = f"{fix.text} That costs no bits, and gains {gains[fix]:.1f} dB there and {whole:.1f} dB in all."
+    text = (
+        f"{fix.text} That costs no bits, and gains {meter.gained(gains[fix])} there and {meter.gained(whole)} in all."
+    )
     text += FITTED_ON_ITS_DATA * study.is_calibrated_on_its_data
     return [Finding(*worst.id, cause, message, text, whole, fix.edits).made_for(plan)]
 

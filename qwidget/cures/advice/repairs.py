@@ -71,8 +71,8 @@ def _repaired(meter: Meter, plan: Plan, finding: Finding) -> Job[Finding]:
         wider = min(wider, ORDINARY_DB - before.min())
     if not best >= _WORTH_DB or best < wider - _NEAR_DB:
         return finding
-    text = f"{fix.text} That gains {best:.1f} dB and costs no bits"
-    text += f"; a wider dtype would gain {finding.gain_db:.1f} dB." if math.isfinite(finding.gain_db) else "."
+    text = f"{fix.text} That gains {meter.gained(best)} and costs no bits"
+    text += f"; a wider dtype would gain {meter.gained(finding.gain_db)}." if math.isfinite(finding.gain_db) else "."
     if study.is_calibrated_on_its_data:
         if any(edit.rounding for edit in fix.edits) and not (yield from _holds_out(meter, plan, fix)):
             return finding

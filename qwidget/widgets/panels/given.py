@@ -17,6 +17,8 @@ from qwidget.widgets.panels.parts import counted
 from qwidget.widgets.state.cells import RankedRows
 from qwidget.widgets.state.session import Session
 from qwidget.widgets.text.markup import button, join, tag
+from qwidget.widgets.text.metrics import KL, MetricStyle
+from qwidget.widgets.text.numbers import number_text
 
 ANEW, BACK = "quantize anew", "give back"
 """The actions of the buttons, which `change_hands` takes."""
@@ -80,7 +82,7 @@ class GivenChoice:
             self._button(
                 site, ANEW, "Anew", ours, f"{alone}, from float as {scheme}, by {rival}. Click to use that.", is_anew
             ),
-            tag("p.qw-note", _comparison(rival, *style.energy(values)) if values else ""),
+            tag("p.qw-note", _comparison(values, style, rival) if values else ""),
         )
 
     def _button(self, site: Site, action: str, label: str, error: str, hint: str, is_current: bool) -> Markup:
@@ -99,13 +101,17 @@ class GivenChoice:
         change_hands(self._session, self._session.sites_of([key]), action)
 
 
-def _comparison(rival: str, theirs: float, ours: float) -> str:
-    """From the two errors' energies."""
+def _comparison(values: Sequence[float], style: MetricStyle, rival: str) -> str:
+    """`values` are the tool's error and ours. Beside a KL it speaks of shares, not of decibels."""
+    theirs, ours = style.energy(values)
     if math.isnan(theirs) or math.isnan(ours):
         return ""
     with np.errstate(divide="ignore", invalid="ignore"):
         decibels = 0 if theirs == ours else 10 * np.log10(np.divide(theirs, ours))
     if abs(decibels) < _ALIKE_DB:
         return f"Theirs does {'just' if theirs == ours else 'about'} as well as {rival}."
-    amount = f"{abs(decibels):.1f} dB" if math.isfinite(decibels) else "far"
+    if not math.isfinite(decibels):
+        amount = "far"
+    else:
+        amount = number_text(abs(theirs / ours - 1), "percent") if style is KL else f"{abs(decibels):.1f} dB"
     return f"Theirs does {amount} {'more' if decibels > 0 else 'less'} harm than {rival}."

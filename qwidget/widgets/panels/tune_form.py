@@ -60,7 +60,7 @@ class TuneForm:
         self._budget = _NumberField("10", _dom_classes=["qw-budget"])
         self._aim = ipywidgets.Dropdown(description="Tune to", options=[("a target", "target"), ("a budget", "budget")])
         costs = [(text, name) for name, text in COSTS.items() if name in cost_names(session.layout)]
-        self._cost = ipywidgets.Dropdown(description="Cost", options=costs)
+        self._cost = ipywidgets.Dropdown(description="Cost", options=costs, _dom_classes=["qw-tune-cost"])
         self._dtypes = ipywidgets.Dropdown(
             description="May use", options=_dtype_choices(session.plan, self._cost.value), _dom_classes=["qw-may-use"]
         )
