@@ -59,6 +59,7 @@ test("the first results, and other rows, are sorted even while held", () => {
 
 test("a module stands where its worst row would", () => {
   const state = worstFirst({ "x.a": 5, "y.a": 1, "x.b": 3, add: 4 });
+  state.data.texts["module"] = ["x", "y", "x", ""];
   state.setGrouped(true);
   state.toggleModule("x");
   assert.deepEqual(shown(state), ["y", "x", "x.b", "x.a", ""]);

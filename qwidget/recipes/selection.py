@@ -22,19 +22,18 @@ def several(value: Any) -> list[Any]:
 
 def select_ops(layout: Layout, prefixes: Any = None, types: Any = None) -> list[Op]:
     """Values within a filter add up, and the filters narrow each other."""
-    named = _with_prefixes({op: op.name for op in layout.ops}, _prefixes(layout, prefixes))
+    named = _with_prefixes(layout.ops, _prefixes(layout, prefixes))
     typed = _of_types(layout, types)
     return [op for op in named if op in typed]
 
 
 def select_sites(layout: Layout, prefixes: Any = None, types: Any = None) -> list[Site]:
-    names = {op: op.name for op in layout.ops} | {site: site.name for site in layout.sites}
     others = [each for each in several(types) if each != KV_CACHE or not layout.cache_sites]
     wants_caches = len(others) < len(several(types))
     typed = _of_types(layout, others) if others or not wants_caches else set()
     return [
         each
-        for each in _with_prefixes(names, _prefixes(layout, prefixes))
+        for each in _with_prefixes([*layout.ops, *layout.sites], _prefixes(layout, prefixes))
         if isinstance(each, Site) and (each.op in typed or (wants_caches and each.cache))
     ]
 
@@ -57,19 +56,19 @@ def _prefixes(layout: Layout, prefixes: Any) -> tuple[str, ...]:
     )
 
 
-def _with_prefixes(names: dict[Any, str], wanted: tuple[str, ...]) -> list[Any]:
+def has_prefix(each: Op | Site, prefix: str | tuple[str, ...]) -> bool:
     """The name of an ONNX node does not start with its module, so there either may have the prefix."""
+    op = each.op if isinstance(each, Site) else each
+    return each.name.startswith(prefix) or (op.is_onnx_node and f"{op.module}.".startswith(prefix))
 
-    def starts(each: Op | Site, prefix: str | tuple[str, ...]) -> bool:
-        op = each.op if isinstance(each, Site) else each
-        return names[each].startswith(prefix) or (op.is_onnx_node and f"{op.module}.".startswith(prefix))
 
+def _with_prefixes(among: Sequence[Any], wanted: tuple[str, ...]) -> list[Any]:
     for prefix in wanted:
-        if not any(starts(each, prefix) for each in names):
+        if not any(has_prefix(each, prefix) for each in among):
             if "*" in prefix:
                 raise QwidgetError(f"{prefix!r} is no op's prefix. Only configure and set_dtype take a glob.")
-            raise unknown("prefix", prefix, names.values())
-    return [each for each in names if not wanted or starts(each, wanted)]
+            raise unknown("prefix", prefix, (each.name for each in among))
+    return [each for each in among if not wanted or has_prefix(each, wanted)]
 
 
 def _of_types(layout: Layout, types: Any) -> set[Op]:

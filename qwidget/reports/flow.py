@@ -1,5 +1,6 @@
 """The model as a graph to draw: its ops in their modules, and the error that has built up along it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,12 +22,14 @@ def structure(description: Description, layout: Layout, outputs: Sequence[Output
     places = {op: place for place, op in enumerate(layout.ops)}
     place_of = {name: places[op] for name, op in layout.op_named.items()}
     rows = {site: row for row, site in enumerate(layout.sites)}
-    labels = {site.op: {"label": site.name.rpartition(".")[2]} for site in layout.cache_sites}
+    modules = enclosing_modules(layout)
+    labels = {op: {"label": _node_label(op, modules[op])} for op in layout.ops if op.is_onnx_node and op.module}
+    labels |= {site.op: {"label": site.name.rpartition(".")[2], "type": site.op_type} for site in layout.cache_sites}
     ops = [
         {
             "name": op.name,
             "type": "+".join((op.op_type, *op.fused_types)),
-            "module": _enclosing_module(op),
+            "module": modules[op],
             "sources": [place_of[name] for name in op.sources],
             "minor": (op.moves or op.result is None) and not layout.sites_of[op],
             **labels.get(op, {}),
@@ -60,7 +63,17 @@ def accumulated(layout: Layout, layers: pd.DataFrame | None, metric: str) -> np.
     return layers.set_index("op_name")[metric].reindex([op.name for op in layout.ops]).to_numpy(float)
 
 
-def _enclosing_module(op: Op) -> str:
-    """An op that is named after its module is all of that module, and is drawn in its place."""
-    is_inside = op.is_onnx_node or op.name.startswith(f"{op.module}.")
-    return op.module if is_inside else op.module.rpartition(".")[0]
+def enclosing_modules(layout: Layout) -> dict[Op, str]:
+    """An op that is all of its module is drawn in that module's place. In torch, it is named after the module."""
+    counts = Counter(op.module for op in layout.ops)
+    counts.update(module[:place] for module in list(counts) for place, letter in enumerate(module) if letter == ".")
+
+    def is_inside(op: Op) -> bool:
+        return counts[op.module] > 1 if op.is_onnx_node else op.name.startswith(f"{op.module}.")
+
+    return {op: op.module if is_inside(op) else op.module.rpartition(".")[0] for op in layout.ops}
+
+
+def _node_label(op: Op, module: str) -> str:
+    """The node `/layer1/layer1.0/conv1/Conv` is `conv1/Conv` within `layer1.0`."""
+    return "/".join(filter(None, (op.module[len(module) :].lstrip("."), op.name.rpartition("/")[2])))

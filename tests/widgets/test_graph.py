@@ -1,6 +1,7 @@
 """What the Graph tab sends to the page, against the public tables."""
 
 import json
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -113,3 +114,17 @@ def test_an_op_is_drawn_in_the_module_that_calls_it(show):
         ("0", [3, 0], False),
         ("", [4], False),
     ]
+
+
+def test_the_paths_of_onnx_nodes_give_the_modules_of_the_graph_the_table_and_the_filter(show, tmp_path):
+    torch.manual_seed(0)
+    blocks = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2)))
+    model, x = nn.Sequential(OrderedDict(blocks=blocks, head=nn.Linear(4, 2))), torch.randn(8, 4)
+    torch.onnx.export(model, (x,), tmp_path / "float.onnx", input_names=["x"], dynamo=False)
+    screen = show(qwidget.analyze(tmp_path / "float.onnx", {"x": x.numpy()}, backend="weight_only"))
+    assert list(screen.table().module) == ["blocks.0", "blocks.1", ""]
+    assert "blocks.1." in screen.control("Prefix").options
+    screen.control("Prefix").value = "blocks.1."
+    drawing = Drawing(screen)
+    shown = [drawing.ops[place] for place in drawing.read("filter")["ops"]]
+    assert [(op["module"], op["label"]) for op in shown] == [("blocks.1", "0/Gemm"), ("blocks.1", "1/Tanh")]

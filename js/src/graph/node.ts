@@ -140,9 +140,10 @@ function detailText(
   }
   if (!isGroup(item) || !reading || colouring === "dtype") return "";
   const module = [...groupsAround(item), item].findLast((group) => group.kind === "module");
-  const { name } = tree.leafOfSite(reading.place);
-  const within = module && name.startsWith(`${module.name}.`) ? module.name.length + 1 : 0;
-  return `at ${name.slice(within)}`;
+  const leaf = tree.leafOfSite(reading.place);
+  const around = groupsAround(leaf).filter((group) => group.kind === "module");
+  const path = [...around.slice(module ? around.indexOf(module) + 1 : 0), leaf];
+  return `at ${path.map((each) => each.label).join(".")}`;
 }
 
 function description(item: Item, sites: number[], worst: Reading | undefined, state: GraphState): string {

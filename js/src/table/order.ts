@@ -29,10 +29,6 @@ export function sortRows(data: Data, sort: Sort | null): number[] {
   });
 }
 
-export function moduleOf(op: string): string {
-  return op.slice(0, Math.max(0, op.lastIndexOf(".")));
-}
-
 export function rowLines(data: Data, rows: number[]): Line[] {
   return rows.map((row) => ({ id: data.ids[row]!, rows: [row] }));
 }
@@ -41,7 +37,7 @@ export function rowLines(data: Data, rows: number[]): Line[] {
 export function groupedLines(data: Data, rows: number[], open: ReadonlySet<string>): Line[] {
   const modules = new Map<string, number[]>();
   for (const row of rows) {
-    const module = moduleOf(data.keys[row]![0]);
+    const module = data.text("module", row);
     if (!modules.get(module)?.push(row)) modules.set(module, [row]);
   }
   return [...modules].flatMap(([module, members]) => [

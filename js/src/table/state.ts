@@ -1,5 +1,5 @@
 import { type Column, Data, type RowKey, type Sort, idOf } from "./data";
-import { type Line, groupedLines, moduleOf, rowLines, sortRows } from "./order";
+import { type Line, groupedLines, rowLines, sortRows } from "./order";
 
 export type Selecting = "only" | "toggle" | "extend";
 
@@ -85,7 +85,8 @@ export class TableState {
 
   /** Opens a row's module if need be, and makes the row the active line. */
   activate(key: RowKey): void {
-    if (this.grouped && !this.isOpen(moduleOf(key[0]))) this.toggleModule(moduleOf(key[0]));
+    const module = this.data.text("module", this.data.rowOf(idOf(key)) ?? -1);
+    if (this.grouped && !this.isOpen(module)) this.toggleModule(module);
     this.active = this.anchor = idOf(key);
   }
 

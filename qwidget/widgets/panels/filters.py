@@ -64,5 +64,6 @@ class Filters:
 
 def _modules(layout: Layout) -> list[str]:
     """Module paths with their final dot, since `layers.1` would also match `layers.10`. Outer ones come first."""
-    paths = {op.name[: place + 1]: None for op in layout.ops for place, letter in enumerate(op.name) if letter == "."}
+    names = (f"{op.module}." if op.is_onnx_node and op.module else op.name for op in layout.ops)
+    paths = {name[: place + 1]: None for name in names for place, letter in enumerate(name) if letter == "."}
     return sorted(paths, key=lambda path: path.count("."))[:MOST_SUGGESTIONS]

@@ -9,6 +9,7 @@ from qwidget.numerics.dtypes import DTYPES
 from qwidget.recipes.partners import what_ifs
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.schemes import takes
+from qwidget.reports.flow import enclosing_modules
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.controls.table import RowKey, Table
 from qwidget.widgets.panels.columns import sensitivity_columns, worst_first
@@ -36,6 +37,8 @@ class SensitivityTab:
         self._session = session
         sites = session.layout.sites
         self._keys: list[RowKey] = [(site.name, site.stub) for site in sites]
+        modules = enclosing_modules(session.layout)
+        self._modules = [modules[site.op] if site.op.is_onnx_node else site.name.rpartition(".")[0] for site in sites]
         self._flops = np.array([site.op.flops for site in sites], float)
         tokens = session.study.description.expert_tokens
         self._tokens = (
@@ -120,6 +123,7 @@ class SensitivityTab:
         texts = {
             "dtype": [self._dtypes[row] for row in places],
             "repairs": [self._repairs[row] for row in places],
+            "module": [self._modules[row] for row in places],
             "op_type": [sites[row].op_type for row in places],
             "output": ranking.outputs,
         }

@@ -15,7 +15,7 @@ from qwidget.recipes.edit import Edit, describe_edits
 from qwidget.recipes.history import History
 from qwidget.recipes.partners import with_partners
 from qwidget.recipes.plan import Plan
-from qwidget.recipes.selection import select_ops, select_outputs, select_sites
+from qwidget.recipes.selection import has_prefix, select_ops, select_outputs, select_sites
 from qwidget.reports.detail import evaluation_statistics
 from qwidget.reports.sweep import Sweep
 from qwidget.sites.layout import Site, SiteId
@@ -242,8 +242,8 @@ class Session:
             sites, self.filter_error = [], str(error)
         self._shown_sites = set(sites)
         self.rows = np.array([self.cells.row_of[site] for site in sites], int)
-        typed = (op.name for op in select_ops(layout, types=view.types))
-        self.ops = {name for name in typed if name.startswith(view.prefixes or "")} | {site.op.name for site in sites}
+        typed = select_ops(layout, types=view.types)
+        self.ops = {op.name for op in typed if has_prefix(op, view.prefixes or "")} | {site.op.name for site in sites}
         if self.filter_error:
             self.ops = set()
 
