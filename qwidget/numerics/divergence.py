@@ -7,6 +7,7 @@ p = softmax(x), the same number is log1p(sum of p (expm1(d) - d)). No term of th
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qwidget.numerics.chunks import row_chunks, with_float64
@@ -48,9 +49,11 @@ def _in_float32(x: Tensor, y: Tensor) -> Tensor:
     for _ in range(2):  # the second takes off the rounding error of the first, which can outweigh a tiny KL
         d.sub_(torch.mul(weights, d, out=scratch).sum(1, keepdim=True) / total)
     is_safe = (d.amax(1) < _LARGEST_RISE) & y.amax(1).isfinite()
-    series = torch.mul(d, 1 / 24).add_(1 / 6).mul_(d).add_(1 / 2).mul_(d).mul_(d)
-    is_tiny = torch.abs(d, out=scratch) < _SERIES_BELOW
-    terms = torch.where(is_tiny, series, torch.expm1(d, out=scratch).sub_(d), out=series)
+    # Each d is either large or tiny, and zero as the other kind. On a CPU that is far quicker than `torch.where`.
+    large = F.hardshrink(d, _SERIES_BELOW)
+    tiny = d.sub_(large)
+    series = torch.mul(tiny, 1 / 24, out=scratch).add_(1 / 6).mul_(tiny).add_(1 / 2).mul_(tiny)
+    terms = torch.expm1(large).sub_(large).addcmul_(series, tiny)
     return torch.where(is_safe, (terms.mul_(weights).sum(1) / total[:, 0]).log1p_(), math.nan)
 
 

@@ -84,6 +84,14 @@ def _rows(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1] if x.dim() else 1)
 
 
+def _top(rows: Tensor) -> Tensor:
+    """The position of each row's largest value. On a CPU, NumPy finds it several times as fast as torch."""
+    if not rows.is_cpu or not rows.is_floating_point():
+        return rows.argmax(1)
+    wide = torch.promote_types(rows.dtype, torch.float32)
+    return torch.from_numpy(np.concatenate([each.to(wide).numpy(force=True).argmax(1) for each in row_chunks(rows)]))
+
+
 def _first_dtype(pair: Pair) -> torch.dtype:
     is_narrow = all(each.is_floating_point() and each.element_size() <= 4 for each in pair[:2])
     return torch.float32 if is_narrow and pair.x.numel() > _FEW else torch.float64
@@ -97,7 +105,7 @@ def _start(pair: Pair) -> Tensor:
     if not x.is_floating_point():
         others[0] = (x != y).sum()
     if pair.top1:
-        others[1] = (_rows(x).argmax(1) == _rows(y).argmax(1)).sum()
+        others[1] = (_top(_rows(x)) == _top(_rows(y))).sum()
     if pair.kl:
         others[2] = with_float64(quick_divergences(_rows(x), _rows(y))).sum(dtype=torch.float64)
     return torch.cat([elementwise, others])
