@@ -126,7 +126,9 @@ class Projection:
                 change = quantizer(x).to(wide).sub_(x)
             else:
                 change = self._result_under(setting, site, slot, rows).to(wide) - part
-            energy = _energy(change.nan_to_num_(0.0, math.inf, -math.inf))  # NaN is the same infinity on both sides
+            # NaN is the same infinity on both sides, unless the float values have none: then the quantizer made it.
+            as_it_is, cleaned = _energy(change), _energy(change.nan_to_num_(0.0, math.inf, -math.inf))
+            energy = torch.where(signal.isfinite(), as_it_is, cleaned)
             change = spread_rows(change, rows, x.shape)
             parts = torch.stack([_by_channel(change * gradients[each], self.samples, axis) for each in gradients])
             parts = with_float64(parts).double()
@@ -156,7 +158,7 @@ class Projection:
                 continue
             columns = parts.shape[2]
             whole[dot.position, dot.numbers, :columns] += parts[0]
-            squares[dot.position, dot.numbers, :columns] += parts[1]
+            squares[dot.position, dot.numbers, :columns] += math.nan if math.isnan(energy) else parts[1]
             is_small = energy <= _LINEAR_UP_TO * signal and energy <= dot.most_rounding
             doubts[dot.position] |= not is_small or columns < self.samples
         found: Found = {}
