@@ -133,6 +133,8 @@ def swap(tensors):
     [
         ("w4", lambda x: x[f"{UP}.weight_scale"].mul_(2), {UP}, "bad_codes", "wrong scale"),
         ("awq", lambda x: x[f"{UP}.weight_scale"].mul_(4), {UP}, "bad_codes", "wrong scale"),
+        ("w4", lambda x: x[f"{UP}.weight_scale"][3].mul_(30), {UP}, "bad_codes", "In 2 of its 256 groups"),
+        ("w4", lambda x: x[f"{UP}.weight_scale"][3].fill_(torch.nan), {UP}, "bad_codes", "not finite"),
         ("awq", raise_zero_points, {DOWN}, "bad_codes", "wrong zero point"),
         ("awq", swap, {UP, GATE}, "bad_codes", "They are those of"),
         ("static", lambda x: x[f"{DOWN}.input_scale"].div_(20), {DOWN}, "clipping", "are clipped"),
@@ -151,6 +153,24 @@ def test_a_planted_fault_comes_first_and_the_export_mends_it_alone(
     assert differing(broken, tmp_path / "mended") == faulty
     sound, mended = (decibels(logits(llama), logits(loaded(each))) for each in (folders[kind], tmp_path / "mended"))
     assert mended > sound - 1
+
+
+def test_a_range_from_too_little_data_comes_before_a_larger_gain(llama, tmp_path):
+    model = copy.deepcopy(llama)
+    model.model.layers[0].post_attention_layernorm.weight.data[7] *= 100
+    model.get_submodule(GATE).weight.data[:, 7] /= 100
+    model.get_submodule(UP).weight.data[:, 7] /= 100
+    sound = compressed(model, tmp_path / "sound", INT8, STATIC)
+    table = analyze(model, altered(sound, tmp_path, lambda x: x[f"{OUT}.input_scale"].div_(2))).advice()
+    assert (table.op_name[0], table.cause[0]) == (OUT, "clipping")
+    assert table.gain_db[0] < table.gain_db[table.cause == "outliers"].max()
+
+
+def test_the_estimate_blames_a_weight_that_holds_nan(llama, folders, tmp_path):
+    analysis = analyze(llama, altered(folders["w4"], tmp_path, lambda x: x[f"{UP}.weight_scale"][3].fill_(torch.nan)))
+    worst = analysis.sensitivity(method="estimate", variants=[]).iloc[0]
+    assert (worst.op_name, worst.current_SQNR) == (UP, -np.inf)
+    assert "non_finite" not in set(analysis.advice().cause)
 
 
 def test_a_smoothed_layer_leaves_in_float_with_its_factors(llama, folders, tmp_path):

@@ -24,6 +24,7 @@ _STARVED = 8  # evaluation gives a site this many times the values that calibrat
 _OUTLIER_CHANNEL = 16.0  # its peak over the median channel's
 _LONG_TAIL = 30.0  # the peak over the median magnitude; about 7 for a Gaussian
 _GROSS_WASTE = 8.0
+_FAR_BEYOND = 1.5  # values that reach this many times as far as a given range show that it had too little data
 
 
 def clipping(evidence: Evidence) -> Iterator[Candidate]:
@@ -57,7 +58,9 @@ def clipping(evidence: Evidence) -> Iterator[Candidate]:
         )
         if is_starved and not plan.is_given(site):
             text += f" Calibration gave it only {known_values} values: calibrate on more data that reaches it."
-        yield Candidate.at(site, "clipping", text, fixes, part="clip", below_db=_SEVERE_DB if is_chance else _SLIGHT_DB)
+        is_far = patterns.clips(grid, seen.low / _FAR_BEYOND, seen.high / _FAR_BEYOND)
+        is_defect, below_db = plan.is_given(site) and is_far and not is_chance, _SEVERE_DB if is_chance else _SLIGHT_DB
+        yield Candidate.at(site, "clipping", text, fixes, part="clip", below_db=below_db, is_defect=is_defect)
 
 
 def outliers(evidence: Evidence) -> Iterator[Candidate]:

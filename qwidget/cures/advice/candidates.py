@@ -48,6 +48,7 @@ class Candidate:
     severity: Severity = Severity.FAULT
     below_db: float = math.inf  # it counts only if its sites alone take an output below this
     explains: tuple[str, ...] = ()  # causes that, at its sites, only follow from this one
+    is_defect: bool = False  # a plain mistake of another tool, which comes first whatever else gains more
     otherwise: Fix | None = None  # what to do if the target can run none of `fixes`
 
     @property

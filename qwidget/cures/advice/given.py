@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from qwidget.cures.advice.candidates import Candidate, Evidence, Fix, Severity
 from qwidget.cures.advice.findings import Finding
 from qwidget.cures.advice.fixes import runnable
-from qwidget.cures.advice.wording import called, named, number
+from qwidget.cures.advice.symptoms import symptom
+from qwidget.cures.advice.wording import called, named
 from qwidget.cures.harm import Meter, gain
 from qwidget.jobs import Job, part_of
 from qwidget.model.environment import measuring
@@ -24,11 +23,9 @@ from qwidget.sites.layout import Site
 from qwidget.study.study import Study
 
 _WORSE = 10 ** (GAP_DB / 10)
-_SUSPECT = 1.4  # an estimate that is this much worse gets measured
+_SUSPECT = 1.4  # an estimate that is this much worse gets measured; so much is enough if the values show a mistake
 _NEGLIGIBLE = 5e-4  # of the loss of all given weights
 _HELPS_DB = 0.25
-_ALIKE = 0.5  # a cosine
-_OFF_SCALE = 1.2
 
 
 def bad_codes(meter: Meter, evidence: Evidence) -> Job[list[Candidate]]:
@@ -43,19 +40,19 @@ def bad_codes(meter: Meter, evidence: Evidence) -> Job[list[Candidate]]:
     suspects = [s for s, (theirs, nearest) in estimated.items() if (theirs > _SUSPECT * nearest + floor).any()]
     measured = yield from part_of(meter.harms({site: cells[site] for site in suspects}, exact=True), 1, 2)
     ratios = {site: _worst_ratio(*harms) for site, harms in measured.items()}
-    bad = [site for site, ratio in ratios.items() if ratio >= _WORSE]
+    worse = [site for site, ratio in ratios.items() if ratio >= _SUSPECT]
     found = []
-    for site in bad:
+    for site in worse:
         with measuring(evidence.study.device):
-            symptom = _symptom(evidence, site, bad)
-        if not symptom and not (yield from part_of(_helps(meter, plan, site), 2, 2, 0)):
+            shown = symptom(evidence, site, worse)
+        if not shown and not (ratios[site] >= _WORSE and (yield from part_of(_helps(meter, plan, site), 2, 2, 0))):
             continue
         is_ruined = measured[site][0].max() >= RUINED or math.isinf(ratios[site])
         by = "far" if is_ruined else f"{10 * math.log10(ratios[site]):.1f} dB"
         text = f"The given codes of {called(site)} do {by} more harm than nearest rounding in the same scheme would."
         fix = Fix(f"Quantize {called(site)} again from the float weight.", (anew(site),))
-        severity = Severity.ALWAYS if symptom else Severity.BLEMISH
-        found.append(Candidate.at(site, "bad_codes", text + symptom, [fix], severity=severity))
+        severity = Severity.ALWAYS if shown else Severity.BLEMISH
+        found.append(Candidate.at(site, "bad_codes", text + shown, [fix], severity=severity, is_defect=bool(shown)))
     return found
 
 
@@ -70,41 +67,25 @@ def _worst_ratio(theirs: np.ndarray, nearest: np.ndarray) -> float:
         return float(np.where(theirs > nearest, theirs / nearest, 1).max())
 
 
-def _symptom(evidence: Evidence, site: Site, others: Sequence[Site]) -> str:
-    """What the values themselves show, if that points to a cause."""
-    quantizer, weight = evidence.plan.quantizer(site), evidence.weight(site)
-    assert quantizer is not None
-    stored = quantizer.deployed
-    theirs = stored(weight).float()
-    if not theirs.isfinite().all():
-        return " Some of its values are not finite."
-    if _cosine(weight, theirs) < _ALIKE:
-        peers = (each for each in others if each is not site and each.shape == site.shape)
-        twin = next((each for each in peers if _cosine(evidence.weight(each), theirs) >= _ALIKE), None)
-        return f" They are those of {named(twin)}." if twin else " They have little in common with the float weight."
-    slope = float((theirs * weight).sum() / weight.float().square().sum())
-    if not 1 / _OFF_SCALE < slope < _OFF_SCALE:
-        return f" Its values are about {number(slope)} times the float ones, as under a wrong scale."
-    errors = stored.arranged(theirs - weight)
-    steps = float((errors / stored.spread(stored.parameters(weight)[0], errors)).nan_to_num(0, 0, 0).mean())
-    if stored.dtype.is_integer and abs(steps) > 0.5:
-        return f" Its values are off by {abs(steps):.1f} steps on average, as under a wrong zero point."
-    return ""
-
-
-def _cosine(x: Tensor, y: Tensor) -> float:
-    return float(torch.cosine_similarity(x.float().flatten(), y.flatten(), dim=0))
-
-
-def defects_first(findings: Sequence[Finding], miscoded: Sequence[Candidate]) -> list[Finding]:
-    """Codes that are plainly wrong come before a gain that costs bits, and no repair that replaces them hides that."""
+def defects_first(findings: Sequence[Finding], candidates: Sequence[Candidate]) -> list[Finding]:
+    """A tool's plain mistakes come before any other gain, and no repair that replaces its codes hides them."""
+    defects = {(each.name, each.stub, each.cause) for each in candidates if each.is_defect}
     rows = {(each.op_name, each.fake_stub_type) for each in findings if each.cause == "bad_codes"}
-    kept = [each for each in findings if each.cause == "bad_codes" or (each.op_name, each.fake_stub_type) not in rows]
     # Of two layers that were swapped, mending one alone can make things worse.
-    helpful = {edit for each in kept if each.gain_db > 0 for edit in each.edits}
-    kept = [each for each in kept if each.cause != "bad_codes" or each.gain_db > 0 or not helpful >= set(each.edits)]
-    plain = {each.name for each in miscoded if each.severity is Severity.ALWAYS}
-    return sorted(kept, key=lambda each: each.cause != "bad_codes" or each.op_name not in plain)
+    helpful = {edit for each in findings if each.gain_db > 0 for edit in each.edits}
+
+    def is_kept(each: Finding) -> bool:
+        if each.cause == "bad_codes":
+            return each.gain_db > 0 or not helpful >= set(each.edits)
+        if each.cause == "non_finite":  # it would blame the layer's input
+            return (each.op_name, "weight", "bad_codes") not in defects
+        return (each.op_name, each.fake_stub_type) not in rows
+
+    def mends_a_defect(each: Finding) -> bool:
+        helps = each.cause == "bad_codes" or each.gain_db > 0
+        return (each.op_name, each.fake_stub_type, each.cause) in defects and helps and not each.costs_bits
+
+    return sorted(filter(is_kept, findings), key=lambda each: not mends_a_defect(each))
 
 
 def runtime_gap(study: Study, plan: Plan, outputs: Sequence[str]) -> list[Finding]:

@@ -20,7 +20,7 @@ from qwidget.reports.doubts import RUINED
 
 _WORTH_DB = 1.0  # a smaller change in whole-model error may be chance
 _PER_CAUSE = 3
-_WORDS = {"per_channel": "a scale per channel", "symmetric": "an affine grid"}
+_WORDS = {"per_channel": "a scale per channel", "symmetric": "an affine grid", "given": "new codes"}
 
 
 @dataclass(frozen=True, eq=False)

@@ -81,6 +81,6 @@ def advice(study: Study, plan: Plan, outputs: Any = None) -> Job[list[Finding]]:
         {(each.op_name, each.cause, each.edits) if each.edits else id(each): each for each in findings}.values()
     )
     findings.sort(key=lambda each: math.inf if math.isnan(each.gain_db) else -each.gain_db)
-    findings = [*runtime_gap(study, plan, chosen), *defects_first(findings, miscoded)]
+    findings = [*runtime_gap(study, plan, chosen), *defects_first(findings, candidates)]
     remember(study, plan, chosen, findings)
     return findings
