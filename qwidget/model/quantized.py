@@ -16,6 +16,11 @@ def refusal_as_quantized(module: nn.Module, where: str) -> str | None:
     held = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
     packages = type(module).__module__.split(".")
     targets = [str(node.target) for node in module.graph.nodes] if isinstance(module, torch.fx.GraphModule) else []
+    if packages[:3] == ["qwidget", "simulation", "stand_in"]:
+        return (
+            f"The model is already quantized: {where} comes from quantized_model(). "
+            "Pass the float model, with recipe=analysis.recipe."
+        )
     if (
         (packages[0] == "torch" and "quantized" in packages and not type(module).__name__.endswith("FloatFunctional"))
         or any(tensor.is_quantized for tensor in held)

@@ -97,7 +97,8 @@ def scheme_notes(plan: Plan) -> list[str]:
 
 def _uneven_groups(plan: Plan) -> list[str]:
     """Said at the start, since the export would refuse it only after all the tuning."""
-    sizes = {site: plan.scheme(site).group_size for site in plan.layout.sites if site.op.op_type == kinds.LINEAR}
+    own = (site for site in plan.layout.sites if site.op.op_type == kinds.LINEAR and not site.is_given)
+    sizes = {site: plan.scheme(site).group_size for site in own}
     uneven = [
         site for site, size in sizes.items() if size and site.is_weight and site.width > size and site.width % size
     ]

@@ -3,6 +3,7 @@
 import functools
 import math
 import traceback
+from collections.abc import Collection
 
 from torch import Tensor
 
@@ -19,10 +20,8 @@ _MATERIAL_DB = 25.0  # an op whose error lies this far below that of the output 
 
 def check_against_real(study: Study, source: Source, setting: Setting) -> Check | None:
     """At the main output where the real model falls furthest short. None if there is no model that can run."""
-    first = study.examples[0]
     try:
-        with measuring(study.device), drawing_from(first.draws, study.device):
-            real = source.run(first.batch)
+        real = _real_run(study, source)
     except Exception as error:
         if isinstance(error, QwidgetError) or is_out_of_memory(error):
             raise
@@ -30,7 +29,7 @@ def check_against_real(study: Study, source: Source, setting: Setting) -> Check 
         return Check(failure=f"{type(error).__name__}: {str(error) or where.line}")
     if real is None:
         return None
-    simulated, checks = study.outputs(0, setting)[1], []
+    (first, simulated), checks = study.outputs(0, setting), []
     for name in study.layout.main_outputs:
         floats, ours, theirs = (each.get(name) for each in (first.outputs, simulated, real.outputs))
         if (
@@ -56,11 +55,15 @@ def check_against_real(study: Study, source: Source, setting: Setting) -> Check 
     return worst._replace(op=op, cause=cause)
 
 
+def _real_run(study: Study, source: Source, results: Collection[Port] = ()) -> RealRun | None:
+    first = study.examples[0]  # if it is read from disk, its outputs leave memory again with this call
+    with measuring(study.device), drawing_from(first.draws, study.device):
+        return source.run(first.batch, results)
+
+
 def _first_to_differ(study: Study, source: Source, setting: Setting, check: Check) -> str | None:
     ops = {op.result: op for op in study.layout.ops if op.result is not None}
-    first = study.examples[0]
-    with measuring(study.device), drawing_from(first.draws, study.device):
-        real = source.run(first.batch, ops.keys())
+    real = _real_run(study, source, ops.keys())
     assert real is not None
     floats, simulated = study.tensors(0, FLOAT), study.tensors(0, setting)
     for port, op in ops.items():

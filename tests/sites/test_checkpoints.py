@@ -165,6 +165,17 @@ def test_torchao_with_a_tied_head_that_alone_is_quantized(config, least):
         qwidget.analyze(real, BATCH)
 
 
+@pytest.mark.parametrize(
+    ("granularity", "dtype", "least"), [(ao.PerTensor(), torch.float32, 60), (ao.PerRow(), torch.bfloat16, 2)]
+)
+def test_torchao_float8_with_dynamic_inputs(monkeypatch, granularity, dtype, least):
+    monkeypatch.setattr(ao.quant_api, "_check_hardware_support", lambda _: None)  # its kernel runs on a CPU too
+    model = language_model(dtype=dtype)
+    real = copy.deepcopy(model)
+    ao.quantize_(real, ao.Float8DynamicActivationFloat8WeightConfig(granularity=granularity))
+    assert nearer_by(model, real, logits(real)) > least
+
+
 @pytest.mark.parametrize("kind", ["fp4", "nf4"])
 def test_a_bitsandbytes_weight_that_is_quantized_anew_gets_the_same_values(kind):
     from bitsandbytes import nn as bnb
@@ -258,6 +269,20 @@ def test_a_loaded_checkpoint_is_not_taken_for_float(folder, has_run):
         logits(model)
     with pytest.raises(QwidgetError, match=r"already quantized, at model.layers.0.self_attn.q_proj.*quantized="):
         qwidget.analyze(model, BATCH)
+
+
+def test_our_own_quantized_model_is_not_taken_for_float(llama):
+    quantized = qwidget.analyze(llama, BATCH, backend="w4a16").quantized_model()
+    with pytest.raises(QwidgetError, match=r"already quantized.*quantized_model\(\).*recipe="):
+        qwidget.analyze(quantized, BATCH)
+
+
+def test_factors_that_no_layer_takes_back_are_named_as_the_tools_mistake(tmp_path):
+    gain = f"{LAYER}.post_attention_layernorm.weight"  # in Gemma it comes before a residual sum, not before the MLP
+    gemma = language_model("gemma2")
+    broken = altered(compressed(gemma, tmp_path / "sound", INT8), tmp_path, lambda x: x[gain].add_(0.3))
+    with pytest.raises(QwidgetError, match=f"differ in {gain}.*check its mappings"):
+        qwidget.analyze(gemma, BATCH, quantized=broken)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,10 @@ def refusals(float_model: FloatModel, plan: Plan, theirs: CheckpointSource | Non
     if foreign := next((gap for gap in plan.layout.gaps if gap.op_type == kinds.FAKE_QUANTIZE), None):
         return [f"{FORMAT} cannot hold the quantizer {foreign.op_name}, which has no site. Disable it."]
     if theirs is not None and theirs.unreached:
-        return [f"The data does not reach {listed(theirs.unreached)}, so the export would lose their quantization."]
+        return [
+            f"The data does not reach {listed(theirs.unreached)}, so the export would lose their quantization. "
+            "Analyse again with a batch that does."
+        ]
     as_given = given.objections(theirs, plan) if theirs else ()
     if (
         found := by_reason(_beyond_the_format(float_model, plan))

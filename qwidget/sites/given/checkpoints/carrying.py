@@ -46,7 +46,9 @@ def made_up(tape: Tape, slot: int) -> Tensor:
     if not value.dtype.is_floating_point:  # a mask lets everything through, and an index takes the first
         return torch.full(value.shape, value.dtype == torch.bool, dtype=value.dtype, device=value.device)
     generator = torch.Generator().manual_seed(slot)
-    return torch.rand(value.shape, generator=generator, dtype=torch.float32, device="cpu").add_(1).to(value.device)
+    # Positive, so that any op takes them, and widely spread, so that a sum does not pass for a factor.
+    values = torch.empty(value.shape, dtype=torch.float32, device="cpu").uniform_(0.1, 2, generator=generator)
+    return values.to(value.device)
 
 
 def carry(

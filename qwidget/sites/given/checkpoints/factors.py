@@ -98,7 +98,9 @@ class Recovery:
                 is_input = node and reader and reader.is_linear and node.inputs[reader.input_position] == slot
                 if reader is None or not is_input or (moved := change.factors()) is None:
                     raise self._pairing.mismatch(
-                        f"they differ in {change.origin}, and not by a factor that the next layers take back"
+                        f"they differ in {change.origin}, and not by a factor that the next layers take back",
+                        " If you did, the tool smoothed layers that do not follow one another, which breaks the "
+                        "model: check its mappings.",
                     )
                 if change.plain.numel() and not torch.allclose(moved, torch.ones_like(moved), rtol=1e-6):
                     found.setdefault(reader, 1 / moved)

@@ -83,10 +83,10 @@ class Pairing:
             return None
         return tensors[name].to(ours.device, copy=True)
 
-    def mismatch(self, why: str) -> QwidgetError:
+    def mismatch(self, why: str, otherwise: str = "") -> QwidgetError:
         return QwidgetError(
             f"The float model and {self.contents.name} do not belong together: {why}. "
-            f"Pass as `model` the very model that was quantized.{self.contents.unpacking_hint}"
+            f"Pass as `model` the very model that was quantized.{otherwise}{self.contents.unpacking_hint}"
         )
 
     def _shape(self, name: str) -> tuple[int, ...]:
