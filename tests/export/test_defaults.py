@@ -109,6 +109,15 @@ def test_a_file_refuses_the_sizes_that_give_another_number_of_steps(path, parts)
         run(path, x=zoo.rows(17))
 
 
+def test_a_file_refuses_the_size_at_which_a_squeeze_changes_the_answer(path):
+    analysis = qwidget.analyze(zoo.Wired(lambda m, x: x.neg().squeeze().sum(0).neg()), zoo.rows(4))
+    analysis.set_dtype("*", "fp32")
+    assert "takes only these shapes" in export_and_listen(analysis, path)
+    assert torch.equal(run(path, x=torch.ones(4, 6))["0"], torch.full((6,), 4.0))
+    with pytest.raises(Exception, match="invalid dimensions"):
+        run(path, x=torch.ones(1, 6))
+
+
 def test_a_model_with_state_is_refused(path):
     def forward(m, x):
         m.state = m.a(x + m.state)

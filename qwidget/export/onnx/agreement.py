@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qwidget.export.onnx.lowered import Lowered
+from qwidget.export.onnx.lowered import Inexpressible, Lowered
 from qwidget.export.onnx.runtime import RuntimeSession, cut, has_integer_kernel
 from qwidget.model.batches import Batch
 from qwidget.model.environment import drawing_from, measuring
@@ -80,7 +80,10 @@ class OpByOp:
         given = {stand_in: tensors[name] for stand_in, name in self._stands_for.items()}
         for value in self._session.kernels.input:  # a `squeeze()` also drops a batch axis of size 1, but only in torch
             if value.name in given and given[value.name].dim() != len(dims := value.type.tensor_type.shape.dim):
-                given[value.name] = given[value.name].reshape([dim.dim_value or 1 for dim in dims])
+                shape = torch.Size(dim.dim_value or 1 for dim in dims)
+                if shape.numel() != given[value.name].numel():
+                    raise Inexpressible("The model's tensors have other ranks where an axis has the size 1.")
+                given[value.name] = given[value.name].reshape(shape)
         results = {**feed, **self._session.run({**feed, **given})}
         # An output that is an op's result itself is compared as that, since it may be a step apart.
         outputs = {each.name: (results | tensors)[each.name] for each in self._lowered.model.graph.output}
