@@ -17,6 +17,7 @@ from qwidget.jobs import finish
 from qwidget.numerics.metrics import SQNR
 from qwidget.recipes.partners import with_partners
 from qwidget.reports.given import anew, beside_nearest
+from qwidget.sites.given.checkpoints import factors
 from tests.sites.checkpoints import (
     BATCH,
     INT4,
@@ -247,6 +248,15 @@ def test_a_saved_analysis_opens_alone_and_resumes_with_the_same_checkpoint(llama
     for other, words in ((None, "as quantized="), (folders["w4"], "another quantized model")):
         with pytest.raises(QwidgetError, match=words):
             qwidget.load(path, llama, BATCH, quantized=other)
+
+
+def test_an_analysis_resumes_where_the_fitted_factors_differ_in_their_last_bits(tmp_path, monkeypatch):
+    model = language_model(attention_bias=True)
+    folder = compressed(smoothed(model), tmp_path / "awq", INT4)
+    analysis, fit = analyze(model, folder), factors._agreed
+    analysis.save(tmp_path / "saved.qwidget")
+    monkeypatch.setattr(factors, "_agreed", lambda *sides: fit(*sides) * (1 + 1e-6))  # as on another CPU
+    assert sqnr(qwidget.load(tmp_path / "saved.qwidget", model, BATCH, quantized=folder)) == sqnr(analysis)
 
 
 def test_an_executor_gives_the_same_sweep(llama, folders):

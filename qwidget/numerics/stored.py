@@ -76,9 +76,12 @@ class Stored(Quantizer):
         held = {name: getattr(self, name) for name in ("codes", "scale", "zero_point", "groups", "bias_shift")}
         return replace(self, **{name: each.to(device) for name, each in held.items() if each is not None})
 
-    def with_bias_shift(self, shift: Tensor | None) -> Self:
-        shifted = replace(self, bias_shift=shift)
-        return self if shift is None else replace(shifted, digest=shifted._content_digest())
+    def with_bias_shift(self, shift: Tensor | None, source: Tensor | None = None) -> Self:
+        """The digest takes in the shift; or its `source`, if the shift's last bits vary from machine to machine."""
+        if shift is None:
+            return self
+        digest = replace(self, bias_shift=shift if source is None else source)._content_digest()
+        return replace(self, bias_shift=shift, digest=digest)
 
     def bias_error(self) -> Tensor | None:
         return self.bias_shift

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qwidget.errors import QwidgetError
+from qwidget.numerics.stored import Stored
 from qwidget.ops import kinds
 from qwidget.sites.given.checkpoints.factors import Factors
 from qwidget.sites.given.checkpoints.pairing import Pairing, is_close, looks_rotated
@@ -78,23 +79,23 @@ def _is_near(ours: Tensor, theirs: Tensor) -> bool:
     return is_close(ours, theirs, _STEPS) or bool((theirs.float() - ours).norm() <= coarsest * ours.float().norm())
 
 
-def bias_shift(pair: LayerPair, factors: Factors, pairing: Pairing) -> Tensor | None:
-    """Our bias less theirs, on the float model's scale, if they differ. Some tools correct it, or add one."""
+def with_their_bias(pair: LayerPair, factors: Factors, pairing: Pairing) -> Stored | None:
+    """Their weight, and how their bias differs on the float model's scale. Some tools correct it, or add one."""
     rows = factors.rows.get(pair)
     if pair.bias_slot is None:
         added = pair.names[0].removesuffix("weight") + "bias" if len(pair.names) == 1 else None
         has_place = kinds.bias_position(pair.node.call.op_type) == len(pair.node.inputs)
         if not has_place or not added or added not in pairing.contents.tensors or added in pairing.theirs.values():
-            return None
+            return pair.stored
         theirs = pairing.contents.tensors[added].to(pair.ours().device, copy=True)
         ours = torch.zeros_like(theirs)
     else:
         held = pair.tape.constants[pair.bias_slot]
         ours, changed = held.frozen, pairing.changed(pairing.name_of(held, pair.site.op.module), held.frozen)
         theirs = ours if changed is None else changed
-    theirs = theirs if rows is None else theirs / rows
-    if torch.equal(ours, theirs) or (pair.stored is None and _is_near(ours, theirs)):
-        return None
+    restored = theirs if rows is None else theirs / rows
+    if torch.equal(ours, restored) or (pair.stored is None and _is_near(ours, restored)):
+        return pair.stored
     if pair.stored is None:
         raise pairing.mismatch(f"they differ in the bias of {pair.site.name}")
-    return ours.float() - theirs.float()
+    return pair.stored.with_bias_shift(ours.float() - restored.float(), theirs)

@@ -102,9 +102,9 @@ class CheckpointSource(Source):
             if theirs := self._caches.get(site.cache.module):
                 return _given(site, *along_heads(site, theirs[not site.cache.is_keys], self.pairing))
         elif pair is not None and site.is_weight:
-            shift = belonging.bias_shift(pair, factors, self.pairing)
-            if pair.stored is not None and pair.layer.weight is not None:
-                return _given(site, pair.layer.weight.scheme, pair.stored.with_bias_shift(shift))
+            stored = belonging.with_their_bias(pair, factors, self.pairing)
+            if stored is not None and pair.layer.weight is not None:
+                return _given(site, pair.layer.weight.scheme, stored)
         elif pair is not None and pair.layer.input is not None:
             return _given(site, *pair.layer.input)
         return site
