@@ -13,7 +13,7 @@ from qwidget.reports.given import check_notes, provenance_lines
 from qwidget.reports.sites import coverage, expert_notes, scheme_notes
 from qwidget.reports.sweep import Sweep
 from qwidget.reports.verdict import verdict
-from qwidget.sites.layout import Output
+from qwidget.sites.layout import Origin, Output
 from qwidget.study.study import Study
 
 _TOP_ROWS = 5
@@ -35,18 +35,22 @@ _CAVEATS = {
 }
 
 
+def source_words(study: Study, plan: Plan) -> str:
+    """Where the quantizers come from."""
+    if (theirs := study.description.provenance) is not None:
+        return f"against {theirs.name}"
+    if Origin.PREPARED in plan.layout.origins:
+        return "prepared, with its own quantizers"
+    return f"{plan.backend.name} backend, {parse_observer(plan.recipe.observer)} observer"
+
+
 def summary(study: Study, plan: Plan) -> str:
     description, recipe = study.description, plan.recipe
     dtypes = ", ".join(
         f"{count} {name}" for name, count in Counter(plan.dtype(s).name for s in plan.layout.sites).items()
     )
-    scheme = f"{recipe.backend.name} backend, {parse_observer(recipe.observer)} observer"
-    if description.is_prepared:
-        scheme = "prepared, with its own quantizers"
-    if description.provenance is not None:
-        scheme = f"against {description.provenance.name}"
     lines = [
-        f"{description.model}: {scheme}, {_count(len(plan.layout.sites), 'site')}"
+        f"{description.model}: {source_words(study, plan)}, {_count(len(plan.layout.sites), 'site')}"
         f"{f' ({dtypes})' if dtypes else ''}, {_count(len(recipe.edits), 'edit')}",
         f"{_count(description.batches, 'batch', 'batches')}, {_count(description.samples, 'sample')}, "
         f"called as {description.binding}",

@@ -251,6 +251,11 @@ class Layout:
         return self._grouped(key)
 
     @cached_property
+    def origins(self) -> frozenset[Origin]:
+        """Of the quantizers that come from outside."""
+        return frozenset(site.given.origin for site in self.sites if site.given)
+
+    @cached_property
     def cache_sites(self) -> list[Site]:
         return [site for site in self.sites if site.cache]
 

@@ -25,7 +25,6 @@ from qwidget.simulation.running.padding import PaddingMask
 from qwidget.simulation.running.simulator import Simulator
 from qwidget.simulation.running.streams import state_notes
 from qwidget.simulation.scoring.evaluator import Evaluator, TaskMetric
-from qwidget.sites.backend import PREPARED
 from qwidget.sites.experts import count_tokens, with_pooled_ranges
 from qwidget.sites.given.source import Placed, Source
 from qwidget.sites.given.sources import source_for
@@ -144,7 +143,6 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
         sum(examples.sizes),
         first.batch.binding,
         tuple(notes),
-        is_prepared=source.backend == PREPARED,
         has_baseline=baseline is not None,
         expert_tokens=tokens,
         provenance=source.provenance,

@@ -46,7 +46,6 @@ class Description:
     samples: int
     binding: str
     notes: tuple[str, ...] = ()
-    is_prepared: bool = False  # its own quantizers stand in for a backend
     has_baseline: bool = False  # another model gives the float numbers
     provenance: Provenance | None = None  # of another tool's model, whose quantizers stand in for a backend
     check: Check | None = None  # of the simulation against that model

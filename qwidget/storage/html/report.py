@@ -15,13 +15,12 @@ from qwidget.export.benchmark import benchmark
 from qwidget.export.benchmark.result import Benchmark
 from qwidget.files import PathLike, replacing
 from qwidget.jobs import Job, part_of
-from qwidget.numerics.observers import parse_observer
 from qwidget.recipes.plan import Plan
 from qwidget.reports import compare, methods
 from qwidget.reports.code import python_code
 from qwidget.reports.error import error_table, whole_model
 from qwidget.reports.sites import cost, coverage
-from qwidget.reports.summary import notes, summary
+from qwidget.reports.summary import notes, source_words, summary
 from qwidget.reports.sweep import Sweep
 from qwidget.reports.verdict import RULE, Verdict, verdict
 from qwidget.sites.layout import SiteId
@@ -117,8 +116,7 @@ def _page(study: Study, plan: Plan, results: _Results, deployed: Benchmark | Non
     return environment.from_string(_asset("storage/html/page.html")).render(
         asset=_asset,
         description=study.description,
-        recipe=plan.recipe,
-        observer=parse_observer(plan.recipe.observer),
+        source=source_words(study, plan),
         dtypes=Counter(plan.dtype(site).name for site in layout.sites),
         outputs=[output.name for output in layout.outputs if output.is_main] or layout.main_outputs,
         results=results,

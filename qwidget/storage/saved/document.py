@@ -23,6 +23,7 @@ from qwidget.simulation.running.padding import ByShape, PaddingMask
 from qwidget.simulation.scoring.evaluator import Evaluator
 from qwidget.simulation.scoring.scores import Caveat
 from qwidget.sites.given.source import Provenance
+from qwidget.sites.layout import Origin
 from qwidget.storage.saved import archive, schema
 from qwidget.storage.saved.given import check_record, read_check
 from qwidget.storage.saved.layout import op_record, output_record, read_factory, read_layout, site_records
@@ -86,7 +87,7 @@ def _subject_record(study: Study) -> schema.Subject:
         calibration_digests=fingerprint.calibration,
         notes=description.notes,
         expert_tokens=dict(description.expert_tokens),
-        is_prepared=description.is_prepared,
+        is_prepared=Origin.PREPARED in study.layout.origins,
         provenance=description.provenance,
         check=check_record(description.check),
         has_baseline=description.has_baseline,
@@ -133,7 +134,6 @@ def open_saved(document: schema.Document) -> tuple[Study, History]:
             binding=subject.binding,
             notes=subject.notes,
             expert_tokens=subject.expert_tokens,
-            is_prepared=subject.is_prepared,
             provenance=Provenance(*subject.provenance) if subject.provenance else None,
             check=read_check(subject.check),
             has_baseline=subject.has_baseline,

@@ -7,6 +7,7 @@ from markupsafe import Markup
 from qwidget.errors import QwidgetError
 from qwidget.export.configs import config_for
 from qwidget.export.layers import is_onnx_model
+from qwidget.sites.layout import Origin
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.panels.export import CHECKPOINT, formats_for
 from qwidget.widgets.state.results import Found
@@ -70,8 +71,8 @@ class Configs:
 
 def _tools_for(session: Session) -> list[str]:
     """Those that take this kind of model."""
-    sites = [site for site in session.layout.sites if site.dtype.scaled]
-    if not (session.editable and sites) or session.study.description.is_prepared:
+    sites = [site for site in session.layout.sites if site.dtype.scaled and site.origin is not Origin.PREPARED]
+    if not (session.editable and sites):
         return []
     if is_onnx_model(session.plan):
         return ["onnxruntime"]

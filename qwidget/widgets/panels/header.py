@@ -9,6 +9,7 @@ from qwidget.numerics.observers import parse_observer
 from qwidget.recipes.plan import Plan
 from qwidget.reports.code import python_code
 from qwidget.reports.summary import notes
+from qwidget.sites.layout import Origin
 from qwidget.widgets.controls.markup import MarkupView
 from qwidget.widgets.panels.parts import counted, line, push_button
 from qwidget.widgets.state.session import Session
@@ -68,7 +69,8 @@ def _notes(session: Session) -> Markup:
 
 def title(session: Session) -> Markup:
     description, recipe = session.study.description, session.plan.recipe
-    source = "prepared" if description.is_prepared else f"{recipe.backend.name}, {parse_observer(recipe.observer)}"
+    backend = f"{recipe.backend.name}, {parse_observer(recipe.observer)}"
+    source = "prepared" if Origin.PREPARED in session.layout.origins else backend
     facts = [
         *([] if session.editable else ["opened without its model"]),
         *([] if description.provenance else [source]),
