@@ -136,6 +136,14 @@ def check_bias(graph: Graph, layer: MatrixLayer) -> None:
     check_own(tape, node.inputs[position], "its bias")
 
 
+def check_weight(tape: Tape, slot: int) -> None:
+    """A model may transpose its weight as it runs, as in `x @ weight.T`."""
+    step = tape.nodes[tape.producer[slot]] if slot in tape.producer else None
+    if step and step.call.op_type in kinds.PERMUTATIONS and not step.scope.node and len(tape.readers[slot]) == 1:
+        slot = step.inputs[0]
+    check_own(tape, slot, "its weight")
+
+
 def check_own(tape: Tape, slot: int, what: str) -> None:
     """Refuse a tensor that an export could not simply store with other values."""
     step = tape.nodes[tape.producer[slot]] if slot in tape.producer else None

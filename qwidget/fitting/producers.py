@@ -3,7 +3,7 @@
 from numbers import Real
 from typing import NamedTuple
 
-from qwidget.fitting.layers import Unfit, check_own, matrix_layer
+from qwidget.fitting.layers import Unfit, check_own, check_weight, matrix_layer
 from qwidget.ops import kinds
 from qwidget.sites.layout import Layout, Site
 from qwidget.tape.graph import Graph
@@ -28,7 +28,7 @@ def layer_producer(graph: Graph, layout: Layout, tape: Tape, site: Site) -> Prod
     tensors = [Own(site.port, (site.axis or 0) - len(site.shape))]
     try:
         layer = matrix_layer(graph, layout, site)
-        check_own(tape, node.inputs[site.port.position], "its weight")
+        check_weight(tape, node.inputs[site.port.position])
         position = kinds.bias_position(node.call.op_type)
         if position is not None and position < len(node.inputs):
             check_own(tape, node.inputs[position], "its bias")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qwidget.fitting.channels import Carrier, along, passing_operands
-from qwidget.fitting.layers import MatrixLayer, Unfit, check_own, matrix_layer
+from qwidget.fitting.layers import MatrixLayer, Unfit, check_own, check_weight, matrix_layer
 from qwidget.fitting.producers import Own, gain_position, layer_producer, norm_producer, shift_position
 from qwidget.ops import kinds
 from qwidget.ops.kinds import Kind
@@ -164,7 +164,7 @@ class Regions:
             layer = matrix_layer(self._graph, self._layout, site)
             if (at, -origins.dim(), origins.numel()) != (layer.input, layer.geometry.channel_axis, len(origins)):
                 raise Unfit("it sums over another axis than the channels")
-            check_own(tape, node.inputs[site.port.position], "its weight")
+            check_weight(tape, node.inputs[site.port.position])
         except Unfit as unfit:
             raise Unfit(f"{site.name} reads that tensor, and {unfit}") from None
         return layer

@@ -33,6 +33,7 @@ ARCHITECTURES = {  # the layers that take a rescaling, and changes to the config
     "olmo2": ("o_proj down_proj", {}),
     "phi": ("q_proj k_proj v_proj dense fc1", {}),
     "gpt_neox": ("query_key_value dense dense_h_to_4h", {}),
+    "falcon": ("query_key_value dense dense_h_to_4h", {"head_dim": None}),
     "gpt2": ("c_attn c_proj c_fc", {}),
     "opt": ("q_proj k_proj v_proj out_proj fc1 fc2", {"ffn_dim": 48, "word_embed_proj_dim": 32}),
     "bert": ("dense", {"is_decoder": True}),
@@ -41,7 +42,8 @@ ARCHITECTURES = {  # the layers that take a rescaling, and changes to the config
 
 def language_model(kind, dtype=torch.float32, **changes):
     torch.manual_seed(0)
-    config = hf.AutoConfig.for_model(kind, **SIZES | changes)
+    sizes = {name: size for name, size in (SIZES | changes).items() if size is not None}
+    config = hf.AutoConfig.for_model(kind, **sizes)
     model = hf.AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
     for parameter in model.parameters():  # gains and biases start as ones and zeros, which would hide a fault
         parameter += torch.randn_like(parameter) * (0.3 if parameter.dim() == 1 else 0.1)
@@ -180,3 +182,17 @@ def test_what_would_change_the_model_is_refused(step, reason):
     analysis = qwidget.analyze(Net(step, a=nn.Linear(8, 24), b=nn.Linear(8, 8)), torch.randn(2, 5, 8))
     with pytest.raises(QwidgetError, match=reason):
         analysis.configure("b", rescale=0.5)
+
+
+def test_a_weight_that_the_model_transposes_takes_its_factors_into_an_onnx_file(tmp_path):
+    torch.manual_seed(0)
+    model = Net(lambda net, x: (x @ net.a.weight.T).relu() @ net.b.weight.t(), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+    model.requires_grad_(False).a.weight[3] *= 100
+    model.b.weight[:, 3] /= 100
+    x = torch.randn(32, 8)
+    analysis = qwidget.analyze(model, x, backend=STATIC)
+    before = analysis.error().SQNR.item()
+    rescale_all(analysis)
+    analysis.export_onnx(tmp_path / "model.onnx")
+    (found,) = run(tmp_path / "model.onnx", x=x).values()
+    assert sqnr(model(x), found) > before + 10

@@ -9,8 +9,10 @@ from qwidget.errors import QwidgetError
 from qwidget.export.layers import Deployment
 from qwidget.export.pretrained.modules import FORMAT
 from qwidget.model.experts import STACKED_EXPERT
+from qwidget.ops import kinds
 from qwidget.simulation.running.simulator import Simulator
 from qwidget.tape.replay import replay
+from qwidget.tape.tape import Tape
 
 
 def float_state(simulator: Simulator, deployment: Deployment) -> dict[str, Tensor]:
@@ -42,10 +44,8 @@ def _changed_parameters(simulator: Simulator, deployment: Deployment) -> dict[st
             changed[tape.constants[slot].name] = tensor
         elif slot is not None and torch.equal(tensor, replay(tape, {}, want=[slot])[slot]):
             continue
-        elif slot is not None and STACKED_EXPERT in node.scope.classes:
-            # The operand is a view of a part of a stack, so a write to the same view of a copy puts it in place.
-            (name,) = tape.parameters[slot]
-            source = next(each for each, held in tape.constants.items() if held.name == name)
+        elif slot is not None and (source := _viewed(tape, slot)) is not None:
+            name = tape.constants[source].name  # a write to the same view of a copy puts the operand in place
             if name not in changed:
                 changed[name] = tape.constants[source].frozen.clone()
             replay(tape, {source: changed[name]}, want=[slot])[slot].copy_(tensor)
@@ -54,3 +54,13 @@ def _changed_parameters(simulator: Simulator, deployment: Deployment) -> dict[st
             name = simulator.graph.names.get(port.key, node.scope.path)
             raise QwidgetError(f"{FORMAT} cannot hold the repair that changes {name}: {lacks}. Turn that repair off.")
     return changed
+
+
+def _viewed(tape: Tape, slot: int) -> int | None:
+    """The stored tensor of which this is a transpose, or an expert's part."""
+    while slot in tape.producer:
+        step = tape.nodes[tape.producer[slot]]
+        if step.call.op_type not in kinds.PERMUTATIONS and STACKED_EXPERT not in step.scope.classes:
+            return None
+        slot = step.inputs[0]
+    return slot if slot in tape.constants else None
