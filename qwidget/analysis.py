@@ -232,7 +232,7 @@ class Analysis:
         dynamic: str | bool | None = None,
         rounding: str | None = None,
         correct_bias: bool | None = None,
-        rescale: float | None = None,
+        rescale: float | str | None = None,
         given: bool | None = None,
     ) -> None:
         """Change how an op (a name, a glob or a list) is quantized, as one undo step.
@@ -248,8 +248,8 @@ class Analysis:
             rounding: `"gptq"` lets later inputs make up for each weight's rounding; `"nearest"` does not.
                 `"gptq+clip"` also searches for the best range of each group of integers.
             correct_bias: Takes the layer's mean error off its bias.
-            rescale: An exponent such as 0.5, or False. It moves the spread of the input's channels into the weights,
-                for all layers that read that tensor.
+            rescale: An exponent such as 0.5, `"rms"` or False. It moves the spread of the input's channels into the
+                weights, for all layers that read that tensor. `"rms"` is milder, and suits GPTQ on float inputs.
             given: For another tool's sites. False quantizes them anew, as any edit does; True gives theirs back.
 
         >>> analysis.configure("fc", range=(-12, 12))

@@ -14,7 +14,7 @@ from qwidget.fitting.rounding import Rounding, round_weights
 from qwidget.fitting.rules import RepairRules
 from qwidget.jobs import Job, Progress, part_of
 from qwidget.model.environment import measuring
-from qwidget.numerics.fitted import Fit, Fitted
+from qwidget.numerics.fitted import RMS, Fit, Fitted
 from qwidget.numerics.stored import Stored
 from qwidget.numerics.transforms import restored, transformed
 from qwidget.recipes.fits import Fits, InputMoments
@@ -47,8 +47,8 @@ class Fitter:
         """The plans' rescalings, and the statistics of the activations that those change."""
         simulator = self._simulator
         wanted = {(group.readers[0].name, exponent) for plan in plans for group, exponent in plan.groups.items()}
-        for name, exponent in sorted(wanted - self.fits.transforms.keys()):
-            yield from part_of(self.inputs.read_moments(), 0, 2)
+        for name, exponent in sorted(wanted - self.fits.transforms.keys(), key=str):
+            yield from part_of(self.inputs.read_moments(whole=exponent == RMS), 0, 2)
             site = simulator.layout.by_id[SiteId(name, "weight")]
             moments = self._moments_for(site, "rescale")
             self.fits.transforms[name, exponent] = rescaling(simulator, self._rules.regions.of(site), exponent, moments)
@@ -112,10 +112,10 @@ class Fitter:
         spread, done = (self.spread and self.spread()) or one_by_one, 0
         for wave in self.inputs.waves(sites):
             by_site = yield from part_of(self.inputs.hessians(wave), done, len(sites), len(wave) / 2)
-            for site in wave:  # the first pass also tells which layers calibration reaches
-                self._moments_for(site, "rounding")
+            # The first pass also tells which layers calibration reaches.
+            rows = {site: self._moments_for(site, "rounding")[site.id].rows for site in wave}
             hessians = {each: by_site[each.layer.site] for each in roundings if each.layer.site in by_site}
-            job = round_weights(hessians, simulator.weights, simulator.cache.limit // 2, spread, self._rounded)
+            job = round_weights(hessians, rows, simulator.weights, simulator.cache.limit // 2, spread, self._rounded)
             yield from part_of(job, done + len(wave) / 2, len(sites), len(wave) / 2)
             done += len(wave)
             del by_site, hessians, job

@@ -35,9 +35,14 @@ class LayerInputs:
                 found[site] = matrix_layer(graph, layout, site)
         return found
 
-    def read_moments(self) -> Job[None]:
-        if self._fits.moments is None:
+    def read_moments(self, *, whole: bool = False) -> Job[None]:
+        """Those from an older file will do, unless they must be `whole`."""
+        if self._fits.moments is None or (whole and self._lacks_moments):
             yield from self._read({})
+
+    @property
+    def _lacks_moments(self) -> bool:
+        return self._fits.moments is None or any(each.rms is None for each in self._fits.moments.values())
 
     def too_wide(self, site: Site) -> str | None:
         """Why there is no memory for the layer's Hessian, if that is so."""
@@ -89,7 +94,7 @@ class LayerInputs:
         return {site: ready[self._first_reader[site]] for site in sites}
 
     def _read(self, hessians: Mapping[Site, Tensor]) -> Job[None]:
-        is_first = self._fits.moments is None
+        is_first = self._lacks_moments
         sums = {
             self.layers[site].input_port: MomentSums(self.layers[site].geometry, hessians.get(site), moments=is_first)
             for site in (dict.fromkeys(self._first_reader.values()) if is_first else hessians)

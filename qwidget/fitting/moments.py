@@ -17,6 +17,8 @@ class MomentSums:
     def __init__(self, geometry: Geometry, hessian: Tensor | None = None, *, moments: bool = True) -> None:
         self._geometry, self._hessian, self._has_moments = geometry, hessian, moments
         self._peak: Tensor | None = None
+        self._norm = torch.zeros(())
+        self._values: Tensor | int = 0  # of each channel
         self._total: Tensor | int = 0
         self._count: Tensor | int = 0
 
@@ -27,9 +29,7 @@ class MomentSums:
             return
         x = x.detach().float().nan_to_num(0, 0, 0)
         if self._has_moments:
-            sizes = x.abs() if is_real is None or pads_peaks else x.abs() * is_real
-            peak = sizes.movedim(geometry.channel_axis, 0).reshape(x.shape[geometry.channel_axis], -1).amax(1)
-            self._peak = peak if self._peak is None else torch.maximum(self._peak, peak)
+            self._add_channels(x, is_real, pads_peaks)
         real = None if is_real is None else is_real.expand_as(x).reshape(-1, *x.shape[geometry.channel_axis :])
         x = x.reshape(-1, *x.shape[geometry.channel_axis :])
         step = max(_PATCH_ELEMENTS // (x[:1].numel() * int(np.prod(geometry.kernel)) or 1), 1)
@@ -43,8 +43,22 @@ class MomentSums:
             if self._hessian is not None:
                 self._hessian.baddbmm_(patches.mT, patches)
 
+    def _add_channels(self, x: Tensor, is_real: Tensor | None, pads_peaks: bool) -> None:
+        def by_channel(each: Tensor) -> Tensor:
+            axis = self._geometry.channel_axis
+            return each.expand_as(x).movedim(axis, 0).reshape(x.shape[axis], -1)
+
+        whole = by_channel(x)
+        real = whole if is_real is None else by_channel(x * is_real)
+        peak = (whole if pads_peaks else real).abs().amax(1)
+        self._peak = peak if self._peak is None else torch.maximum(self._peak, peak)
+        self._norm = torch.hypot(self._norm.to(x), torch.linalg.vector_norm(real, dim=1))
+        self._values += real.shape[1] if is_real is None else by_channel(is_real)[0].sum()
+
     def moments(self) -> InputMoments | None:
         """None if no batch reached the layer."""
         if self._peak is None or not isinstance(self._total, Tensor):
             return None
-        return InputMoments(self._peak.cpu().numpy(), (self._total / max(int(self._count), 1)).float().cpu().numpy())
+        rows = max(int(self._count), 1)
+        mean, rms = self._total / rows, self._norm / max(int(self._values), 1) ** 0.5
+        return InputMoments(self._peak.cpu().numpy(), mean.float().cpu().numpy(), rms.cpu().numpy(), rows)

@@ -9,7 +9,7 @@ from qwidget.fitting.batches import CalibrationBatches
 from qwidget.fitting.producers import Own
 from qwidget.fitting.regions import Region
 from qwidget.jobs import Job
-from qwidget.numerics.fitted import Rescales
+from qwidget.numerics.fitted import RMS, Exponent, Rescales
 from qwidget.numerics.statistics import Reading, Statistics
 from qwidget.numerics.transforms import OffsetScaling, Scaling, Transform, transformed
 from qwidget.recipes.calibration import Calibration
@@ -25,7 +25,7 @@ Activation = tuple[Site, Rescales]
 
 
 def rescaling(
-    simulator: Simulator, region: Region, exponent: float, moments: Mapping[SiteId, InputMoments]
+    simulator: Simulator, region: Region, exponent: Exponent, moments: Mapping[SiteId, InputMoments]
 ) -> dict[Port, Transform]:
     """What each tensor of the region is multiplied by: activations, weights, biases and gains."""
     s, device = _smoothing(simulator, region, exponent, moments), simulator.float_model.device
@@ -50,15 +50,19 @@ def _storable(s: Tensor, simulator: Simulator, gain: Own) -> Tensor:
     return torch.where(before == 0, s, (before / after).nan_to_num(1, 1, 1).clamp_min(1 / _REACH)).float()
 
 
-def _smoothing(simulator: Simulator, region: Region, exponent: float, moments: Mapping[SiteId, InputMoments]) -> Tensor:
-    """amax(x)^a / amax(W)^(1 - a) for each channel. One that is dead on either side gets the median."""
+def _smoothing(
+    simulator: Simulator, region: Region, exponent: Exponent, moments: Mapping[SiteId, InputMoments]
+) -> Tensor:
+    """amax(x)^a / amax(W)^(1 - a), or (rms(x) / amax(W))^(1/4). A channel dead on either side gets the median."""
     activations, weights = torch.zeros(2, len(region.is_pinned), dtype=torch.float64, device="cpu")
     for layer, channels in region.readers.items():
-        peaks = torch.from_numpy(moments[layer.site.id].peak)
+        seen = moments[layer.site.id]
+        sizes = torch.as_tensor(seen.rms if exponent == RMS else seen.peak, device="cpu").nan_to_num(0, 0, 0)
         columns = layer.matrices(simulator.weights.tensor(layer.site)).abs().amax(1).nan_to_num(0, 0, 0)
-        activations.scatter_reduce_(0, channels, peaks.double(), "amax")
+        activations.scatter_reduce_(0, channels, sizes.double(), "amax")
         weights.scatter_reduce_(0, channels, columns.reshape(len(channels), -1).amax(1).cpu().double(), "amax")
-    s, is_live = activations**exponent / weights ** (1 - exponent), (activations > 0) & (weights > 0)
+    s = (activations / weights) ** 0.25 if exponent == RMS else activations**exponent / weights ** (1 - exponent)
+    is_live = (activations > 0) & (weights > 0)
     median = float(s[is_live].median()) if is_live.any() else 1.0
     return torch.where(is_live, s, median).clamp(median / _REACH, median * _REACH).float()
 

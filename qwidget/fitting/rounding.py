@@ -15,12 +15,13 @@ from qwidget.numerics.blocks import Blocks, working_dtype
 from qwidget.numerics.chunks import chunk_size
 from qwidget.numerics.clipping import SHARES, best_scales
 from qwidget.numerics.dtypes import DType
-from qwidget.numerics.gptq import BLOCK, DAMPING, Problem, gptq_codes, input_energy
+from qwidget.numerics.gptq import BLOCK, Problem, damping, gptq_codes, input_energy
 from qwidget.numerics.quantizer import Quantizer
 from qwidget.numerics.stored import Stored
 from qwidget.numerics.transforms import Transform, Unchanged, transformed
 from qwidget.simulation.running.weights import Weights
 from qwidget.simulation.workers import Spread, Work
+from qwidget.sites.layout import Site
 
 _BLOCK_ON_CPU = 1 << 19  # elements; a block of a whole stack should stay in the processor's cache
 
@@ -58,6 +59,7 @@ Stack = list[list[Rounding]]
 
 def round_weights(
     hessians: Mapping[Rounding, Tensor],
+    rows: Mapping[Site, int | None],
     weights: Weights,
     room: int,
     spread: Spread,
@@ -65,7 +67,7 @@ def round_weights(
 ) -> Job[None]:
     """Each stack takes about `room` bytes at most. Its results go `into` the mapping as soon as it is done."""
     stacks = list(_stacks(hessians, room))
-    jobs = ((stack, _work(stack, hessians, weights)) for stack in stacks)
+    jobs = ((stack, _work(stack, hessians, rows, weights)) for stack in stacks)
     done = 0
     with contextlib.closing(spread(jobs)) as steps:
         for step in steps:
@@ -79,7 +81,7 @@ def _stacks(hessians: Mapping[Rounding, Tensor], room: int) -> Iterator[Stack]:
     by_input: dict[Hashable, list[Rounding]] = {}
     for each in hessians:
         names = (transform.name for transform in each.input_transforms if not isinstance(transform, Unchanged))
-        by_input.setdefault((id(hessians[each]), each.kind, *names), []).append(each)
+        by_input.setdefault((id(hessians[each]), each.kind, each.searches_scales, *names), []).append(each)
     by_shape: dict[tuple[Hashable, int], Stack] = {}
     for readers in by_input.values():
         by_shape.setdefault((readers[0].kind, sum(each.outputs for each in readers)), []).append(readers)
@@ -91,16 +93,23 @@ def _stacks(hessians: Mapping[Rounding, Tensor], room: int) -> Iterator[Stack]:
         yield from (alike[start : start + count] for start in range(0, len(alike), count))
 
 
-def _work(stack: Stack, hessians: Mapping[Rounding, Tensor], weights: Weights) -> Work[object, list[Stored]]:
+def _work(
+    stack: Stack, hessians: Mapping[Rounding, Tensor], rows: Mapping[Site, int | None], weights: Weights
+) -> Work[object, list[Stored]]:
     """A job with all that it needs, so that an executor's worker can do it."""
     problems, first = [], stack[0][0]
     with measuring(hessians[first].device):
         for readers in stack:
             hessian = hessians[readers[0]]
             factors = readers[0].layer.input_factors(readers[0].input_transforms, hessian.device)
-            parts = zip(*(_matrices(each, weights, input_energy(hessian, factors)) for each in readers), strict=True)
+            seen = rows[readers[0].layer.site] if readers[0].searches_scales else None
+            energy = input_energy(hessian, factors)
+            energy = (energy / energy.mean(1, keepdim=True)).nan_to_num_(0, 0, 0)
+            added = damping(energy, seen)
+            parts = zip(*(_matrices(each, weights, energy + added) for each in readers), strict=True)
             weight, scale, zero_point = (torch.cat(each, 1) if len(each) > 1 else each[0] for each in parts)
-            problems.append(Problem(weight, scale, zero_point, [each.outputs for each in readers], hessian, factors))
+            outputs = [each.outputs for each in readers]
+            problems.append(Problem(weight, scale, zero_point, outputs, hessian, factors, added))
     axes = [each.layer.site.block_axes for readers in stack for each in readers]
     return functools.partial(_rounded, problems, axes, first.plain.dtype, first.run, first.plain.part == "both")
 
@@ -129,7 +138,6 @@ def _searched(rounding: Rounding, weight: Tensor, scale: Tensor, zero_point: Ten
     shares = scale.new_tensor([each for each in SHARES if each <= 1 or plain.limits is None])
     candidates = (scale * shares[:, None, None]).clamp_min_(plain.min_scale)
     candidates = candidates.to(working_dtype(weight.dtype, plain.dtype)).float()
-    energy = (energy / energy.mean()).nan_to_num_(0, 0, 0) + DAMPING
     return best_scales(weight, candidates, zero_point, energy, plain.dtype, rounding.run)
 
 

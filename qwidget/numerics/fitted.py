@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -11,7 +11,11 @@ from qwidget.numerics.quantizer import Encoded, Quantizer
 from qwidget.numerics.stored import Stored
 from qwidget.numerics.transforms import Wrapper
 
-Rescales = tuple[tuple[str, float], ...]
+RMS: Final = "rms"
+Exponent = float | Literal["rms"]
+"""A number evens out the channels' peaks. `"rms"` is milder and goes by their usual size, which suits GPTQ."""
+
+Rescales = tuple[tuple[str, Exponent], ...]
 """The rescalings that reach a site: the name of each group's first layer, and its exponent."""
 
 

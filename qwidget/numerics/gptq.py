@@ -32,11 +32,23 @@ class Problem(NamedTuple):
     outputs: Sequence[int]  # how many each layer has
     hessian: Tensor  # `[group, input, input]`
     factors: Tensor | None = None  # `[group, input]`: what the inputs have been multiplied by since it was summed
+    damping: Tensor | float = DAMPING
 
 
 def input_energy(hessian: Tensor, factors: Tensor | None) -> Tensor:
     energy = hessian.diagonal(dim1=1, dim2=2)
     return energy if factors is None else energy * factors * factors
+
+
+def damping(energy: Tensor, rows: int | None) -> Tensor | float:
+    """For energies with a mean of 1. Given the `rows` of the Hessian, it is greater the fewer those are.
+
+    It then goes by the median input. In a language model a few inputs can be so loud that the mean drowns the others.
+    """
+    if rows is None:
+        return DAMPING
+    usual = energy.where(energy > 0, math.nan).nanquantile(0.5, dim=1, keepdim=True).nan_to_num(1)
+    return min(DAMPING + energy.shape[1] / rows, 1) * usual
 
 
 def gptq_codes(problems: Sequence[Problem], dtype: DType, run: int, *, clip: bool = True) -> Job[list[Tensor]]:
@@ -105,7 +117,7 @@ def _write_feedback(problem: Problem, out: Tensor) -> Tensor:
     diagonal = out.diagonal(dim1=1, dim2=2)
     out /= diagonal.mean(1).clamp_min(torch.finfo(out.dtype).tiny)[:, None, None]
     out.nan_to_num_(0, 0, 0)  # sums that overflowed give no feedback, so their weights go to the nearest code
-    diagonal += DAMPING
+    diagonal += problem.damping
     lower, failed = torch.linalg.cholesky_ex(out)
     # The rounding errors of very long sums can outweigh the damping. Enough of it makes any finite matrix definite.
     while failed.any():

@@ -12,6 +12,7 @@ import numpy as np
 
 from qwidget.errors import QwidgetError, unknown
 from qwidget.numerics.dtypes import parse_dtype
+from qwidget.numerics.fitted import RMS, Exponent
 from qwidget.numerics.observers import Observer, parse_observer
 from qwidget.numerics.scheme import Dynamic, parse_dynamic, parse_group_size
 from qwidget.sites.layout import STUBS, SiteId
@@ -51,7 +52,7 @@ class Edit:
     dynamic: Dynamic | Literal[False] | None = None
     rounding: str | None = None
     correct_bias: bool | None = None
-    rescale: float | Literal[False] | None = None
+    rescale: Exponent | Literal[False] | None = None
     given: bool | None = None  # False quantizes another tool's site anew, as any edit does; True gives it back
     op_type: str | None = field(default=None, compare=False)  # exposes a recipe made for another model
 
@@ -151,11 +152,13 @@ def _rounding(name: str, value: Any) -> str:
     return word
 
 
-def _exponent(name: str, value: Any) -> float | bool:
+def _exponent(name: str, value: Any) -> Exponent | bool:
     if isinstance(value, bool | np.bool_) and not value:
         return False
+    if isinstance(value, str) and value.strip().lower() == RMS:
+        return RMS
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < value <= 1:  # type: ignore[operator]
-        raise QwidgetError(f"{name} is an exponent above 0 and up to 1, such as 0.5, or False; got {value!r}.")
+        raise QwidgetError(f"{name} is an exponent above 0 and up to 1, such as 0.5, 'rms' or False; got {value!r}.")
     return float(value)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from qwidget.numerics.fitted import Fit, NotFitted, Rescales
+from qwidget.numerics.fitted import RMS, Exponent, Fit, NotFitted, Rescales
 from qwidget.numerics.transforms import Transform, Unchanged
 from qwidget.sites.layout import Site, SiteId
 from qwidget.tape.tape import Port
@@ -20,6 +20,8 @@ class InputMoments(NamedTuple):
 
     peak: np.ndarray  # the largest magnitude of each channel, padding included, since a static range must hold it
     mean: np.ndarray  # `[group, input]`
+    rms: np.ndarray | None  # of each channel; None from an older file, like `rows`
+    rows: int | None  # how many patches
 
 
 class RescaleGroup(NamedTuple):
@@ -42,7 +44,7 @@ class Fits:
     rules: Rules | None = None  # None in an analysis that was opened without its model
     groups: dict[SiteId, RescaleGroup] = field(default_factory=dict)  # by each of its readers
     moments: dict[SiteId, InputMoments] | None = None  # once read, of every layer that calibration reaches
-    transforms: dict[tuple[str, float], Mapping[Port, Transform]] = field(default_factory=dict)
+    transforms: dict[tuple[str, Exponent], Mapping[Port, Transform]] = field(default_factory=dict)
     weights: dict[bytes, Fit] = field(default_factory=dict)  # by the key of the `Fitted` quantizer
 
     def take_moved(self, transforms: Mapping[Port, Transform]) -> None:
@@ -58,7 +60,7 @@ class Fits:
             self.groups |= dict.fromkeys(group.readers, group)
         return self.groups.get(site.id)
 
-    def of(self, rescale: tuple[str, float]) -> Mapping[Port, Transform]:
+    def of(self, rescale: tuple[str, Exponent]) -> Mapping[Port, Transform]:
         """What one rescaling does to each tensor. Without the model there are no tensors to change."""
         if self.rules is not None and rescale not in self.transforms:
             raise NotFitted(f"The rescaling of {rescale[0]} has not been fitted yet.")
@@ -69,6 +71,6 @@ class Fits:
         return tuple(self.of(each).get(port) or Unchanged(rescale_name(*each)) for each in rescales)
 
 
-def rescale_name(layer: str, exponent: float) -> str:
+def rescale_name(layer: str, exponent: Exponent) -> str:
     """It is part of the keys of saved results."""
-    return f"rescale {layer} {exponent.hex()}"
+    return f"rescale {layer} {RMS if exponent == RMS else exponent.hex()}"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qwidget.errors import QwidgetError
 from qwidget.numerics.dtypes import DTYPES, FP32, DType
-from qwidget.numerics.fitted import Rescales
+from qwidget.numerics.fitted import Exponent, Rescales
 from qwidget.numerics.grid import Grid
 from qwidget.numerics.observers import Observer
 from qwidget.numerics.quantizer import Part, Quantizer
@@ -134,7 +134,9 @@ class Plan:
     def repairs(self, site: Site) -> list[str]:
         """A few words for each repair that reaches the site."""
         edit = self.edits.get(site) or Edit(*site.id)
-        words = [f"rescale {edit.rescale:g}"] if edit.rescale else ["rescaled"] * self._is_rescaled(site)
+        words = (
+            [f"rescale {edit.rescale}".removesuffix(".0")] if edit.rescale else ["rescaled"] * self._is_rescaled(site)
+        )
         if self.dtype(site) != FP32:
             if edit.has_gptq and self.dtype(site).scaled:
                 words.append(str(edit.rounding) if self.scheme(site).has_integer_groups else GPTQ)
@@ -142,7 +144,7 @@ class Plan:
         return words
 
     @cached_property
-    def groups(self) -> dict[RescaleGroup, float]:
+    def groups(self) -> dict[RescaleGroup, Exponent]:
         """The rescalings, each with its exponent."""
         found = {}
         for site, edit in self.edits.items():

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import sklearn
 import torch
 import torch.nn.functional as F
 import transformers
@@ -62,15 +63,20 @@ def smol():
 
 
 def on_other_prose(analysis, model, *_):
-    """The history and the licence of Python itself, which is installed with it."""
-    batches = token_batches(Path(sysconfig.get_path("stdlib"), "LICENSE.txt").read_text(), 3)
-    found = []
-    for _ in range(2):
-        quantized = analysis.quantized_model()
+    """Two texts that are installed anyway. The licence is the harder, with long passages in capitals."""
+    descriptions = sorted(Path(sklearn.__file__).parent.glob("datasets/descr/*.rst"))
+    texts = {
+        "scikit-learn's descriptions of data sets": " ".join(each.read_text() for each in descriptions),
+        "Python's licence": Path(sysconfig.get_path("stdlib"), "LICENSE.txt").read_text(),
+    }
+    repaired = analysis.quantized_model()
+    analysis.undo()
+    runs = analysis.quantized_model(), repaired
+    for name, each in texts.items():
         with torch.no_grad():
-            found.append(sum(errors(model(x).logits, quantized(x))["KL"] for x in batches) / len(batches))
-        analysis.undo()
-    print(f"  KL on other prose: {found[1]:.4g} -> {found[0]:.4g} (target: 0.13)")
+            pairs = ((x, model(x).logits) for x in token_batches(each, 3))
+            found = torch.tensor([[errors(exact, run(x))["KL"] for run in runs] for x, exact in pairs]).mean(0)
+        print(f"  KL on other prose, {name}: {found[0]:.4g} -> {found[1]:.4g} (target: 0.13)", flush=True)
 
 
 def errors(exact, rough):

@@ -34,11 +34,11 @@ def nearest(weight, scale, top=7):
     return (weight / scale).round().clamp(-top - 1, top) * scale
 
 
-def gptq_by_hand(weight, inputs, scale):
+def gptq_by_hand(weight, inputs, scale, damping=lambda energy: 0.1 * energy.mean()):
     """Algorithm 1 of Frantar et al., in float64: `weight[out, in]`, `inputs[rows, in]`, a scale for each weight."""
     hessian = inputs.double().T @ inputs.double()
     order = hessian.diag().argsort(descending=True, stable=True)
-    hessian = hessian[order][:, order] + 0.1 * hessian.diag().mean() * torch.eye(len(order))
+    hessian = hessian[order][:, order] + damping(hessian.diag()) * torch.eye(len(order))
     upper = torch.linalg.cholesky(torch.linalg.inv(hessian), upper=True)
     weight, scale = weight.double()[:, order], scale.expand_as(weight).double()[:, order]
     for j in range(len(order)):

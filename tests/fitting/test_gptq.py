@@ -1,5 +1,6 @@
 """GPTQ at scale: few kernels, bounded memory, and layers that it has to pass over."""
 
+import copy
 from collections import Counter
 
 import pandas as pd
@@ -15,7 +16,7 @@ from qwidget.numerics.dtypes import QINT4
 from qwidget.numerics.gptq import Problem, gptq_codes
 from qwidget.recipes.edit import Edit
 from tests.cures.advice_models import Net
-from tests.cures.test_repairs_by_hand import INT4, correlated
+from tests.cures.test_repairs_by_hand import INT4, assert_same_model, correlated, gptq_by_hand, nearest
 from tests.export.running import sqnr
 from tests.fitting.test_folds import BATCH, language_model
 
@@ -127,6 +128,54 @@ def test_repair_searches_for_clipping_only_where_that_helps():
     analysis = qwidget.analyze(model, data, calibration=calibration, backend=analysis.recipe.backend)
     analysis.repair("gptq")
     assert analysis.sites().repairs.item() == "gptq"
+
+
+def test_the_search_damps_by_the_median_input_and_by_how_few_the_rows_are():
+    torch.manual_seed(0)
+    model, data, calibration = nn.Sequential(nn.Linear(64, 8)), correlated(99, 64, seed=1), correlated(160, 64)
+    calibration[0, 5] = 3000  # as on a language model's first token
+    analysis = qwidget.analyze(model, data, calibration=calibration, backend=Backend.preset(INT4, group_size=16))
+    analysis.configure("0", rounding="gptq+clip")
+    scale = torch.tensor(analysis.sites().scale[0]).repeat_interleave(16, 1)
+    by_hand = copy.deepcopy(model).requires_grad_(False)
+    weight = by_hand[0].weight
+    weight.copy_(gptq_by_hand(weight, calibration, scale, lambda energy: (0.1 + 64 / 160) * energy.quantile(0.5)))
+    assert_same_model(analysis, by_hand, data)
+
+
+def test_the_mild_rescaling_goes_by_the_rms_of_each_channel(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 8)).requires_grad_(False)
+    model[1].weight.abs_()  # a negative peak lies on a tie
+    data, calibration = correlated(64, 32, seed=1), correlated(64, 32)
+    analysis = qwidget.analyze(model, data, calibration=list(calibration.split(40)), backend=INT4)
+    analysis.configure("1", rescale="rms")
+    assert analysis.sites().repairs.item() == "rescale rms"
+    by_hand = copy.deepcopy(model)
+    factors = (model[0](calibration).square().mean(0).sqrt() / model[1].weight.abs().amax(0)) ** 0.25
+    weight = model[1].weight * factors
+    by_hand[1].weight.copy_(nearest(weight, weight.abs().amax(1, keepdim=True) / 7.5) / factors)
+    assert_same_model(analysis, by_hand, data)
+    analysis.save(tmp_path / "saved")
+    assert_same_model(qwidget.load(tmp_path / "saved", model, data), by_hand, data)
+    assert qwidget.Recipe.from_json(analysis.recipe.to_json()) == analysis.recipe
+
+
+def test_repair_keeps_the_rescaling_that_is_best_once_gptq_has_followed():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 256)).requires_grad_(False)
+    model[0].weight.copy_((torch.randn(64) * 1.2).exp())
+    model[1].weight.normal_().div_(model[0].weight ** 0.3)
+    data, calibration = torch.randn(2, 512, 16) @ torch.randn(16, 64) / 4 + 0.3 * torch.randn(2, 512, 64)
+    analysis = qwidget.analyze(model, data, calibration=calibration, backend=Backend.preset(INT4, group_size=32))
+    analysis.repair("rescale")
+    assert analysis.sites().repairs.item() == "rescale 0.5"
+    analysis.repair("gptq")
+    in_turn = analysis.error().SQNR.item()
+    analysis.reset()
+    analysis.repair()
+    assert analysis.sites().repairs.item().startswith("rescale rms, gptq")
+    assert analysis.error().SQNR.item() > in_turn + 0.5
 
 
 def test_searched_scales_are_saved_and_exported(tmp_path):

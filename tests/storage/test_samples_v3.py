@@ -59,6 +59,14 @@ def test_an_analysis_with_padding_and_a_cache_opens_whole_and_resumes():
     assert opened.error().KL["logits"] == pytest.approx(kl_of_real_tokens(resumed.quantized_model()), rel=0.2)
 
 
+def test_a_file_without_the_rms_of_inputs_reads_the_calibration_data_for_it():
+    resumed = qwidget.load(SAMPLES / "analysis-v3.qwidget", llama(), PADDED)
+    fresh = qwidget.analyze(llama(), PADDED, recipe=resumed.recipe)
+    for each in (resumed, fresh):
+        each.configure("*.q_proj", rescale="rms")
+    assert resumed.error().KL["logits"] == pytest.approx(fresh.error().KL["logits"])
+
+
 def test_an_analysis_of_another_tools_model_opens_whole_and_resumes(tmp_path):
     path, theirs = SAMPLES / "analysis-v3-given.qwidget", in_layout(llama(), tmp_path, "gptq")
     opened, resumed = qwidget.load(path), qwidget.load(path, llama(), PADDED, quantized=tmp_path)

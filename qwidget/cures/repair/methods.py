@@ -10,6 +10,7 @@ from qwidget.cures.saturation import Window, window
 from qwidget.errors import QwidgetError, unknown
 from qwidget.jobs import Job, part_of
 from qwidget.numerics.dtypes import FP32
+from qwidget.numerics.fitted import RMS
 from qwidget.numerics.observers import Observer
 from qwidget.recipes.edit import GPTQ, GPTQ_CLIP, RANGE_CHOICES, Edit
 from qwidget.recipes.plan import Plan
@@ -82,7 +83,10 @@ def is_chosen(plan: Plan, site: Site, choices: Collection[str]) -> bool:
 
 
 def _rescale(scope: Scope) -> Job[list[Edits]]:
-    """For each group of layers, the exponent under which the sites that it reaches do the least harm."""
+    """For each group of layers, the exponent under which the sites that it reaches do the least harm.
+
+    Where only weights are quantized, a milder rescaling is proposed too. It is often the better one once GPTQ follows.
+    """
     study, plan = scope.study, scope.plan
     free = set(scope.layers("rescale", "rescale"))
     reached: dict[Site, list[Site]] = {}
@@ -103,10 +107,19 @@ def _rescale(scope: Scope) -> Job[list[Edits]]:
     cells = {site: [each.alone([site]) for each in plans] for sites in reached.values() for site in sites}
     harms = yield from part_of(scope.harms(cells), 3, 10, 7)
     totals = {first: np.sum([harms[site] for site in sites], 0) for first, sites in reached.items()}
+    mild = {
+        first: Edit(*first.id, rescale=RMS)
+        for first, sites in reached.items()
+        if all(site.is_weight or plan.dtype(site) == FP32 for site in sites)
+    }
     if any(np.isnan(each).any() for each in totals.values()):
-        return uniform
-    picks = {first: best for first, each in totals.items() if each[best := int(each.argmin())] < _CLEARLY * each[0]}
-    return [tuple(Edit(*first.id, rescale=EXPONENTS[best - 1]) for first, best in picks.items())]
+        return [*uniform, tuple(mild.values())]
+    picks = {
+        first: Edit(*first.id, rescale=EXPONENTS[best - 1])
+        for first, each in totals.items()
+        if each[best := int(each.argmin())] < _CLEARLY * each[0]
+    }
+    return [tuple(picks.values()), tuple((picks | mild).values())]
 
 
 def roundings(plan: Plan, site: Site) -> list[str]:

@@ -69,6 +69,7 @@ class RepairSearch:
         self._study, self._methods, self._sites = study, methods, [site.id for site in sites]
         self._real = _Arena(study, plan, study.objective_outputs)
         self._skipped: dict[Skip, None] = {}
+        self._proposals: dict[str, list[Edits]] = {}
 
     @property
     def edits(self) -> Edits:
@@ -126,11 +127,16 @@ class RepairSearch:
         yield from part_of(judging.study.fitter.inputs.read_moments(), 1, 10, 0)
         sites = [site for each in self._sites if (site := judging.study.layout.by_id.get(each))]
         scope = Scope(judging.study, now.plan, sites, judging.outputs, self._skipped)
-        proposals = yield from part_of(METHODS[method](scope), 1, 10, 6)
+        proposals = self._proposals[method] = yield from part_of(METHODS[method](scope), 1, 10, 6)
         best = yield from part_of(_best(judging, _kept(earlier), proposals), 7, 10, 2)
         is_better = best is not None and best.state.losses.beats(now.losses)
         if method == "gptq" and best is not None and _kept(earlier):
-            # Rescaling can spoil what GPTQ would gain, so GPTQ also gets a turn without it.
+            # The rescaling that suits nearest rounding may not suit GPTQ, which gets a turn after each, and after none.
+            other = yield from part_of(_best(judging, (), self._proposals["rescale"], best.edits), 9, 10, 0)
+            if other and other.state.losses.total < best.state.losses.total and other.state.losses.beats(now.losses):
+                step = yield from part_of(self._step([], "rescale", other.edits, is_better=True), 9, 10, 0)
+                if step.kept:
+                    earlier, best, is_better = [step], best._replace(state=other.state), True
             alone = yield from part_of(judging.after(best.edits), 9, 10, 0)
             if alone.losses.beats((best.state if is_better else now).losses):
                 earlier, is_better = [step._replace(kept=False) for step in earlier], True
@@ -156,8 +162,8 @@ def _kept(steps: Sequence[RepairStep]) -> Edits:
     return tuple(edit for step in steps if step.kept for edit in step.edits)
 
 
-def _best(arena: _Arena, kept: Edits, proposals: Sequence[Edits]) -> Job[_Trial | None]:
+def _best(arena: _Arena, kept: Edits, proposals: Sequence[Edits], then: Edits = ()) -> Job[_Trial | None]:
     distinct, trials = [edits for edits in dict.fromkeys(proposals) if edits], []
     for done, edits in enumerate(distinct):
-        trials.append(_Trial(edits, (yield from part_of(arena.after([*kept, *edits]), done, len(distinct)))))
+        trials.append(_Trial(edits, (yield from part_of(arena.after([*kept, *edits, *then]), done, len(distinct)))))
     return min(trials, key=lambda trial: trial.state.losses.total, default=None)

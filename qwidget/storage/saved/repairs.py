@@ -35,9 +35,10 @@ def read_repairs(record: schema.Repairs, study: Study) -> None:
     moments = {}
     for layer in record.inputs:
         site = sites[SiteId(layer.name, "weight")]
-        if layer.peak.ndim != 1 or layer.mean.shape[1:] != (site.width,):
+        is_alike = layer.rms is None or layer.rms.shape == layer.peak.shape
+        if layer.peak.ndim != 1 or layer.mean.shape[1:] != (site.width,) or not is_alike:
             raise ValueError("a layer's inputs have the wrong shape")
-        moments[site.id] = InputMoments(layer.peak, layer.mean)
+        moments[site.id] = InputMoments(layer.peak, layer.mean, layer.rms, layer.rows)
     calibration.fits.moments = moments or None
 
 

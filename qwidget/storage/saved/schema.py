@@ -247,7 +247,7 @@ class Rescaled(Record):
     """A site's statistics in the model with these rescalings, each named by its first layer, with its exponent."""
 
     site: SiteName
-    rescales: tuple[tuple[str, float], ...]
+    rescales: tuple[tuple[str, float | Literal["rms"]], ...]
     statistics: Statistics
 
 
@@ -266,6 +266,8 @@ class LayerInput(Record):
     name: str
     peak: np.ndarray  # of each channel
     mean: np.ndarray  # `[group, input]`
+    rms: np.ndarray | None = None  # of each channel
+    rows: Count | None = None
 
 
 class Repairs(Record):

@@ -22,12 +22,12 @@ from qwidget.widgets.work.agenda import Task, Urgency
 _LABELS = {"rescale": "Rescale", "rounding": "Rounding", "correct_bias": "Correct bias"}
 # The first option of each leaves the choice open, so that Repair may make it. The last one forbids it.
 _OPTIONS: dict[str, dict[str, Any]] = {
-    "rescale": {"no": None, "0.25": 0.25, "0.5": 0.5, "0.8": 0.8, "1": 1.0, "never": False},
+    "rescale": {"no": None, "0.25": 0.25, "0.5": 0.5, "0.8": 0.8, "1": 1.0, "rms": "rms", "never": False},
     "rounding": {"nearest": None, "GPTQ": "gptq", "GPTQ + clip": "gptq+clip", "never GPTQ": "nearest"},
     "correct_bias": {"no": None, "yes": True, "never": False},
 }
 _HELP = {
-    "rescale": "Move the spread of the input's channels into the weight; 1 moves all of it",
+    "rescale": "Move the spread of the input's channels into the weight; 1 moves all of it, and rms suits GPTQ",
     "rounding": "GPTQ lets the later inputs make up for each rounding error. Clip also fits each group's range",
     "correct_bias": "Take the mean error of the rounding off the bias",
 }
