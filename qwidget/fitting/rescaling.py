@@ -79,7 +79,10 @@ def transformed_statistics(
 
     def look(_: Example, port: Port, x: Tensor) -> None:
         for site, rescales in at.get(port, ()):
-            reading = Reading(transformed(x, calibration.fits.at(port, rescales)), calibration.statistics(site).axis)
+            if site.is_pooled and x.shape[-1:] != site.shape[-1:]:
+                continue  # the factors do not fit an expert of another width
+            transforms = calibration.fits.at(site.port if site.is_pooled else port, rescales)
+            reading = Reading(transformed(x, transforms), calibration.statistics(site).axis)
             found[site, rescales] = found[site, rescales].merge(reading.statistics())
 
     yield from batches.run(simulator, look)

@@ -45,6 +45,6 @@ class RepairRules:
         """The sites that act on each tensor, or whose range covers it."""
         found: dict[Port, list[Site]] = {}
         for site in self._layout.sites:
-            for port in dict.fromkeys((site.port, *site.observes)):
+            for port in [site.port] if site.is_pooled else dict.fromkeys((site.port, *site.observes)):
                 found.setdefault(port, []).append(site)
         return found

@@ -86,6 +86,8 @@ def with_pooled_ranges(layout: Layout, tokens: Mapping[str, int]) -> Layout:
         ports.setdefault(step(site), {}).update(dict.fromkeys(site.observes))
     pools = {key: tuple(each) for key, each in ports.items()}
     pooled = {
-        site: dataclasses.replace(site, observes=pools[step(site)]) for site in calibrated if site.op.expert in rare
+        site: dataclasses.replace(site, observes=pools[step(site)], is_pooled=True)
+        for site in calibrated
+        if site.op.expert in rare
     }
     return dataclasses.replace(layout, sites=tuple(pooled.get(site, site) for site in layout.sites))

@@ -123,6 +123,7 @@ class Site:
     tile_rows: int = 1  # the output channels that share each group's scale
     is_moved: bool = False  # another tool moved factors into its tensor, as SmoothQuant does
     joint_channels: bool = False  # a weight whose output channels run over several axes, of which `axis` is the last
+    is_pooled: bool = False  # what it observes in other experts stands in for its own tensor
     cache: Cached | None = None  # it acts after any other site on the same port
 
     @cached_property

@@ -161,6 +161,16 @@ def test_the_mild_rescaling_goes_by_the_rms_of_each_channel(tmp_path):
     assert qwidget.Recipe.from_json(analysis.recipe.to_json()) == analysis.recipe
 
 
+def test_padding_counts_neither_in_the_rms_nor_among_the_rows():
+    ids, found = BATCH["input_ids"], []
+    for batch in ({"input_ids": ids, "attention_mask": (torch.arange(10) < 6).long().expand(3, -1)}, ids[:, :6]):
+        analysis = qwidget.analyze(language_model("llama"), batch, backend="w4a16")
+        analysis.configure("*.down_proj", rescale="rms")
+        found += [each for site, each in analysis._plan.fits.moments.items() if "down_proj" in site.name]
+    assert found[0].rows == found[1].rows == 18
+    assert found[0].rms == pytest.approx(found[1].rms, rel=1e-4)
+
+
 def test_repair_keeps_the_rescaling_that_is_best_once_gptq_has_followed():
     torch.manual_seed(0)
     model = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 256)).requires_grad_(False)

@@ -95,6 +95,16 @@ def test_a_rare_expert_is_named_and_takes_the_range_of_its_layer(skewed, tmp_pat
     assert all(scales[expert] >= max(scales) for expert in rare)
 
 
+def test_a_rare_expert_keeps_its_range_when_the_others_are_rescaled(skewed):
+    model, _, counts = skewed
+    calibration = {"input_ids": torch.tensor([[5] * 40, [5] * 36 + [8] * 4])}
+    analysis = qwidget.analyze(model, BATCH, calibration=calibration, backend=STATIC)
+    inputs = "fake_stub_type == 'input' and op_name.str.endswith('down_proj')"
+    before = analysis.sites().query(inputs).scale
+    analysis.configure("*.down_proj", rescale=0.5)
+    assert (analysis.sites().query(inputs).scale == before).tolist() == [count < 32 for count in counts]
+
+
 def test_repairs_fit_each_expert_that_has_enough_tokens(skewed):
     model, _, counts = skewed
     calibration = {"input_ids": torch.tensor([[5] * 40, [5] * 36 + [8] * 4])}
