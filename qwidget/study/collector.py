@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qwidget.model.aliases import is_dense
 from qwidget.model.environment import drawing_from
+from qwidget.model.experts import expert_of
 from qwidget.model.float_model import FloatModel
 from qwidget.numerics.statistics import Reading, Statistics
 from qwidget.ops import kinds
@@ -43,13 +44,18 @@ class Collector:
         self._channels_first = False
         self._fusions = backend.fusions if backend else ()
         self._skipped: set[str] = set()
-        self.rows: Counter[str] = Counter()  # that each linear layer's call got, by its key
+        self.rows: Counter[str] = Counter()  # that each linear layer of an expert got, less padding, by its key
         self.cache_statistics: dict[Port, Statistics] = {}  # apart from the others, since their channels are heads
         self._float_model, self._has_cache = float_model, bool(backend and backend.kv_cache)
         self._heads: dict[Port, int | None] = {}
 
-    def note_caches(self, example: Example) -> None:
-        """Call it after each batch. Only a tape shows where the caches are, so a batch that finds one runs again."""
+    def end_batch(self, example: Example) -> None:
+        """Only a tape shows the padding, and where the caches are. So a batch that finds a new cache runs again."""
+        for node in example.tape.nodes:
+            if node.call.op_type in kinds.LINEAR_LAYERS and expert_of(node.scope.path):
+                key, shape = node.call.key, example.tape.values[node.outputs[0]].shape[:-1]
+                real = example.padding.masks.get(Port(key))
+                self.rows[key] += math.prod(shape) if real is None else int(real.any(-1).expand(shape).sum())
         entries = cache_entries(example.tape)[0] if self._has_cache else []
         if new := {entry.port: entry.heads for entry in entries if entry.port not in self._heads}:
             with drawing_from(None, self._float_model.device):
@@ -83,8 +89,6 @@ class Collector:
                 if id(operands[position]) not in self._weights:
                     self._read(Port(call.key, position, False), operands[position])
         result = self._reading_caches(self._heads, call, operands)
-        if call.op_type in kinds.LINEAR_LAYERS and is_dense(result):
-            self.rows[call.key] += math.prod(result.shape[:-1])
         if kind is Kind.MARKER and id(operands[0]) not in self._weights:
             self._read(Port(call.key), result)
         if call.key in self._skipped:

@@ -75,7 +75,7 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
     for example in first_run.evaluate(evaluation, run_plainly if separate else collector, layer_results):
         examples.append(example)
         if not separate:
-            collector.note_caches(example)
+            collector.end_batch(example)
         yield Progress(evaluation.count, total)
     if state := first_run.state:  # so far, each batch met the model as it was at the start
         apart, examples = examples, Examples(options.memory_limit // 2)
@@ -87,19 +87,19 @@ def open_study(float_model: FloatModel, data: Any, calibration: Any, options: Op
         for example in first_run.evaluate(batches, run_plainly if separate else collector):
             examples.append(example)
             if not separate:
-                collector.note_caches(example)
+                collector.end_batch(example)
             yield Progress(evaluation.count, total)
     kept = CalibrationBatches(Examples(options.memory_limit // 8) if separate else examples, is_evaluation=not separate)
     paths = len(first_run.tapes)
     skips = separate and not state and isinstance(calibration, list) and collector.skip_insides(Graph(first_run.tapes))
     for example in first_run.calibrate(readers[-1], collector) if separate else ():
         kept.append(example)
-        collector.note_caches(example)
+        collector.end_batch(example)
         yield Progress(sum(reader.count for reader in readers), total)
     if skips and len(first_run.tapes) > paths:  # a list can be read again
         collector = Collector(backend, float_model)
         for example in first_run.calibrate(BatchReader(float_model, calibration, "calibration", None), collector):
-            collector.note_caches(example)
+            collector.end_batch(example)
             yield Progress(total, total)
 
     graph = Graph(first_run.tapes)

@@ -95,6 +95,13 @@ def test_a_rare_expert_is_named_and_takes_the_range_of_its_layer(skewed, tmp_pat
     assert all(scales[expert] >= max(scales) for expert in rare)
 
 
+def test_padding_is_not_among_an_experts_tokens():
+    model, real = mixture(), (torch.arange(24) < 7).long().expand(4, -1)
+    summary = qwidget.analyze(model, {"input_ids": IDS * real, "attention_mask": real}, backend="w4a16").summary()
+    for expert, count in enumerate(routed(model, {"input_ids": IDS[:, :7]})):
+        assert f"{EXPERTS}.{expert} ({count} token" in summary
+
+
 def test_a_rare_expert_keeps_its_range_when_the_others_are_rescaled(skewed):
     model, _, counts = skewed
     calibration = {"input_ids": torch.tensor([[5] * 40, [5] * 36 + [8] * 4])}
