@@ -10,7 +10,8 @@ from qwidget.cures.advice.wording import named, number
 from qwidget.sites.layout import Site
 
 _ALIKE = 0.5  # a cosine
-_OF_ITS_ERROR, _OF_ALL_ERROR = 0.5, 0.25  # the shares that a mistake must explain: under its own scale, and in all
+_OF_ALL_ERROR = 0.25  # the share that a mistake must explain
+_SMALL = 16  # in a group of fewer values, chance alone can explain most of the error
 
 
 def symptom(evidence: Evidence, site: Site, others: Sequence[Site]) -> str:
@@ -55,6 +56,6 @@ def _slips(errors: Tensor, unit: Tensor, groups: Tensor) -> Tensor:
     )
     multiples = (along / units).nan_to_num(0, 0, 0)
     explained = multiples * along
-    is_off = explained > _OF_ITS_ERROR * total
+    is_off = explained > (total - explained) * max(_SMALL * len(total) / len(index), 1) ** 2
     is_off &= explained > explained[is_off].mean() / 10  # a few pass by chance, and they weigh little
     return multiples[is_off & (explained[is_off].sum() > _OF_ALL_ERROR * total.sum())]
