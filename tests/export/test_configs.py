@@ -172,3 +172,15 @@ def test_quantize_dynamic_does_too(dtype, path):
     analysis.set_dtype("head", "fp32", "input")
     with pytest.raises(qwidget.QwidgetError, match="the weight of head: it quantizes both factors"):
         analysis.config_for("onnxruntime")
+
+
+def test_a_quantizer_between_float_tensors_is_still_told(path):
+    text = """g (float[n, 64] x) => (float[n, 64] y) {
+        [hidden] a = MatMul (x, w1) [tanh] b = Tanh (a) [sine] c = Sin (b) [cosine] y = Cos (c)
+    }"""
+    onnx.save(graphs.model_of(text, 13, w1=(64, 64)), original := path.with_name("float.onnx"))
+    analysis = qwidget.analyze(original, data := [torch.randn(64, 64).numpy()])
+    analysis.set_dtype(["tanh", "cosine"], "fp32")
+    analysis.configure("sine", range=8.0)
+    quantization.quantize_static(original, path, Reader({"x": x} for x in data), **analysis.config_for("onnxruntime"))
+    assert_as_analysed(analysis, original, path, "x", data, 0.5)

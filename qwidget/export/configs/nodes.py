@@ -1,5 +1,6 @@
 """The nodes and tensors of an ONNX file at which a plan's sites lie, where ONNX Runtime's quantizer reaches."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 
 import onnx_ir as ir
@@ -23,6 +24,9 @@ class FileSites:
 
     def __init__(self, program: Program, tapes: Graph, plan: Plan) -> None:
         self.graph, self.opset = program.file.model.graph, program.opsets.get("", 0)
+        names = Counter(node.name for node in self.graph)
+        # The types of which some node has no name of its own, so that it cannot be left out alone.
+        self.mixed_up = {node.op_type for node in self.graph if not node.name or names[node.name] > 1}
         self._program, self._tapes = program, tapes
         self._values = ir.convenience.create_value_mapping(self.graph)
         self.dtypes = {

@@ -42,12 +42,16 @@ def static_keywords(sites: FileSites, plan: Plan) -> dict[str, Any]:
     refuse(OPENING, by_reason((site, _objection(sites, plan, site)) for site in schemes))
     owners = _owners(sites, plan)
     required = {sites.node(site) for site in schemes if site.is_weight}
-    # A type whose layers all write float can say so. Any other float tensor of a quantized layer gets 16 bits.
+    # A type whose layers all write float can say so. Any other float tensor of a chosen node gets 16 bits.
     writing_float = {node.op_type for node in required} - {
         node.op_type for node in required if node.outputs[0] in owners
     }
     chosen = _chosen_nodes(sites, plan, owners, required)
     touched = {value for node in chosen for value in _tensors(sites, node, outputs=node.op_type not in writing_float)}
+    for site in (site for site in schemes if not site.is_weight):
+        if touched.isdisjoint(values := sites.values(site.port)) and (node := _carrier(sites, values[0])):
+            chosen.add(node)
+            touched.update(_tensors(sites, node))
     _check_reach(sites, plan, touched)
     overrides = {
         str(value.name): _override(sites, plan, owners[value])
@@ -132,6 +136,15 @@ def _chosen_nodes(sites: FileSites, plan: Plan, owners: dict[ir.Value, Site], re
     # Nodes that share a name, or have none, can be left out only with all of their type.
     mixed = {op_type for name, op_type in left_out if not name or names[name] > 1}
     return {node for node in fitting if node.op_type not in mixed} | required
+
+
+def _carrier(sites: FileSites, value: ir.Value) -> ir.Node | None:
+    """A node that can be chosen just to bring this tensor's quantizer along."""
+    for node in (value.producer(), *value.consumers()):
+        is_plain = node is not None and not node.domain and node.op_type not in (*PRODUCTS, *_NEVER, *_WITH_SETTINGS)
+        if is_plain and node is not None and node.graph is sites.graph and node.op_type not in sites.mixed_up:
+            return node
+    return None
 
 
 def _check_reach(sites: FileSites, plan: Plan, touched: set[ir.Value]) -> None:
