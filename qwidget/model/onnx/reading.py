@@ -34,7 +34,9 @@ def read(source: Any) -> OnnxFile:
         try:
             proto.ParseFromString(path.read_bytes())
         except OSError as error:
-            raise QwidgetError(f"Could not read {path}: {error.strerror}. Give the path of an .onnx file.") from error
+            raise QwidgetError(
+                f"Could not read {path}: {error.strerror}. Give the path of an .onnx file, or a loaded torch model."
+            ) from error
         except Exception as error:
             raise _damaged(name, path, "it cannot be parsed") from error
     if not (proto.graph.output and proto.opset_import):

@@ -59,7 +59,9 @@ class Pass:
             ) from error
         made = {value: x for value, x in zip(node.outputs, results, strict=False) if value.name}
         self.values |= made
-        if tensors := {value.name or "": x for value, x in made.items() if isinstance(x, Tensor)}:
+        read = zip(step.inputs, inputs, strict=True)
+        entered = {value: self._entered[id(x)][1] for value, x in read if value and id(x) in self._entered}
+        if tensors := {value.name or "": x for value, x in (entered | made).items() if isinstance(x, Tensor)}:
             name_tensors(tensors)
 
     def _results(self, step: Step, inputs: list[Any]) -> Sequence[Any]:

@@ -25,6 +25,7 @@ Form = Literal["tensor", "operand", "numbers"]
 
 CONTROL_FLOW = ("If", "Loop")
 RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "Normalization")  # with one channel, their vectors hold one value
 MARK = "Mark"  # stands for a quantizer in another tool's graph, and has to be on the tape to be seen
 
 
@@ -98,7 +99,9 @@ class Program:
             ) from error
         self.fixed.add(value)
         held = _constant(array)
-        if isinstance(held, Known) and held.dtype.is_floating_point and (array.size > 1 or array.ndim > 1):
+        is_of_a_layer = any(node.op_type.endswith(_LAYERS) for node in value.consumers())
+        is_number = array.size <= 1 and array.ndim <= 1 and not is_of_a_layer
+        if isinstance(held, Known) and held.dtype.is_floating_point and not is_number:
             name = value.name or ""
             while name in self.parameters:  # two branches may use one name
                 name += "'"
