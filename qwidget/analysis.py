@@ -90,7 +90,8 @@ class Analysis:
     def cost(self) -> pd.Series:
         """`weight_bytes`, `bops` (multiply-accumulates x the bits of both operands) and `bits` (over all sites).
 
-        With sites in the key-value cache there is also `cache_bytes`, for one token.
+        With sites in the key-value cache there is also `cache_bytes`, for one token. A statically quantized ONNX file
+        has `work`: each multiply-accumulate and each value of an activation counts 1 on integers, and 4 in float.
 
         >>> analysis.cost()["weight_bytes"]
         """
@@ -327,7 +328,7 @@ class Analysis:
         target: Mapping[Any, Any] | None = None,
         *,
         dtypes: Any = None,
-        cost: str = "bits",
+        cost: str | None = None,
         prefixes: Names = None,
         skip_prefixes: Names = (),
         output_names: Names = None,
@@ -346,7 +347,7 @@ class Analysis:
                 meet; or by output, `{"logits": {"SQNR": 30}, "boxes": {"L1": 0.5}}`.
             dtypes: What a site may become: by default the backend's wider ones, or `"qint16"` if it lists none.
                 With `"qint4"` among them, harmless sites are lowered.
-            cost: `"bits"`, `"weight_bytes"`, `"bops"` or `"cache_bytes"`, as in `cost()`.
+            cost: One of the names in `cost()`. By default `"work"` where there is that and no budget; else `"bits"`.
             prefixes: Only the sites of these ops may change.
             skip_prefixes: The sites of these ops stay as they are.
             budget: The most that the recipe may cost, in the units of `cost()`.

@@ -21,6 +21,9 @@ def token(site: Site, quantizer: Quantizer | None) -> int:
     return int.from_bytes(digest, "little")
 
 
+_CLAMPS = ("relu6", "hardtanh", "clamp", "hardsigmoid")
+
+
 @dataclass(frozen=True, eq=False)
 class Setting:
     """Sites that are not among `quantizers` stay float. A `Plan` makes it, so that no choice is left out."""
@@ -50,9 +53,13 @@ class Setting:
         return self if freeze_indices == self.freeze_indices else replace(self, freeze_indices=freeze_indices)
 
     def rerolled(self, share: float) -> "Setting":
-        """With the scales of activations larger by `share`, so that they round anew."""
-        pairs = self.quantizers.items()
-        return replace(self, quantizers={site: q if site.is_weight else q.stretched(share) for site, q in pairs})
+        """With the scales of activations larger by `share`, so that they round anew.
+
+        The result of a clamp keeps its scale. Many of its values lie exactly at the end of the grid, and would all get
+        one error that no other data gives them.
+        """
+        moved = (s for s in self.quantizers if not s.is_weight and (s.op.op_type, *s.op.fused_types)[-1] not in _CLAMPS)
+        return replace(self, quantizers={**self.quantizers, **{s: self.quantizers[s].stretched(share) for s in moved}})
 
     def differences(self, other: "Setting") -> list[Site]:
         mine, theirs = self.quantizers, other.quantizers

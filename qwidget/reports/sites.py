@@ -5,13 +5,14 @@ from typing import Any
 
 import pandas as pd
 
-from qwidget.numerics.dtypes import FP32
+from qwidget.numerics.dtypes import FP32, DType
 from qwidget.numerics.scheme import Scheme
 from qwidget.ops import kinds
 from qwidget.recipes.partners import what_ifs
 from qwidget.recipes.plan import Plan
 from qwidget.sites.experts import FEW_TOKENS, pooled_experts, rare_experts
 from qwidget.sites.layout import Gap, Layout, Site, SiteId
+from qwidget.sites.placement import runs_on_integers
 from qwidget.study.study import Study
 
 SITE_COLUMNS = ["op_name", "op_type", "fake_stub_type", "dtype"]
@@ -21,7 +22,8 @@ _TABLE_COLUMNS = [
 ]
 _EXPERTS_NAMED = 4
 COSTS = ("weight_bytes", "bops", "bits")
-CACHE_BYTES = "cache_bytes"
+CACHE_BYTES, WORK = "cache_bytes", "work"
+_WORK_IN_FLOAT = 4  # a float has as many times the bytes
 
 
 def identify(plan: Plan, site: Site) -> dict[str, Any]:
@@ -63,7 +65,25 @@ def token_bits(site: Site, scheme: Scheme) -> float:
 
 
 def cost_names(layout: Layout) -> tuple[str, ...]:
-    return (*COSTS, CACHE_BYTES) if layout.cache_sites else COSTS
+    """`work` is for a static ONNX file, in which most of the bits belong to quantizers that serve no product."""
+    is_static_file = any(site.is_given and site.op.is_onnx_node and site.stub == "output" for site in layout.sites)
+    return (*COSTS, *[CACHE_BYTES] * bool(layout.cache_sites), *[WORK] * is_static_file)
+
+
+def work_factor(dtype: DType) -> int:
+    """ONNX Runtime has no integer kernel for more than 8 bits."""
+    return 1 if dtype.bits <= 8 else _WORK_IN_FLOAT
+
+
+def _work(plan: Plan) -> float:
+    layout = plan.layout
+    total = sum(math.prod(site.shape) * work_factor(plan.dtype(site)) for site in layout.sites if not site.is_weight)
+    for op in (op for op in layout.ops if op.products):
+        factors = [each for product in op.products for each in (product.left, product.right)]
+        dtypes = [plan.dtype(layout.by_id[each]) if each else FP32 for each in factors]
+        dtypes += map(plan.dtype, layout.sites_of[op]) if runs_on_integers(op, plan.backend) else [FP32]
+        total += op.flops * max(map(work_factor, dtypes))
+    return float(total)
 
 
 def cost(plan: Plan) -> dict[str, float]:
@@ -76,11 +96,13 @@ def cost(plan: Plan) -> dict[str, float]:
     sizes = {site: site_bits(site, plan.scheme(site)) for site in layout.sites if layout.tied[site][0] is site}
     products = (product for op in layout.ops for product in op.products)
     cached = sum(token_bits(site, plan.scheme(site)) for site in layout.cache_sites if site in sizes) / 8
-    return {
+    found = {
         "weight_bytes": sum(size for site, size in sizes.items() if site.is_weight) / 8,
         "bops": float(sum(product.flops * bits(product.left) * bits(product.right) for product in products)),
         "bits": float(sum(sizes.values())),
-    } | ({CACHE_BYTES: cached} if layout.cache_sites else {})
+        CACHE_BYTES: cached,
+    }
+    return {name: _work(plan) if name == WORK else found[name] for name in cost_names(layout)}
 
 
 def scheme_notes(plan: Plan) -> list[str]:

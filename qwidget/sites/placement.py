@@ -144,7 +144,7 @@ def _input_sites(graph: Graph, op: Op, backend: Backend) -> Iterator[Site]:
 
 
 def _weight_sites(graph: Graph, op: Op, backend: Backend) -> Iterator[Site]:
-    if backend.weights is None or (backend.placement == "kernels" and not _runs_on_integers(op, backend)):
+    if backend.weights is None or (backend.placement == "kernels" and not runs_on_integers(op, backend)):
         return
     tape, node = graph.find(op.keys[0])
     weights = weight_operands(tape, node)
@@ -200,7 +200,7 @@ def _is_among(op_type: str, families: Iterable[str]) -> bool:
     return any(kinds.in_family(op_type, family) for family in families)
 
 
-def _runs_on_integers(op: Op, backend: Backend) -> bool:
+def runs_on_integers(op: Op, backend: Backend) -> bool:
     is_listed = backend.integer_ops is None or _is_among(op.op_type, backend.integer_ops)
     return is_listed and not _is_among(op.op_type, backend.float_ops)
 
@@ -220,7 +220,7 @@ def _around_kernels(graph: Graph, ops: list[Op], backend: Backend) -> set[str]:
         slots = [node.inputs[position] for position in operands]
         has_number = op.op_type in kinds.ARITHMETIC and len(slots) < 2
         is_quantizable = all(slot in tape.activations and tape.is_float(slot) for slot in slots)
-        return _runs_on_integers(op, backend) and is_quantizable and not has_number
+        return runs_on_integers(op, backend) and is_quantizable and not has_number
 
     def reaching(found: set[str], through: set[str]) -> set[str]:
         for op in reversed(ops):
@@ -246,7 +246,7 @@ def _with_output(ops: list[Op], backend: Backend) -> set[str]:
         return {op.name for op in ops}
     found: set[str] = set()
     for op in reversed(ops):
-        if _runs_on_integers(op, backend) or (op.moves and op.name in found):
+        if runs_on_integers(op, backend) or (op.moves and op.name in found):
             found.update((op.name, *op.sources))
     return found
 

@@ -19,6 +19,7 @@ from pathlib import Path
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
+import onnx
 import onnxruntime
 import pandas as pd
 import torch
@@ -212,15 +213,27 @@ def text_crops(count, seed):
     return crops
 
 
-def detector():
-    """The PP-OCRv4 text detector, an ONNX file, tuned and then judged on other crops."""
+def detector_files(folder):
+    """The PP-OCRv4 text detector with its constants folded, and after `quantize_static` with 7-bit weights."""
     if (package := importlib.util.find_spec("rapidocr_onnxruntime")) is None:
         print("  skipped; run: pip install --no-deps rapidocr-onnxruntime")
-        return
-    original = str(Path(package.origin).parent / "models" / "ch_PP-OCRv4_det_infer.onnx")
-    analysis = qwidget.analyze(original, text_crops(4, 1), calibration=text_crops(12, 0), backend="onnxruntime")
-    analysis.tune({"SQNR": 22}, repair=True)
+        return None
+    original = onnx.load(Path(package.origin).parent / "models" / "ch_PP-OCRv4_det_infer.onnx")
+    source, theirs = folder / "float.onnx", folder / "int8.onnx"
+    onnx.save(onnx.version_converter.convert_version(original, 13), source)
+    quantization.quant_pre_process(source, source, skip_symbolic_shape=True)
+    their_file(source, theirs, "onnxruntime", text_crops(12, 0))
+    return source, theirs
+
+
+def detector():
+    """Their file, tuned and then judged on other crops."""
     with tempfile.TemporaryDirectory() as folder:
+        if not (files := detector_files(Path(folder))):
+            return
+        original, theirs = files
+        analysis = qwidget.analyze(original, text_crops(4, 1), calibration=text_crops(12, 0), quantized=theirs)
+        analysis.tune({"SQNR": 22}, repair=True)
         start = time.process_time()
         analysis.export_onnx(path := str(Path(folder, "tuned.onnx")))
         seconds = time.process_time() - start

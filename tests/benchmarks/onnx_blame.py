@@ -3,36 +3,21 @@
 python -m tests.benchmarks.onnx_blame
 """
 
-import functools
-import importlib.util
 import logging
 import os
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import onnx
 import torch
-from onnxruntime import quantization
 
 import qwidget
-from tests.benchmarks.deployment import arrays, text_crops
+from tests.benchmarks.deployment import arrays, detector_files, text_crops
 from tests.benchmarks.timing import timed
 from tests.model.onnx.graphs import session
-
-
-def two_files(original, folder):
-    """At opset 13 with its constants folded, and after `quantize_static` with 7-bit weights per channel."""
-    source, theirs = folder / "float.onnx", folder / "int8.onnx"
-    onnx.save(onnx.version_converter.convert_version(onnx.load(original), 13), source)
-    quantization.quant_pre_process(source, source, skip_symbolic_shape=True)
-    reader = SimpleNamespace(get_next=functools.partial(next, map(arrays, text_crops(12, 0)), None))
-    options = {"per_channel": True, "reduce_range": True, "activation_type": quantization.QuantType.QUInt8}
-    quantization.quantize_static(source, theirs, reader, **options)
-    return source, theirs
 
 
 def by_qwidget(source, theirs, batches):
@@ -80,12 +65,11 @@ def by_files(source, theirs, batches):
 def main():
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
-    if (package := importlib.util.find_spec("rapidocr_onnxruntime")) is None:
-        print("skipped; run: pip install --no-deps rapidocr-onnxruntime")
-        return
     batches = [arrays(batch) for batch in text_crops(2, 1)]
     with tempfile.TemporaryDirectory() as folder:
-        files = two_files(Path(package.origin).parent / "models" / "ch_PP-OCRv4_det_infer.onnx", Path(folder))
+        files = detector_files(Path(folder))
+        if not files:
+            return
         ours, ranking = timed(lambda: by_qwidget(*files, batches))
         theirs, found = timed(lambda: by_files(*files, batches))
     print(f"qwidget: {ours:.1f} s for {len(ranking)} sites; files: {theirs:.1f} s for {len(found)}")

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx import numpy_helper
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
@@ -87,6 +88,15 @@ def chain():
     return b.model(b.Conv(x, b.weight(4, 8, 3, 3), name="second")), b.feeds
 
 
+def single_outputs():
+    """A bias of one value is a number to the graph's other nodes."""
+    b = Builder()
+    x = b.Conv(b.input("x", (256, 3, 6, 6)), b.weight(1, 3, 3, 3), b.weight(1), name="mask")
+    x = b.Flatten(x)
+    y = b.Add(b.MatMul(x, b.weight(16, 1), name="product"), b.weight(1))
+    return b.model(b.Concat(b.Gemm(x, b.weight(1, 16), b.weight(1), transB=1, name="score"), y, axis=1)), b.feeds
+
+
 CNN, BERT, OPERATORS = graphs.convnet, graphs.transformer, {"quant_format": QuantFormat.QOperator}
 NEW_BERT = functools.partial(graphs.transformer, 21)
 FILES = {
@@ -100,6 +110,12 @@ FILES = {
     ),
     "QDQ with a layer left out": (CNN, static, {"nodes_to_exclude": ["/body/body.0/Conv"]}),
     "QDQ of 16 and 4 bits": (NEW_BERT, static, {"activation_type": QuantType.QUInt16, "weight_type": QuantType.QInt4}),
+    "QDQ with single outputs": (single_outputs, static, {"fold": False}),
+    "ours with single biases corrected": (
+        single_outputs,
+        exported,
+        {"edits": {name: {"correct_bias": True} for name in ("mask", "score")}},
+    ),
     "QDQ transformer": (BERT, static, SEVEN_BITS),
     "QDQ transformer unfolded": (BERT, static, {"fold": False}),
     "QOperator": (CNN, static, SEVEN_BITS | OPERATORS),
@@ -333,3 +349,34 @@ def test_it_is_saved_opened_without_either_file_and_resumed(pair, tmp_path):
         assert opened.sensitivity(variants=["clip", "round"]).equals(ranking)
     opened.undo()
     assert opened.sites().given.all()
+
+
+def test_tuning_keeps_the_products_on_integers_where_other_quantizers_can_go(pair):
+    """The sum of a small tensor and a large constant is rounded coarsely, and no product needs its quantizer."""
+
+    def with_an_offset():
+        b = Builder()
+        x = b.MatMul(b.input("x", (64, 16)), b.weight(16, 32), name="one")
+        x = b.Add(b.Add(x, 20.0, name="up"), -20.0, name="down")
+        return b.model(b.MatMul(x, b.weight(32, 8), name="two")), b.feeds
+
+    source, theirs, feeds = pair(with_an_offset, static, fold=False, **SEVEN_BITS)
+    analysis = qwidget.analyze(source, feeds, quantized=theirs)
+    values, products = (16 + 3 * 32 + 8) * 64, (16 * 32 + 32 * 8) * 64
+    assert analysis.cost()["work"] == values + products
+    result = analysis.tune({"SQNR": error(analysis) + 1})
+    assert list(analysis.sites().query("dtype == 'fp32'").op_name) == ["up"]
+    assert result.cost == values + 3 * 32 * 64 + products
+
+
+def test_rounding_anew_leaves_the_top_of_a_clamp_on_its_grid(pair):
+    def saturated():
+        b = Builder()
+        x = b.Clip(b.MatMul(b.input("x", (64, 16)), b.weight(16, 16, spread=1e3)), 0.0, 6.0)
+        return b.model(b.Sin(x)), b.feeds
+
+    source, theirs, feeds = pair(saturated, static, fold=False, **SEVEN_BITS)
+    setting = qwidget.analyze(source, feeds, quantized=theirs)._plan.setting
+    (clamp,) = (site for site in setting.quantizers if site.op.fused and not site.is_weight)
+    assert setting.rerolled(2e-3).quantizers[clamp](torch.tensor(6.0)) == pytest.approx(6)
+    assert setting.rerolled(2e-3).key != setting.key

@@ -15,7 +15,7 @@ from qwidget.numerics.objectives import Objective
 from qwidget.recipes.partners import moving_together
 from qwidget.recipes.plan import Plan
 from qwidget.recipes.selection import select_outputs, select_sites, several
-from qwidget.reports.sites import CACHE_BYTES, cost_names
+from qwidget.reports.sites import CACHE_BYTES, WORK, cost_names
 from qwidget.simulation.scoring.evaluator import NO_TASK
 from qwidget.sites.layout import Site
 from qwidget.study.study import Study
@@ -97,7 +97,7 @@ def parse_request(
     target: Any = None,
     *,
     dtypes: Any = None,
-    cost: str = "bits",
+    cost: str | None = None,
     prefixes: Any = None,
     skip_prefixes: Any = (),
     output_names: Any = None,
@@ -107,6 +107,8 @@ def parse_request(
     layout = study.layout
     if target is None and budget is None and max_promoted is None:
         raise QwidgetError(f"Give a target, such as {_FORMS}, a budget in the units of cost(), or max_promoted.")
+    if cost is None:
+        cost = WORK if WORK in cost_names(layout) and budget is None else "bits"
     if (name := str(cost).strip().lower()) == CACHE_BYTES and not layout.cache_sites:
         raise QwidgetError(
             "This backend has no sites in the key-value cache. Add them with Backend.preset(name, kv_cache='fp8')."

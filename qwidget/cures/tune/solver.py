@@ -14,8 +14,10 @@ from qwidget.cures.tune.options import Menu, Option
 from qwidget.cures.tune.request import moving_under
 from qwidget.numerics.dtypes import FP32
 from qwidget.recipes.plan import Plan
-from qwidget.reports.sites import CACHE_BYTES
+from qwidget.reports.sites import CACHE_BYTES, WORK, work_factor
+from qwidget.sites.backend import Backend
 from qwidget.sites.layout import Op, Site, SiteId
+from qwidget.sites.placement import runs_on_integers
 
 Choice = dict[Site, Option]
 
@@ -41,8 +43,9 @@ class Solver:
         promoted = self._keep_ops_whole(plan)
         if max_promoted is not None:
             self._limit_ops(promoted, max_promoted)
+        self._is_all_whole = cost == WORK  # with a price on a fraction of an op, HiGHS prints stray lines
         self._are_sites_free = len(self._rules) == len(menu)
-        self._prices = self._price_list(cost, next(self._numbers))
+        self._prices = self._price_list(cost, next(self._numbers), plan.backend, promoted)
         rows, least, most = zip(*self._rules, strict=True)
         self._structure = LinearConstraint(self._matrix(rows), least, most)
 
@@ -96,7 +99,7 @@ class Solver:
         for each in bounds:
             found = milp(
                 self._prices,
-                integrality=np.r_[np.ones(size), np.zeros(pairs)],
+                integrality=np.r_[np.ones(size), np.full(pairs, self._is_all_whole)],
                 bounds=each,
                 constraints=[self._structure, LinearConstraint(error, ub=1)],
                 options=dict(_LIMITS),
@@ -171,12 +174,14 @@ class Solver:
         site = self._together[site][0]
         return {column: 1.0 for column, each in zip(self._columns[site], self._menu[site], strict=True) if wanted(each)}
 
-    def _price_list(self, cost: str, variables: int) -> np.ndarray:
+    def _price_list(self, cost: str, variables: int, backend: Backend, promoted: Mapping[Op, int]) -> np.ndarray:
         """What each variable costs beyond the least that its site, or its product, can cost."""
         sizes = (np.array([option.bits for option in row], np.float64) for row in self._menu.values())
         bits = np.concatenate([_above_least(each) for each in sizes])
         if cost == "bops":
             prices = self._product_prices(variables)
+        elif cost == WORK:
+            prices = self._work_prices(variables, backend, promoted)
         else:
             counts = [_share_in(cost, site) for site, row in self._menu.items() for _ in row]
             prices = np.pad(bits * counts, (0, variables - len(bits)))
@@ -185,6 +190,15 @@ class Solver:
         # Among equals, fewer bits and then fewer edits.
         edits = np.array([bool(option.edits) for option in self._options])
         prices[: len(bits)] += _TIE_BREAK * (1 + 100 * bits / max(bits.max(), 1)) * edits
+        return prices
+
+    def _work_prices(self, variables: int, backend: Backend, promoted: Mapping[Op, int]) -> np.ndarray:
+        prices = np.zeros(variables)
+        for site, row in self._menu.items():
+            factors = np.array([work_factor(option.dtype) for option in row], np.float64)
+            prices[self._columns[site]] = 0 if site.is_weight else np.prod(site.shape) * _above_least(factors)
+        for op, number in promoted.items():
+            prices[number] = op.flops * (work_factor(FP32) - 1) * runs_on_integers(op, backend)
         return prices
 
     def _product_prices(self, variables: int) -> np.ndarray:

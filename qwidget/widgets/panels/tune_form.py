@@ -12,12 +12,12 @@ from qwidget.errors import QwidgetError
 from qwidget.numerics.dtypes import DTYPES, FP32, QINT4
 from qwidget.recipes.edit import Edit
 from qwidget.recipes.plan import Plan
-from qwidget.reports.sites import CACHE_BYTES, cost_names
+from qwidget.reports.sites import CACHE_BYTES, WORK, cost_names
 from qwidget.widgets.panels.headline import cost_of, worst_outputs
 from qwidget.widgets.panels.parts import set_visible
 from qwidget.widgets.state.session import Session
 
-COSTS = {"bits": "bits", "weight_bytes": "weight bytes", "bops": "compute", CACHE_BYTES: "cache bytes"}
+COSTS = {WORK: "work", "bits": "bits", "weight_bytes": "weight bytes", "bops": "compute", CACHE_BYTES: "cache bytes"}
 
 
 class _NumberField(ipywidgets.Text):
