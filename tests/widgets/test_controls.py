@@ -213,3 +213,13 @@ def test_the_sentence_takes_sites_of_4_bits_to_8_before_it_tries_more(show, prep
     screen.click("qw-cause", "Apply fix")
     assert {edit.dtype for edit in analysis.recipe.edits} == {"qint8"}
     assert analysis.error().SQNR.item() > before + 3
+
+
+def test_the_notes_say_why_an_op_is_in_float_and_name_no_python(show):
+    torch.manual_seed(0)
+    analysis = qwidget.analyze(nn.Sequential(nn.Linear(8, 8), nn.Softplus()), torch.randn(16, 8), backend="matmul")
+    text, gaps = show(analysis).text("qw-notes"), analysis.coverage()
+    assert len(gaps)
+    for reason, names in gaps.groupby("reason").op_name:
+        assert f"{' and '.join(names)}: {reason}." in text
+    assert not re.search(r"=|\(\)", text)

@@ -112,7 +112,8 @@ class Export:
         if not session.editable:
             return [tag("p", "Exporting needs the model.")]
         if last and self._is_running:
-            return [tag("p", "Checking and writing ", _named(last.path), f", {last.share:.0%} done.")]
+            progress = f", {last.share:.0%} done." if last.share else ". A large model takes a minute or more."
+            return [tag("p", "Checking and writing ", _named(last.path), progress)]
         if self._asked:
             question = tag("p", _named(self._asked.path), tag("b", " exists already."), role="alert")
             return [question, button("qw-button", "Replace it", "replace"), button("qw-button", "Cancel", "cancel")]

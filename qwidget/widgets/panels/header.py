@@ -56,15 +56,14 @@ class Header:
 
 
 def _notes(session: Session) -> Markup:
-    """What a reader must know, and then why ops are in float."""
-    if not (found := notes(session.study, session.plan)):
-        return Markup()
+    """The summary's. Where that points to `coverage()`, they say why each op is in float."""
     ops: dict[str, list[str]] = {}
     for gap in session.layout.gaps:
         ops.setdefault(gap.reason, []).append(gap.op_name)
-    items = [tag("li", naming_controls(note)) for note in found]
-    items += [tag("li.qw-note", f"{listing(names)}: {naming_controls(reason)}.") for reason, names in ops.items()]
-    return tag("details", tag("summary", counted(len(found), "note")), tag("ul", *items))
+    found = [note for note in notes(session.study, session.plan) if not note.endswith("See coverage().")]
+    found += [f"{listing(names)}: {reason}." for reason, names in ops.items()]
+    items = tag("ul", *(tag("li", naming_controls(note)) for note in found))
+    return tag("details", tag("summary", counted(len(found), "note")), items) if found else Markup()
 
 
 def title(session: Session) -> Markup:

@@ -13,7 +13,7 @@ _CONTROLS = {
     r"\brepair\(\)": "Repair",
     r"\btune\(\)": "Tune",
     r"See summary\(\)": "See the notes above",
-    r" See coverage\(\)\.|(?<=others) that coverage\(\) lists": "",
+    r" that coverage\(\) lists": "",
     r"Pass calibration=, or": "Analyse with separate calibration data, or",
     r"Pass calibration= (?=to see|for a fair)": "Analyse with separate calibration data ",
     r'Analyse it with backend="(\w+)"': r"Analyse it under the \1 backend",

@@ -20,8 +20,9 @@ def tag(selector: str, *children: str, **attributes: object) -> Markup:
 
 
 def breakable(name: str) -> Markup:
-    """A dotted name that wraps after a dot."""
-    return escape(name).replace(".", Markup(".<wbr>"))
+    """A name that wraps after each step of its path."""
+    step = "/" if "/" in name else "."
+    return escape(name).replace(step, Markup("{}<wbr>").format(step))
 
 
 def button(classes: str, label: str, *action: object, **attributes: object) -> Markup:

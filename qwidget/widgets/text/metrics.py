@@ -46,7 +46,7 @@ class MetricStyle:
         return number_text(value, self.format, signed=signed)
 
     def text(self, value: float, *, signed: bool = False) -> str:
-        return f"{self.digits(value, signed=signed)} {self.unit}".strip()
+        return f"{self.digits(value, signed=signed)} {'' if np.isnan(value) else self.unit}".strip()
 
 
 METRICS = {
