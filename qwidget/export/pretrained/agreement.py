@@ -78,7 +78,8 @@ def _load(kind: Any, model: Any, folder: Path) -> Any:
         output_loading_info=True,
     )
     if strays := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
-        raise _refusal(f"these tensors are missing or left over: {listed(strays)}", "Set their layers to fp32.")
+        cure = "Set their layers to fp32. If they are in float already, this model cannot be stored compressed."
+        raise _refusal(f"these tensors are missing or left over: {listed(strays)}", cure)
     return loaded
 
 
