@@ -109,7 +109,8 @@ class Ranking:
             rest = yield from part_of(self._offer(others), 1, 1, 0)
             both = yield from part_of(self._offer([*others, *members]), 1, 1, 0)
             if (hidden := float(gain(rest.after, both.after).max())) >= _WORTH_DB:
-                return {group: f"{text} Other faults mask it: once they are fixed, this fix gains {hidden:.1f} dB."}
+                gained = self._meter.gained(hidden)
+                return {group: f"{text} Other faults mask it: once they are fixed, this fix gains {gained}."}
         # Who asks about some outputs only is looking for what helps those.
         is_narrowed = list(self._meter.outputs) != self._meter.study.objective_outputs
         if members[0].candidate.severity is Severity.BLEMISH and group.best_gain > (
@@ -138,7 +139,8 @@ class Ranking:
         verb = "mask each other" if alone < min(together / 2, together - 3 * _WORTH_DB) else "add up"
         return (
             f"{self._describe(group.faults[0])}{_others(group.faults)} These faults {verb}: fixing "
-            f"the worst alone gains {alone:.1f} dB, and the group of {len(group.faults)} gains {together:.1f} dB."
+            f"the worst alone gains {self._meter.gained(alone)}, "
+            f"and the group of {len(group.faults)} gains {self._meter.gained(together)}."
         )
 
     def _elsewhere(self, offer: _Offer) -> str:
