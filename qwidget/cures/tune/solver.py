@@ -43,7 +43,7 @@ class Solver:
         promoted = self._keep_ops_whole(plan)
         if max_promoted is not None:
             self._limit_ops(promoted, max_promoted)
-        self._is_all_whole = cost == WORK  # with a price on a fraction of an op, HiGHS prints stray lines
+        self._presolves = cost != WORK  # there it gains no time, and makes HiGHS print stray lines
         self._are_sites_free = len(self._rules) == len(menu)
         self._prices = self._price_list(cost, next(self._numbers), plan.backend, promoted)
         rows, least, most = zip(*self._rules, strict=True)
@@ -99,10 +99,10 @@ class Solver:
         for each in bounds:
             found = milp(
                 self._prices,
-                integrality=np.r_[np.ones(size), np.full(pairs, self._is_all_whole)],
+                integrality=np.r_[np.ones(size), np.zeros(pairs)],
                 bounds=each,
                 constraints=[self._structure, LinearConstraint(error, ub=1)],
-                options=dict(_LIMITS),
+                options=_LIMITS | {"presolve": self._presolves},
             )
             if found.x is not None:
                 break
