@@ -17,6 +17,7 @@ from qwidget.numerics.divergence import divergences, quick_divergences
 
 _RUN = 1 << 10  # elements that are added up in float32
 _FEW = 1 << 12  # elements; for so few, float64 costs nothing
+_TOP_BLOCK = 128  # divides the size of most vocabularies
 _LEAST_SQUARE = 1e-28  # a mean square below this may have lost terms to underflow
 _MOST_ENERGY_RATIO = 100  # between x and y; beyond it, their dot product no longer follows from three norms
 
@@ -85,11 +86,12 @@ def _rows(x: Tensor) -> Tensor:
 
 
 def _top(rows: Tensor) -> Tensor:
-    """The position of each row's largest value. On a CPU, NumPy finds it several times as fast as torch."""
-    if not rows.is_cpu or not rows.is_floating_point():
+    """The position of each row's largest value. Finding its block first is several times as quick on a CPU."""
+    if rows.numel() <= _FEW or rows.shape[1] % _TOP_BLOCK:
         return rows.argmax(1)
-    wide = torch.promote_types(rows.dtype, torch.float32)
-    return torch.from_numpy(np.concatenate([each.to(wide).numpy(force=True).argmax(1) for each in row_chunks(rows)]))
+    blocks = rows.unflatten(1, (-1, _TOP_BLOCK))
+    best = blocks.amax(2).argmax(1)
+    return best * _TOP_BLOCK + blocks.take_along_dim(best[:, None, None], 1)[:, 0].argmax(1)
 
 
 def _first_dtype(pair: Pair) -> torch.dtype:

@@ -14,9 +14,10 @@ def measure(name, x, y):
     return evaluate(parse_metric(name), torch.tensor(x), torch.tensor(y))
 
 
-def test_metrics_match_numpy():
+@pytest.mark.parametrize("classes", [400, 512])
+def test_metrics_match_numpy(classes):
     generator = np.random.default_rng(0)
-    x = generator.normal(size=(300, 400)).astype(np.float32)
+    x = generator.normal(size=(300, classes)).astype(np.float32)
     y = x + generator.normal(size=x.shape).astype(np.float32) * 0.1
     a, b = x.astype(float), y.astype(float)
     expected = {
