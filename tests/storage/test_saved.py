@@ -328,7 +328,7 @@ def test_a_prepared_model_resumes_only_with_its_scales_and_its_baseline(flow, tm
     ("working", "record", "not_stored"),
     [
         (layout.Op, schema.Op, {"keys", "result"}),
-        (layout.Site, schema.Site, {"port", "observes", "tie", "folds"}),
+        (layout.Site, schema.Site, {"port", "observes", "is_pooled", "tie", "folds"}),
         (Description, schema.Subject, set()),
         (Finding, schema.Finding, set()),
     ],
