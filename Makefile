@@ -6,16 +6,19 @@ PYTHON_READY := $(VENV)/.ready
 COLAB := $(VENV)/colab
 NODE_READY := js/node_modules/.ready
 
+# The installs compile nothing, so Python must keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint test-js test-python chromium colab bundle bench
 
 demo: $(DEMO_READY)
 	@echo "== Starting the demo; Python takes a few seconds to load PyTorch"
 	@$(BIN)/qwidget demo $(ARGS)
 
-# The quick checks and the installs share the cores. The Python tests then have all of them.
+# What takes one core runs beside something else. The bundles are rebuilt before any Python test reads them.
 test:
-	$(MAKE) -j3 lint test-js chromium colab
-	$(MAKE) test-python
+	$(MAKE) -j3 test-js chromium colab
+	$(MAKE) -j2 lint test-python
 
 lint: $(PYTHON_READY) $(NODE_READY)
 	$(BIN)/ruff check .
@@ -31,8 +34,9 @@ test-js: $(NODE_READY)
 	{ [ "$$before" = "$$(cat qwidget/widgets/static/* | cksum)" ] || \
 	{ echo "qwidget/widgets/static was stale. It is rebuilt now: commit it."; exit 1; }; }
 
+# Three workers suit two cores, since the dashboard's tests often wait.
 test-python: $(PYTHON_READY) chromium colab
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 chromium: $(PYTHON_READY)
 	@[ -n "$$QWIDGET_CHROMIUM" ] || command -v chromium || command -v chromium-browser || command -v google-chrome || \
@@ -61,8 +65,8 @@ $(DEMO_READY): pyproject.toml requirements-demo.txt | $(BIN)/python
 
 $(PYTHON_READY): pyproject.toml requirements-demo.txt requirements-dev.txt | $(BIN)/python
 	@echo "== Installing the development environment into $(VENV)"
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
-	$(BIN)/python -m pip install --quiet --no-deps openvino==2026.5.1  # without its telemetry package
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps openvino==2026.5.1  # without its telemetry package
 	@touch $@ $(DEMO_READY)
 
 # Only the old packages are installed here. A path file lends it the rest of .venv, which pip leaves alone.

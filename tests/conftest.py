@@ -1,3 +1,6 @@
+import functools
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -9,6 +12,19 @@ def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left alone with one at the end."""
     slow = {item.path for item in items if item.get_closest_marker("browser") or item.get_closest_marker("pretrained")}
     items.sort(key=lambda item: item.path not in slow)
+
+
+def pytest_collection_finish():
+    """Garbage collection would walk through all that has been imported, again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+def pytest_configure():
+    """torch has onnxscript parse all its ops for each export, which takes over a second."""
+    from torch.onnx._internal._lazy_import import onnxscript_apis
+
+    onnxscript_apis.get_torchlib_ops = functools.cache(lambda: onnxscript_apis.__getattr__("get_torchlib_ops")())
 
 
 class Small(nn.Module):

@@ -1,16 +1,22 @@
-"""Each notebook runs in a fresh kernel, and last cells check what its prose claims."""
+"""Each notebook runs in an empty namespace, and added cells check what its prose claims."""
 
+import os
 import re
 import subprocess
 from pathlib import Path
 
 import nbformat
 import pytest
+from jupyter_client import AsyncKernelManager
+from jupyter_core.utils import run_sync
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
 PRETRAINED = ("resnet18", "distilbert", "smollm2", "quantized-already", "minilm-onnx")
 WIDGET = "application/vnd.jupyter.widget-view+json"
+# A dashboard that stays open would go on sweeping beside the checks and the next notebook.
+CLOSE_DASHBOARDS = "__import__('ipywidgets').Widget.close_all()"
+START_ANEW = CLOSE_DASHBOARDS + "\n%reset -f\n__import__('os').chdir({!r})\n__import__('torch').seed();"
 
 CLAIMS = {
     "quickstart": """
@@ -241,17 +247,26 @@ assert abs(analysis.error().SQNR["0"] - rescaled) < 1e-6 and unevenness("weight"
 }
 
 
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    """One for all notebooks, since the imports take longer than a lesson does."""
+    manager = AsyncKernelManager()
+    run_sync(manager.start_kernel)(env=os.environ | {"IPYTHONDIR": str(tmp_path_factory.mktemp("ipython"))})
+    yield manager
+    run_sync(manager.shutdown_kernel)(now=True)
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.pretrained] * (name in PRETRAINED)) for name in CLAIMS]
 )
-def test_a_notebook_shows_what_it_says(name, tmp_path, monkeypatch):
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+def test_a_notebook_shows_what_it_says(name, tmp_path, kernel):
     notebook = nbformat.read(FOLDER / f"{name}.ipynb", as_version=4)
-    notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS[name]))
-    if name in TURNS:
-        notebook.cells.append(nbformat.v4.new_code_cell(AT_THE_SCREEN + TURNS[name]))
-    options = {"store_widget_state": False, "shutdown_kernel": "immediate"}
-    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}, **options).execute()
+    turn = [AT_THE_SCREEN + TURNS[name]] if name in TURNS else []
+    start, *checks = map(nbformat.v4.new_code_cell, [START_ANEW.format(str(tmp_path)), CLAIMS[name], *turn])
+    notebook.cells = [start, *notebook.cells, nbformat.v4.new_code_cell(CLOSE_DASHBOARDS), *checks]
+    client = NotebookClient(notebook, km=kernel, timeout=600, store_widget_state=False)
+    client.execute()
+    client.kc.stop_channels()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any(WIDGET in output.get("data", {}) for output in outputs)
 

@@ -17,13 +17,19 @@ dashboard.wait()
 """
 
 
+def pytest_generate_tests(metafunc):
+    if "opened" in metafunc.fixturenames:
+        others = ["notebook", "voila"] if metafunc.definition.get_closest_marker("every_front_end") else []
+        metafunc.parametrize("opened", ["lab", *others], indirect=True, scope="module")
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with chromium() as browser, Server(tmp_path_factory.mktemp("jupyter"), browser) as server:
         yield server
 
 
-@pytest.fixture(scope="module", params=["lab", "notebook", "voila"])
+@pytest.fixture(scope="module")
 def opened(server, request):
     with server.open(request.param, *CELLS, height=1400) as tab:
         expect(tab.page.locator(".qw-idle")).to_have_text("17/17 exact")

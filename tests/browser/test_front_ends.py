@@ -1,4 +1,4 @@
-"""Every test runs in JupyterLab, Notebook 7 and Voila, unless it needs cells."""
+"""Every test runs in JupyterLab. Those of what a front end does itself also run in Notebook 7 and Voila."""
 
 import json
 import re
@@ -84,6 +84,7 @@ def needs_cells(tab):
         pytest.skip("Voila has no cells to run, and starts a new kernel on each load")
 
 
+@pytest.mark.every_front_end
 def test_a_click_flips_the_recipe_and_the_copied_code_repeats_it(tab):
     page, kernel = tab.page, tab.kernel
     expect(page.locator("[role=row][data-op]").first).to_have_attribute("data-op", ROUNDS)
@@ -115,6 +116,7 @@ def test_rows_stay_under_the_pointer_through_rapid_flips_and_undo(tab):
     expect(page.locator("[role=row][data-op]").first).to_have_attribute("data-op", CLIPS)
 
 
+@pytest.mark.every_front_end
 def test_filters_charts_and_the_table_share_one_selection(tab):
     page, kernel = tab.page, tab.kernel
     trend = page.locator(".qw-charts .qw-figure .plotarea_events").first
@@ -155,6 +157,7 @@ def test_a_double_click_on_a_fix_is_one_edit(tab):
     assert kernel.value("analysis._history.position") == 1
 
 
+@pytest.mark.every_front_end
 def test_ctrl_s_saves_from_the_table(tab):
     needs_cells(tab)
     before = tab.file.stat().st_mtime_ns
@@ -163,6 +166,7 @@ def test_ctrl_s_saves_from_the_table(tab):
     until(lambda: tab.file.stat().st_mtime_ns != before, "the notebook to be saved")
 
 
+@pytest.mark.every_front_end
 def test_the_first_screen_holds_the_headline_the_table_and_the_inspector(tab):
     page, size = tab.page, tab.page.viewport_size
     page.set_viewport_size({"width": 1280, "height": 720})
@@ -290,11 +294,6 @@ def test_the_colours_follow_the_dark_theme(tab):
     }"""
     page.locator(".qw-figure .label").first.wait_for()
     assert not page.evaluate(is_dark)
-    if "/voila/" in page.url:  # Its theme is fixed when the page loads.
-        with tab.server.open("voila", "import qwidget; qwidget.demo()", query="&theme=dark") as dark:
-            dark.page.locator(".qw-figure .label").first.wait_for()
-            dark.page.wait_for_function(is_dark)
-        return
     page.emulate_media(color_scheme="dark")
     page.wait_for_function(is_dark)
     page.emulate_media(color_scheme="light")
@@ -323,6 +322,7 @@ def test_a_reload_in_mid_sweep_loses_nothing_and_a_rerun_cell_stops_the_sweep(ta
         kernel.run("gate.open()")
 
 
+@pytest.mark.every_front_end
 def test_a_dashboard_that_jupyter_gave_up_on_comes_back_with_the_updates_that_it_missed(tab):
     needs_cells(tab)
     page, kernel = tab.page, tab.kernel
@@ -341,6 +341,7 @@ def test_a_dashboard_that_jupyter_gave_up_on_comes_back_with_the_updates_that_it
     expect(page.get_by_text("model not found")).to_have_count(0)
 
 
+@pytest.mark.every_front_end
 def test_a_saved_notebook_shows_the_summary_and_top_rows_without_a_kernel(tab):
     needs_cells(tab)
     page = tab.page
