@@ -36,7 +36,7 @@ test-js: $(NODE_READY)
 
 # Three workers suit two cores, since the dashboard's tests often wait.
 test-python: $(PYTHON_READY) chromium colab
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder -m "not slow" $(ARGS)
 
 chromium: $(PYTHON_READY)
 	@[ -n "$$QWIDGET_CHROMIUM" ] || command -v chromium || command -v chromium-browser || command -v google-chrome || \
@@ -52,6 +52,7 @@ BENCHMARKS ?= first_answer speed language checkpoint cache formats tuning repair
 
 bench: $(PYTHON_READY) chromium
 	@set -e; for name in $(BENCHMARKS); do echo "== $$name"; TQDM_DISABLE=1 $(BIN)/python -m tests.benchmarks.$$name; done
+	$(BIN)/pytest -q -m slow
 
 $(BIN)/python:
 	@echo "== Creating $(VENV)"

@@ -12,7 +12,10 @@ from jupyter_core.utils import run_sync
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
-PRETRAINED = ("resnet18", "distilbert", "smollm2", "quantized-already", "minilm-onnx")
+MARKS = {
+    **dict.fromkeys(("quantized-already", "minilm-onnx"), (pytest.mark.pretrained,)),
+    **dict.fromkeys(("resnet18", "distilbert", "smollm2"), (pytest.mark.pretrained, pytest.mark.slow)),
+}
 WIDGET = "application/vnd.jupyter.widget-view+json"
 # A dashboard that stays open would go on sweeping beside the checks and the next notebook.
 CLOSE_DASHBOARDS = "__import__('ipywidgets').Widget.close_all()"
@@ -256,9 +259,7 @@ def kernel(tmp_path_factory):
     run_sync(manager.shutdown_kernel)(now=True)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.pretrained] * (name in PRETRAINED)) for name in CLAIMS]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in CLAIMS])
 def test_a_notebook_shows_what_it_says(name, tmp_path, kernel):
     notebook = nbformat.read(FOLDER / f"{name}.ipynb", as_version=4)
     turn = [AT_THE_SCREEN + TURNS[name]] if name in TURNS else []

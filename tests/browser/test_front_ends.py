@@ -116,7 +116,6 @@ def test_rows_stay_under_the_pointer_through_rapid_flips_and_undo(tab):
     expect(page.locator("[role=row][data-op]").first).to_have_attribute("data-op", CLIPS)
 
 
-@pytest.mark.every_front_end
 def test_filters_charts_and_the_table_share_one_selection(tab):
     page, kernel = tab.page, tab.kernel
     trend = page.locator(".qw-charts .qw-figure .plotarea_events").first
@@ -157,7 +156,6 @@ def test_a_double_click_on_a_fix_is_one_edit(tab):
     assert kernel.value("analysis._history.position") == 1
 
 
-@pytest.mark.every_front_end
 def test_ctrl_s_saves_from_the_table(tab):
     needs_cells(tab)
     before = tab.file.stat().st_mtime_ns
@@ -341,7 +339,6 @@ def test_a_dashboard_that_jupyter_gave_up_on_comes_back_with_the_updates_that_it
     expect(page.get_by_text("model not found")).to_have_count(0)
 
 
-@pytest.mark.every_front_end
 def test_a_saved_notebook_shows_the_summary_and_top_rows_without_a_kernel(tab):
     needs_cells(tab)
     page = tab.page

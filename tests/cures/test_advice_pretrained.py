@@ -5,7 +5,7 @@ import pytest
 import qwidget
 from qwidget.demos import pretrained
 
-pytestmark = pytest.mark.pretrained
+pytestmark = [pytest.mark.pretrained, pytest.mark.slow]
 
 
 def test_resnet_is_told_of_its_first_weights_and_its_dead_channels():

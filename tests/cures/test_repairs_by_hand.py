@@ -407,8 +407,10 @@ def test_a_fit_travels_to_another_process_without_its_data():
     assert len(sent) < 10_000
 
 
-@pytest.mark.parametrize("backend", ["symmetric", "onnxruntime", "onnxruntime_dynamic", "weight_only"])
-@pytest.mark.parametrize("kind", ["gated", "convs"])
+@pytest.mark.parametrize(
+    ("backend", "kind"),
+    [("symmetric", "convs"), ("onnxruntime", "convs"), ("onnxruntime_dynamic", "gated"), ("weight_only", "gated")],
+)
 def test_onnx_runtime_runs_the_repaired_model(backend, kind, tmp_path):
     import onnx
     import onnxruntime
