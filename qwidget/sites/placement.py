@@ -74,7 +74,7 @@ def place(
 
 def with_float_insides(layout: Layout, graph: Graph) -> Layout:
     """An ONNX file can only quantize what passes between its nodes, so a site inside a fused node starts at fp32."""
-    inside = [site for site in layout.sites if not site.cache and not file_tensors(graph, site.port)]
+    inside = dict.fromkeys(site for site in layout.sites if not site.cache and not file_tensors(graph, site.port))
     sites = tuple(dataclasses.replace(site, dtype=FP32) if site in inside else site for site in layout.sites)
     reason = "it is a step inside an ONNX node, where no file can hold a quantizer, so it starts in float"
     gaps = dict.fromkeys(Gap(site.op.name, site.op.op_type, reason) for site in inside)

@@ -13,6 +13,7 @@ from qwidget.model.environment import measuring
 from qwidget.numerics import metrics
 from qwidget.numerics.metrics import Sums
 from qwidget.recipes.plan import Plan
+from qwidget.reports.doubts import RUINED, finite_loss
 from qwidget.simulation.running.examples import Example
 from qwidget.simulation.running.simulator import Outputs
 from qwidget.study.study import Study
@@ -22,7 +23,6 @@ _CONFIDENCE = 0.975
 _WORTH_DB = 0.1
 _FEW, _CLEAR_DB = 4, 1.0
 _HARM_DB = 0.5  # no output may lose more, whatever the others gain
-_RUINED = 1e3  # a loss that stands for NaN and infinity
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Losses:
     @property
     def is_capped(self) -> bool:
         """Then it serves to compare plans, and is no figure to show."""
-        return bool((self.shares >= _RUINED).any())
+        return bool((self.shares >= RUINED).any())
 
     def beats(self, other: "Losses") -> bool:
         """Both chance in the rounding and the choice of samples show as scatter between the parts."""
@@ -101,4 +101,4 @@ def _shares(study: Study, rows: Sequence[Sequence[Sums]]) -> np.ndarray:
     )
     with np.errstate(divide="ignore", invalid="ignore"):
         shares = np.where(table[..., 0] == 0, 0, table[..., 0] / np.nansum(table[..., 1], 0))
-    return np.minimum(np.nan_to_num(shares, nan=_RUINED), _RUINED)
+    return finite_loss(shares)
